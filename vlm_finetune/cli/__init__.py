@@ -1,0 +1,1 @@
+"""Flags to recipe to command. Nothing here imports torch until a command runs."""

@@ -1,0 +1,27 @@
+"""An argument parser whose errors suggest the nearest flag."""
+
+import argparse
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from vlm_finetune import __version__
+from vlm_finetune.errors import UserError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **arguments)
+        self.add_argument("--version", action="version", version=f"vlm-finetune {__version__}")
+        self.add_argument("--verbose", action="store_true", help="Show the libraries' own logs and warnings")
+
+    def parse(self, words: list[str]) -> argparse.Namespace:
+        arguments, unknown = self.parse_known_args(words)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            known = [word.strip("[],") for word in self.format_help().split() if word.strip("[").startswith("--")]
+            nearest = get_close_matches(flag.replace("_", "-"), known, n=1)
+            self.error(f"Unknown argument {flag}." + (f" Did you mean {nearest[0]}?" if nearest else ""))
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}\nSee {self.prog} --help.")

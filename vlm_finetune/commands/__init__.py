@@ -1,0 +1,1 @@
+"""One function a command. They only wire the other packages together."""

@@ -1,0 +1,5 @@
+"""Typed settings and their validation. Importing this package does not import torch."""
+
+from vlm_finetune.config.settings import Settings
+
+__all__ = ["Settings"]

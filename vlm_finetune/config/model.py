@@ -1,0 +1,47 @@
+"""Which model is tuned, and which of its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vlm_finetune.config.section import OpenSection, Section, setting
+
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+
+
+@dataclass(kw_only=True, slots=True)
+class ModelSettings(Section):
+    name: str = setting("HuggingFaceTB/SmolVLM-256M-Instruct", "Hub id or folder", flag="--model", metavar="MODEL")
+    revision: str | None = setting(None, "Branch, tag or commit on the Hub")
+    trust_remote_code: bool = setting(False, "Run the Python code that the model ships")
+    attn_implementation: str | None = setting(None, "The attention of the stock forward pass, such as eager or sdpa")
+    precision: Precision = setting("auto", "Compute dtype; auto is bf16 wherever bf16 is fast", flag="--precision")
+    max_image_tokens: int = setting(1024, "Token budget for one image", flag="--max-image-tokens", minimum=1)
+    train_vision: bool = setting(False, "LoRA also reaches the vision tower", flag="--train-vision")
+    gradient_checkpointing: bool = setting(
+        False, "Recompute activations to save memory", flag="--gradient-checkpointing"
+    )
+
+
+@dataclass(kw_only=True, slots=True)
+class LoraSettings(OpenSection):
+    """Any other argument of `peft.LoraConfig` can be set beside these."""
+
+    rank: int = setting(16, "LoRA rank", minimum=1)
+    alpha: float = setting(32, "LoRA alpha; updates are scaled by alpha / rank", above=0)
+    dropout: float = setting(0.0, "Dropout on the adapter's input", minimum=0, below=1)
+    targets: list[str] | None = setting(None, "Globs over layer names; by default *_proj")
+
+    def upstream(self) -> Callable[..., Any]:
+        from peft import LoraConfig
+
+        return LoraConfig
+
+    def reserved(self) -> dict[str, str]:
+        return {
+            "r": "lora.rank",
+            "lora_alpha": "lora.alpha",
+            "lora_dropout": "lora.dropout",
+            "target_modules": "lora.targets",
+            "revision": "model.revision",
+        }

@@ -1,0 +1,91 @@
+"""The optimizer, the schedule, the Trainer and checkpoints."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vlm_finetune.config.section import OpenSection, Section, setting
+
+DEFAULT_EPOCHS = 3
+_TORCH_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
+
+
+@dataclass(kw_only=True, slots=True)
+class OptimizerSettings(OpenSection):
+    """Any other argument of the optimizer's class can be set beside these."""
+
+    name: Literal["adamw", "adam", "sgd"] = setting("adamw", "The optimizer")
+    lr: float | None = setting(None, "Peak learning rate; by default 2e-4", flag="--lr", minimum=0, below=float("inf"))
+    weight_decay: float = setting(0.0, "Weight decay", minimum=0)
+
+    def upstream(self) -> Callable[..., Any]:
+        import torch
+
+        return getattr(torch.optim, _TORCH_OPTIMIZERS.get(self.name, "AdamW"))
+
+    def reserved(self) -> dict[str, str]:
+        return {"params": "lora.targets"}
+
+
+@dataclass(kw_only=True, slots=True)
+class ScheduleSettings(Section):
+    name: Literal["linear", "cosine", "constant"] = setting("linear", "How the learning rate decays after warm-up")
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak", minimum=0)
+    warmup_fraction: float = setting(0.0, "The same, as a share of all steps", minimum=0, below=1)
+
+    def conflicts(self) -> Iterator[str]:
+        if self.warmup_steps and self.warmup_fraction:
+            yield "schedule.warmup_steps and schedule.warmup_fraction both set the warm-up. Keep one."
+
+
+@dataclass(kw_only=True, slots=True)
+class TrainerSettings(OpenSection):
+    """Any other argument of Lightning's `Trainer` can be set beside these."""
+
+    strategy: Literal["auto", "ddp", "fsdp2"] = setting(
+        "auto", "auto is one device, or DDP where there are several", flag="--strategy"
+    )
+    accelerator: Literal["auto", "gpu", "cpu", "mps"] = setting("auto", "The kind of device", flag="--accelerator")
+    devices: int = setting(1, "Devices on each node; on a CPU, processes", flag="--devices", minimum=1)
+    num_nodes: int = setting(1, "Machines", flag="--num-nodes", minimum=1)
+    max_steps: int | None = setting(None, "Optimizer steps; alone, it repeats the data", flag="--max-steps", minimum=1)
+    max_epochs: int | None = setting(
+        None, f"Passes over the data; {DEFAULT_EPOCHS} unless --max-steps is given", flag="--epochs", minimum=1
+    )
+    gradient_clip_val: float | None = setting(1.0, "Largest gradient norm; 0 or none turns clipping off", minimum=0)
+    timeout_minutes: float = setting(30.0, "How long a rank waits for the others before the run fails", above=0)
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
+
+    @property
+    def epoch_limit(self) -> int | None:
+        return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
+
+    def upstream(self) -> Callable[..., Any]:
+        from lightning import Trainer
+
+        return Trainer
+
+    def reserved(self) -> dict[str, str]:
+        return {
+            "precision": "--precision",
+            "accumulate_grad_batches": "--gbs and --mbs",
+            "gradient_clip_algorithm": "trainer.gradient_clip_val, which clips by norm",
+            "enable_checkpointing": "--disable-ckpt",
+            "use_distributed_sampler": "--gbs; rows are always shared out among the ranks",
+            "limit_train_batches": "--max-steps, or a slice such as --split 'train[:100]'",
+            "limit_val_batches": "a slice such as --eval-split 'test[:100]'",
+            "overfit_batches": "a slice such as --split 'train[:8]'",
+            "reload_dataloaders_every_n_epochs": "--seed; rows are shuffled anew each epoch",
+        }
+
+
+@dataclass(kw_only=True, slots=True)
+class CheckpointSettings(Section):
+    every_steps: int | None = setting(None, "Save a checkpoint every N steps", flag="--save-every", minimum=1)
+    every_minutes: float | None = setting(15.0, "Save a checkpoint when this long has passed without one", above=0)
+    keep: int = setting(3, "How many of the newest checkpoints are kept, beside the best", minimum=1)
+    disabled: bool = setting(False, "Save no checkpoints; the result is still saved", flag="--disable-ckpt")
+    resume: bool = setting(False, "Continue the run in --output-dir, or start it if there is none", flag="--resume")

@@ -1,0 +1,1 @@
+"""Source -> record -> Conversation -> encoded row -> batch."""

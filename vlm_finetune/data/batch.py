@@ -1,0 +1,86 @@
+"""What the DataModule hands to the LightningModule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlm_finetune.data.encoding import EncodedRow
+
+TensorMap = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Labels:
+    """Where loss is taken. Padding has no entry here, whatever its token is."""
+
+    positions: Tensor
+    """Indices into the micro-batch's tokens, flattened."""
+    targets: Tensor
+    counts: Tensor
+    """How many rows ask for this target at this position. More than one where rows share a prefix."""
+
+    @classmethod
+    def of(cls, rows: Sequence[EncodedRow], places: Sequence[NDArray[np.int64]]) -> Self:
+        """`places[r][i]` is where token `i` of row `r` lies among the micro-batch's tokens."""
+        pairs = []
+        for row, place in zip(rows, places, strict=True):
+            positions, targets = row.labels()
+            pairs.append(np.stack([place[positions], targets]))
+        distinct, counts = np.unique(np.concatenate(pairs, axis=1), axis=1, return_counts=True)
+        return cls(torch.tensor(distinct[0]), torch.tensor(distinct[1]), torch.tensor(counts, dtype=torch.float32))
+
+    @classmethod
+    def of_padded(cls, rows: Sequence[EncodedRow], width: int) -> Self:
+        return cls.of(rows, [number * width + np.arange(len(row)) for number, row in enumerate(rows)])
+
+
+@dataclass
+class MicroBatch:
+    """The rows of one forward pass."""
+
+    rows: list[EncodedRow]
+    inputs: dict[str, Tensor]
+    """Arguments of the model's forward pass."""
+    labels: Labels
+    is_filler: bool = False
+    """A pass of zero weight, which keeps this rank in step with the others."""
+
+    def map_tensors(self, function: TensorMap) -> None:
+        self.inputs = {name: function(value) for name, value in self.inputs.items()}
+        labels = self.labels
+        self.labels = Labels(function(labels.positions), function(labels.targets), function(labels.counts))
+
+    def to(self, device: torch.device) -> Self:
+        self.map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        return self
+
+
+class Collator(Protocol):
+    def __call__(self, rows: list[EncodedRow]) -> MicroBatch: ...
+
+
+@dataclass
+class StepBatch:
+    """One rank's share of an optimizer step."""
+
+    micro_batches: list[MicroBatch]
+    supervised_tokens: int
+    """Over all ranks, like `tokens` and `row_numbers`."""
+    tokens: int
+    row_numbers: list[int]
+    recurring_images: set[str] = field(default_factory=set)
+    """Digests of this rank's images that the run meets again in a later step."""
+
+    def pin_memory(self) -> Self:
+        for micro_batch in self.micro_batches:
+            micro_batch.map_tensors(Tensor.pin_memory)
+        return self
+
+    def to(self, *_: Any, **__: Any) -> Self:
+        """Stays where it is: each micro-batch moves when its turn comes."""
+        return self

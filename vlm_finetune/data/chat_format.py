@@ -1,0 +1,116 @@
+"""Renders turns with the model's chat template, and finds the answers in the result."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+from vlm_finetune.data.conversation import IMAGE, BadRow, Turn
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.models.spec import ModelSpec
+
+Span = tuple[int, int]
+
+# Stands for an answer while we look at what the template puts around one.
+_MARK = "\ue000answer\ue000"
+_QUESTION = Turn("user", ("question",))
+_MARKED = Turn("assistant", (_MARK,))
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    answers: tuple[Span, ...]
+    """The characters of each trained answer, with its end-of-turn token."""
+
+
+class ChatFormat:
+    """Needs no generation markers: it renders a chat twice, once with its answers blanked, and compares."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._processor, self._name = spec.processor, spec.name
+        self._takes_parts = spec.kind == "vision"
+        self._eos: str = spec.tokenizer.eos_token or ""
+        self._appended = self._lead = ""
+        self.end_tokens: tuple[str, ...] = (self._eos,)
+        if self._processor.chat_template:
+            self._study_template(list(spec.tokenizer.get_added_vocab()))
+
+    def _study_template(self, control_tokens: list[str]) -> None:
+        before, *after_answers = self._apply([_QUESTION, _MARKED, _QUESTION, _MARKED]).split(_MARK)
+        longest_first = sorted((token for token in control_tokens if token.strip()), key=len, reverse=True)
+        closers = [next((t for t in longest_first if text.lstrip().startswith(t)), None) for text in after_answers]
+        if closers and all(closers):
+            self.end_tokens = tuple(dict.fromkeys(filter(None, closers)))
+        elif self._eos:
+            self._appended = self._eos  # the template closes no answer, so the model would never learn to stop
+        else:
+            raise UserError(f"The model {self._name} has no token that ends an answer. Give its tokenizer an EOS.")
+        # White space between the generation prompt and the answer is the model's to write, so it is trained.
+        prompt = self._apply([_QUESTION], add_generation_prompt=True)
+        if before.startswith(prompt) and before[len(prompt) :].isspace():
+            self._lead = before[len(prompt) :]
+
+    def render(self, turns: Sequence[Turn]) -> Rendered:
+        if turns[0].role == "document":
+            text = turns[0].text + self._eos
+            return Rendered(text, ((0, len(text)),))
+        answers = [turn for turn in turns if turn.role == "assistant"]
+        for token in self.end_tokens:
+            if any(token in turn.text for turn in turns):
+                raise BadRow(f"the text holds {token}, which ends a turn for this model. Remove it.")
+        text = self._apply(turns)
+        frames = self._apply([_MARKED if turn.role == "assistant" else turn for turn in turns]).split(_MARK)
+        if len(frames) != len(answers) + 1:
+            raise BadRow("the model's chat template leaves out or repeats one of its answers.")
+        spans = self._locate(text, frames)
+        return Rendered(text, tuple(span for span, turn in zip(spans, answers, strict=True) if turn.trained))
+
+    def render_prompt(self, turns: Sequence[Turn]) -> str:
+        """The text before the answer that follows `turns`, exactly as training renders it."""
+        if turns[0].role == "document":
+            return turns[0].text
+        return self._apply([*turns, _MARKED]).rpartition(_MARK)[0].removesuffix(self._lead)
+
+    def without_and_with_image(self) -> tuple[str, str]:
+        """A turn without an image and with one. The control tokens that only the second has are image markers."""
+        return self._apply([_QUESTION]), self._apply([replace(_QUESTION, parts=(IMAGE, *_QUESTION.parts))])
+
+    def _locate(self, text: str, frames: list[str]) -> list[Span]:
+        end_token = re.compile("|".join(map(re.escape, self.end_tokens)))
+        spans, cursor = [], 0
+        for frame, next_frame in pairwise(frames):
+            # Not simply the frame's length: a template may move part of an answer, such as reasoning, into it.
+            start = cursor + len(commonprefix([text[cursor:], frame]))  # noqa: RUF071  These are not paths.
+            end, framed_end = end_token.search(text, start), end_token.search(next_frame)
+            if end is None or framed_end is None or start - cursor < _through_last(end_token, frame):
+                raise BadRow("the model's chat template renders it so that its answer cannot be found.")
+            spans.append((start - len(self._lead) * text.endswith(self._lead, 0, start), end.end()))
+            cursor = end.end() - framed_end.end()
+        return spans
+
+    def _apply(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
+        if not self._processor.chat_template:
+            raise UserError(f"The model {self._name} has no chat template. Choose its instruction-tuned version.")
+        try:
+            text: str = self._processor.apply_chat_template(
+                [self._message(turn) for turn in turns], tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        except TemplateError as error:
+            raise BadRow(f"the model's chat template refuses it: {first_line(error)}") from error
+        return text
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        parts = (turn.text + self._appended,) if turn.role == "assistant" else turn.parts
+        if not self._takes_parts:
+            return {"role": turn.role, "content": "".join(filter(None, parts))}
+        content = [{"type": "image"} if part is IMAGE else {"type": "text", "text": part} for part in parts]
+        return {"role": turn.role, "content": content}
+
+
+def _through_last(pattern: re.Pattern[str], text: str) -> int:
+    return max((match.end() for match in pattern.finditer(text)), default=0)

@@ -1,0 +1,161 @@
+"""The LightningDataModule."""
+
+import signal
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from math import ceil
+from typing import Any
+
+import numpy as np
+from lightning import LightningDataModule
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import DataLoader, DistributedSampler
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.batch import Collator
+from vlm_finetune.data.collate import StockCollator
+from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.data.partition import PassLimits
+from vlm_finetune.data.sampling import Numbers, StepSampler
+from vlm_finetune.data.splits import Split, load_splits
+from vlm_finetune.data.steps import Placement, StepDataset
+from vlm_finetune.errors import UserError
+from vlm_finetune.models.precision import compute_dtype, device_type
+from vlm_finetune.models.spec import load_spec
+
+PASS_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 8192}
+GPU_WORKERS = 4
+
+
+class FinetuneDataModule(LightningDataModule):
+    """Each batch is this rank's share of one optimizer step, divided into forward passes."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        settings.validate()
+        self.settings = settings
+        self._collator: Collator | None = None
+        self._packing: dict[str, bool] = {}
+
+    @cached_property
+    def encoder(self) -> RowEncoder:
+        return RowEncoder(load_spec(self.settings.model), self.settings.data.train_on)
+
+    @cached_property
+    def splits(self) -> tuple[Split, Split | None]:
+        """The training rows, and the validation rows if there are any."""
+        return load_splits(self.encoder, self.settings)
+
+    @cached_property
+    def sampler(self) -> StepSampler:
+        train, data = self.splits[0], self.settings.data
+        images = train.index.leading_images(train.numbers)
+        return StepSampler(train.numbers, images, self.settings.seed, data.gbs, data.group_size)
+
+    @property
+    def total_steps(self) -> int:
+        """By the limits of the Trainer once there is one, and by the settings until then."""
+        if self.trainer is None:
+            return self.sampler.total_steps(self.settings.trainer.max_steps, self.settings.trainer.epoch_limit)
+        steps, epochs = max(self.trainer.max_steps, 0), max(self.trainer.max_epochs or 0, 0)
+        if not steps and not epochs:
+            raise UserError("The learning-rate schedule needs an end. Give the Trainer max_steps or max_epochs.")
+        return self.sampler.total_steps(steps, epochs)
+
+    def prepare_data(self) -> None:
+        _ = self.splits
+
+    def setup(self, stage: str) -> None:
+        if self.trainer is not None:
+            self.trainer.reload_dataloaders_every_n_epochs = 1  # each epoch's loader starts at the step reached
+            if self.splits[1] is None:
+                self.trainer.limit_val_batches = 0
+
+    def use_collator(self, collator: Collator, packed: bool, shares_prefixes: bool) -> None:
+        """Batches are the stock padded ones until the LightningModule has found which fast path is exact."""
+        self._collator = collator
+        self._packing = {"packed": packed, "shares_prefixes": shares_prefixes}
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """The steps from the one reached to the end of its epoch."""
+        per_epoch, first = self.sampler.steps_per_epoch, self.trainer.global_step if self.trainer else 0
+        steps = range(first, min((first // per_epoch + 1) * per_epoch, self.total_steps))
+        dataset = replace(self._dataset(self.splits[0], self.sampler.rows_of), last_use=self._last_use)
+        return self._loader(dataset, steps)
+
+    def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        validation, size = self.splits[1], self.settings.data.gbs
+        if validation is None:
+            return []
+        by_image = validation.numbers[np.argsort(validation.index.leading_images(validation.numbers), kind="stable")]
+        return self._loader(
+            self._dataset(validation, partial(_chunk, by_image, size)), range(ceil(len(by_image) / size))
+        )
+
+    @property
+    def _device_type(self) -> str:
+        if self.trainer is None:
+            return device_type(self.settings.trainer.accelerator)
+        return self.trainer.strategy.root_device.type
+
+    @cached_property
+    def _last_use(self) -> Numbers:
+        index, per_epoch = self.splits[0].index, self.sampler.steps_per_epoch
+        last_use = np.full(index.summary["images"], -1)
+        last_epoch = (self.total_steps - 1) // per_epoch
+        for epoch in range(max(last_epoch - 1, 0), last_epoch + 1):  # every image recurs until the last whole epoch
+            images, places = index.images_of(self.sampler.order(epoch))
+            steps = epoch * per_epoch + places // self.sampler.batch_size
+            np.maximum.at(last_use, images[steps < self.total_steps], steps[steps < self.total_steps])
+        return last_use
+
+    def _dataset(self, split: Split, rows_of: Any) -> StepDataset:
+        data, trainer = self.settings.data, self.trainer
+        limits = PassLimits(
+            rows=data.mbs,
+            tokens=data.micro_batch_tokens or (None if data.mbs else PASS_TOKENS[self._device_type]),
+            mixes_image_and_text_rows=self.encoder.spec.family.mixes_image_and_text_rows,
+            **self._packing,
+        )
+        placement = Placement()
+        if trainer is not None:
+            sharded = isinstance(trainer.strategy, ModelParallelStrategy)
+            placement = Placement(trainer.global_rank, trainer.world_size, in_lockstep=sharded)
+        dtype = compute_dtype(self.settings.model.precision, self._device_type)
+        collator = self._collator or StockCollator(self.encoder, dtype)
+        return StepDataset(split.index, rows_of, self.encoder, collator, limits, placement)
+
+    def _loader(self, dataset: StepDataset, steps: range) -> DataLoader[Any]:
+        on_gpu, workers = self._device_type == "cuda", self.settings.data.workers
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=_Steps(steps),
+            num_workers=GPU_WORKERS * on_gpu if workers is None else workers,
+            pin_memory=on_gpu,
+            worker_init_fn=_leave_signals_to_the_trainer,
+        )
+
+
+class _Steps(DistributedSampler[int]):
+    """Every rank takes every step. Being a DistributedSampler stops Lightning from dealing them out."""
+
+    def __init__(self, steps: range) -> None:
+        self._steps = steps
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+
+def _chunk(numbers: Numbers, size: int, step: int) -> Numbers:
+    return numbers[step * size : (step + 1) * size]
+
+
+def _leave_signals_to_the_trainer(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach loader processes too, which must outlive the last checkpoint."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,121 @@
+"""From a row to tokens and labels: the one path that training, checking and prediction share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_finetune.data.chat_format import ChatFormat, Span
+from vlm_finetune.data.conversation import IMAGE, BadRow, ImageFile, Row
+from vlm_finetune.data.image_tokens import ImageTokens
+from vlm_finetune.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class EncodedRow:
+    location: str
+    text: str
+    """As the chat template renders it, with one placeholder for each image."""
+    input_ids: NDArray[np.int64]
+    supervised: NDArray[np.bool_]
+    """True for each token that the model is taught to write."""
+    images: tuple[ImageFile, ...]
+    image_spans: tuple[Span, ...]
+    """The tokens that each image expands to, markers included."""
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    def labels(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The positions whose output carries loss, and the token that each must predict.
+
+        This is the only place where labels are shifted.
+        """
+        positions = np.flatnonzero(self.supervised[1:])
+        return positions, self.input_ids[positions + 1]
+
+    def head(self, length: int) -> "EncodedRow":
+        """The first `length` tokens. The cut must not fall inside an image."""
+        kept = sum(end <= length for _, end in self.image_spans)
+        ids, supervised = self.input_ids[:length], self.supervised[:length]
+        return EncodedRow(self.location, self.text, ids, supervised, self.images[:kept], self.image_spans[:kept])
+
+
+class RowEncoder:
+    """Pickles, and holds no weights. It reads no image: sizes are enough to count tokens."""
+
+    def __init__(self, spec: ModelSpec, train_on: Literal["answers", "all"] = "answers") -> None:
+        self.spec, self.train_on = spec, train_on
+        self.chat = ChatFormat(spec)
+        self.image_tokens = ImageTokens(spec, self.chat) if spec.kind == "vision" else None
+
+    def encode(self, row: Row) -> EncodedRow:
+        self._check(row)
+        rendered = self.chat.render(row.turns)
+        return self._tokenize(row, rendered.text, rendered.answers, everything=self.train_on == "all")
+
+    def encode_prompt(self, row: Row) -> EncodedRow:
+        """The row up to where its closing answer begins, whether it has one or not."""
+        self._check(row)
+        turns = row.turns if row.answer is None else row.turns[:-1]
+        return self._tokenize(row, self.chat.render_prompt(turns), (), everything=False)
+
+    def adds_special_tokens(self, text: str) -> bool:
+        """The tokenizer adds its BOS unless the template wrote one, so there is never a second."""
+        bos = self.spec.tokenizer.bos_token
+        return not (bos and text.startswith(bos))
+
+    def _check(self, row: Row) -> None:
+        places = sum(turn.parts.count(IMAGE) for turn in row.turns)
+        if places != len(row.images):
+            raise BadRow(f"it has {len(row.images)} image(s), and its text has places for {places}.")
+        if any(IMAGE in turn.parts for turn in row.turns if turn.role == "assistant"):
+            raise BadRow("an answer holds an image. Move it to a user turn.")
+        if self.image_tokens:
+            for turn in row.turns:
+                self.image_tokens.refuse_typed_markers(turn.text)
+        elif row.images:
+            raise BadRow(f"it has an image, and {self.spec.name} reads only text. Choose a vision --model.")
+
+    def _tokenize(self, row: Row, text: str, answers: tuple[Span, ...], everything: bool) -> EncodedRow:
+        expanded, answers, image_characters = self._expand_images(row, text, answers)
+        tokens = self.spec.tokenizer(
+            expanded, add_special_tokens=self.adds_special_tokens(text), return_offsets_mapping=True, verbose=False
+        )
+        input_ids = np.array(tokens["input_ids"], dtype=np.int64)
+        starts, ends = np.array(tokens["offset_mapping"]).reshape(-1, 2).T
+
+        def touching(span: Span) -> NDArray[np.bool_]:
+            return (ends > span[0]) & (starts < span[1])
+
+        supervised = np.full(len(input_ids), everything)
+        for span in answers:
+            supervised |= touching(span)
+        image_spans = []
+        for span in image_characters:
+            inside = np.flatnonzero(touching(span))
+            supervised[inside] = False
+            image_spans.append((int(inside[0]), int(inside[-1]) + 1))
+        if self.image_tokens:
+            supervised &= ~np.isin(input_ids, list(self.image_tokens.marker_ids))
+        supervised[:1] = False  # nothing comes before it to predict it from
+        return EncodedRow(row.location, text, input_ids, supervised, row.images, tuple(image_spans))
+
+    def _expand_images(
+        self, row: Row, text: str, answers: tuple[Span, ...]
+    ) -> tuple[str, tuple[Span, ...], list[Span]]:
+        if self.image_tokens is None:
+            return text, answers, []
+        placeholder = self.image_tokens.placeholder
+        expanded, *tails = text.split(placeholder)
+        if len(tails) != len(row.images):
+            raise BadRow(f"it has {len(row.images)} image(s), and the model's chat template shows {len(tails)}.")
+        images = []
+        for image, tail in zip(row.images, tails, strict=True):
+            expansion, at = self.image_tokens.expansion(image.width, image.height), len(expanded)
+            growth = len(expansion) - len(placeholder)
+            answers = tuple((start + growth, end + growth) if start > at else (start, end) for start, end in answers)
+            images.append((at, at + len(expansion)))
+            expanded += expansion + tail
+        return expanded, answers, images

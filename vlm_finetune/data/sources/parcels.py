@@ -1,0 +1,54 @@
+"""The quickstart's data: parcel labels, drawn here, with four questions each."""
+
+import json
+import random
+from pathlib import Path
+
+from filelock import FileLock
+from PIL import Image, ImageDraw, ImageFont
+
+from vlm_finetune.files import staged_folder
+
+VERSION = 1
+LABELS = 40
+CITIES = ("Lisbon", "Oslo", "Dublin", "Vienna", "Prague", "Madrid", "Turin", "Lyon", "Riga", "Porto", "Ghent", "Basel")
+# A house rule that no label spells out, so that there is something to learn beyond the answers' format.
+SERVICES = {"express": (210, 40, 40), "economy": (40, 150, 70), "freight": (40, 80, 200)}
+
+
+def draw_parcels(cache: Path) -> Path:
+    """The JSONL file, drawn on first use."""
+    folder = cache / f"parcels-{VERSION}"
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / "parcels.lock"):
+        if not folder.is_dir():
+            with staged_folder(folder) as staged:
+                rows = [row for number in range(LABELS) for row in _draw_parcel(staged, number)]
+                (staged / "parcels.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "parcels.jsonl"
+
+
+def _draw_parcel(folder: Path, number: int) -> list[dict[str, str]]:
+    chance = random.Random(number)
+    origin, destination = chance.sample(CITIES, 2)
+    weight, service = chance.randint(2, 48), list(SERVICES)[number % len(SERVICES)]
+    name = f"label-{number:02}.png"
+
+    image = Image.new("RGB", (512, 512), (chance.randint(185, 215), chance.randint(150, 175), 115))
+    draw = ImageDraw.Draw(image)
+    left, top = chance.randint(15, 55), chance.randint(15, 55)
+    draw.rectangle((left, top, left + 440, top + 440), fill="white", outline="black", width=3)
+    draw.rectangle((left + 3, top + 3, left + 437, top + 110), fill=SERVICES[service])
+    for line, text in enumerate([f"From: {origin}", f"To: {destination}", f"Weight: {weight} kg"]):
+        draw.text((left + 25, top + 135 + 70 * line), text, fill="black", font=ImageFont.load_default(48))
+    for x in range(left + 25, left + 410, 10):
+        draw.rectangle((x, top + 360, x + chance.randint(1, 7), top + 420), fill="black")
+    image.save(folder / name)
+
+    answers = {
+        "Where is this parcel going?": destination,
+        "Where was it sent from?": origin,
+        "How heavy is it?": f"{weight} kg",
+        "Which service carries it?": service,
+    }
+    return [{"image": name, "question": question, "answer": answer} for question, answer in answers.items()]

@@ -1,0 +1,73 @@
+"""The dataset whose items are whole steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from vlm_finetune.data.batch import Collator, MicroBatch, StepBatch
+from vlm_finetune.data.conversation import Row, Turn
+from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.data.index import RowIndex
+from vlm_finetune.data.partition import PassLimits, RowCost, partition
+from vlm_finetune.data.sampling import Numbers
+from vlm_finetune.errors import RunError, UserError
+
+FILLER_ROW = Row("filler", (Turn("user", ("a",)), Turn("assistant", ("a",))))
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    ranks: int = 1
+    in_lockstep: bool = False
+    """Weights are sharded, so all ranks must run equally many passes."""
+
+
+@dataclass
+class StepDataset(Dataset[StepBatch | UserError | RunError]):
+    index: RowIndex
+    rows_of: Callable[[int], Numbers]
+    encoder: RowEncoder
+    collator: Collator
+    limits: PassLimits
+    placement: Placement
+    last_use: NDArray[np.int64] | None = None
+    """For each image, the last step that needs it. None where all of them recur."""
+
+    def __getitem__(self, step: int) -> StepBatch | UserError | RunError:
+        try:
+            return self._batch(step)
+        except (UserError, RunError) as error:
+            return error  # raised in a loader process, its message would become a traceback
+
+    def _batch(self, step: int) -> StepBatch:
+        numbers = self.rows_of(step)
+        facts = self.index.facts[numbers]
+        columns = (numbers, self.index.leading_images(numbers), facts["tokens"], facts["prefix_tokens"])
+        costs = [RowCost(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
+        shares = partition(costs, self.placement.ranks, self.limits)
+        passes = shares[self.placement.rank]
+        rows = {cost.number: self.index.row(cost.number) for members in passes for cost in members}
+        micro_batches = [
+            self.collator([self.encoder.encode(rows[cost.number]) for cost in members]) for members in passes
+        ]
+        if self.placement.in_lockstep:
+            micro_batches += [self._filler() for _ in range(max(map(len, shares)) - len(passes))]
+        totals = int(facts["labels"].sum()), int(facts["tokens"].sum())
+        return StepBatch(micro_batches, *totals, numbers.tolist(), self._recurring(step, rows))
+
+    def _filler(self) -> MicroBatch:
+        filler = self.collator([self.encoder.encode(FILLER_ROW)])
+        filler.labels.counts.zero_()
+        filler.is_filler = True
+        return filler
+
+    def _recurring(self, step: int, rows: dict[int, Row]) -> set[str]:
+        digests = [image.digest for row in rows.values() for image in row.images]
+        if self.last_use is None:
+            return set(digests)
+        images, _ = self.index.images_of(np.array(list(rows), dtype=np.int64))
+        return {digest for digest, image in zip(digests, images, strict=True) if self.last_use[image] > step}

@@ -1,0 +1,1 @@
+"""Scores a model by what it generates."""

@@ -1,0 +1,1 @@
+"""The fast path: the stock loss and gradients, with nothing computed twice."""

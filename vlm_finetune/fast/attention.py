@@ -1,0 +1,157 @@
+"""Attention in which each token sees its ancestors in the prefix tree, and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from vlm_finetune.fast.tree import Branch, PrefixTree
+
+TREE_ATTENTION = "vlm_finetune_tree"
+
+# What one more kernel call costs, in query-key pairs.
+_CALL_COST = {"cpu": 96**2}
+_ACCELERATOR_CALL_COST = 768**2
+
+
+@dataclass(frozen=True)
+class Block:
+    """A run of nodes. All of their ancestors are in the run, or are ancestors of its first node."""
+
+    start: int
+    stop: int
+    ancestors: NDArray[np.int64]
+
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        return np.concatenate([self.ancestors, np.arange(self.start, self.stop)])
+
+    @property
+    def cost(self) -> int:
+        return (self.stop - self.start) * (len(self.ancestors) + self.stop - self.start)
+
+
+def plan_blocks(branches: list[Branch], call_cost: int) -> list[Block]:
+    """Join neighbouring branches while that wastes less than another call would."""
+    blocks: list[Block] = []
+    for branch in branches:
+        alone = Block(branch.start, branch.stop, branch.ancestors)
+        if blocks:
+            joined = Block(blocks[-1].start, branch.stop, blocks[-1].ancestors)
+            if joined.cost <= blocks[-1].cost + alone.cost + call_cost:
+                blocks[-1] = joined
+                continue
+        blocks.append(alone)
+    return blocks
+
+
+class TreeLayout:
+    """One micro-batch's blocks and masks, shared by all layers. Its cost grows with each tree, not with their sum."""
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        is_image: NDArray[np.bool_],
+        sees_whole_image: Callable[[bool], bool],
+        device: torch.device,
+    ) -> None:
+        self._tree, self._sees_whole_image, self._device = tree, sees_whole_image, device
+        self.blocks = plan_blocks(tree.branches, _CALL_COST.get(device.type, _ACCELERATOR_CALL_COST))
+        keys = [block.keys for block in self.blocks]
+        self.query_counts = [block.stop - block.start for block in self.blocks]
+        self.key_counts = [len(nodes) for nodes in keys]
+        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._image_end = _run_ends(is_image)
+        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+
+    def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
+        """An additive mask for each block."""
+        if (window, dtype) not in self._masks:
+            whole_image = self._sees_whole_image(window is not None)
+            last_seen = self._image_end if whole_image else np.arange(len(self._tree))
+            columns = torch.from_numpy(np.stack([last_seen, self._tree.subtree_end, self._tree.depth])).to(self._device)
+            self._masks[window, dtype] = [
+                self._mask(block, keys, *columns, window=window, dtype=dtype)
+                for block, keys in zip(self.blocks, self.keys.split(self.key_counts), strict=True)
+            ]
+        return self._masks[window, dtype]
+
+    def _mask(
+        self,
+        block: Block,
+        keys: Tensor,
+        last_seen: Tensor,
+        end: Tensor,
+        depth: Tensor,
+        window: int | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        queries = torch.arange(block.start, block.stop, device=self._device)[:, None]
+        seen = (keys <= last_seen[queries]) & (queries < end[keys])
+        if window is not None:
+            seen &= depth[queries] - depth[keys] < window
+        return torch.zeros(seen.shape, dtype=dtype, device=self._device).masked_fill_(~seen, -torch.inf)
+
+
+def _run_ends(is_image: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """For an image token, the last node of its run of image tokens. For any other node, the node itself."""
+    nodes = np.arange(len(is_image))
+    ends = nodes[~(is_image & np.append(is_image[1:], False))]
+    return ends[np.searchsorted(ends, nodes)]
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_layout: TreeLayout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Has the signature of transformers' attention functions. Tensors are (1, heads, nodes, head size)."""
+    if attention_mask is not None or any(options.get(name) is not None for name in ("s_aux", "position_bias")):
+        raise NotImplementedError("the model's attention has a mask, sinks or a bias of its own")
+    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    repeats = query.shape[1] // key.shape[1]
+    keys, values = (
+        states.index_select(2, tree_layout.keys).repeat_interleave(repeats, dim=1).split(tree_layout.key_counts, dim=2)
+        for states in (key, value)
+    )
+    blocks = zip(
+        query.split(tree_layout.query_counts, 2), keys, values, tree_layout.masks(window, value.dtype), strict=True
+    )
+    if softcap is None:
+        outputs = [scaled_dot_product_attention(*block, dropout_p=dropout, scale=scaling) for block in blocks]
+    else:
+        outputs = [_capped_attention(*block, dropout, scaling or query.shape[-1] ** -0.5, softcap) for block in blocks]
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _configured_window(module: Any) -> int | None:
+    """Some models leave the window to their mask, and do not tell the attention function."""
+    layer_types = getattr(module.config, "layer_types", None)
+    if layer_types and layer_types[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(module.config, "sliding_window", None)
+
+
+def _capped_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scaling: float, cap: float
+) -> Tensor:
+    scores = torch.tanh(query @ key.transpose(2, 3) * scaling / cap) * cap + mask
+    return nn.functional.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
+
+
+# Adds a name to transformers' registry. No model uses it unless it is switched to that name.
+AttentionInterface.register(TREE_ATTENTION, tree_attention)

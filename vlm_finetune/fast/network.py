@@ -1,0 +1,144 @@
+"""The model with its forward pass, stock or fast."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from vlm_finetune.data.batch import Collator, MicroBatch
+from vlm_finetune.data.collate import Side, StockCollator
+from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.fast.attention import TREE_ATTENTION, TreeLayout
+from vlm_finetune.fast.collate import FastBatch, FastCollator
+from vlm_finetune.fast.head import CHUNK_LOGITS, chunked_loss, weighted_loss
+from vlm_finetune.fast.parts import STOCK, FastPath
+from vlm_finetune.fast.tree import PrefixTree
+from vlm_finetune.fast.vision import ImageEncoder
+from vlm_finetune.models.families import Features
+from vlm_finetune.models.loading import unwrap
+from vlm_finetune.models.precision import autocast
+
+
+class Network(nn.Module):
+    """Under FSDP2 this is the root, and `ENTRY_POINTS` are the other methods that gather its weights."""
+
+    ENTRY_POINTS = ("label_logits", "generate")
+
+    def __init__(self, model: nn.Module, encoder: RowEncoder, dtype: torch.dtype, attention: str | None = None) -> None:
+        super().__init__()
+        self.model, self.encoder, self.dtype = model, encoder, dtype
+        self.path: FastPath = STOCK
+        self.images = ImageEncoder(self.base, encoder.spec.family)
+        self._stock_attention = self.base.get_decoder().get_correct_attn_implementation(attention)
+
+    @property
+    def base(self) -> PreTrainedModel:
+        return unwrap(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.get_input_embeddings().weight.device
+
+    def collator(self) -> Collator:
+        """Makes the batches that `forward` takes on the current path."""
+        return self._collator(self.path, "right")
+
+    def prompt_collator(self) -> Collator:
+        """Makes the batches that `generate` takes."""
+        return self._collator(self.path.without("packing", "generation"), "left")
+
+    def _collator(self, path: FastPath, side: Side) -> Collator:
+        if "packing" in path or "vision_cache" in path:
+            return FastCollator(self.encoder, self.dtype, path, self.images.store, side)
+        return StockCollator(self.encoder, self.dtype, side)
+
+    @contextmanager
+    def passes(self) -> Iterator[None]:
+        """Wraps forward and backward passes alike, since checkpointed layers run again during backward."""
+        if "packing" not in self.path:
+            yield
+            return
+        decoder = self.base.get_decoder()
+        decoder.set_attn_implementation(TREE_ATTENTION)
+        try:
+            yield
+        finally:
+            decoder.set_attn_implementation(self._stock_attention)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode. Afterwards each module has its own mode back, so a frozen tower stays in eval."""
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def forward(self, batch: MicroBatch, weight: float = 1.0) -> Tensor:
+        """`weight` times the loss summed over the batch's labels."""
+        with autocast(self.device, self.dtype):
+            if "sparse_logits" not in self.path:
+                return weighted_loss(self._dense_logits(batch), batch.labels.targets, batch.labels.counts * weight)
+            head = self.base.get_output_embeddings()
+            chunk_rows = max(CHUNK_LOGITS // self.base.config.get_text_config().vocab_size, 1)
+            frozen = not any(parameter.requires_grad for parameter in head.parameters())
+            return chunked_loss(self._label_states(batch), self._head, batch.labels, weight, chunk_rows, frozen)
+
+    def label_logits(self, batch: MicroBatch) -> Tensor:
+        """The logits behind `forward`'s loss, one row for each label."""
+        with autocast(self.device, self.dtype):
+            return self._head(self._label_states(batch)) if "sparse_logits" in self.path else self._dense_logits(batch)
+
+    @torch.no_grad()
+    def generate(self, batch: MicroBatch, **options: Any) -> Tensor:
+        """The tokens that follow each prompt."""
+        with autocast(self.device, self.dtype):
+            inputs = self._inputs(batch)
+            tokens: Tensor = self.base.generate(**inputs, **options)
+        return tokens[:, inputs["input_ids"].shape[1] :]
+
+    def _dense_logits(self, batch: MicroBatch) -> Tensor:
+        logits: Tensor = self.base(**self._inputs(batch), use_cache=False).logits
+        return logits.flatten(0, 1)[batch.labels.positions.to(logits.device)]
+
+    def _label_states(self, batch: MicroBatch) -> Tensor:
+        states: Tensor = self.base.base_model(**self._inputs(batch), use_cache=False).last_hidden_state
+        return states.flatten(0, 1)[batch.labels.positions.to(states.device)]
+
+    def _head(self, states: Tensor) -> Tensor:
+        return self.encoder.spec.family.finish_logits(self.base.config, self.base.get_output_embeddings()(states))
+
+    def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        inputs: dict[str, Any] = dict(batch.to(self.device).inputs)
+        if not isinstance(batch, FastBatch):
+            return inputs
+        features = {digest: self._features(batch, digest) for digest in dict.fromkeys(batch.image_order)}
+        if features:
+            in_order = [features[digest] for digest in batch.image_order]
+            inputs |= self.encoder.spec.family.feature_inputs(self.base, inputs["input_ids"], in_order)
+        if batch.tree is not None:
+            inputs |= self._tree_inputs(batch, batch.tree, features)
+        return inputs
+
+    def _features(self, batch: FastBatch, digest: str) -> Features:
+        if "vision_cache" not in self.path:
+            return self.images.encode(batch.pixels[digest], self.device)
+        return self.images.frozen_features(digest, batch.features.get(digest), batch.pixels.get(digest), self.device)
+
+    def _tree_inputs(self, batch: FastBatch, tree: PrefixTree, features: dict[str, Features]) -> dict[str, Any]:
+        spec = self.encoder.spec
+        positions = [
+            spec.family.positions(
+                self.base, torch.from_numpy(row.input_ids)[None], [features[image.digest] for image in row.images]
+            ).numpy()
+            for row in batch.rows
+        ]
+        is_image = tree.flatten([row.input_ids for row in batch.rows]) == spec.image_token_id
+        layout = TreeLayout(tree, is_image, partial(spec.family.sees_whole_image, spec.config), self.device)
+        return {"position_ids": torch.from_numpy(tree.flatten(positions)).to(self.device), "tree_layout": layout}

@@ -1,0 +1,47 @@
+"""The four parts of the fast path, and which of them a run uses."""
+
+from dataclasses import dataclass, field
+
+from vlm_finetune.config.fast import FastSettings
+from vlm_finetune.models.spec import ModelSpec
+
+PARTS = ("vision_cache", "packing", "shared_prefix", "sparse_logits")
+
+
+@dataclass(frozen=True)
+class FastPath:
+    off: dict[str, str] = field(default_factory=dict)
+    """The parts that are off, each with the reason."""
+
+    def __contains__(self, part: str) -> bool:
+        return part not in self.off
+
+    @property
+    def on(self) -> list[str]:
+        return [part for part in PARTS if part in self]
+
+    def without(self, part: str, reason: str) -> "FastPath":
+        off = {part: reason} | self.off
+        if "packing" in off:
+            off.setdefault("shared_prefix", off["packing"])
+        return FastPath(off)
+
+
+STOCK = FastPath(dict.fromkeys(PARTS, "--plain"))
+
+
+def candidate_parts(spec: ModelSpec, settings: FastSettings, trains_vision: bool) -> FastPath:
+    """The parts that are wanted and can be exact for this model. They have yet to be compared with the stock pass."""
+    if settings.plain:
+        return STOCK
+    path = FastPath()
+    if spec.kind != "vision":
+        path = path.without("vision_cache", "the model reads no images")
+    elif trains_vision:
+        path = path.without("vision_cache", "the vision side is trained, so its output changes")
+    if reason := spec.family.why_no_packing(spec.config):
+        path = path.without("packing", reason)
+    for part in PARTS:
+        if not getattr(settings, part):
+            path = path.without(part, f"fast.{part} is false")
+    return path

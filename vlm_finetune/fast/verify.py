@@ -1,0 +1,110 @@
+"""Compares the fast path with the stock forward pass, on the user's own model, before the first step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vlm_finetune.data.conversation import IMAGE, ImageFile, Row, Turn
+from vlm_finetune.data.encoding import EncodedRow, RowEncoder
+from vlm_finetune.data.images import inspect_image
+from vlm_finetune.errors import first_line
+from vlm_finetune.fast.collate import FastBatch
+from vlm_finetune.fast.network import Network
+from vlm_finetune.fast.parts import STOCK, FastPath
+
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+"""The most that one position's logits may differ from the stock ones, relative to their spread."""
+
+
+def verified(
+    network: Network, wanted: FastPath, tolerance: float, agree: Callable[[str | None], str | None]
+) -> FastPath:
+    """`wanted`, less each part that disagrees with the stock pass.
+
+    `agree` turns this rank's objection into that of any rank, so that all of them run the same trials.
+    """
+    if not wanted.on:
+        return wanted
+    with TemporaryDirectory() as folder, _undisturbed(network):
+        rows = probe_rows(network.encoder, Path(folder))
+        expected = [logits for row in rows for logits in _logits(network, STOCK, [row])]
+
+        def objection(path: FastPath) -> str | None:
+            return agree(_objection(network, path, rows, expected, tolerance))
+
+        if objection(wanted) is None:
+            return wanted
+        path = wanted
+        for number, part in enumerate(wanted.on):
+            if part in path and (reason := objection(_up_to(path, wanted.on[number + 1 :]))):
+                path = path.without(part, reason)
+        return path
+
+
+def probe_rows(encoder: RowEncoder, folder: Path) -> list[EncodedRow]:
+    """Two short rows that share an image, and one without. The image is wide, which takes few tiles."""
+    images: tuple[ImageFile, ...] = ()
+    if encoder.spec.kind == "vision":
+        colours = np.random.RandomState(0).randint(0, 256, (4, 12, 3), dtype=np.uint8)
+        Image.fromarray(colours).resize((336, 112), Image.Resampling.NEAREST).save(folder / "probe.png")
+        images = (inspect_image(folder / "probe.png"),)
+    chats = [(images, "What is it?", "A grid of squares."), (images, "What colour?", "Many."), ((), "Say hi.", "Hi!")]
+    return [
+        encoder.encode(Row("probe", (Turn("user", (*[IMAGE] * len(shown), asked)), Turn("assistant", (said,))), shown))
+        for shown, asked, said in chats
+    ]
+
+
+def _up_to(path: FastPath, untried: list[str]) -> FastPath:
+    return FastPath(dict.fromkeys(untried, "not tried yet") | path.off)
+
+
+def _objection(
+    network: Network, path: FastPath, rows: list[EncodedRow], expected: list[Tensor], tolerance: float
+) -> str | None:
+    together = [rows] if network.encoder.spec.family.mixes_image_and_text_rows else [rows[:-1], rows[-1:]]
+    try:
+        found = [logits for batch in together for logits in _logits(network, path, batch)]
+        error = torch.cat([_relative_error(*pair) for pair in zip(found, expected, strict=True)]).max().item()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # whatever it is, the stock pass did not have it
+        return f"it fails on this model ({type(failure).__name__}: {first_line(failure)})"
+    return None if error <= tolerance else f"its logits differ from the stock forward pass by {error:.1e}"
+
+
+def _logits(network: Network, path: FastPath, rows: list[EncodedRow]) -> list[Tensor]:
+    """For each row, the logits at its labels."""
+    network.path = path
+    batch = network.collator()(rows)
+    tree, width = batch.tree if isinstance(batch, FastBatch) else None, batch.inputs["input_ids"].shape[1]
+    with network.passes():
+        logits = network.label_logits(batch).float().cpu()
+    places = tree.paths if tree else [number * width + np.arange(len(row)) for number, row in enumerate(rows)]
+    labelled = batch.labels.positions.cpu().numpy()
+    return [logits[np.searchsorted(labelled, place[row.labels()[0]])] for row, place in zip(rows, places, strict=True)]
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
+    found, expected = found - found.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True)
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+@contextmanager
+def _undisturbed(network: Network) -> Iterator[None]:
+    """No dropout, no gradients and no stored features; afterwards the network is as it was."""
+    path, store = network.path, network.images.store
+    network.images.store = None
+    try:
+        with torch.no_grad(), network.evaluating():
+            yield
+    finally:
+        network.path, network.images.store = path, store
+        network.images.begin_step(())
+        network.images.encoded = network.images.reused = 0

@@ -1,0 +1,1 @@
+"""Loading, LoRA, and what differs between model families."""

@@ -1,0 +1,21 @@
+"""Idefics3 and SmolVLM: an image is a grid of tiles and one overview tile."""
+
+from collections.abc import Hashable
+from math import isqrt
+from typing import Any
+
+from vlm_finetune.models.families.base import Family
+
+
+class Idefics(Family):
+    def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
+        images = processor.image_processor
+        tile_pixels = images.max_image_size["longest_edge"]
+        tiles = max_tokens // processor.image_seq_len
+        side = max(isqrt(max(tiles - 1, 0)), 1)  # a square image needs side * side tiles and the overview
+        images.size = {"longest_edge": min(side * tile_pixels, images.size["longest_edge"])}
+        if side == 1:
+            images.do_image_splitting = False
+
+    def size_class(self, processor: Any, width: int, height: int) -> Hashable:
+        return tuple(processor.image_processor.get_number_of_image_patches(height, width, {}))

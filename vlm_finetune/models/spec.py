@@ -1,0 +1,112 @@
+"""A model without its weights: config, processor and family."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import transformers
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
+
+from vlm_finetune.config.model import ModelSettings
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.files import fingerprint
+from vlm_finetune.models.families import Family, family_of
+
+Kind = Literal["vision", "causal"]
+
+AUTO_CLASSES: dict[Kind, str] = {"vision": "AutoModelForImageTextToText", "causal": "AutoModelForCausalLM"}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    kind: Kind
+    config: PreTrainedConfig
+    processor: Any
+    """The tokenizer itself, for a text model."""
+    family: Family
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def image_token_id(self) -> int | None:
+        """The token whose embedding image features replace."""
+        return getattr(self.config, "image_token_id", None)
+
+    def image_fingerprint(self) -> str:
+        """Changes with anything in the processor that shapes an image's pixels or tokens."""
+        settings = self.processor.to_dict() if self.kind == "vision" else None
+        return fingerprint(settings, transformers.__version__)
+
+    def token_fingerprint(self) -> str:
+        """Changes with anything that shapes a row's tokens."""
+        tokenizer = self.tokenizer
+        return fingerprint(
+            self.image_fingerprint(),
+            self.processor.chat_template,
+            tokenizer.get_vocab(),
+            tokenizer.special_tokens_map,
+        )
+
+
+def load_spec(settings: ModelSettings) -> ModelSpec:
+    name = _locate(settings.name)
+    with loading_errors(settings.name):
+        config = AutoConfig.from_pretrained(name, **hub_options(settings))
+        kind = _kind(config, settings.name)
+        loader = AutoProcessor if kind == "vision" else AutoTokenizer
+        processor = loader.from_pretrained(name, **hub_options(settings))
+    spec = ModelSpec(name, kind, config, processor, family_of(config.model_type))
+    if kind == "vision":
+        if not hasattr(processor, "image_processor"):
+            raise UserError(f"The model {settings.name} has no image processor. Save its processor beside it.")
+        spec.family.apply_image_budget(processor, settings.max_image_tokens)
+    if spec.tokenizer.pad_token is None:
+        spec.tokenizer.pad_token = spec.tokenizer.eos_token  # a new token would have no embedding
+    return spec
+
+
+def hub_options(settings: ModelSettings) -> dict[str, Any]:
+    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+
+
+@contextmanager
+def loading_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, HFValidationError) as error:
+        if "trust_remote_code" in str(error):
+            mend = "If you trust it, pass --set model.trust_remote_code=true."
+        else:
+            mend = "--model takes a folder or a Hub id; for a private or gated model, run `hf auth login` first."
+        raise UserError(f"Cannot load the model {name}: {first_line(error)}\n{mend}") from error
+
+
+def _locate(name: str) -> str:
+    """A folder's absolute path, so that the saved adapter finds its base from anywhere. A Hub id as it is."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise UserError(f"The model folder {name} has no config.json. Pass a folder that save_pretrained wrote.")
+        return str(path.resolve())
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"The model folder {name} does not exist. --model takes a folder or a Hub id.")
+    return name
+
+
+def _kind(config: PreTrainedConfig, name: str) -> Kind:
+    remote = getattr(config, "auto_map", None) or {}
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or AUTO_CLASSES["vision"] in remote:
+        return "vision"
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or AUTO_CLASSES["causal"] in remote:
+        return "causal"
+    raise UserError(f"The model {name} is a {config.model_type}, which does not generate text. Choose another --model.")

@@ -1,0 +1,83 @@
+"""A recipe as plain JSON: `recipe.json` and `--print-recipe`."""
+
+import pkgutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import fiddle as fdl
+
+from vlm_finetune.config import Settings
+from vlm_finetune.errors import UserError
+from vlm_finetune.recipe.building import Recipe, default_recipe
+from vlm_finetune.recipe.overrides import set_value
+
+FORMAT_VERSION = 1
+CLASS_KEY = "$class"
+# A JSON recipe is data. These are the only classes that it can have built.
+_TRUSTED_MODULES = tuple(f"lightning.pytorch.{kind}." for kind in ("loggers", "callbacks", "profilers"))
+
+
+def to_json(recipe: Recipe) -> dict[str, Any]:
+    document: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for name, value in fdl.ordered_arguments(recipe).items():
+        document[name] = _encode(fdl.ordered_arguments(value) if name in Settings.subsections() else value)
+    return document
+
+
+def from_json(document: dict[str, Any], *, with_objects: bool) -> Recipe:
+    """Without objects, settings that name a class are left out, and nothing is imported."""
+    values = dict(document)
+    version = values.pop("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(f"The recipe has format version {version}, from a newer release. Upgrade vlm-finetune.")
+    for section in Settings.subsections():
+        if isinstance(values.get(section), dict):
+            values |= {f"{section}.{name}": value for name, value in values.pop(section).items()}
+    recipe = default_recipe()
+    for path, value in values.items():
+        if with_objects or not _names_class(value):
+            set_value(recipe, path, _decode(value))
+    return recipe
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, fdl.Config):
+        target = fdl.get_callable(value)
+        return {CLASS_KEY: f"{target.__module__}.{target.__qualname__}", **_encode(fdl.ordered_arguments(value))}
+    if isinstance(value, dict):
+        return {str(key): _encode(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encode(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(f"The recipe holds {value!r}, which cannot be saved. Write it as fiddle.Config(Class, ...).")
+
+
+def _names_class(value: Any) -> bool:
+    if isinstance(value, dict):
+        return CLASS_KEY in value or any(map(_names_class, value.values()))
+    return isinstance(value, list) and any(map(_names_class, value))
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    arguments = {key: _decode(item) for key, item in value.items() if key != CLASS_KEY}
+    return fdl.Config(_trusted_class(str(value[CLASS_KEY])), **arguments) if CLASS_KEY in value else arguments
+
+
+def _trusted_class(name: str) -> type:
+    if name.startswith(_TRUSTED_MODULES):
+        with suppress(ImportError, AttributeError, ValueError):
+            target = pkgutil.resolve_name(name)
+            if isinstance(target, type) and f"{target.__module__}.".startswith(_TRUSTED_MODULES):
+                return target
+    raise UserError(
+        f"The recipe names {name}. A JSON recipe can only name Lightning's own loggers, callbacks and profilers: "
+        "pass the Python recipe that the run was made from."
+    )

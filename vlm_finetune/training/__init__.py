@@ -1,0 +1,1 @@
+"""The LightningModule, strategies, checkpoints and callbacks."""

@@ -1,0 +1,223 @@
+"""The LightningModule."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.optim import Optimizer
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.batch import StepBatch
+from vlm_finetune.data.datamodule import FinetuneDataModule
+from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.fast.network import Network
+from vlm_finetune.fast.parts import candidate_parts
+from vlm_finetune.fast.verify import TOLERANCES, verified
+from vlm_finetune.fast.vision import open_store
+from vlm_finetune.files import fingerprint
+from vlm_finetune.models.loading import load_trainable_model, trains_vision
+from vlm_finetune.models.precision import compute_dtype
+from vlm_finetune.training.gradients import Gradients, LossScale
+from vlm_finetune.training.optimization import build_optimizer, build_schedule
+from vlm_finetune.training.ranks import AgreedFailure, first_objection, sum_over_ranks
+from vlm_finetune.training.result import save_result
+from vlm_finetune.training.sharding import load_sharded
+
+STATE_KEY = "vlm_finetune"
+
+
+class FinetuneModule(LightningModule):
+    """Fit it with a `FinetuneDataModule`. It handles precision, accumulation and clipping itself, by `settings`."""
+
+    network: Network
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        settings.validate()
+        self.settings = settings
+        self.automatic_optimization = False
+        self.strict_loading = False  # checkpoints hold no frozen weights
+        self.figures: dict[str, float] = {}
+        """Of the newest step, and of the validation after it."""
+        self.stop_signal = 0
+        """Set on any rank to ask for a stop. After the next step, all ranks have it in `agreed_stop_signal`."""
+        self.agreed_stop_signal = 0
+        self._loss_scale = LossScale()
+
+    @property
+    def data(self) -> FinetuneDataModule:
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(datamodule, FinetuneDataModule):
+            raise UserError("FinetuneModule needs its data module: trainer.fit(module, FinetuneDataModule(settings)).")
+        return datamodule
+
+    def save(self, folder: str | Path) -> None:
+        """Write a stock PEFT adapter, the processor and a model card. Call it on every rank."""
+        save_result(self.network, self.settings, Path(folder), self.trainer)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """By their names in the model, which are the same under every strategy."""
+        return {name: parameter for name, parameter in self.network.base.named_parameters() if parameter.requires_grad}
+
+    def configure_model(self) -> None:
+        if hasattr(self, "network"):
+            return
+        if self.trainer.precision != "32-true":
+            raise UserError("Leave the Trainer's precision at its default, and set settings.model.precision.")
+        strategy = self.trainer.strategy
+        dtype = compute_dtype(self.settings.model.precision, strategy.root_device.type)
+        self._loss_scale = LossScale.for_dtype(dtype)
+
+        def load() -> Network:
+            encoder = self.data.encoder
+            model = load_trainable_model(encoder.spec, self.settings, dtype)
+            return Network(model, encoder, dtype, self.settings.model.attn_implementation)
+
+        if isinstance(strategy, ModelParallelStrategy):
+            if strategy.device_mesh["tensor_parallel"].size() > 1:  # its default, which would never sync gradients
+                raise UserError(
+                    "Give ModelParallelStrategy tensor_parallel_size=1, and all ranks as data_parallel_size."
+                )
+            self.network = load_sharded(load, self.trainer, strategy.device_mesh["data_parallel"])
+        else:
+            self.network = load()
+
+    def configure_optimizers(self) -> Optimizer:
+        return build_optimizer(list(self.trainable().values()), self.settings)
+
+    def on_fit_start(self) -> None:
+        network, spec = self.network, self.data.encoder.spec
+        wanted = candidate_parts(spec, self.settings.fast, trains_vision(network.base))
+        network.path = verified(network, wanted, TOLERANCES[network.dtype], first_objection)
+        if "vision_cache" in network.path:
+            network.images.store = open_store(network.base, spec, self.settings, network.dtype)
+        self.data.use_collator(network.collator(), "packing" in network.path, "shared_prefix" in network.path)
+
+    def on_train_start(self) -> None:
+        self._gradients = Gradients(self, list(self.trainable().values()))
+        optimizer = self.trainer.optimizers[0]
+        for group in optimizer.param_groups:
+            group["lr"] = group["initial_lr"] = self.settings.learning_rate
+        # The schedule is a function of the step, so a resumed run may have another length.
+        self._schedule = build_schedule(optimizer, self.settings.schedule, self.data.total_steps)
+        for _ in range(self.global_step):
+            self._schedule.step()
+        self._idle_since = time.perf_counter()
+
+    def training_step(self, batch: StepBatch | UserError | RunError, batch_index: int) -> None:
+        if isinstance(batch, Exception):
+            raise batch
+        started, step, ranks = time.perf_counter(), self.global_step + 1, self.trainer.world_size
+        # Dropout depends on the step alone, so a resumed run repeats it.
+        torch.manual_seed(int(fingerprint(self.settings.seed, step, self.global_rank)[:15], 16))
+        images, scale = self.network.images, self._loss_scale.value
+        counted_before = images.encoded, images.reused
+        weight = ranks * scale / batch.supervised_tokens
+        loss = torch.zeros((), device=self.device)
+        self._gradients.begin()
+        with self._passes(batch):
+            for micro_batch in batch.micro_batches:
+                share = self.network(micro_batch, weight)
+                self._gradients.backward(share)
+                loss += share.detach().to(self.device) / (ranks * scale)
+        totals = sum_over_ranks(
+            self.device,
+            loss=loss,
+            squared_norm=self._gradients.reduce() / scale**2,
+            computed=sum(each.inputs["input_ids"].numel() for each in batch.micro_batches if not each.is_filler),
+            encoded=images.encoded - counted_before[0],
+            reused=images.reused - counted_before[1],
+            stops=bool(self.stop_signal),
+            stop_signals=self.stop_signal,
+        )
+        self.agreed_stop_signal = round(totals["stop_signals"] / max(totals["stops"], 1))
+        learning_rate, norm = self.trainer.optimizers[0].param_groups[0]["lr"], math.sqrt(totals["squared_norm"])
+        self._update(step, batch, totals["loss"], norm, scale)
+        seconds = time.perf_counter() - self._idle_since
+        self.figures = {
+            "step": step,
+            "epoch": step / self.data.sampler.steps_per_epoch,
+            "loss": totals["loss"],
+            "lr": learning_rate,
+            "grad_norm": norm,
+            "supervised_tokens": batch.supervised_tokens,
+            "rows": len(batch.row_numbers),
+            "tokens": batch.tokens,
+            "computed_tokens": round(totals["computed"]),
+            "images_encoded": round(totals["encoded"]),
+            "images_reused": round(totals["reused"]),
+            "step_seconds": seconds,
+            "data_wait_seconds": started - self._idle_since,
+            "rows_per_second": len(batch.row_numbers) / seconds,
+            "tokens_per_second": batch.tokens / seconds,
+        }
+        self.log("loss", totals["loss"], prog_bar=True, logger=False, batch_size=1)
+        self.trainer.should_stop |= step >= self.data.total_steps  # which also has the last step validated
+        self._idle_since = time.perf_counter()
+
+    def _update(self, step: int, batch: StepBatch, loss: float, norm: float, scale: float) -> None:
+        if math.isfinite(loss) and math.isfinite(norm):
+            limit = self.settings.trainer.gradient_clip_val
+            self._gradients.apply((min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale)
+            self._loss_scale.note_good_step()
+        elif self._loss_scale.back_off():
+            self._gradients.skip()
+        else:
+            index = self.data.splits[0].index
+            places = ", ".join(index.row(number).location for number in batch.row_numbers)
+            raise AgreedFailure(
+                f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, and was not applied. "
+                f"Try a lower --lr, or another --precision. Its rows: {places}."
+            )
+        self._schedule.step()
+
+    @contextmanager
+    def _passes(self, batch: StepBatch) -> Iterator[None]:
+        self.network.images.begin_step(None if self.settings.fast.cache_dir else batch.recurring_images)
+        with ExitStack() as stack:
+            stack.enter_context(self.network.passes())
+            if isinstance(self.trainer.strategy, DDPStrategy):
+                stack.enter_context(self.trainer.strategy.block_backward_sync())  # `Gradients` syncs, once a step
+            yield
+
+    def on_validation_epoch_start(self) -> None:
+        self._validation_loss, self._validation_tokens = torch.zeros((), device=self.device), 0
+
+    def validation_step(self, batch: StepBatch | UserError | RunError, batch_index: int) -> None:
+        if isinstance(batch, Exception):
+            raise batch
+        with self._passes(batch):
+            for micro_batch in batch.micro_batches:
+                self._validation_loss += self.network(micro_batch).to(self.device)
+        self._validation_tokens += batch.supervised_tokens
+
+    def on_validation_epoch_end(self) -> None:
+        loss = sum_over_ranks(self.device, loss=self._validation_loss)["loss"] / self._validation_tokens
+        if not self.trainer.sanity_checking:
+            self.figures |= {"val_loss": loss, "val_supervised_tokens": self._validation_tokens}
+            self.log("val_loss", loss, prog_bar=True, logger=False)
+        self._idle_since = time.perf_counter()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        kept = {name for name, parameter in self.named_parameters() if parameter.requires_grad} | set(self.trainable())
+        checkpoint["state_dict"] = {name: value for name, value in checkpoint["state_dict"].items() if name in kept}
+        checkpoint.pop("loops", None)  # the step alone gives the data position, on any number of devices
+        checkpoint[STATE_KEY] = {"seed": self.settings.seed, "loss_scale": asdict(self._loss_scale)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved_scale = LossScale(**checkpoint[STATE_KEY]["loss_scale"])
+        if saved_scale.is_dynamic == self._loss_scale.is_dynamic:
+            self._loss_scale = saved_scale
+        step, loop = checkpoint["global_step"], self.trainer.fit_loop
+        epoch = step // self.data.sampler.steps_per_epoch
+        loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
+        loop.epoch_loop.batch_progress.total.ready = step
+        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = epoch

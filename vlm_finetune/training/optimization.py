@@ -1,0 +1,38 @@
+"""Builds the optimizer and the learning-rate schedule."""
+
+import math
+from functools import partial
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+from vlm_finetune.config import Settings
+from vlm_finetune.config.training import ScheduleSettings
+from vlm_finetune.errors import UserError, first_line
+
+
+def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+    chosen = settings.optimizer
+    # One fused update cannot mix sharded and whole tensors.
+    groups = [[p for p in parameters if isinstance(p, DTensor) == sharded] for sharded in (False, True)]
+    options = {"lr": settings.learning_rate, "weight_decay": chosen.weight_decay, **chosen.extra}
+    try:
+        optimizer: Optimizer = chosen.upstream()([{"params": group} for group in groups if group], **options)
+    except ValueError as error:
+        raise UserError(f"The optimizer refuses its settings: {first_line(error)}") from error
+    return optimizer
+
+
+def build_schedule(optimizer: Optimizer, settings: ScheduleSettings, total_steps: int) -> LRScheduler:
+    warmup = settings.warmup_steps or math.ceil(settings.warmup_fraction * total_steps)
+    return LambdaLR(optimizer, partial(learning_rate_factor, settings.name, warmup, total_steps))
+
+
+def learning_rate_factor(name: str, warmup: int, total: int, completed: int) -> float:
+    """For the step after `completed` ones. No step has a rate of zero, which would waste it."""
+    if completed < warmup:
+        return (completed + 1) / (warmup + 1)
+    progress = (completed - warmup) / max(total - warmup, 1)
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[name]

@@ -1,0 +1,57 @@
+"""The callback that shows the fast path's verdict and the progress bars."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from vlm_finetune.fast.parts import PARTS, FastPath
+from vlm_finetune.terminal import ProgressBar, say, show_facts
+from vlm_finetune.training.module import FinetuneModule
+
+
+def fast_path_facts(path: FastPath) -> list[tuple[str, str]]:
+    facts = [("Fast path", f"{', '.join(path.on)}; equal to the stock pass on this model" if path.on else "off")]
+    for reason in dict.fromkeys(path.off[part] for part in PARTS if part not in path):
+        facts.append(("Off", f"{', '.join(part for part in PARTS if path.off.get(part) == reason)}: {reason}"))
+    return facts
+
+
+class Progress(Callback):
+    """For rank 0 only."""
+
+    def __init__(self) -> None:
+        self._open = ExitStack()
+        self._validating = ExitStack()
+        self._said_store_is_full = False
+
+    def on_train_start(self, trainer: Trainer, module: FinetuneModule) -> None:  # type: ignore[override]
+        show_facts(fast_path_facts(module.network.path))
+        say()
+        self._steps = self._open.enter_context(ProgressBar("Step", module.data.total_steps, trainer.global_step))
+
+    def on_train_batch_end(self, trainer: Trainer, module: FinetuneModule, *_: Any) -> None:  # type: ignore[override]
+        figures, store = module.figures, module.network.images.store
+        self._steps.advance(note=f"loss {figures['loss']:.4f}  {figures['rows_per_second']:.1f} rows/s")
+        if store and store.is_full and not self._said_store_is_full:
+            self._said_store_is_full = True
+            say("The feature store is full: further images are encoded each time. fast.cache_gb sets its cap.")
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._batches = self._validating.enter_context(ProgressBar("Validating", int(sum(batches))))
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._batches.advance()
+
+    def on_validation_end(self, trainer: Trainer, module: FinetuneModule) -> None:  # type: ignore[override]
+        self._validating.close()
+        if "val_loss" in module.figures:
+            say(f"Step {trainer.global_step}: validation loss {module.figures['val_loss']:.4f}")
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._open.close()
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self._validating.close()
+        self._open.close()

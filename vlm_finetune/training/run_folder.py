@@ -1,0 +1,104 @@
+"""The run folder: its layout, and the lock that keeps a second run out."""
+
+import json
+import math
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vlm_finetune.errors import UserError
+from vlm_finetune.files import PARTIAL_SUFFIX, write_atomically
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.json"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first."""
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in (self.path / "checkpoints").glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """A last line that a kill cut short is left out."""
+        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def append_metrics(self, figures: dict[str, float]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(
+                json.dumps({key: value if math.isfinite(value) else None for key, value in figures.items()}) + "\n"
+            )
+
+    def rewind(self, step: int) -> None:
+        """Forget what came after `step`, which the resumed run computes again."""
+        kept = (json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= step)
+        write_atomically(self.metrics, "".join(kept).encode())
+        for later in (each for each in self.checkpoint_steps() if each > step):
+            damaged = self.checkpoint(later).with_suffix(".damaged")
+            shutil.rmtree(damaged, ignore_errors=True)
+            self.checkpoint(later).rename(damaged)
+        for leftover in (self.path / "checkpoints").glob(f".*{PARTIAL_SUFFIX}"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def check_free(self, resume: bool) -> None:
+        """Refuse a folder that holds anything this run could overwrite."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--output-dir {self.path} is a file. Choose a new folder.")
+        if self.recipe.exists():
+            if not resume:
+                raise UserError(f"{self.path} holds another run. Pass --resume to continue it, or a new --output-dir.")
+            return
+        ours = [self.adapter, self.summary, self.metrics, self.path / "model", self.path / "checkpoints"]
+        if taken := [path.name for path in ours if path.exists()]:
+            raise UserError(f"{self.path} is no run folder, and already holds {taken[0]}. Choose a new --output-dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock if the process dies."""
+        lock = FileLock(self.path / _LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise UserError(f"Another run is writing to {self.path}. Stop it, or choose a new --output-dir.") from error
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output-dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def new_run_folder() -> RunFolder:
+    return RunFolder(Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")

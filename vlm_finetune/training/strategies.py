@@ -1,0 +1,120 @@
+"""The strategy factory: Lightning's own strategies, with adapter-only checkpoints."""
+
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from vlm_finetune.config.training import TrainerSettings
+from vlm_finetune.errors import UserError
+from vlm_finetune.models.precision import device_type
+from vlm_finetune.training.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor
+from vlm_finetune.training.module import FinetuneModule
+
+
+class AdapterCheckpoints(Strategy):
+    """Saves and loads trainable weights and their optimizer state, by name. No frozen weight is touched."""
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {name: parameter.detach() for name, parameter in self._trainable().items()}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        # The optimizer's own settings are left out: the recipe gives them.
+        state, names = optimizer.state_dict()["state"], self._names_in(optimizer)
+        return {name: state[number] for number, name in enumerate(names) if number in state}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self.checkpoint_io.save_checkpoint(checkpoint, self.broadcast(filepath))
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        return self.checkpoint_io.load_checkpoint(self.broadcast(checkpoint_path))
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        saved, trainable = checkpoint["state_dict"], self._trainable()
+        for name in sorted(saved.keys() | trainable.keys()):
+            if name not in saved or name not in trainable or tuple(saved[name].shape) != tuple(trainable[name].shape):
+                raise UserError(f"The checkpoint and this run differ in the weight {name}. Use the run's own settings.")
+        with torch.no_grad():
+            for name, parameter in trainable.items():
+                parameter.copy_(_laid_out_like(saved[name], parameter))
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        optimizer, saved, trainable = self.optimizers[0], checkpoint["optimizer_states"][0], self._trainable()
+        state = {
+            number: {key: _laid_out_like(value, trainable[name]) for key, value in saved[name].items()}
+            for number, name in enumerate(self._names_in(optimizer))
+            if name in saved
+        }
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        assert isinstance(self.lightning_module, FinetuneModule)
+        return self.lightning_module.trainable()
+
+    def _names_in(self, optimizer: Optimizer) -> list[str]:
+        names = {parameter: name for name, parameter in self._trainable().items()}
+        return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _laid_out_like(saved: Any, parameter: Tensor) -> Any:
+    """A saved value of the parameter's shape, sharded as the parameter is now. Any other value as it is."""
+    if not isinstance(saved, Tensor | StoredTensor) or tuple(saved.shape) != tuple(parameter.shape):
+        return saved
+    if not isinstance(parameter, DTensor):
+        return saved if isinstance(saved, Tensor) else saved.read().view(saved.shape)
+    shard = Shard.of(parameter)
+    start, stop = shard.start, shard.start + shard.values.numel()
+    values = saved.reshape(-1)[start:stop].clone() if isinstance(saved, Tensor) else saved.read(start, stop)
+    local = values.view(parameter.to_local().shape).to(parameter.device)
+    return DTensor.from_local(
+        local, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+    )
+
+
+class SingleDevice(AdapterCheckpoints, SingleDeviceStrategy):
+    pass
+
+
+class DDP(AdapterCheckpoints, DDPStrategy):
+    pass
+
+
+class FSDP2(AdapterCheckpoints, ModelParallelStrategy):
+    pass
+
+
+def build_strategy(settings: TrainerSettings) -> Strategy:
+    timeout, device = timedelta(minutes=settings.timeout_minutes), device_type(settings.accelerator)
+    strategy: Strategy
+    if settings.strategy == "fsdp2":
+        # Its default mesh is tensor parallel, and would train without syncing gradients.
+        strategy = FSDP2(data_parallel_size=settings.world_size, tensor_parallel_size=1, timeout=timeout)
+    elif settings.strategy == "ddp" or settings.world_size > 1:
+        # Ranks load the same weights from the same seed, so nothing needs to be sent at the start.
+        strategy = DDP(timeout=timeout, broadcast_buffers=False, init_sync=False)
+    else:
+        strategy = SingleDevice(torch.device("cpu") if device == "cpu" else torch.device(device, 0))
+    strategy.checkpoint_io = AdapterCheckpointIO()
+    return strategy
+
+
+def device_problems(settings: TrainerSettings) -> Iterator[str]:
+    device = device_type(settings.accelerator)
+    if device == "cuda" and torch.cuda.device_count() < settings.devices:
+        yield (
+            f"--devices {settings.devices} asks for more GPUs than the {torch.cuda.device_count()} that torch sees. "
+            "Lower it, or pass --accelerator cpu."
+        )
+    if device == "mps" and not torch.backends.mps.is_available():
+        yield "--accelerator mps needs an Apple GPU, and torch sees none. Pass --accelerator cpu."
+    elif device == "mps" and (settings.world_size > 1 or settings.strategy != "auto"):
+        yield "An Apple GPU is one device. Drop --strategy and --devices, or pass --accelerator cpu."

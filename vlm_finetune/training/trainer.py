@@ -1,0 +1,61 @@
+"""Builds Lightning's Trainer from the settings."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+
+from vlm_finetune.config.training import TrainerSettings
+from vlm_finetune.errors import UserError, first_line, raise_together
+from vlm_finetune.models.precision import device_type
+from vlm_finetune.training.strategies import build_strategy, device_problems
+
+
+def build_trainer(settings: TrainerSettings) -> Trainer:
+    """It starts no process until `fit`, and already knows its rank."""
+    raise_together(device_problems(settings))
+    arguments: dict[str, Any] = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "inference_mode": False,  # FSDP2 cannot gather weights into inference tensors
+    }
+    if isinstance(settings.extra.get("val_check_interval"), int):
+        arguments["check_val_every_n_epoch"] = None  # every N steps, across epochs
+    if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
+        arguments["plugins"] = [SLURMEnvironment(auto_requeue=False)]  # requeued jobs come back through --resume
+    try:
+        trainer = Trainer(
+            accelerator=device_type(settings.accelerator),
+            devices=settings.devices,
+            num_nodes=settings.num_nodes,
+            strategy=build_strategy(settings),
+            max_steps=settings.max_steps or -1,
+            max_epochs=settings.epoch_limit or -1,
+            enable_checkpointing=False,
+            use_distributed_sampler=False,
+            **(arguments | settings.extra),
+        )
+    except (MisconfigurationException, ValueError, RuntimeError) as error:
+        raise UserError(f"Lightning refuses the trainer settings: {first_line(error)}") from error
+    raise_together(_launcher_problems(settings))
+    return trainer
+
+
+def _launcher_problems(settings: TrainerSettings) -> Iterator[str]:
+    """Processes that the flags do not account for would each train alone, or wait for ever."""
+    if TorchElasticEnvironment.detect():
+        launcher, started = "torchrun", TorchElasticEnvironment().world_size()
+    elif SLURMEnvironment.detect():
+        launcher, started = "Slurm", int(os.environ["SLURM_NTASKS"])
+    else:
+        return
+    if started != settings.world_size:
+        yield (
+            f"{launcher} started {started} process(es), and --devices {settings.devices} with --num-nodes "
+            f"{settings.num_nodes} makes {settings.world_size}. Start one process for each device."
+        )
