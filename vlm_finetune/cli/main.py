@@ -2,14 +2,19 @@
 
 import signal
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
-from vlm_finetune.cli import train
 from vlm_finetune.cli.parser import Parser
 from vlm_finetune.errors import RunError, UserError, suggestion
 
 # Each has SUMMARY, add_arguments(parser) and run(arguments).
-COMMANDS: dict[str, ModuleType] = {"train": train}
+COMMANDS: dict[str, ModuleType] = {
+    name: import_module(f"vlm_finetune.cli.{name}")
+    for name in ("train", "check", "evaluate", "predict", "export")
+    if find_spec(f"vlm_finetune.cli.{name}")
+}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -5,16 +5,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
-
+from vlm_finetune.commands.closing import finish
+from vlm_finetune.commands.observers import attach_observers
 from vlm_finetune.commands.plan import plan_facts
-from vlm_finetune.commands.summary import write_summary
 from vlm_finetune.config import Settings
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.comparison import compare, show_comparison
 from vlm_finetune.models.loading import outline_model
-from vlm_finetune.terminal import counted, error_console, say, show_facts
+from vlm_finetune.terminal import error_console, say, show_facts
 from vlm_finetune.training.failures import explained_failures
 from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.progress import Progress
@@ -41,10 +39,13 @@ def train(settings: Settings, recipe: dict[str, Any]) -> int:
             checkpoint = (
                 run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
             )  # rank 0 says which
+        attach_observers(trainer, data, run, recipe)
         trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
         try:
             with explained_failures(settings):
-                _fit(trainer, data, recorder, checkpoint)
+                module = FinetuneModule(settings)
+                trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+                finish(module, recorder)
         except (Stopped, AgreedFailure) as ending:
             # The other ranks leave quietly: Lightning would answer their failure by killing rank 0 unheard.
             return _report(ending, recorder) if trainer.is_global_zero else 0
@@ -57,8 +58,6 @@ def _prepare(
     settings, resume = data.settings, data.settings.checkpoint.resume
     run.check_free(resume)
     facts = plan_facts(data, outline_model(data.encoder.spec, settings))
-    if settings.evaluation.compare and data.splits[1] is None:
-        raise UserError("evaluation.compare needs validation rows. Pass --val-fraction or --eval-dataset.")
     identity = run_identity(data)
     stack.enter_context(run.locked())
     run.check_free(resume)  # another run may have come and gone while the data was read
@@ -72,26 +71,6 @@ def _prepare(
     say("Plan", "bold")
     show_facts([*facts, ("Output", str(run.path))])
     return RunRecorder(run, settings.checkpoint, identity, recipe), point.path if point else None
-
-
-def _fit(trainer: Trainer, data: FinetuneDataModule, recorder: RunRecorder, checkpoint: Path | None) -> None:
-    settings, module = data.settings, FinetuneModule(data.settings)
-    trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
-    run = recorder.run
-    module.save(run.adapter)
-    summary = write_summary(module, recorder)
-    if settings.evaluation.compare and (validation := data.splits[1]):
-        module.to(trainer.strategy.root_device)
-        comparison = compare(module.network, validation.rows(), settings.evaluation)
-        if trainer.is_global_zero:
-            show_comparison(comparison)
-    if trainer.is_global_zero:
-        say(
-            f"\nDone: {counted(summary['steps'], 'step')} in {summary['train_seconds']:,.0f} s.",
-            "bold",
-        )
-        say(f"The adapter is in {run.adapter}. Its README.md shows how to load it.")
-        say("Next, with rows of your own:\n  python -m vlm_finetune --dataset rows.jsonl --val-fraction 0.1")
 
 
 def _report(ending: Stopped | AgreedFailure, recorder: RunRecorder) -> int:

@@ -8,6 +8,7 @@ from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.model import LoraSettings, ModelSettings
 from vlm_finetune.config.section import Section, setting
 from vlm_finetune.config.training import CheckpointSettings, OptimizerSettings, ScheduleSettings, TrainerSettings
+from vlm_finetune.config.wandb import WandbSettings
 from vlm_finetune.errors import raise_together
 
 LORA_LEARNING_RATE = 2e-4
@@ -27,6 +28,7 @@ class Settings(Section):
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     fast: FastSettings = field(default_factory=FastSettings)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
 
     @property

@@ -3,6 +3,7 @@
 import ast
 import collections.abc
 import inspect
+import re
 from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -53,7 +54,7 @@ def parse(text: str, annotation: Any) -> Any:
         literal.append(_WORDS[text.strip().lower()])
     with suppress(ValueError, SyntaxError, TypeError):
         literal.append(ast.literal_eval(text.strip()))
-    items = [item.strip(" '\"") for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
+    items = [item.strip(" '\"") for item in re.sub(r"^\[(.*)\]$", r"\1", text.strip()).split(",")]
     readings = [*literal, text] if _is_literal_list(literal) else [*literal, text, items]
     return next((reading for reading in readings if conforms(reading, annotation)), readings[0])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from lightning import LightningDataModule
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vlm_finetune.config import Settings
@@ -68,7 +68,8 @@ class FinetuneDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         if self.trainer is not None:
-            self.trainer.reload_dataloaders_every_n_epochs = 1  # each epoch's loader starts at the step reached
+            # Each epoch's loader starts at the step that has been reached.
+            self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
             if self.splits[1] is None:
                 self.trainer.limit_val_batches = 0
 
@@ -120,7 +121,7 @@ class FinetuneDataModule(LightningDataModule):
         )
         placement = Placement()
         if trainer is not None:
-            sharded = isinstance(trainer.strategy, ModelParallelStrategy)
+            sharded = isinstance(trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
             placement = Placement(trainer.global_rank, trainer.world_size, in_lockstep=sharded)
         dtype = compute_dtype(self.settings.model.precision, self._device_type)
         collator = self._collator or StockCollator(self.encoder, dtype)

@@ -52,7 +52,8 @@ class StepDataset(Dataset[StepBatch | UserError | RunError]):
         passes = shares[self.placement.rank]
         rows = {cost.number: self.index.row(cost.number) for members in passes for cost in members}
         micro_batches = [
-            self.collator([self.encoder.encode(rows[cost.number]) for cost in members]) for members in passes
+            self.collator([self.encoder.encode(rows[cost.number]).head(cost.tokens) for cost in members])
+            for members in passes
         ]
         if self.placement.in_lockstep:
             micro_batches += [self._filler() for _ in range(max(map(len, shares)) - len(passes))]

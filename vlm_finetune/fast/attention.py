@@ -75,23 +75,15 @@ class TreeLayout:
         if (window, dtype) not in self._masks:
             whole_image = self._sees_whole_image(window is not None)
             last_seen = self._image_end if whole_image else np.arange(len(self._tree))
-            columns = torch.from_numpy(np.stack([last_seen, self._tree.subtree_end, self._tree.depth])).to(self._device)
+            nodes = torch.from_numpy(np.stack([last_seen, self._tree.subtree_end, self._tree.depth])).to(self._device)
             self._masks[window, dtype] = [
-                self._mask(block, keys, *columns, window=window, dtype=dtype)
+                self._mask(block, keys, nodes, window, dtype)
                 for block, keys in zip(self.blocks, self.keys.split(self.key_counts), strict=True)
             ]
         return self._masks[window, dtype]
 
-    def _mask(
-        self,
-        block: Block,
-        keys: Tensor,
-        last_seen: Tensor,
-        end: Tensor,
-        depth: Tensor,
-        window: int | None,
-        dtype: torch.dtype,
-    ) -> Tensor:
+    def _mask(self, block: Block, keys: Tensor, nodes: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+        last_seen, end, depth = nodes
         queries = torch.arange(block.start, block.stop, device=self._device)[:, None]
         seen = (keys <= last_seen[queries]) & (queries < end[keys])
         if window is not None:

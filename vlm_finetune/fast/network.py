@@ -27,6 +27,7 @@ class Network(nn.Module):
     """Under FSDP2 this is the root, and `ENTRY_POINTS` are the other methods that gather its weights."""
 
     ENTRY_POINTS = ("label_logits", "generate")
+    model: Any
 
     def __init__(self, model: nn.Module, encoder: RowEncoder, dtype: torch.dtype, attention: str | None = None) -> None:
         super().__init__()

@@ -220,4 +220,6 @@ class FinetuneModule(LightningModule):
         epoch = step // self.data.sampler.steps_per_epoch
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
         loop.epoch_loop.batch_progress.total.ready = step
-        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = epoch
+        loop.epoch_progress.current.load_state_dict(
+            dict.fromkeys(["ready", "started", "processed", "completed"], epoch)
+        )

@@ -70,11 +70,8 @@ class RunRecorder(Callback):
             signal.signal(number, ask_to_stop)
 
     def on_train_batch_start(self, trainer: Trainer, module: FinetuneModule, *_: Any) -> None:  # type: ignore[override]
-        self._record(trainer, module)
-
-    def on_train_batch_end(self, trainer: Trainer, module: FinetuneModule, *_: Any) -> None:  # type: ignore[override]
-        if module.agreed_stop_signal and trainer.global_step < module.data.total_steps:
-            self._record(trainer, module, force_save=True)
+        self._record(trainer, module, force_save=bool(module.agreed_stop_signal))
+        if module.agreed_stop_signal:
             raise Stopped(module.agreed_stop_signal, trainer.global_step)
 
     def on_train_end(self, trainer: Trainer, module: FinetuneModule) -> None:  # type: ignore[override]

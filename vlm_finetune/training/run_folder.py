@@ -30,6 +30,11 @@ class RunFolder:
         return self.path / "adapter"
 
     @property
+    def model(self) -> Path:
+        """The result of a run without an adapter."""
+        return self.path / "model"
+
+    @property
     def recipe(self) -> Path:
         return self.path / "recipe.json"
 
@@ -79,7 +84,7 @@ class RunFolder:
             if not resume:
                 raise UserError(f"{self.path} holds another run. Pass --resume to continue it, or a new --output-dir.")
             return
-        ours = [self.adapter, self.summary, self.metrics, self.path / "model", self.path / "checkpoints"]
+        ours = [self.adapter, self.summary, self.metrics, self.model, self.path / "checkpoints"]
         if taken := [path.name for path in ours if path.exists()]:
             raise UserError(f"{self.path} is no run folder, and already holds {taken[0]}. Choose a new --output-dir.")
 

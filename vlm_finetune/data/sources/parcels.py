@@ -12,8 +12,8 @@ from vlm_finetune.files import staged_folder
 VERSION = 1
 LABELS = 40
 CITIES = ("Lisbon", "Oslo", "Dublin", "Vienna", "Prague", "Madrid", "Turin", "Lyon", "Riga", "Porto", "Ghent", "Basel")
-# A house rule that no label spells out, so that there is something to learn beyond the answers' format.
-SERVICES = {"express": (210, 40, 40), "economy": (40, 150, 70), "freight": (40, 80, 200)}
+# A label shows only the zone. Which van serves it is a house rule: something to learn beyond the answers' format.
+VANS = {"North": "red", "South": "green", "West": "blue"}
 
 
 def draw_parcels(cache: Path) -> Path:
@@ -31,14 +31,15 @@ def draw_parcels(cache: Path) -> Path:
 def _draw_parcel(folder: Path, number: int) -> list[dict[str, str]]:
     chance = random.Random(number)
     origin, destination = chance.sample(CITIES, 2)
-    weight, service = chance.randint(2, 48), list(SERVICES)[number % len(SERVICES)]
+    weight, zone = chance.randint(2, 48), list(VANS)[number % len(VANS)]
     name = f"label-{number:02}.png"
 
     image = Image.new("RGB", (512, 512), (chance.randint(185, 215), chance.randint(150, 175), 115))
     draw = ImageDraw.Draw(image)
     left, top = chance.randint(15, 55), chance.randint(15, 55)
     draw.rectangle((left, top, left + 440, top + 440), fill="white", outline="black", width=3)
-    draw.rectangle((left + 3, top + 3, left + 437, top + 110), fill=SERVICES[service])
+    draw.rectangle((left + 3, top + 3, left + 437, top + 110), fill="black")
+    draw.text((left + 25, top + 20), f"Zone {zone}", fill="white", font=ImageFont.load_default(64))
     for line, text in enumerate([f"From: {origin}", f"To: {destination}", f"Weight: {weight} kg"]):
         draw.text((left + 25, top + 135 + 70 * line), text, fill="black", font=ImageFont.load_default(48))
     for x in range(left + 25, left + 410, 10):
@@ -49,6 +50,6 @@ def _draw_parcel(folder: Path, number: int) -> list[dict[str, str]]:
         "Where is this parcel going?": destination,
         "Where was it sent from?": origin,
         "How heavy is it?": f"{weight} kg",
-        "Which service carries it?": service,
+        "Which van serves its zone?": f"{zone} is {VANS[zone]}",
     }
     return [{"image": name, "question": question, "answer": answer} for question, answer in answers.items()]

@@ -1,0 +1,22 @@
+# torch's wheels bring the CUDA libraries, so the host needs only a driver and the NVIDIA Container Toolkit.
+FROM python:3.11-slim-bookworm
+
+# Triton compiles its launchers at run time, which takes a C compiler.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/vlm-finetune
+COPY constraints.txt pyproject.toml README.md ./
+COPY recipes recipes
+COPY vlm_finetune vlm_finetune
+RUN pip install --no-cache-dir --constraint constraints.txt .
+
+RUN useradd --create-home --uid 1000 trainer \
+    && install -d -o trainer /work /home/trainer/.cache
+USER trainer
+WORKDIR /work
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+ENTRYPOINT ["python", "-m", "vlm_finetune"]

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.data import mixed_dataset
+from tests.support.tiny import save_tiny_idefics
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Indexes and features go to a folder of the tests' own. Downloaded models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """The command line and Lightning both leave variables behind for the processes that they start."""
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_idefics(tmp_path_factory.mktemp("tiny-idefics"))
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """Read it, and do not change it."""
+    return mixed_dataset(tmp_path_factory.mktemp("mixed"))

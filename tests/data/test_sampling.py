@@ -1,0 +1,91 @@
+import random
+from itertools import groupby
+
+import numpy as np
+import pytest
+
+from vlm_finetune.data.index import NO_IMAGE
+from vlm_finetune.data.partition import PassLimits, RowCost, partition
+from vlm_finetune.data.sampling import StepSampler, epoch_order, hold_out
+
+
+def random_images(seed):
+    chance = random.Random(seed)
+    return np.array(chance.choices(range(NO_IMAGE, chance.randint(0, 15)), k=chance.randint(1, 60)))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_each_epoch_uses_each_row_once(seed):
+    images, size = random_images(seed), seed % 9 + 1
+    rows = 3 * np.arange(len(images))
+    sampler = StepSampler(rows, images, seed, size, group_size=4)
+    for epoch in (2, 0):
+        steps = [sampler.rows_of(epoch * sampler.steps_per_epoch + step) for step in range(sampler.steps_per_epoch)]
+        assert sorted(np.concatenate(steps)) == rows.tolist()
+        assert all(len(step) == size for step in steps[:-1])
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_rows_about_one_image_are_neighbours(seed):
+    images = random_images(seed)
+    runs = [image for image, _ in groupby(images[epoch_order(images, seed, 0, group_size=60)]) if image != NO_IMAGE]
+    assert len(runs) == len(set(runs))
+
+
+def test_one_image_cannot_fill_many_steps_in_a_row():
+    images = np.concatenate([np.zeros(500, dtype=int), np.arange(1, 2001)])
+    runs = [len(list(run)) for _, run in groupby(images[epoch_order(images, 0, 0, group_size=8)])]
+    assert 8 <= max(runs) <= 24
+
+
+def test_order_never_changes_between_releases():
+    images = np.array([0, 0, 0, 1, 1, NO_IMAGE, 2, 0, NO_IMAGE])
+    assert [epoch_order(images, 5, epoch, 3).tolist() for epoch in (0, 1)] == GOLDEN
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_held_out_rows_share_no_image_with_the_rest(seed):
+    chance = random.Random(seed)
+    shown = [chance.sample(range(60), k=chance.choice([0, 1, 1, 2])) for _ in range(40)]
+    owners = np.array([row for row, images in enumerate(shown) for _ in images])
+    images = np.array([image for each in shown for image in each])
+    held = hold_out(len(shown), images, owners, 0.25, seed)
+    assert 0 < held.sum() < len(shown)
+    assert not set(images[held[owners]]) & set(images[~held[owners]])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_partition_keeps_every_row_and_every_limit(seed):
+    chance = random.Random(seed)
+    rows = [
+        RowCost(number, image, 50 + chance.randint(1, 40), 0 if image == NO_IMAGE else 50)
+        for number, image in enumerate(random_images(seed))
+    ]
+    packed, mixes = chance.random() < 0.5, chance.random() < 0.5
+    limits = PassLimits(chance.choice([None, 1, 3]), chance.choice([None, 60, 300]), packed, packed, mixes)
+    ranks = chance.randint(1, 9)
+    shares = partition(rows, ranks, limits)
+    passes = [members for share in shares for members in share]
+    assert len(shares) == ranks
+    assert sorted(row.number for members in passes for row in members) == list(range(len(rows)))
+    for members in passes:
+        assert 0 < len(members) <= (limits.rows or len(rows))
+        assert len(members) == 1 or limits.cost(members) <= (limits.tokens or 10**9)
+        assert mixes or len({row.image == NO_IMAGE for row in members}) == 1
+
+
+SHARING = PassLimits(packed=True, shares_prefixes=True)
+
+
+def test_an_image_stays_on_one_rank_and_ranks_get_equal_work():
+    rows = [
+        RowCost(8 * image + n, image, 110, 100) for image, size in enumerate([6, 1, 5, 2, 4, 3]) for n in range(size)
+    ]
+    shares = [share[0] for share in partition(rows, 3, SHARING)]
+    assert [SHARING.cost(share) for share in shares] == [270, 270, 270]
+    assert sum(len({row.image for row in share}) for share in shares) == 6
+
+
+def test_an_image_is_divided_rather_than_leave_ranks_idle():
+    rows = [RowCost(number, 0, 300, 100) for number in range(8)]
+    assert [len(share[0]) for share in partition(rows, 4, SHARING)] == [2, 2, 2, 2]

@@ -1,0 +1,53 @@
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.support.faults import RECIPE, fault
+from tests.support.ranks import run_ranks
+from tests.support.runs import COMMAND, column, environment, run_here
+from vlm_finetune.training.run_folder import RunFolder
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(("rank", "strategy"), [(0, "ddp"), (1, "fsdp2")])
+def test_a_rank_that_dies_ends_the_run_and_leaves_no_orphan(flags, tmp_path, rank, strategy):
+    words = flags(tmp_path / "run", *RECIPE, "--devices", 2, "--strategy", strategy)
+    variables = environment(**fault("kill", step=2, rank=rank), FAULT_PIDS=str(tmp_path))
+    assert subprocess.run([*COMMAND, *words], env=variables, timeout=600).returncode not in (0, 2)
+    pids, deadline = [int(path.stem) for path in tmp_path.glob("*.pid")], time.monotonic() + 60
+    assert len(pids) == 2
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_nan_on_one_rank_stops_all_and_names_the_rows(flags, tmp_path):
+    outcome = run_ranks(2, *flags(tmp_path, *RECIPE, "--save-every", 1), **fault("nan", step=2, rank=1))
+    assert outcome.statuses == [1, 0]
+    assert outcome.output.count("Step 3 has a loss of nan") == 1
+    assert outcome.output.count("rows.jsonl:") == 4
+    assert column(tmp_path, "step") == RunFolder(tmp_path).checkpoint_steps() == [1, 2]
+
+
+def test_out_of_memory_names_the_settings_that_help(flags, tmp_path):
+    outcome = run_ranks(1, *flags(tmp_path, *RECIPE, "--mbs", 4), **fault("out of memory", step=1))
+    assert outcome.statuses == [1]
+    assert all(words in outcome.output for words in ("Out of memory", "--mbs 2", "--gradient-checkpointing"))
+    assert "Traceback" not in outcome.output
+
+
+@pytest.mark.parametrize("more", [[], ["--resume"]])
+def test_two_runs_cannot_write_one_folder(flags, tmp_path, more):
+    with RunFolder(tmp_path).locked():
+        second = run_ranks(1, *flags(tmp_path, *more))
+    assert second.statuses == [2]
+    assert "Another run is writing" in second.output
+    assert run_here(*flags(tmp_path, "--max-steps", 1)) == 0

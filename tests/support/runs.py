@@ -1,0 +1,74 @@
+"""Ways to run the product: in this process, which is quick, or as users do."""
+
+import os
+import subprocess
+import sys
+from functools import reduce
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.data import read_jsonl
+from tests.support.reference import relative_error
+from vlm_finetune import Settings
+from vlm_finetune.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "vlm_finetune"]
+
+
+def make_settings(model, dataset, **values):
+    """`data__gbs=4` sets `data.gbs`."""
+    settings = Settings()
+    settings.model.name, settings.data.dataset = str(model), str(dataset)
+    settings.model.precision, settings.trainer.accelerator = "fp32", "cpu"
+    for path, value in values.items():
+        *parents, name = path.split("__")
+        setattr(reduce(getattr, parents, settings), name, value)
+    return settings
+
+
+def train_flags(model, dataset, output, *more):
+    flags = ["--model", model, "--dataset", dataset, "--output-dir", output, "--accelerator", "cpu"]
+    return [str(flag) for flag in [*flags, "--precision", "fp32", "--gbs", 4, "--lr", 0.003, *more]]
+
+
+def run_here(*words):
+    """The exit status."""
+    return main([str(word) for word in words])
+
+
+def environment(**more):
+    """Child processes import this checkout, and never reach for the Hub."""
+    return {**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", **more}
+
+
+def run_process(*words, command=COMMAND, timeout=600, cwd=None, **variables):
+    return subprocess.run(
+        [*command, *map(str, words)],
+        env=environment(**variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def column(run, name):
+    return [line[name] for line in read_jsonl(run / "metrics.jsonl") if name in line]
+
+
+def assert_same_run(run, expected, tolerance=1e-4, weights="adapter/adapter_model.safetensors"):
+    """One loss curve and one result."""
+    for name in ("step", "supervised_tokens", "lr"):
+        assert column(run, name) == column(expected, name)
+    for name in ("loss", "grad_norm", "val_loss"):
+        assert column(run, name) == pytest.approx(column(expected, name), rel=tolerance)
+    found, wanted = load_file(run / weights), load_file(expected / weights)
+    assert found.keys() == wanted.keys()
+    assert max(relative_error(found[name], wanted[name]) for name in wanted) <= tolerance
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
