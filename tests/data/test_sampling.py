@@ -40,7 +40,10 @@ def test_one_image_cannot_fill_many_steps_in_a_row():
 
 def test_order_never_changes_between_releases():
     images = np.array([0, 0, 0, 1, 1, NO_IMAGE, 2, 0, NO_IMAGE])
-    assert [epoch_order(images, 5, epoch, 3).tolist() for epoch in (0, 1)] == [[4, 3, 5, 0, 6, 1, 7, 2, 8], [5, 0, 1, 2, 4, 3, 7, 6, 8]]
+    assert [epoch_order(images, 5, epoch, 3).tolist() for epoch in (0, 1)] == [
+        [4, 3, 5, 0, 6, 1, 7, 2, 8],
+        [5, 0, 1, 2, 4, 3, 7, 6, 8],
+    ]
 
 
 @pytest.mark.parametrize("seed", range(25))

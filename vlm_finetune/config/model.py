@@ -1,6 +1,6 @@
 """Which model is tuned, and which of its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +21,31 @@ class ModelSettings(Section):
     gradient_checkpointing: bool = setting(
         False, "Recompute activations to save memory", flag="--gradient-checkpointing"
     )
+    train_connector: bool = setting(
+        False, "Also train all weights of the connector, from tower to language model", flag="--train-connector"
+    )
+    full: bool = setting(False, "Train all weights, with no adapter", flag="--full")
+    freeze_vision: bool = setting(
+        False, "With --full, leave the tower and the connector frozen", flag="--freeze-vision"
+    )
+    use_4bit: bool = setting(False, "QLoRA: keep the language model's frozen weights in 4 bits", flag="--use-4bit")
+    use_8bit: bool = setting(False, "Keep the language model's frozen weights in int8", flag="--use-8bit")
+    quant_type: Literal["nf4", "fp4"] = setting("nf4", "The 4-bit data type")
+    nested_quant: bool = setting(False, "With 4 bits, quantise the scales too")
+    use_liger: bool = setting(False, "Use Liger's Triton kernels, on a GPU", flag="--use-liger")
+    device_map: Literal["auto"] | None = setting(None, "auto splits one model over all GPUs, in one process")
+
+    @property
+    def quantisation_flag(self) -> str | None:
+        return "--use-4bit" if self.use_4bit else "--use-8bit" if self.use_8bit else None
+
+    def conflicts(self) -> Iterator[str]:
+        if self.use_4bit and self.use_8bit:
+            yield "--use-4bit and --use-8bit both quantise the model. Keep one."
+        if self.full and self.quantisation_flag:
+            yield f"--full trains the weights that {self.quantisation_flag} freezes. Keep one."
+        if self.freeze_vision and self.train_vision:
+            yield "--freeze-vision and --train-vision contradict each other. Keep one."
 
 
 @dataclass(kw_only=True, slots=True)

@@ -1,17 +1,21 @@
 """Everything that describes a run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.config.fast import FastSettings
+from vlm_finetune.config.hub import HubSettings
 from vlm_finetune.config.model import LoraSettings, ModelSettings
+from vlm_finetune.config.nemo import NemoSettings
 from vlm_finetune.config.section import Section, setting
 from vlm_finetune.config.training import CheckpointSettings, OptimizerSettings, ScheduleSettings, TrainerSettings
 from vlm_finetune.config.wandb import WandbSettings
 from vlm_finetune.errors import raise_together
 
 LORA_LEARNING_RATE = 2e-4
+FULL_LEARNING_RATE = 2e-5
 
 
 @dataclass(kw_only=True, slots=True)
@@ -30,10 +34,34 @@ class Settings(Section):
     fast: FastSettings = field(default_factory=FastSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    hub: HubSettings = field(default_factory=HubSettings)
+    nemo: NemoSettings = field(default_factory=NemoSettings)
 
     @property
     def learning_rate(self) -> float:
-        return LORA_LEARNING_RATE if self.optimizer.lr is None else self.optimizer.lr
+        if self.optimizer.lr is not None:
+            return self.optimizer.lr
+        return FULL_LEARNING_RATE if self.model.full else LORA_LEARNING_RATE
+
+    def conflicts(self) -> Iterator[str]:
+        """What no machine could run. What this one cannot is in `training.machine`."""
+        yield from Section.conflicts(self)
+        model, trainer = self.model, self.trainer
+        strategy = f"--strategy {trainer.strategy}"
+        if model.use_8bit and trainer.shards:
+            yield f"--use-8bit weights cannot be sharded by {strategy}. Use --strategy ddp, or --use-4bit with fsdp2."
+        if model.use_4bit and trainer.strategy == "deepspeed":
+            yield f"--use-4bit weights cannot be sharded by {strategy}. Use --strategy fsdp2."
+        if trainer.shards and not self.optimizer.kind.works_on_shards:
+            yield (
+                f"The optimizer {self.optimizer.name} does not work with {strategy}. "
+                "Use --strategy ddp, or --set optimizer.name=adamw."
+            )
+        if model.device_map and (trainer.strategy != "auto" or trainer.world_size > 1):
+            yield (
+                "model.device_map=auto splits one model over all GPUs in one process. "
+                "Drop --strategy, --devices and --num-nodes, or set model.device_map=none."
+            )
 
     def validate(self) -> None:
         """Raise one `UserError` that lists all that is wrong."""

@@ -4,24 +4,33 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from vlm_finetune.config.optimizers import OPTIMIZERS, SYNONYMS, OptimizerKind
 from vlm_finetune.config.section import OpenSection, Section, setting
 
 DEFAULT_EPOCHS = 3
-_TORCH_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 
 
 @dataclass(kw_only=True, slots=True)
 class OptimizerSettings(OpenSection):
     """Any other argument of the optimizer's class can be set beside these."""
 
-    name: Literal["adamw", "adam", "sgd"] = setting("adamw", "The optimizer")
-    lr: float | None = setting(None, "Peak learning rate; by default 2e-4", flag="--lr", minimum=0, below=float("inf"))
+    name: Literal[*OPTIMIZERS, *SYNONYMS] = setting("adamw", "The optimizer")  # type: ignore[valid-type]
+    lr: float | None = setting(
+        None, "Peak learning rate; by default 2e-4, or 2e-5 with --full", flag="--lr", minimum=0, below=float("inf")
+    )
     weight_decay: float = setting(0.0, "Weight decay", minimum=0)
 
-    def upstream(self) -> Callable[..., Any]:
-        import torch
+    @property
+    def canonical_name(self) -> str:
+        return SYNONYMS.get(self.name, self.name)
 
-        return getattr(torch.optim, _TORCH_OPTIMIZERS.get(self.name, "AdamW"))
+    @property
+    def kind(self) -> OptimizerKind:
+        # Validation reads the class's arguments even where it is about to refuse the name.
+        return OPTIMIZERS.get(self.canonical_name, OPTIMIZERS["adamw"])
+
+    def upstream(self) -> Callable[..., Any]:
+        return self.kind.load()
 
     def reserved(self) -> dict[str, str]:
         return {"params": "lora.targets"}
@@ -42,7 +51,7 @@ class ScheduleSettings(Section):
 class TrainerSettings(OpenSection):
     """Any other argument of Lightning's `Trainer` can be set beside these."""
 
-    strategy: Literal["auto", "ddp", "fsdp2"] = setting(
+    strategy: Literal["auto", "ddp", "fsdp2", "deepspeed"] = setting(
         "auto", "auto is one device, or DDP where there are several", flag="--strategy"
     )
     accelerator: Literal["auto", "gpu", "cpu", "mps"] = setting("auto", "The kind of device", flag="--accelerator")
@@ -58,6 +67,10 @@ class TrainerSettings(OpenSection):
     @property
     def world_size(self) -> int:
         return self.devices * self.num_nodes
+
+    @property
+    def shards(self) -> bool:
+        return self.strategy in ("fsdp2", "deepspeed")
 
     @property
     def epoch_limit(self) -> int | None:
