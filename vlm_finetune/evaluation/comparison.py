@@ -1,52 +1,97 @@
 """The base and the tuned model on the same rows."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rich.table import Table
+import numpy as np
+import torch
 
+from vlm_finetune.config import Settings
 from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.conversation import Row
-from vlm_finetune.evaluation.generation import generate_answers
+from vlm_finetune.data.splits import Split
+from vlm_finetune.evaluation.answering import answer_limit, answer_rows
+from vlm_finetune.evaluation.scores import Tally
+from vlm_finetune.evaluation.subjects import batches_by_subject, by_subject
 from vlm_finetune.fast.network import Network
-from vlm_finetune.terminal import ProgressBar, console, say
+from vlm_finetune.terminal import ProgressBar
 
-SHOWN_ANSWERS = 8
+
+@dataclass(frozen=True)
+class Rivals:
+    tuned: Network
+    base: Network | None = None
+    """None where the base model is the tuned one with its adapter switched off."""
+    share_features: bool = True
+    """False where the vision side was trained."""
+
+    @contextmanager
+    def base_network(self) -> Iterator[Network]:
+        if self.base is not None:
+            yield self.base
+        else:
+            with self.tuned.model.disable_adapter():
+                yield self.tuned
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One model's."""
+
+    answers: list[str]
+    """Empty for a row that has no reference to compare with."""
+    loss: Tally
+    """The loss of rows that shared a pass stands at the first of them. They share a subject."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    rows: Sequence[Row]
-    base: list[str]
-    tuned: list[str]
-
-    def accuracy(self, answers: list[str]) -> float:
-        hits = sum(_words(answer) == _words(row.answer or "") for answer, row in zip(answers, self.rows, strict=True))
-        return hits / len(answers)
+    rows: list[Row]
+    base: Outputs
+    tuned: Outputs
+    max_new_tokens: int
 
 
-def compare(network: Network, rows: Sequence[Row], settings: EvaluationSettings) -> Comparison:
-    base, tuned = [], []
+def adapter_switches_off(settings: Settings) -> bool:
+    """Whether the base model is still whole beneath the adapter. PiSSA, for one, moves part of it into the adapter."""
+    extra = settings.lora.extra
+    untouched = extra.get("bias", "none") == "none" and extra.get("init_lora_weights", True) in (
+        True,
+        False,
+        "gaussian",
+    )
+    return untouched and not getattr(settings.model, "full", False)
+
+
+def compare(rivals: Rivals, split: Split, settings: EvaluationSettings, with_loss: bool = True) -> Comparison:
+    """Both models finish with a batch's images before the next batch, so that each image is encoded once."""
+    rows, lengths = split.rows(), split.index.facts["tokens"][split.numbers].tolist()
+    limit = answer_limit(rivals.tuned.encoder, rows, settings)
+    base, tuned = (Outputs([""] * len(rows), np.zeros((len(rows), 2))) for _ in range(2))
+
+    def run(network: Network, places: list[int], outputs: Outputs) -> None:
+        asked = [place for place in places if rows[place].answer is not None]
+        for place, answer in zip(asked, answer_rows(network, [rows[place] for place in asked], limit), strict=True):
+            outputs.answers[place] = answer
+        for group in by_subject([rows[place] for place in places]) if with_loss else ():
+            members = [places[number] for number in group]
+            outputs.loss[members[0]] = _loss(network, [(rows[place], lengths[place]) for place in members])
+
     with ProgressBar("Answering", len(rows)) as bar:
-        for start in range(0, len(rows), settings.batch_size):
-            batch = rows[start : start + settings.batch_size]
-            network.images.begin_step(())
-            tuned += generate_answers(network, batch, settings.max_new_tokens)
-            with network.model.disable_adapter():
-                base += generate_answers(network, batch, settings.max_new_tokens)
-            bar.advance(len(batch))
-    return Comparison(rows, base, tuned)
+        for places in batches_by_subject(rows, settings.batch_size):
+            rivals.tuned.images.begin_step(None)  # once stored, an image is not even decoded for its other passes
+            run(rivals.tuned, places, tuned)
+            with rivals.base_network() as network:
+                if not rivals.share_features:
+                    network.images.begin_step(None)
+                run(network, places, base)
+            bar.advance(len(places))
+    return Comparison(rows, base, tuned, limit)
 
 
-def show_comparison(comparison: Comparison) -> None:
-    table = Table("Question", "Reference", "Base model", "Tuned model")
-    for row, base, tuned in list(zip(comparison.rows, comparison.base, comparison.tuned, strict=True))[:SHOWN_ANSWERS]:
-        table.add_row(row.question, row.answer, base, tuned)
-    console.print(table)
-    base_score, tuned_score = comparison.accuracy(comparison.base), comparison.accuracy(comparison.tuned)
-    say(f"Exact match on {len(comparison.rows)} unseen rows: base {base_score:.0%}, tuned {tuned_score:.0%}", "bold")
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+def _loss(network: Network, rows: Sequence[tuple[Row, int]]) -> tuple[float, float]:
+    """The summed loss of rows, each cut to its length as in training, and the number of tokens that carry it."""
+    batch = network.collator()([network.encoder.encode(row).head(length) for row, length in rows])
+    with torch.no_grad(), network.evaluating(), network.passes():
+        return network(batch).item(), batch.labels.counts.sum().item()

@@ -1,0 +1,80 @@
+"""The `evaluate` command."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from vlm_finetune.commands.saved_run import SavedRun
+from vlm_finetune.commands.saved_weights import load_rivals
+from vlm_finetune.data.splits import Split, load_split, load_splits
+from vlm_finetune.errors import UserError
+from vlm_finetune.evaluation.comparison import compare
+from vlm_finetune.evaluation.page import render_page
+from vlm_finetune.evaluation.report import build_report, report_json, show_scores
+from vlm_finetune.files import write_atomically, write_json
+from vlm_finetune.models.precision import precision_name
+from vlm_finetune.terminal import say
+
+_PAGE_MARK = b'<meta name="generator" content="vlm-finetune">'
+
+
+def evaluate(run: SavedRun, dataset: str | None, config: str | None, split: str | None, output: str | None) -> int:
+    scores = Path(output).expanduser() if output else run.folder.path / "evaluation.json"
+    page = _claim(scores)
+    rows, description = _rows(run, dataset, config, split)
+    rivals = load_rivals(run)
+    comparison = compare(rivals, rows, run.settings.evaluation)
+    report = build_report(comparison, set(run.sources.trained_on) if run.sources else None)
+    facts = {
+        "run": str(run.folder.path),
+        "checkpoint": run.step,
+        "model": run.settings.model.name,
+        "dataset": description,
+        "precision": precision_name(rivals.tuned.dtype),
+    }
+    show_scores(report)
+    write_json(scores, report_json(report, facts))
+    write_atomically(page, render_page(report, facts, run.folder.read_metrics()).encode())
+    say(f"Scores and answers: {scores}\nPage with examples: {page}")
+    return 0
+
+
+def _rows(run: SavedRun, dataset: str | None, config: str | None, split: str | None) -> tuple[Split, str]:
+    settings, data = run.settings, run.settings.data
+    if dataset:
+        settings = replace(settings, data=replace(data, config=config, revision=None, max_length=None))
+    elif split:
+        dataset = data.dataset
+    elif data.eval_dataset or data.eval_split:
+        dataset, split = data.eval_dataset or data.dataset, data.eval_split
+    if dataset:
+        return load_split(dataset, split or "train", run.encoder, settings), dataset + (f" ({split})" if split else "")
+    if held_out := data.val_fraction and load_splits(run.encoder, settings)[1]:
+        return held_out, f"the share of {data.dataset} that training held out"
+    raise UserError(f"{run.folder.path} had no validation rows. Pass --dataset, with rows that it was not trained on.")
+
+
+def _claim(scores: Path) -> Path:
+    """Refuse, before the long part, paths that cannot be written or that hold something else. Returns the page's."""
+    if scores.suffix.lower() != ".json":
+        raise UserError(f"--output {scores} must end in .json. The page gets the same name with .html.")
+    page = scores.with_suffix(".html")
+    for path in (scores, page):
+        if path.exists() and not _is_report(path):
+            raise UserError(f"{path} exists, and is not an earlier evaluation. Choose another --output.")
+    with suppress(OSError):
+        scores.parent.mkdir(parents=True, exist_ok=True)
+    if not scores.parent.is_dir() or not os.access(scores.parent, os.W_OK):
+        raise UserError(f"Cannot write to the folder {scores.parent}. Choose another --output.")
+    return page
+
+
+def _is_report(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        content = path.read_bytes()
+        if path.suffix == ".html":
+            return _PAGE_MARK in content
+        return not content or {"format_version", "scores", "answers"} <= set(json.loads(content))
+    return False

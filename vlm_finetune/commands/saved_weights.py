@@ -1,0 +1,120 @@
+"""Loads a saved run's weights, ready to answer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from torch import nn
+
+from vlm_finetune.commands.saved_run import SavedRun, refuse_named_code
+from vlm_finetune.config.model import ModelSettings
+from vlm_finetune.errors import UserError, first_line, raise_together
+from vlm_finetune.evaluation.comparison import Rivals, adapter_switches_off
+from vlm_finetune.fast.network import Network
+from vlm_finetune.fast.parts import candidate_parts
+from vlm_finetune.fast.verify import TOLERANCES, verified
+from vlm_finetune.fast.vision import open_store
+from vlm_finetune.models.anatomy import vision_parameters
+from vlm_finetune.models.loading import load_base_model, load_trainable_model, unwrap
+from vlm_finetune.models.precision import compute_dtype, device_type
+from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.terminal import warn
+from vlm_finetune.training.checkpoint_io import AdapterCheckpointIO, DamagedCheckpoint, StoredTensor, verify_checkpoint
+from vlm_finetune.training.strategies import device_problems
+
+
+def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype) -> nn.Module:
+    """`model` is the run's settings, or those without quantisation."""
+    if run.step is not None:
+        _check_base(run)
+        return _with_checkpoint(
+            load_trainable_model(run.spec, replace(run.settings, model=model), dtype), run, run.step
+        )
+    if run.is_full:
+        with _damage_reported(run):
+            return load_base_model(run.spec, replace(model, name=run.spec.name), dtype)
+    if not (run.result / "adapter_model.safetensors").is_file():
+        raise UserError(f"{run.result} has no adapter_model.safetensors. Copy the run folder again.")
+    if not model.trust_remote_code:
+        refuse_named_code(run.result / "adapter_config.json")
+    _check_base(run)
+    base = load_base_model(run.spec, model, dtype)
+    with _damage_reported(run):
+        return PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
+
+
+def load_network(run: SavedRun) -> Network:
+    """The tuned model on its device, with the stock forward pass."""
+    raise_together(device_problems(replace(run.settings.trainer, strategy="auto", num_nodes=1)))
+    dtype = compute_dtype(run.settings.model.precision, device_type(run.settings.trainer.accelerator))
+    return _network(load_tuned_model(run, run.settings.model, dtype), run, dtype)
+
+
+def speed_up(network: Network, run: SavedRun, with_loss: bool) -> None:
+    """Turn on the parts of the fast path that equal the stock pass. Nothing trains, so any tower is frozen."""
+    wanted = candidate_parts(run.spec, run.settings.fast, trains_vision=False)
+    if not with_loss:
+        wanted = wanted.without("packing", "generation").without("sparse_logits", "generation")
+    network.path = verified(network, wanted, TOLERANCES[network.dtype], lambda objection: objection)
+    if "vision_cache" in network.path and not _adapts_vision(network):
+        network.images.store = open_store(network.base, run.spec, run.settings, network.dtype)
+
+
+def load_rivals(run: SavedRun) -> Rivals:
+    tuned = load_network(run)
+    speed_up(tuned, run, with_loss=True)
+    if adapter_switches_off(run.settings):
+        return Rivals(tuned, share_features=not _adapts_vision(tuned))
+    _check_base(run)
+    base = _network(load_base_model(run.base_spec, run.settings.model, tuned.dtype), run, tuned.dtype)
+    base.path = tuned.path
+    before, after = vision_parameters(base.base), vision_parameters(tuned.base)
+    same_tower = before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
+    if same_tower:
+        base.images = tuned.images
+    return Rivals(tuned, base, share_features=same_tower)
+
+
+def _network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
+    model.to(device_type(run.settings.trainer.accelerator)).eval().requires_grad_(False)
+    return Network(model, run.encoder, dtype, run.settings.model.attn_implementation)
+
+
+def _adapts_vision(network: Network) -> bool:
+    """Then the weights alone do not say what an image's features are: the adapter may be on or off."""
+    names = vision_parameters(network.base)
+    return any(mark in name for name in names for mark in (".lora_", ".modules_to_save."))
+
+
+def _check_base(run: SavedRun) -> None:
+    if run.sources and weights_signature(run.base_spec, run.settings.model) != run.sources.base_weights:
+        warn(f"The weights of {run.settings.model.name} are not those that the run started from. See --model.")
+
+
+def _with_checkpoint(model: nn.Module, run: SavedRun, step: int) -> nn.Module:
+    path = run.folder.checkpoint(step)
+    try:
+        verify_checkpoint(path)
+    except DamagedCheckpoint as damage:
+        raise UserError(f"The checkpoint {path} is damaged ({damage}). Choose another --checkpoint.") from damage
+    parameters = dict(unwrap(model).named_parameters())
+    for name, saved in AdapterCheckpointIO().load_checkpoint(path)["state_dict"].items():
+        if name not in parameters or parameters[name].shape != tuple(saved.shape):
+            raise UserError(f"The checkpoint {path} does not fit {run.settings.model.name}, at {name}. See --model.")
+        parameters[name].data.copy_(saved.read().view(saved.shape) if isinstance(saved, StoredTensor) else saved)
+    return model
+
+
+@contextmanager
+def _damage_reported(run: SavedRun) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (SafetensorError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"The weights in {run.result} are damaged, or belong to another --model: {first_line(error)}"
+        ) from error

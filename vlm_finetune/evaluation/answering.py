@@ -1,0 +1,42 @@
+"""Answers any rows, in as few calls to generation as the model allows."""
+
+from collections.abc import Sequence
+
+from vlm_finetune.config.evaluation import EvaluationSettings
+from vlm_finetune.data.conversation import Row
+from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.evaluation.generation import generate_answers
+from vlm_finetune.fast.network import Network
+
+SPARE_TOKENS = 16
+
+
+def answer_limit(encoder: RowEncoder, rows: Sequence[Row], settings: EvaluationSettings) -> int:
+    """An answer much longer than every reference is wrong already, and a base model may go on for pages."""
+    if settings.max_new_tokens:
+        return settings.max_new_tokens
+    references = encoder.spec.tokenizer([row.answer or "" for row in rows], add_special_tokens=False, verbose=False)
+    return max(map(len, references["input_ids"])) * 5 // 4 + SPARE_TOKENS
+
+
+def generation_calls(encoder: RowEncoder, rows: Sequence[Row], limit: int) -> list[tuple[list[int], int]]:
+    """The places of the rows that can be generated together, each time with their limit.
+
+    A prompt near the end of the model's context has a lower limit, which must not cut its neighbours' answers.
+    """
+    spec, calls = encoder.spec, dict[tuple[int, bool], list[int]]()
+    for place, row in enumerate(rows):
+        own = limit
+        if spec.context_length:
+            taken = 1 if spec.config.is_encoder_decoder else len(encoder.encode_prompt(row))
+            own = max(min(limit, spec.context_length - taken), 1)
+        calls.setdefault((own, spec.family.mixes_image_and_text_rows or bool(row.images)), []).append(place)
+    return [(places, own) for (own, _), places in calls.items()]
+
+
+def answer_rows(network: Network, rows: Sequence[Row], limit: int) -> list[str]:
+    """One batch, each answer as it would be alone."""
+    answers: dict[int, str] = {}
+    for places, own_limit in generation_calls(network.encoder, rows, limit):
+        answers |= zip(places, generate_answers(network, [rows[place] for place in places], own_limit), strict=True)
+    return [answers[place] for place in range(len(rows))]

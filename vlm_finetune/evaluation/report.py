@@ -1,0 +1,157 @@
+"""A comparison's scores, for the terminal and as JSON."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from rich.table import Column, Table
+from rich.text import Text
+
+from vlm_finetune.config.evaluation import LOWER_IS_BETTER
+from vlm_finetune.evaluation.bootstrap import Interval, intervals
+from vlm_finetune.evaluation.comparison import Comparison, Outputs
+from vlm_finetune.evaluation.scores import FIELD, Tally, formatted, label, leading_scores, ratio, tally_scores
+from vlm_finetune.evaluation.subjects import subjects_of
+from vlm_finetune.terminal import console, counted, say, warn
+
+FORMAT_VERSION = 1
+SHOWN_CHARACTERS = 120
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    base: float
+    tuned: float
+    difference: float
+    interval: Interval | None
+    """Of the difference."""
+    tuned_interval: Interval | None
+
+    @property
+    def verdict(self) -> str:
+        if self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
+            return "unclear"
+        return "better" if (self.difference < 0) == (self.name in LOWER_IS_BETTER) else "worse"
+
+    def cells(self) -> list[str]:
+        ends = [formatted(self.name, end, signed=True) for end in self.interval or [None]]
+        values = [formatted(self.name, self.base), formatted(self.name, self.tuned)]
+        return [label(self.name), *values, formatted(self.name, self.difference, signed=True), " to ".join(ends)]
+
+
+@dataclass(frozen=True)
+class Report:
+    comparison: Comparison
+    scores: list[Score]
+    """Those that suit the answers come first."""
+    leading: list[str]
+    seen: list[bool] | None
+    """For each row, whether training saw its image, or its prompt if it has none. None where that is unknown."""
+
+    @property
+    def images(self) -> int:
+        return len({image.digest for row in self.comparison.rows for image in row.images})
+
+    @property
+    def headline(self) -> str:
+        score, rows = self.scores[0], counted(len(self.comparison.rows), "row" if self.warning else "unseen row")
+        name, base, tuned, difference, interval = score.cells()
+        change = f"{difference}, 95% interval {interval}" if score.interval else difference
+        return f"{name} on {rows}: base {base}, tuned {tuned} ({change})"
+
+    @property
+    def warning(self) -> str | None:
+        if self.seen is None:
+            return "The run has no record of its training rows, so these rows were not checked against them."
+        if not any(self.seen):
+            return None
+        first = self.comparison.rows[self.seen.index(True)].location
+        subject = "an image" if self.images else "a prompt"
+        return (
+            f"In {sum(self.seen):,} of {counted(len(self.seen), 'row')}, {subject} was in the training data, first at "
+            f"{first}. Expect lower scores on new ones."
+        )
+
+
+def build_report(comparison: Comparison, trained_on: Collection[str] | None) -> Report:
+    rows = comparison.rows
+    base, tuned = _tallies(comparison, comparison.base), _tallies(comparison, comparison.tuned)
+    references = [row.answer for row in rows if row.answer is not None]
+    leading = leading_scores(references) if references else ["loss"]
+    if "json_fields" in leading:
+        leading += [name for name in tuned if name.startswith(FIELD)]
+    names = list(dict.fromkeys([*leading, *tuned]))
+    # Both models have the same denominators, so the difference is a ratio too, and is resampled in pairs.
+    differences = [tuned[name] - base[name] * [1, 0] for name in names]
+    found = intervals([*differences, *(tuned[name] for name in names)], [subjects_of(row)[0] for row in rows])
+    scores = [
+        Score(name, ratio(base[name]), ratio(tuned[name]), ratio(difference), interval, tuned_interval)
+        for name, difference, interval, tuned_interval in zip(
+            names, differences, found, found[len(names) :], strict=False
+        )
+    ]
+    seen = None if trained_on is None else [any(each in trained_on for each in subjects_of(row)) for row in rows]
+    return Report(comparison, scores, leading, seen)
+
+
+def _tallies(comparison: Comparison, outputs: Outputs) -> dict[str, Tally]:
+    rows = comparison.rows
+    asked = [place for place, row in enumerate(rows) if row.answer is not None]
+    tallies = {"loss": outputs.loss} if outputs.loss[:, 1].any() else {}
+    answers, references = [outputs.answers[place] for place in asked], [rows[place].answer or "" for place in asked]
+    for name, tally in tally_scores(answers, references).items():
+        tallies[name] = np.zeros((len(rows), 2))
+        tallies[name][asked] = tally
+    return tallies
+
+
+def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
+    comparison = report.comparison
+    answers = zip(comparison.rows, comparison.base.answers, comparison.tuned.answers, strict=True)
+    return {
+        "format_version": FORMAT_VERSION,
+        **facts,
+        "rows": len(comparison.rows),
+        "images": report.images,
+        "rows_seen_in_training": None if report.seen is None else sum(report.seen),
+        "max_new_tokens": comparison.max_new_tokens,
+        "leading": report.leading,
+        "scores": {fields.pop("name"): fields for fields in map(asdict, report.scores)},
+        "answers": [
+            {"row": row.location, "question": row.question, "reference": row.answer, "base": base, "tuned": tuned}
+            for row, base, tuned in answers
+            if row.answer is not None
+        ],
+    }
+
+
+def show_answers(comparison: Comparison, count: int) -> None:
+    table = Table("Question", "Reference", "Base model", "Tuned model")
+    for row, base, tuned in list(zip(comparison.rows, comparison.base.answers, comparison.tuned.answers, strict=True))[
+        :count
+    ]:
+        if row.answer is not None:
+            table.add_row(*(_printable(text) for text in (row.question, row.answer, base, tuned)))
+    if table.row_count:
+        console.print(table)
+
+
+def show_scores(report: Report) -> None:
+    numbers = (Column(title, justify="right") for title in ("Base", "Tuned", "Difference", "95% interval"))
+    table = Table("Score", *numbers)
+    for score in report.scores:
+        leads = score.name in report.leading
+        cells = map(_printable, score.cells())
+        table.add_row(*cells, style="bold" if leads else None, end_section=score.name == report.leading[-1])
+    console.print(table)
+    say(report.headline, "bold")
+    if report.warning:
+        warn(report.warning)
+
+
+def _printable(text: str) -> Text:
+    """Short, and without the control characters that a terminal would obey."""
+    shown = "".join(character if character.isprintable() else " " for character in text[:SHOWN_CHARACTERS])
+    return Text(shown + "…" * (len(text) > SHOWN_CHARACTERS))

@@ -1,0 +1,55 @@
+"""When two answers count as the same."""
+
+import json
+import re
+import unicodedata
+from typing import Any
+
+# Inside a number these carry meaning: 1.5 is not 15, and .5 is not 5.
+_PUNCTUATION = re.compile(r"[.,:](?!\d)|(?<=[^\W\d])[.,:]|[;!?¡¿\"'`*()\[\]{}«»\u2018-\u201f。、「」।؟،]")
+_HYPHEN_IN_A_WORD = re.compile(r"(?<=[^\W\d])-(?=[^\W\d])")
+_CODE_FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
+
+Structure = dict[str, Any] | list[Any]
+
+
+def normalised(text: str) -> str:
+    """Without case, spacing and sentence punctuation. Text that is nothing but punctuation keeps it."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return " ".join(_PUNCTUATION.sub(" ", _HYPHEN_IN_A_WORD.sub(" ", text)).split() or text.split())
+
+
+def parse_structure(text: str) -> Structure | None:
+    """A JSON object or array. Its numbers stay as they were written, so 1.50 equals "1.50"."""
+    try:
+        value = json.loads(text, parse_float=str, parse_int=str)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def structure_in(text: str) -> Structure | None:
+    """Also looks inside a Markdown code fence, where chat models like to put JSON."""
+    fenced = _CODE_FENCE.search(text)
+    whole = parse_structure(text)
+    return parse_structure(fenced[1]) if whole is None and fenced else whole
+
+
+def canonical(value: Any) -> Any:
+    """A JSON value with its strings normalised."""
+    if isinstance(value, dict):
+        return {key: canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [canonical(item) for item in value]
+    return normalised(value) if isinstance(value, str) else value
+
+
+def fields_of(value: Any, prefix: str = "") -> dict[str, Any]:
+    """An object's values by dotted name. An array is one value."""
+    if not isinstance(value, dict):
+        return {}
+    fields = {}
+    for key, item in value.items():
+        nested = fields_of(item, f"{prefix}{key}.")
+        fields |= nested or {prefix + key: canonical(item)}
+    return fields
