@@ -36,7 +36,12 @@ class Labels:
 
     @classmethod
     def of_padded(cls, rows: Sequence[EncodedRow], width: int) -> Self:
-        return cls.of(rows, [number * width + np.arange(len(row)) for number, row in enumerate(rows)])
+        return cls.of(rows, padded_places(rows, width))
+
+
+def padded_places(rows: Sequence[EncodedRow], width: int) -> list[NDArray[np.int64]]:
+    """Where each token lies in a batch that is padded on the right. For a seq2seq model, in the decoder's batch."""
+    return [number * width + np.arange(len(row)) - row.source_length for number, row in enumerate(rows)]
 
 
 @dataclass

@@ -35,10 +35,13 @@ class ChatFormat:
         self._processor, self._name = spec.processor, spec.name
         self._takes_parts = spec.kind == "vision"
         self._eos: str = spec.tokenizer.eos_token or ""
-        self._appended = self._lead = ""
+        self._appended = self._lead = self._document_start = ""
         self.end_tokens: tuple[str, ...] = (self._eos,)
         if self._processor.chat_template:
             self._study_template(list(spec.tokenizer.get_added_vocab()))
+            bos = spec.tokenizer.bos_token
+            if spec.kind == "vision" and bos and self._apply([_QUESTION]).startswith(bos):
+                self._document_start = bos  # the processor adds a BOS to all rows of a batch, or to none
 
     def _study_template(self, control_tokens: list[str]) -> None:
         before, *after_answers = self._apply([_QUESTION, _MARKED, _QUESTION, _MARKED]).split(_MARK)
@@ -57,12 +60,11 @@ class ChatFormat:
 
     def render(self, turns: Sequence[Turn]) -> Rendered:
         if turns[0].role == "document":
-            text = turns[0].text + self._eos
+            text = self.render_prompt(turns) + self._eos
             return Rendered(text, ((0, len(text)),))
         answers = [turn for turn in turns if turn.role == "assistant"]
-        for token in self.end_tokens:
-            if any(token in turn.text for turn in turns):
-                raise BadRow(f"the text holds {token}, which ends a turn for this model. Remove it.")
+        for turn in turns:
+            self.refuse_end_tokens(turn.text)
         text = self._apply(turns)
         frames = self._apply([_MARKED if turn.role == "assistant" else turn for turn in turns]).split(_MARK)
         if len(frames) != len(answers) + 1:
@@ -73,8 +75,13 @@ class ChatFormat:
     def render_prompt(self, turns: Sequence[Turn]) -> str:
         """The text before the answer that follows `turns`, exactly as training renders it."""
         if turns[0].role == "document":
-            return turns[0].text
+            return self._document_start + turns[0].text.removeprefix(self._document_start)
         return self._apply([*turns, _MARKED]).rpartition(_MARK)[0].removesuffix(self._lead)
+
+    def refuse_end_tokens(self, text: str) -> None:
+        for token in self.end_tokens:
+            if token in text:
+                raise BadRow(f"the text holds {token}, which ends a turn for this model. Remove it.")
 
     def without_and_with_image(self) -> tuple[str, str]:
         """A turn without an image and with one. The control tokens that only the second has are image markers."""

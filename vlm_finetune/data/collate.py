@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -26,15 +28,32 @@ class StockCollator:
     padding_side: Side = "right"
 
     def __call__(self, rows: list[EncodedRow]) -> MicroBatch:
+        if self.encoder.spec.kind == "seq2seq":
+            return self._two_sided(rows)
         inputs = pad_rows(rows, self.encoder.spec.tokenizer.pad_token_id, self.padding_side)
         if any(row.images for row in rows):
             inputs = self._process(rows, inputs)
         return MicroBatch(rows, inputs, Labels.of_padded(rows, inputs["input_ids"].shape[1]))
 
+    def _two_sided(self, rows: list[EncodedRow]) -> MicroBatch:
+        """An encoder is padded on the right even for generation, as its positions may be absolute."""
+        pad = self.encoder.spec.tokenizer.pad_token_id
+        inputs = _pad([row.input_ids[: row.source_length] for row in rows], pad, "right")
+        decoder = _pad([row.input_ids[row.source_length :] for row in rows], pad, "right")
+        if width := decoder["input_ids"].shape[1]:
+            inputs |= {f"decoder_{name}": value for name, value in decoder.items()}
+        return MicroBatch(rows, inputs, Labels.of_padded(rows, width))
+
+    def _text(self, row: EncodedRow) -> str:
+        """Up to the first image that truncation has cut off."""
+        assert self.encoder.image_tokens is not None
+        placeholder = self.encoder.image_tokens.placeholder
+        return placeholder.join(row.text.split(placeholder)[: len(row.images) + 1])
+
     def _process(self, rows: list[EncodedRow], padded: dict[str, Tensor]) -> dict[str, Tensor]:
         """The processor's own tensors, whose tokens must be the ones that the labels were made for."""
         processed = self.encoder.spec.processor(
-            text=[row.text for row in rows],
+            text=[self._text(row) for row in rows],
             images=[[read_image(image, row) for image in row.images] for row in rows],
             add_special_tokens=self.encoder.adds_special_tokens(next(row.text for row in rows if row.images)),
             padding=True,
@@ -54,7 +73,11 @@ class StockCollator:
 
 
 def pad_rows(rows: Sequence[EncodedRow], pad_token_id: int, side: Side = "right") -> dict[str, Tensor]:
-    ids = [torch.from_numpy(row.input_ids) for row in rows]
+    return _pad([row.input_ids for row in rows], pad_token_id, side)
+
+
+def _pad(rows: Sequence[NDArray[np.int64]], pad_token_id: int, side: Side) -> dict[str, Tensor]:
+    ids = [torch.from_numpy(row) for row in rows]
     return {
         "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_token_id, padding_side=side),
         "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side=side),

@@ -1,6 +1,6 @@
 """From a row to tokens and labels: the one path that training, checking and prediction share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from vlm_finetune.data.chat_format import ChatFormat, Span
 from vlm_finetune.data.conversation import IMAGE, BadRow, ImageFile, Row
 from vlm_finetune.data.image_tokens import ImageTokens
+from vlm_finetune.data.seq2seq import Seq2SeqFormat
 from vlm_finetune.models.spec import ModelSpec
 
 
@@ -23,6 +24,9 @@ class EncodedRow:
     images: tuple[ImageFile, ...]
     image_spans: tuple[Span, ...]
     """The tokens that each image expands to, markers included."""
+    source_length: int = 0
+    """For a seq2seq model, the tokens that the encoder reads. The rest are the decoder's, from its start token."""
+    is_document: bool = False
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -37,9 +41,18 @@ class EncodedRow:
 
     def head(self, length: int) -> "EncodedRow":
         """The first `length` tokens. The cut must not fall inside an image."""
-        kept = sum(end <= length for _, end in self.image_spans)
-        ids, supervised = self.input_ids[:length], self.supervised[:length]
-        return EncodedRow(self.location, self.text, ids, supervised, self.images[:kept], self.image_spans[:kept])
+        # The halves of a document give way equally, and the text that is left still runs on from one to the other.
+        start = min(self.source_length - length // 2, len(self) - length) if self.is_document else 0
+        start = max(start, 0)
+        tokens, kept = slice(start, start + length), sum(end <= length for _, end in self.image_spans)
+        return replace(
+            self,
+            input_ids=self.input_ids[tokens],
+            supervised=self.supervised[tokens],
+            images=self.images[:kept],
+            image_spans=self.image_spans[:kept],
+            source_length=min(self.source_length - start, length),
+        )
 
 
 class RowEncoder:
@@ -49,9 +62,13 @@ class RowEncoder:
         self.spec, self.train_on = spec, train_on
         self.chat = ChatFormat(spec)
         self.image_tokens = ImageTokens(spec, self.chat) if spec.kind == "vision" else None
+        self._seq2seq = Seq2SeqFormat(spec, self.chat) if spec.kind == "seq2seq" else None
 
     def encode(self, row: Row) -> EncodedRow:
         self._check(row)
+        if self._seq2seq:
+            source, target = self._seq2seq.source_and_target(row.turns)
+            return self._join(row, source, self._seq2seq.decoder_ids(target))
         rendered = self.chat.render(row.turns)
         return self._tokenize(row, rendered.text, rendered.answers, everything=self.train_on == "all")
 
@@ -59,6 +76,8 @@ class RowEncoder:
         """The row up to where its closing answer begins, whether it has one or not."""
         self._check(row)
         turns = row.turns if row.answer is None else row.turns[:-1]
+        if self._seq2seq:
+            return self._join(row, self._seq2seq.source(turns), [])
         return self._tokenize(row, self.chat.render_prompt(turns), (), everything=False)
 
     def adds_special_tokens(self, text: str) -> bool:
@@ -78,11 +97,19 @@ class RowEncoder:
         elif row.images:
             raise BadRow(f"it has an image, and {self.spec.name} reads only text. Choose a vision --model.")
 
+    def _join(self, row: Row, source: str, decoder_ids: list[int]) -> EncodedRow:
+        assert self._seq2seq is not None
+        source_ids = self._seq2seq.source_ids(source, self.adds_special_tokens(source))
+        input_ids = np.array(source_ids + decoder_ids, dtype=np.int64)
+        supervised = np.arange(len(input_ids)) > len(source_ids)
+        is_document = row.turns[0].role == "document"
+        return EncodedRow(row.location, source, input_ids, supervised, (), (), len(source_ids), is_document)
+
     def _tokenize(self, row: Row, text: str, answers: tuple[Span, ...], everything: bool) -> EncodedRow:
         expanded, answers, image_characters = self._expand_images(row, text, answers)
-        tokens = self.spec.tokenizer(
-            expanded, add_special_tokens=self.adds_special_tokens(text), return_offsets_mapping=True, verbose=False
-        )
+        # A tokenizer's `apply_chat_template` adds nothing to its template's text, though a processor's does.
+        specials = self.adds_special_tokens(text) and (self.spec.kind == "vision" or row.turns[0].role == "document")
+        tokens = self.spec.tokenizer(expanded, add_special_tokens=specials, return_offsets_mapping=True, verbose=False)
         input_ids = np.array(tokens["input_ids"], dtype=np.int64)
         starts, ends = np.array(tokens["offset_mapping"]).reshape(-1, 2).T
 

@@ -45,7 +45,8 @@ class ImageTokens:
     def most_per_image(self) -> int:
         """The image tokens that a large image takes."""
         counted = self._spec.image_token_id
-        return max(self._ids(self.expansion(*size)).count(counted) for size in PROBE_SIZES)
+        in_text = max(self._ids(self.expansion(*size)).count(counted) for size in PROBE_SIZES)
+        return self._spec.family.tokens_outside_text(self._spec.config) or in_text
 
     def refuse_typed_markers(self, text: str) -> None:
         if typed := self._typed_marker.search(text):

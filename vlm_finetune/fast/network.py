@@ -50,7 +50,8 @@ class Network(nn.Module):
 
     def prompt_collator(self) -> Collator:
         """Makes the batches that `generate` takes."""
-        return self._collator(self.path.without("packing", "generation"), "left")
+        from_features = self.encoder.spec.family.generates_from_features
+        return self._collator(self.path.without("packing", "generation") if from_features else STOCK, "left")
 
     def _collator(self, path: FastPath, side: Side) -> Collator:
         if "packing" in path or "vision_cache" in path:
@@ -87,7 +88,7 @@ class Network(nn.Module):
             if "sparse_logits" not in self.path:
                 return weighted_loss(self._dense_logits(batch), batch.labels.targets, batch.labels.counts * weight)
             head = self.base.get_output_embeddings()
-            chunk_rows = max(CHUNK_LOGITS // self.base.config.get_text_config().vocab_size, 1)
+            chunk_rows = max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
             frozen = not any(parameter.requires_grad for parameter in head.parameters())
             return chunked_loss(self._label_states(batch), self._head, batch.labels, weight, chunk_rows, frozen)
 
@@ -102,14 +103,14 @@ class Network(nn.Module):
         with autocast(self.device, self.dtype):
             inputs = self._inputs(batch)
             tokens: Tensor = self.base.generate(**inputs, **options)
-        return tokens[:, inputs["input_ids"].shape[1] :]
+        return tokens[:, 1 if self.encoder.spec.kind == "seq2seq" else inputs["input_ids"].shape[1] :]
 
     def _dense_logits(self, batch: MicroBatch) -> Tensor:
         logits: Tensor = self.base(**self._inputs(batch), use_cache=False).logits
         return logits.flatten(0, 1)[batch.labels.positions.to(logits.device)]
 
     def _label_states(self, batch: MicroBatch) -> Tensor:
-        states: Tensor = self.base.base_model(**self._inputs(batch), use_cache=False).last_hidden_state
+        states = self.encoder.spec.family.final_states(self.base, self._inputs(batch))
         return states.flatten(0, 1)[batch.labels.positions.to(states.device)]
 
     def _head(self, states: Tensor) -> Tensor:

@@ -39,6 +39,8 @@ def candidate_parts(spec: ModelSpec, settings: FastSettings, trains_vision: bool
         path = path.without("vision_cache", "the model reads no images")
     elif trains_vision:
         path = path.without("vision_cache", "the vision side is trained, so its output changes")
+    if spec.kind == "vision" and (reason := spec.family.why_no_features(spec.processor)):
+        path = path.without("vision_cache", reason).without("packing", reason)
     if reason := spec.family.why_no_packing(spec.config):
         path = path.without("packing", reason)
     for part in PARTS:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vlm_finetune.data.batch import padded_places
 from vlm_finetune.data.conversation import IMAGE, ImageFile, Row, Turn
 from vlm_finetune.data.encoding import EncodedRow, RowEncoder
 from vlm_finetune.data.images import inspect_image
@@ -83,10 +84,11 @@ def _logits(network: Network, path: FastPath, rows: list[EncodedRow]) -> list[Te
     """For each row, the logits at its labels."""
     network.path = path
     batch = network.collator()(rows)
-    tree, width = batch.tree if isinstance(batch, FastBatch) else None, batch.inputs["input_ids"].shape[1]
+    tree = batch.tree if isinstance(batch, FastBatch) else None
+    width = batch.inputs.get("decoder_input_ids", batch.inputs["input_ids"]).shape[1]
     with network.passes():
         logits = network.label_logits(batch).float().cpu()
-    places = tree.paths if tree else [number * width + np.arange(len(row)) for number, row in enumerate(rows)]
+    places = tree.paths if tree else padded_places(rows, width)
     labelled = batch.labels.positions.cpu().numpy()
     return [logits[np.searchsorted(labelled, place[row.labels()[0]])] for row, place in zip(rows, places, strict=True)]
 

@@ -15,13 +15,16 @@ from vlm_finetune.models.families import Family
 
 def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> PeftModel:
     lora, train_vision = settings.lora, settings.model.train_vision
-    globs = family.default_targets(train_vision) if lora.targets is None else lora.targets
+    if lora.targets is None:
+        targets = default_targets(model, family, train_vision)
+    else:
+        targets = resolve_targets(model, lora.targets, train_vision)
     try:
         config = LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha,
             lora_dropout=lora.dropout,
-            target_modules=resolve_targets(model, globs, train_vision),
+            target_modules=targets,
             revision=settings.model.revision,
             **lora.extra,
         )
@@ -30,17 +33,20 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
         raise UserError(f"PEFT refuses the lora settings: {first_line(error)}") from error
 
 
+def default_targets(model: PreTrainedModel, family: Family, train_vision: bool) -> list[str]:
+    """`*_proj`, or every linear layer of a language model or a tower that has other names, as T5 and GPT-2 do."""
+    in_language, in_tower = _linear_layers(model, train_vision)
+    targets = []
+    for names, globs in ((in_language, ["*_proj"]), (in_tower, ["*_proj", *family.tower_targets])):
+        matched = [name for name in names if any(_matches(name, glob) for glob in globs)]
+        reaches_queries = any("q" in name.removesuffix(".linear").rpartition(".")[2] for name in matched)
+        targets += matched if reaches_queries else names
+    return targets
+
+
 def resolve_targets(model: PreTrainedModel, globs: list[str], train_vision: bool) -> list[str]:
     """The full names of the linear layers that the globs match. A glob may match any dotted tail of a name."""
-    language = language_modules(model) - {model.get_output_embeddings()}
-    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
-    in_language = [name for name, module in linear.items() if module in language]
-    in_tower: list[str] = []
-    if train_vision:
-        if (tower := vision_tower(model)) is None:
-            raise UserError("--train-vision needs a model with a vision tower. Drop the flag.")
-        tower_modules = set(tower.modules())
-        in_tower = [name for name, module in linear.items() if module in tower_modules]
+    in_language, in_tower = _linear_layers(model, train_vision)
     candidates = in_language + in_tower
     where = "the language model or the vision tower" if train_vision else "the language model"
     if not globs:
@@ -57,6 +63,19 @@ def resolve_targets(model: PreTrainedModel, globs: list[str], train_vision: bool
             f"Add some of these with --set lora.targets: {_kinds(in_tower)}."
         )
     return targets
+
+
+def _linear_layers(model: PreTrainedModel, train_vision: bool) -> tuple[list[str], list[str]]:
+    """Their names in the language model, without its head, and in the tower if that is trained."""
+    language = language_modules(model) - {model.get_output_embeddings()}
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    in_language = [name for name, module in linear.items() if module in language]
+    if not train_vision:
+        return in_language, []
+    if (tower := vision_tower(model)) is None:
+        raise UserError("--train-vision needs a model with a vision tower. Drop the flag.")
+    tower_modules = set(tower.modules())
+    return in_language, [name for name, module in linear.items() if module in tower_modules]
 
 
 def _matches(name: str, glob: str) -> bool:

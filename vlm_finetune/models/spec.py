@@ -15,9 +15,20 @@ from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.files import fingerprint
 from vlm_finetune.models.families import Family, family_of
 
-Kind = Literal["vision", "causal"]
+Kind = Literal["vision", "causal", "seq2seq"]
 
-AUTO_CLASSES: dict[Kind, str] = {"vision": "AutoModelForImageTextToText", "causal": "AutoModelForCausalLM"}
+AUTO_CLASSES: dict[Kind, str] = {
+    "vision": "AutoModelForImageTextToText",
+    "causal": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+
+# For a causal model that has no template. It is saved with the result, so that what is served is what was trained.
+_PLAIN_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content }}"
+    "{{ (eos_token if turn.role == 'assistant' else '') + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,10 @@ class ModelSpec:
     @property
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return getattr(self.config.get_text_config(decoder=True), "vocab_size", None) or len(self.tokenizer)
 
     @property
     def image_token_id(self) -> int | None:
@@ -65,12 +80,15 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
         kind = _kind(config, settings.name)
         loader = AutoProcessor if kind == "vision" else AutoTokenizer
         processor = loader.from_pretrained(name, **hub_options(settings))
-    spec = ModelSpec(name, kind, config, processor, family_of(config.model_type))
+    spec = ModelSpec(name, kind, config, processor, family_of(config.model_type, kind == "seq2seq"))
     if kind == "vision":
         if not hasattr(processor, "image_processor"):
             raise UserError(f"The model {settings.name} has no image processor. Save its processor beside it.")
         spec.family.apply_image_budget(processor, settings.max_image_tokens)
-    if spec.tokenizer.pad_token is None:
+    if kind == "causal" and not processor.chat_template:
+        adds_bos = processor("a")["input_ids"][0] == processor.bos_token_id
+        processor.chat_template = "{{ bos_token }}" * adds_bos + _PLAIN_TEMPLATE
+    if spec.tokenizer.pad_token is None or spec.tokenizer.pad_token_id >= spec.vocabulary_size:
         spec.tokenizer.pad_token = spec.tokenizer.eos_token  # a new token would have no embedding
     return spec
 
@@ -106,7 +124,16 @@ def _locate(name: str) -> str:
 def _kind(config: PreTrainedConfig, name: str) -> Kind:
     remote = getattr(config, "auto_map", None) or {}
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or AUTO_CLASSES["vision"] in remote:
+        if config.is_encoder_decoder:
+            raise UserError(
+                f"The model {name} is a {config.model_type}, which reads images with an encoder and a decoder. "
+                "Only text models of that kind can be tuned. Choose another --model."
+            )
         return "vision"
+    # Before causal, since the decoder of BART and its like also loads as a causal model.
+    listed = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING or AUTO_CLASSES["seq2seq"] in remote
+    if listed and config.is_encoder_decoder:
+        return "seq2seq"
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or AUTO_CLASSES["causal"] in remote:
         return "causal"
     raise UserError(f"The model {name} is a {config.model_type}, which does not generate text. Choose another --model.")

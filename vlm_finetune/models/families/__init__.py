@@ -1,15 +1,28 @@
 """What differs by `config.model_type`. A new family is one file and a line in this table."""
 
 from vlm_finetune.models.families.base import Family, Features, Pixels
+from vlm_finetune.models.families.gemma import Gemma3, Gemma4
 from vlm_finetune.models.families.idefics import Idefics
+from vlm_finetune.models.families.llava import Llava
+from vlm_finetune.models.families.mllama import Mllama
+from vlm_finetune.models.families.qwen import Qwen2VL, Qwen3VL
+from vlm_finetune.models.families.seq2seq import Seq2Seq
 
 __all__ = ["Family", "Features", "Pixels", "family_of"]
 
 FAMILIES: dict[str, type[Family]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "idefics3": Idefics,
+    "llava": Llava,
+    "mllama": Mllama,
+    "qwen2_5_vl": Qwen2VL,
+    "qwen2_vl": Qwen2VL,
+    "qwen3_5": Qwen2VL,
+    "qwen3_vl": Qwen3VL,
     "smolvlm": Idefics,
 }
 
 
-def family_of(model_type: str) -> Family:
-    return FAMILIES.get(model_type, Family)()
+def family_of(model_type: str, is_seq2seq: bool = False) -> Family:
+    return FAMILIES.get(model_type, Seq2Seq if is_seq2seq else Family)()

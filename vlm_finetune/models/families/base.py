@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from vlm_finetune.models.families.masks import why_mask_is_unknown
+
 Pixels = dict[str, Tensor]
 """One image, as the processor prepares it."""
 
 Features = dict[str, Tensor]
 """One image, as the tower and the connector encode it. Integer tensors stay on the CPU."""
-
-_TREE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 class Family:
@@ -24,8 +24,13 @@ class Family:
     forward pass before it is used. Instances hold no state.
     """
 
-    mixes_image_and_text_rows = True
-    """Whether one padded batch can hold rows with and without images."""
+    mixes_image_and_text_rows = False
+    """Whether the rows of one padded batch may differ in their number of images."""
+    generates_from_features = True
+    token_types: str | None = None
+    """The argument that marks image tokens, for a model whose mask or positions depend on it."""
+    tower_targets: tuple[str, ...] = ()
+    """Globs for the tower's attention projections, where they are not called `*_proj`."""
 
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
         """Set the processor to spend at most `max_tokens` on an image, or as few as it can."""
@@ -34,8 +39,14 @@ class Family:
         """A value that is equal for image sizes that expand to the same tokens."""
         return width, height
 
-    def default_targets(self, train_vision: bool) -> list[str]:
-        return ["*_proj"]
+    def tokens_outside_text(self, config: PreTrainedConfig) -> int:
+        """The states of one image that the model attends to without their being in the row."""
+        return 0
+
+    def why_no_features(self, processor: Any) -> str | None:
+        # Without its token types, a model takes another mask or other positions. In 16 bits, that can pass for noise.
+        unknown = {name for name in processor.model_input_names if name.endswith("token_type_ids")} - {self.token_types}
+        return f"it is not known how the model uses {min(unknown)}" if unknown else None
 
     def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
         embeds = model.get_image_features(**pixels, return_dict=True).pooler_output
@@ -47,7 +58,11 @@ class Family:
             embeds: Any = torch.cat([image["batched"] for image in images])
         else:
             embeds = [image["embeds"] for image in images]
-        return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=embeds)}}
+        output = BaseModelOutputWithPooling(pooler_output=embeds)
+        return {"mm_encoder_outputs": {"image": output}, **self._token_type_inputs(model, input_ids)}
+
+    def _token_type_inputs(self, model: PreTrainedModel, input_ids: Tensor) -> dict[str, Tensor]:
+        return {self.token_types: (input_ids == model.config.image_token_id).long()} if self.token_types else {}
 
     def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:
         """The `position_ids` of one row, given as a batch of one on the CPU. Tokens are on the last axis."""
@@ -58,9 +73,12 @@ class Family:
         return False
 
     def why_no_packing(self, config: PreTrainedConfig) -> str | None:
-        # Short rows would not show the difference that chunked attention makes, so this is not left to them.
-        other = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _TREE_LAYER_TYPES
-        return f"the model has {', '.join(sorted(other))} layers" if other else None
+        return why_mask_is_unknown(config.get_text_config())
+
+    def final_states(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
+        """What the model gives to its head."""
+        states: Tensor = model.base_model(**inputs, use_cache=False).last_hidden_state
+        return states
 
     def finish_logits(self, config: PreTrainedConfig, logits: Tensor) -> Tensor:
         """What the model does to the output of its head."""

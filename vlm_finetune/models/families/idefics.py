@@ -8,6 +8,8 @@ from vlm_finetune.models.families.base import Family
 
 
 class Idefics(Family):
+    mixes_image_and_text_rows = True
+
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
         images = processor.image_processor
         tile_pixels = images.max_image_size["longest_edge"]

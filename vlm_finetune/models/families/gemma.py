@@ -1,0 +1,50 @@
+"""Gemma 3 and Gemma 4: the tokens of an image may attend to each other both ways."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from vlm_finetune.models.families.base import Family
+
+# The only budgets that Gemma 4's processor takes.
+_GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)
+
+
+class Gemma3(Family):
+    mixes_image_and_text_rows = True
+    token_types = "token_type_ids"
+
+    def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
+        images = processor.image_processor
+        if images.do_pan_and_scan and processor.image_seq_length * (1 + images.pan_and_scan_max_num_crops) > max_tokens:
+            images.do_pan_and_scan = False
+
+    def size_class(self, processor: Any, width: int, height: int) -> Hashable:
+        return (width, height) if processor.image_processor.do_pan_and_scan else None
+
+    def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
+        return True
+
+
+class Gemma4(Family):
+    mixes_image_and_text_rows = True
+    token_types = "mm_token_type_ids"
+    tower_targets = ("*_proj.linear",)
+
+    def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
+        images = processor.image_processor
+        most = min(max_tokens, images.max_soft_tokens)
+        images.max_soft_tokens = max((each for each in _GEMMA4_BUDGETS if each <= most), default=_GEMMA4_BUDGETS[0])
+
+    def size_class(self, processor: Any, width: int, height: int) -> Hashable:
+        from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
+
+        images = processor.image_processor
+        patches = images.max_soft_tokens * images.pooling_kernel_size**2
+        return tuple(
+            get_aspect_ratio_preserving_size(height, width, images.patch_size, patches, images.pooling_kernel_size)
+        )
+
+    def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
+        return sliding and config.get_text_config().use_bidirectional_attention == "vision"

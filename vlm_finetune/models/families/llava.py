@@ -1,0 +1,14 @@
+"""LLaVA-1.5: every image is cropped to one square, so no budget can change its tokens."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from vlm_finetune.models.families.base import Family
+
+
+class Llava(Family):
+    mixes_image_and_text_rows = True
+
+    def size_class(self, processor: Any, width: int, height: int) -> Hashable:
+        # Pixtral has this model type too, and keeps an image's shape.
+        return None if getattr(processor.image_processor, "do_center_crop", False) else (width, height)

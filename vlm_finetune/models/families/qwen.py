@@ -1,0 +1,64 @@
+"""Qwen2-VL to Qwen3.5: an image keeps its shape, and its tokens have a row and a column as positions (M-RoPE)."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from vlm_finetune.models.families.base import Family, Features, Pixels
+
+
+class Qwen2VL(Family):
+    mixes_image_and_text_rows = True
+    token_types = "mm_token_type_ids"
+    tower_targets = ("attn.qkv", "attn.proj")
+
+    def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
+        images = processor.image_processor
+        most = min(max_tokens * (images.patch_size * images.merge_size) ** 2, images.size["longest_edge"])
+        # A small image is enlarged with both sides rounded up, which can take four times the least area.
+        images.size = {"shortest_edge": min(images.size["shortest_edge"], most // 4), "longest_edge": most}
+
+    def size_class(self, processor: Any, width: int, height: int) -> Hashable:
+        return int(processor.image_processor.get_number_of_image_patches(height, width, {}))
+
+    def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
+        output = model.get_image_features(**pixels, return_dict=True)
+        return {**self._from_output(output), "grid": pixels["image_grid_thw"].cpu()}
+
+    def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
+        return {
+            "mm_encoder_outputs": {"image": self._to_output(images)},
+            "image_grid_thw": torch.cat([image["grid"] for image in images]).to(input_ids.device),
+            **self._token_type_inputs(model, input_ids),
+        }
+
+    def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:
+        """The place in the text, then the three axes of M-RoPE."""
+        grids = torch.cat([image["grid"] for image in images]) if images else None
+        types = self._token_type_inputs(model, input_ids)
+        axes, _ = model.base_model.get_rope_index(input_ids, image_grid_thw=grids, **types)
+        return torch.cat([super().positions(model, input_ids, images)[None], axes])
+
+    def _from_output(self, output: Any) -> Features:
+        return {"embeds": output.pooler_output[0]}
+
+    def _to_output(self, images: Sequence[Features]) -> Any:
+        return BaseModelOutputWithPooling(pooler_output=[image["embeds"] for image in images])
+
+
+class Qwen3VL(Qwen2VL):
+    """Adds DeepStack: features from inside the tower, which are added to the first layers' states."""
+
+    def _from_output(self, output: Any) -> Features:
+        embeds = output.pooler_output[0]
+        return {"layers": torch.stack([embeds, *(layer[0] for layer in output.deepstack_features)])}
+
+    def _to_output(self, images: Sequence[Features]) -> Any:
+        from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+
+        embeds, *deepstack = zip(*(image["layers"] for image in images), strict=True)
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=embeds, deepstack_features=deepstack)
