@@ -20,13 +20,14 @@ PROGRAM = "python -m vlm_finetune"
 def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
     """On every rank."""
     settings, trainer, run = module.settings, module.trainer, recorder.run
-    module.save(run.adapter)
+    result = run.model if getattr(settings.model, "full", False) else run.adapter
+    module.save(result)
     summary = write_summary(module, recorder)
     if settings.evaluation.compare:
         _compare(module)
     if trainer.is_global_zero:
         say(f"\nDone: {counted(summary['steps'], 'step')} in {summary['train_seconds']:,.0f} s.", "bold")
-        say(f"The adapter is in {run.adapter}. Its README.md shows how to load it.")
+        say(f"The {result.name} is in {result}. Its README.md shows how to load it.")
         say("Next:")
         for command in _next_commands(module, recorder):
             say(f"  {PROGRAM} {command}")
