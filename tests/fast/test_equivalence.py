@@ -99,7 +99,7 @@ def test_trained_tower(tiny_model, folder):
 
 def test_gradient_checkpointing(tiny_model, folder):
     module = check_against_stock(tiny_model, EVERYTHING, folder, model__gradient_checkpointing=True)
-    assert module.network.base.is_gradient_checkpointing
+    assert module.network.base.is_activation_checkpointing
 
 
 def test_logits_in_many_chunks(tiny_model, folder, monkeypatch):

@@ -110,7 +110,11 @@ class OpenSection(Section):
         return {}
 
     def extra_annotations(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.upstream(), eval_str=True).parameters
+        upstream = self.upstream()
+        if dataclasses.is_dataclass(upstream):  # its inherited fields resolve only in their own modules
+            hints = typing.get_type_hints(upstream)
+            return {each.name: hints[each.name] for each in dataclasses.fields(upstream) if each.init}
+        parameters = inspect.signature(upstream, eval_str=True).parameters
         return {name: Any if p.annotation is p.empty else p.annotation for name, p in parameters.items()}
 
     def value_problems(self, prefix: str = "") -> Iterator[str]:
