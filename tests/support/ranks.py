@@ -1,6 +1,7 @@
 """Real processes, started as torchrun or Slurm would start them, from a server that has done the imports."""
 
 import multiprocessing
+import multiprocessing.connection
 import os
 import socket
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from tests.support.runs import environment, run_here
 
+GRACE_SECONDS = 60  # for the others, once one rank has left
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["vlm_finetune.commands.train", "vlm_finetune.recipe", "transformers.generation.utils"])
 
@@ -54,8 +56,9 @@ def run_ranks(count, *words, launcher=torchrun_variables, timeout=300, **variabl
         ]
         for process in ranks:
             process.start()
+        multiprocessing.connection.wait([process.sentinel for process in ranks], timeout)
         for process in ranks:
-            process.join(timeout)
+            process.join(GRACE_SECONDS)
             process.kill()
             process.join()
         return Outcome([process.exitcode for process in ranks], log.read())

@@ -16,7 +16,7 @@ from vlm_finetune.terminal import error_console, say, show_facts
 from vlm_finetune.training.failures import explained_failures
 from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.progress import Progress
-from vlm_finetune.training.ranks import AgreedFailure, leave_with_launcher
+from vlm_finetune.training.ranks import AgreedFailure, tied_to_launcher
 from vlm_finetune.training.recorder import RunRecorder, Stopped
 from vlm_finetune.training.resume import find_resume_point, run_identity
 from vlm_finetune.training.run_folder import RunFolder, new_run_folder
@@ -25,11 +25,10 @@ from vlm_finetune.training.trainer import build_trainer
 
 def train(settings: Settings, recipe: dict[str, Any]) -> int:
     """Every rank runs this. Rank 0 checks the input and claims the folder before it starts the others."""
-    leave_with_launcher()
     trainer = build_trainer(settings.trainer)
     data = FinetuneDataModule(settings)
     run = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else new_run_folder()
-    with ExitStack() as stack:
+    with tied_to_launcher(), ExitStack() as stack:
         if trainer.is_global_zero:
             recorder, checkpoint = _prepare(run, data, recipe, stack)
             trainer.callbacks.append(Progress())  # type: ignore[attr-defined]

@@ -3,6 +3,8 @@
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -41,12 +43,17 @@ def first_objection(objection: str | None) -> str | None:
     return next(filter(None, gather(objection)), None)
 
 
-def leave_with_launcher() -> None:
-    """Ranks that Lightning starts from this process end when it does, even inside a collective."""
+@contextmanager
+def tied_to_launcher() -> Iterator[None]:
+    """Ranks that Lightning starts from inside this block end when rank 0 does, even in the middle of a collective."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
         os.environ[_LAUNCHER_VARIABLE] = str(os.getpid())
     elif launcher := os.environ.get(_LAUNCHER_VARIABLE):
         threading.Thread(target=_watch, args=(int(launcher),), daemon=True).start()
+    try:
+        yield
+    finally:
+        os.environ.pop(_LAUNCHER_VARIABLE, None)
 
 
 def _watch(launcher: int) -> None:
