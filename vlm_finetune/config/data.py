@@ -6,6 +6,8 @@ from typing import Literal
 
 from vlm_finetune.config.section import Section, setting
 
+Layout = Literal["auto", "messages", "conversations", "texts", "completion", "alpaca", "text", "columns"]
+
 
 @dataclass(kw_only=True, slots=True)
 class DataSettings(Section):
@@ -20,9 +22,30 @@ class DataSettings(Section):
     )
     prompt: str | None = setting(None, "The instruction for rows that have none", flag="--prompt", metavar="TEXT")
     prompt_first: bool = setting(False, "With plain columns, put the question before the image")
+    layout: Layout = setting("auto", "How a row's columns make a conversation", flag="--layout")
+    folder_layout: Literal["auto", "table", "captions", "classes", "images"] = setting(
+        "auto", "Where an image folder's answers are: a data file, .txt files, folder names, or nowhere"
+    )
+    image_column: str | None = setting(
+        None, "The column with the images; several with commas, or '' for none", flag="--image-column", metavar="NAME"
+    )
+    question_column: str | None = setting(
+        None, "The column with the question", flag="--question-column", metavar="NAME"
+    )
+    answer_column: str | None = setting(None, "The column with the answer", flag="--answer-column", metavar="NAME")
+    one_row_per_question: bool = setting(False, "Make a row of each question and answer in a `texts` column")
+    image_root: str | None = setting(None, "The folder that image paths start from", flag="--image-root", metavar="DIR")
+    eval_image_root: str | None = setting(None, "The same for --eval-dataset")
+    fetch_urls: bool = setting(False, "Download the images that the data gives as URLs", flag="--fetch-urls")
+    url_seconds: float = setting(30.0, "Time limit for one download", above=0, below=86400)
+    url_megabytes: float = setting(50.0, "Size limit for one download", above=0)
+    skip_bad_rows: bool = setting(
+        False, "Leave bad rows out and list them, instead of stopping", flag="--skip-bad-rows"
+    )
     max_length: int | None = setting(
         None, "Token limit for one row; by default the model's context length", flag="--max-length", minimum=2
     )
+    truncate: bool = setting(False, "Cut the end off rows over --max-length", flag="--truncate")
     train_on: Literal["answers", "all"] = setting("answers", "Which text carries loss", flag="--train-on")
     gbs: int = setting(16, "Rows in one optimizer step, over all devices", flag="--gbs", minimum=1)
     mbs: int | None = setting(None, "Most rows in one forward pass on one device", flag="--mbs", minimum=1)

@@ -3,24 +3,29 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_finetune.data.bad_rows import Problem
 from vlm_finetune.data.conversation import Row
-from vlm_finetune.data.encoding import EncodedRow
-from vlm_finetune.files import write_json
 
-INDEX_VERSION = 1
+if TYPE_CHECKING:
+    from vlm_finetune.data.encoding import EncodedRow
+
+INDEX_VERSION = 2
 NO_IMAGE = -1
 
 _FACTS = np.dtype(
-    [(name, np.int64) for name in ("offset", "tokens", "labels", "prefix_tokens", "first_image", "image_count")]
+    [
+        (name, np.int64)
+        for name in ("offset", "tokens", "labels", "prefix_tokens", "first_image", "image_count", "content")
+    ]
 )
 
 
@@ -36,7 +41,8 @@ class RowIndex:
 
     @cached_property
     def facts(self) -> NDArray[Any]:
-        """For each row: its `tokens`, its `labels`, and its `prefix_tokens` up to the end of its first image."""
+        """For each row: its `tokens`, its `labels`, its `prefix_tokens` up to the end of its first image,
+        and a hash of its `content`."""
         return np.load(self.folder / "facts.npy", mmap_mode="r")
 
     @cached_property
@@ -45,14 +51,27 @@ class RowIndex:
         return np.load(self.folder / "images.npy", mmap_mode="r")
 
     @cached_property
+    def image_digests(self) -> NDArray[np.bytes_]:
+        """By image number."""
+        return np.load(self.folder / "digests.npy", mmap_mode="r")
+
+    @cached_property
     def summary(self) -> dict[str, Any]:
-        """`images`: how many are distinct. `digest`: of the rows' text and images, wherever the files lie."""
+        """`images`: how many are distinct. `digest`: of the rows' text and images, wherever the files lie.
+
+        Also how many rows are bad or truncated, and what the scan recognised.
+        """
         return dict(json.loads((self.folder / "summary.json").read_text(encoding="utf-8")))
 
     def row(self, number: int) -> Row:
         with (self.folder / "rows.jsonl").open("rb") as file:
             file.seek(self.facts["offset"][number])
             return Row.from_dict(json.loads(file.readline()))
+
+    def problems(self) -> Iterator[Problem]:
+        """The rows that the scan left out."""
+        with (self.folder / "bad_rows.jsonl").open(encoding="utf-8") as file:
+            yield from (Problem(**json.loads(line)) for line in file)
 
     def images_of(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Each image of these rows, and the place in `rows` of the row that has it."""
@@ -69,19 +88,48 @@ class RowIndex:
         return leading
 
 
-def write_index(folder: Path, rows: Iterable[tuple[Row, EncodedRow]]) -> None:
+@dataclass(frozen=True)
+class Entry:
+    """A row as the index keeps it."""
+
+    line: bytes
+    content: bytes
+    tokens: int
+    labels: int
+    prefix_tokens: int
+    image_digests: tuple[str, ...]
+    is_truncated: bool
+
+    @classmethod
+    def of(cls, row: Row, encoded: "EncodedRow", is_truncated: bool) -> Self:
+        digests = tuple(image.digest for image in row.images)
+        turns = [[turn.role, turn.parts, turn.trained] for turn in row.turns]
+        # Saved runs hold the digest of this content, so its form never changes.
+        content = json.dumps([turns, digests, len(encoded)] if is_truncated else [turns, digests]).encode()
+        prefix = encoded.image_spans[0][1] if encoded.images else 0
+        line = json.dumps(asdict(row)).encode() + b"\n"
+        return cls(line, content, len(encoded), int(encoded.supervised.sum()), prefix, digests, is_truncated)
+
+
+def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, Any]:
+    """All but the summary, whose figures it returns."""
     facts, image_numbers = array("q"), array("q")
     number_of: dict[str, int] = {}
-    content = hashlib.sha256()
-    with (folder / "rows.jsonl").open("wb") as file:
-        for row, encoded in rows:
-            prefix = encoded.image_spans[0][1] if encoded.images else 0
-            labels = int(encoded.supervised.sum())
-            facts.extend([file.tell(), len(encoded), labels, prefix, len(image_numbers), len(row.images)])
-            image_numbers.extend(number_of.setdefault(image.digest, len(number_of)) for image in row.images)
-            turns = [[turn.role, turn.parts, turn.trained] for turn in row.turns]
-            content.update(json.dumps([turns, [image.digest for image in row.images]]).encode())
-            file.write(json.dumps(asdict(row)).encode() + b"\n")
+    content, bad, truncated = hashlib.sha256(), 0, 0
+    with (folder / "rows.jsonl").open("wb") as file, (folder / "bad_rows.jsonl").open("w") as bad_rows:
+        for entry in entries:
+            if isinstance(entry, Problem):
+                bad += 1
+                bad_rows.write(json.dumps(asdict(entry)) + "\n")
+                continue
+            own = int.from_bytes(hashlib.sha256(entry.content).digest()[:8], signed=True)
+            images = len(image_numbers), len(entry.image_digests)
+            facts.extend([file.tell(), entry.tokens, entry.labels, entry.prefix_tokens, *images, own])
+            image_numbers.extend(number_of.setdefault(digest, len(number_of)) for digest in entry.image_digests)
+            content.update(entry.content)
+            truncated += entry.is_truncated
+            file.write(entry.line)
     np.save(folder / "facts.npy", np.frombuffer(facts, dtype=_FACTS))
     np.save(folder / "images.npy", np.frombuffer(image_numbers, dtype=np.int64))
-    write_json(folder / "summary.json", {"images": len(number_of), "digest": content.hexdigest()})
+    np.save(folder / "digests.npy", np.array(list(number_of), dtype="S32"))
+    return {"images": len(number_of), "digest": content.hexdigest(), "bad_rows": bad, "truncated_rows": truncated}

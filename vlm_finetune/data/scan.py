@@ -1,104 +1,122 @@
-"""Reads a source once into an index, and names its bad rows."""
+"""Reads a source once into an index, on all cores, and lists its bad rows."""
 
 import json
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 from filelock import FileLock
 
 from vlm_finetune import __version__
-from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.conversation import BadRow, ImageFile, Row
-from vlm_finetune.data.encoding import EncodedRow, RowEncoder
-from vlm_finetune.data.images import content_digest, inspect_image
-from vlm_finetune.data.index import INDEX_VERSION, RowIndex, write_index
-from vlm_finetune.data.layouts import read_conversation
-from vlm_finetune.data.sources import Record, Source
+from vlm_finetune.data.bad_rows import Problem
+from vlm_finetune.data.conversation import BadRow
+from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.data.fitting import fit, require_answer
+from vlm_finetune.data.image_finder import ImageFinder
+from vlm_finetune.data.index import INDEX_VERSION, Entry, RowIndex, write_index
+from vlm_finetune.data.layouts import Reading
+from vlm_finetune.data.parallel import map_in_order
+from vlm_finetune.data.reading import Reader, find_images
+from vlm_finetune.data.recognition import Recognition
+from vlm_finetune.data.sources import Record
 from vlm_finetune.data.sources.base import file_stamp
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import fingerprint, staged_folder, write_atomically
-from vlm_finetune.terminal import counted, track
+from vlm_finetune.files import fingerprint, staged_folder
+from vlm_finetune.terminal import ProgressBar
 
-SHOWN_PROBLEMS = 20
+TASK_ROWS = 64
+TASK_BYTES = 4 * 10**6
+_READING_SETTINGS = (
+    *("prompt", "prompt_first", "layout", "image_column", "question_column", "answer_column", "one_row_per_question"),
+    *("fetch_urls", "url_seconds", "url_megabytes", "skip_bad_rows", "truncate", "train_on"),
+)
 
 
-def scan(source: Source, encoder: RowEncoder, settings: DataSettings, cache: Path) -> RowIndex:
+def scan(reader: Reader, encoder: RowEncoder, cache: Path) -> RowIndex:
     """The source's index. Of several processes, one builds it and the others wait for it."""
-    if source.count == 0:
-        raise UserError(f"The dataset {source.name} has no rows. Check the file, and any slice in --split.")
-    reading = [settings.prompt, settings.prompt_first, settings.train_on, _token_limit(encoder, settings)]
-    key = fingerprint(INDEX_VERSION, __version__, source.identity, reading, encoder.spec.token_fingerprint())
+    settings = reader.settings
+    limit = settings.max_length or encoder.spec.context_length
+    reading = [limit, reader.given_root, *(getattr(settings, name) for name in _READING_SETTINGS)]
+    key = fingerprint(INDEX_VERSION, __version__, reader.source.identity, reading, encoder.spec.token_fingerprint())
     folder = cache / "index" / key
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not _is_current(folder):
-            with staged_folder(folder) as staged, (staged / "stamps.jsonl").open("w") as stamps:
-                write_index(staged, _good_rows(source, encoder, settings, _image_finder(source, cache, stamps)))
+        if not _is_current(folder, reader):
+            # Which rows are skipped must not depend on how long the run is, so all their images are decoded.
+            finder = ImageFinder(settings, cache, decodes=settings.skip_bad_rows)
+            _build(folder, reader, _Scanner(encoder, finder, limit, settings.truncate))
     return RowIndex(folder)
 
 
-def _is_current(folder: Path) -> bool:
+def _is_current(folder: Path, reader: Reader) -> bool:
     try:
+        summary = RowIndex(folder).summary
+        if summary["bad_rows"] and not reader.settings.skip_bad_rows:
+            return False  # a download may work this time
+        if summary["image_roots"] and summary["guessed_root"] != str(reader.image_root):
+            return False
         with (folder / "stamps.jsonl").open() as stamps:
             return all(file_stamp(Path(path)) == stamp for path, stamp in map(json.loads, stamps))
-    except OSError:
+    except (OSError, ValueError):
         return False
 
 
-def _token_limit(encoder: RowEncoder, settings: DataSettings) -> int | None:
-    return settings.max_length or encoder.spec.context_length
+@dataclass
+class _Task:
+    rows: list[tuple[Record, Reading | BadRow]]
+    records: int = 0
 
 
-def _image_finder(source: Source, cache: Path, stamps: TextIO) -> Callable[[str | bytes], ImageFile]:
-    @lru_cache(maxsize=4096)
-    def inspect(path: Path) -> ImageFile:
-        image = inspect_image(path)
-        stamps.write(json.dumps([str(path), file_stamp(path)]) + "\n")
-        return image
+@dataclass
+class _Scanner:
+    encoder: RowEncoder
+    finder: ImageFinder
+    limit: int | None
+    truncate: bool
 
-    def find(image: str | bytes) -> ImageFile:
-        if isinstance(image, str):
-            return inspect(source.image_root / image)
-        path = cache / "images" / content_digest(image)  # an embedded image gets a file, so that rows stay small
-        if not path.exists():
-            path.parent.mkdir(exist_ok=True)
-            write_atomically(path, image)
-        return inspect(path)
+    def __call__(self, task: _Task) -> tuple[int, list[Entry | Problem], str]:
+        entries = [self._entry(*row) for row in task.rows]
+        stamps = "".join(json.dumps(stamp) + "\n" for stamp in self.finder.stamps)
+        self.finder.stamps.clear()
+        return task.records, entries, stamps
 
-    return find
-
-
-def _good_rows(
-    source: Source, encoder: RowEncoder, settings: DataSettings, find_image: Callable[[str | bytes], ImageFile]
-) -> Iterator[tuple[Row, EncodedRow]]:
-    shown, bad_rows = [], 0
-    for record in track(source.records(), "Reading rows", source.count):
+    def _entry(self, record: Record, reading: Reading | BadRow) -> Entry | Problem:
         try:
-            yield _read(record, encoder, settings, find_image)
+            if isinstance(reading, Reading):
+                require_answer(reading.conversation.turns)
+            return Entry.of(*fit(find_images(record, reading, self.finder), self.encoder, self.limit, self.truncate))
         except BadRow as problem:
-            bad_rows += 1
-            if bad_rows <= SHOWN_PROBLEMS:
-                shown.append(f"  {record.location}: {problem}")
-    if bad_rows:
-        more = [f"  and {bad_rows - len(shown):,} more."] if bad_rows > len(shown) else []
-        raise UserError("\n".join([f"{source.name} has {counted(bad_rows, 'bad row')}:", *shown, *more]))
+            return Problem(record.location, str(problem))
 
 
-def _read(
-    record: Record, encoder: RowEncoder, settings: DataSettings, find_image: Callable[[str | bytes], ImageFile]
-) -> tuple[Row, EncodedRow]:
-    if isinstance(record.fields, BadRow):
-        raise record.fields
-    conversation = read_conversation(record.fields, settings)
-    answers = [turn for turn in conversation.turns if turn.role in ("assistant", "document") and turn.trained]
-    if not answers or not all(turn.text.strip() for turn in answers):
-        raise BadRow("it has no answer to learn from.")
-    row = Row(record.location, conversation.turns, tuple(map(find_image, conversation.images)))
-    encoded, limit = encoder.encode(row), _token_limit(encoder, settings)
-    if limit and len(encoded) > limit:
-        raise BadRow(
-            f"it has {len(encoded)} tokens, over the limit of {limit}. See --max-length and --max-image-tokens."
-        )
-    return row, encoded
+def _build(folder: Path, reader: Reader, scanner: _Scanner) -> None:
+    recognition = Recognition(reader)
+    with staged_folder(folder) as staged, (staged / "stamps.jsonl").open("w") as stamps:
+        summary = write_index(staged, _entries(reader, scanner, recognition, stamps)) | recognition.summary()
+        summary["guessed_root"] = str(reader.image_root) if summary["image_roots"] else None
+        (staged / "summary.json").write_text(json.dumps(summary))
+
+
+def _entries(reader: Reader, scanner: _Scanner, recognition: Recognition, stamps: TextIO) -> Iterator[Entry | Problem]:
+    with ProgressBar("Reading rows", reader.source.count()) as bar:
+        for records, entries, seen in map_in_order(scanner, _tasks(reader, recognition)):
+            stamps.write(seen)
+            yield from entries
+            bar.advance(records)
+
+
+def _tasks(reader: Reader, recognition: Recognition) -> Iterator[_Task]:
+    task, size = _Task([]), 0
+    for whole in reader.source.records():
+        task.records += 1
+        for record, reading in reader.entries(whole):
+            recognition.see(record, reading)
+            task.rows.append((Record(record.location, {}, record.image_root), reading))
+            if isinstance(reading, Reading):
+                conversation = reading.conversation
+                size += sum(map(len, conversation.images)) + sum(len(turn.text) for turn in conversation.turns)
+        if len(task.rows) >= TASK_ROWS or size >= TASK_BYTES:
+            yield task
+            task, size = _Task([]), 0
+    if task.records:
+        yield task

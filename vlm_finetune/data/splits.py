@@ -1,18 +1,27 @@
 """A run's training and validation rows."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from vlm_finetune.config import Settings
+from vlm_finetune.data.bad_rows import Problem, listing
 from vlm_finetune.data.conversation import Row
+from vlm_finetune.data.decoding import damaged_rows
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.index import RowIndex
-from vlm_finetune.data.sampling import Numbers, hold_out
+from vlm_finetune.data.reading import no_rows, open_reader
+from vlm_finetune.data.recognition import require_chosen_columns
+from vlm_finetune.data.sampling import Numbers, StepSampler, hold_out
 from vlm_finetune.data.scan import scan
-from vlm_finetune.data.sources import open_source
+from vlm_finetune.data.sources.base import split_name
 from vlm_finetune.errors import UserError
 from vlm_finetune.files import cache_root
+
+Limits = tuple[int | None, int | None]
+"""The most steps and the most epochs of a run."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,10 @@ class Split:
     index: RowIndex
     numbers: Numbers
     """The rows of the index that belong to this split."""
+    left_out: int = 0
+    """Bad rows of its source that are not in the index. Of two splits of one index, the first counts them."""
+    damaged: tuple[Problem, ...] = ()
+    """Rows that the run would use, with an image that does not decode."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -30,28 +43,87 @@ class Split:
     def distinct_images(self) -> Numbers:
         return np.unique(self.index.images_of(self.numbers)[0])
 
+    def image_digests(self) -> set[str]:
+        return set(self.index.image_digests[self.distinct_images()].astype(str).tolist())
 
-def load_split(name: str, split: str, encoder: RowEncoder, settings: Settings) -> Split:
-    cache = cache_root(settings.fast.cache_dir)
+    def sampler(self, settings: Settings) -> StepSampler:
+        images, data = self.index.leading_images(self.numbers), settings.data
+        return StepSampler(self.numbers, images, settings.seed, data.gbs, data.group_size)
+
+    def problems(self) -> Iterator[Problem]:
+        return chain(self.damaged, self.index.problems() if self.left_out else ())
+
+    @property
+    def problem_count(self) -> int:
+        return self.left_out + len(self.damaged)
+
+
+def load_split(name: str, split: str | None, encoder: RowEncoder, settings: Settings) -> Split:
+    whole = _scan_split(name, split, encoder, settings)
+    whole = _decoded(whole, whole.numbers, settings)
+    refuse_bad_rows([whole], settings)
+    return whole
+
+
+def load_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
+    splits = scan_splits(encoder, settings, limits)
+    refuse_bad_rows([split for split in splits if split is not None], settings)
+    return splits
+
+
+def scan_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
+    """Bad rows are an error here only where they leave nothing to train or to validate on."""
+    data, validation = settings.data, None
+    assert data.dataset, "validated settings name a dataset"
+    train = _scan_split(data.dataset, data.split, encoder, settings)
+    if data.eval_dataset or data.eval_split:
+        validation = _scan_split(data.eval_dataset or data.dataset, data.eval_split, encoder, settings)
+    elif data.val_fraction:
+        held = hold_out(len(train), *train.index.images_of(train.numbers), data.val_fraction, settings.seed)
+        if not held.any():
+            refuse_bad_rows([train], settings)
+            raise UserError("--val-fraction splits by image, and all rows share one. Add rows, or pass --eval-dataset.")
+        train, validation = replace(train, numbers=train.numbers[~held]), Split(train.index, train.numbers[held])
+    sampler = train.sampler(settings)
+    steps = sampler.total_steps(*(limits or (settings.trainer.max_steps, settings.trainer.epoch_limit)))
+    train = _decoded(train, sampler.order(0)[: steps * data.gbs], settings)
+    return train, None if validation is None else _decoded(validation, validation.numbers, settings)
+
+
+def refuse_bad_rows(splits: list[Split], settings: Settings) -> None:
+    if not settings.data.skip_bad_rows and (bad := [split for split in splits if split.problem_count]):
+        raise UserError("\n".join([*map(_listing, bad), "Mend them, or pass --skip-bad-rows to leave them out."]))
+
+
+def _scan_split(name: str, split: str | None, encoder: RowEncoder, settings: Settings) -> Split:
+    cache, data = cache_root(settings.fast.cache_dir), settings.data
     try:
         cache.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(
             f"Cannot make the cache folder {cache}: {error.strerror}. Choose another --cache-dir."
         ) from error
-    index = scan(open_source(name, split, settings.data, cache), encoder, settings.data, cache)
-    return Split(index, np.arange(len(index)))
+    reader = open_reader(name, split, settings)
+    names_a_second_split = split and split == data.eval_split and not data.eval_dataset
+    if names_a_second_split and not reader.source.has_splits and split_name(split or "") != split_name(data.split):
+        raise UserError(
+            f"{name} has no splits, so --eval-split {split} would be the training rows. "
+            "Pass --eval-dataset or --val-fraction."
+        )
+    index = scan(reader, encoder, cache)
+    if name == data.dataset:
+        require_chosen_columns(reader, index.summary["columns"])
+    whole = Split(index, np.arange(len(index)), index.summary["bad_rows"])
+    if not len(whole):
+        raise UserError(_listing(whole) + "\nThat is all of its rows.") if whole.left_out else no_rows(reader.source)
+    return whole
 
 
-def load_splits(encoder: RowEncoder, settings: Settings) -> tuple[Split, Split | None]:
-    data = settings.data
-    assert data.dataset, "validated settings name a dataset"
-    train = load_split(data.dataset, data.split, encoder, settings)
-    if data.eval_dataset or data.eval_split:
-        return train, load_split(data.eval_dataset or data.dataset, data.eval_split or "train", encoder, settings)
-    if not data.val_fraction:
-        return train, None
-    held = hold_out(len(train), *train.index.images_of(train.numbers), data.val_fraction, settings.seed)
-    if not held.any():
-        raise UserError("--val-fraction splits by image, and all rows share one. Add rows, or pass --eval-dataset.")
-    return Split(train.index, train.numbers[~held]), Split(train.index, train.numbers[held])
+def _decoded(split: Split, used: Numbers, settings: Settings) -> Split:
+    if settings.data.skip_bad_rows:
+        return split  # the scan has decoded every image
+    return replace(split, damaged=tuple(damaged_rows(split.index, used)))
+
+
+def _listing(split: Split) -> str:
+    return listing(split.index.summary["source"], split.problems(), split.problem_count)

@@ -1,17 +1,138 @@
 """From a record's columns to a Conversation. A new layout is one file and a line in this table."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import CHATS, IMAGE_ROOT, IMAGES, PREDICTION, chosen_names, plain_name
 from vlm_finetune.data.conversation import BadRow, Conversation
-from vlm_finetune.data.layouts import columns, messages
+from vlm_finetune.data.layouts import alpaca, columns, completion, document
+from vlm_finetune.data.layouts.messages import TurnList
+from vlm_finetune.data.layouts.placing import Draft, place_images
+from vlm_finetune.data.layouts.values import Cells, images_in, looks_like_image, text_of, unpacked
 
-LAYOUTS = {"messages": messages, "columns": columns}
+# Each has matches(cells, settings) and read(cells, settings). The first that matches a row reads it.
+LAYOUTS: dict[str, Any] = {
+    **{name: TurnList(names) for name, names in CHATS.items()},
+    "completion": completion,
+    "alpaca": alpaca,
+    "text": document,
+    "columns": columns,
+}
+_OTHER_MEDIA = ("video", "videos", "audio", "audios")
 
 
-def read_conversation(fields: dict[str, Any], settings: DataSettings) -> Conversation:
-    for layout in LAYOUTS.values():
-        if layout.matches(fields):
-            conversation: Conversation = layout.read(fields, settings)
-            return conversation
-    raise BadRow(f"its columns ({', '.join(fields)}) are no known layout. Use image, question and answer, or messages.")
+@dataclass(frozen=True)
+class Reading:
+    conversation: Conversation
+    layout: str
+    columns: tuple[str, ...]
+    """Those that were read, as the data spells them."""
+    unused_prediction: bool = False
+    """It has a `prediction` that differs from its answer."""
+
+
+def read_conversation(fields: dict[str, Any], settings: DataSettings, learns_predictions: bool = True) -> Reading:
+    cells = Cells(fields)
+    layout = _layout_of(cells, settings)
+    drafts = LAYOUTS[layout].read(cells, settings)
+    if drafts[0].role == "document":
+        return Reading(
+            place_images(drafts, [] if layout == "text" else _images(cells, settings)), layout, (*cells.read,)
+        )
+    _refuse_what_cannot_be_trained(cells, drafts)
+    if drafts[0].role != "system" and (system := cells.take(cells.first(["system", "system_prompt"]))) is not None:
+        drafts.insert(0, Draft("system", (text_of(system, "system"),)))
+    drafts = _with_answer(drafts, cells, settings, learns_predictions)
+    after_text = settings.prompt_first and layout not in ("messages", "conversations", "completion")
+    conversation = _with_question(place_images(drafts, _images(cells, settings), after_text), cells, layout, settings)
+    prediction = cells.peek(PREDICTION)
+    unused = prediction is not None and text_of(prediction, PREDICTION) != drafts[-1].text
+    return Reading(conversation, layout, tuple(dict.fromkeys(cells.read)), unused)
+
+
+def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, Any]]:
+    """The rows that a record stands for: one for each caption in a list, or for each question where that is asked."""
+    wanted = ("texts",) if settings.one_row_per_question else ()
+    for name, value in fields.items():
+        if plain_name(name) in wanted and isinstance(pairs := unpacked(value, name), list) and pairs:
+            return [fields | {name: [pair]} for pair in pairs]
+        is_list = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
+        if is_list and plain_name(name) in ("caption", "captions"):
+            cells = Cells(fields)
+            if _layout_of(cells, settings) == "columns" and columns.column_roles(cells, settings)[1] == plain_name(
+                name
+            ):
+                return [fields | {name: caption} for caption in value]
+    return [fields]
+
+
+def _layout_of(cells: Cells, settings: DataSettings) -> str:
+    if settings.layout != "auto":
+        return settings.layout
+    if cells.first([settings.question_column]):
+        return "columns"
+    for name, layout in LAYOUTS.items():
+        if layout.matches(cells, settings):
+            return name
+    raise BadRow(
+        f"its columns ({', '.join(cells.fields)[:300]}) are no known layout. "
+        "Name them with --image-column, --question-column and --answer-column."
+    )
+
+
+def _refuse_what_cannot_be_trained(cells: Cells, drafts: list[Draft]) -> None:
+    if column := next((name for name in _OTHER_MEDIA if name in cells and cells.peek(name)), None):
+        raise BadRow(f"it has {column}, and only text and images can be trained.")
+    if cells.peek("objects") and any(tag in draft.text for draft in drafts for tag in ("<bbox>", "<ref-object>")):
+        raise BadRow("it has <bbox> or <ref-object> tags to be filled from objects. Write the boxes into the text.")
+    if not any(draft.role == "user" for draft in drafts):
+        raise BadRow("it has no user turn.")
+
+
+def _with_answer(drafts: list[Draft], cells: Cells, settings: DataSettings, learns_predictions: bool) -> list[Draft]:
+    """The closing answer may stand in a column of its own, whatever the layout."""
+    last = drafts[-1]
+    question = drafts[:-1] if last.role == "assistant" else drafts
+    is_answered = last.role == "assistant" and (last.text.strip() or last.parts != (last.text,))
+    names = [] if is_answered else ["answer", "response", *([PREDICTION] if learns_predictions else [])]
+    taken = set(map(plain_name, cells.read))
+    for name in [cells.first([settings.answer_column]), *names]:
+        if name not in taken and cells.peek(name) is not None:
+            return [*question, Draft("assistant", (text_of(cells.take(name), "answer"),))]
+    return drafts if is_answered else question
+
+
+def _with_question(conversation: Conversation, cells: Cells, layout: str, settings: DataSettings) -> Conversation:
+    turns = list(conversation.turns)
+    is_plain = layout in ("columns", "alpaca")
+    asking = [number for number, turn in enumerate(turns) if turn.role == "user"]
+    if any(turns[number].text.strip() for number in (asking[-1:] if is_plain else asking)):
+        return conversation
+    if settings.prompt is None:
+        if not is_plain and conversation.images:
+            return conversation  # the image is the whole question
+        raise BadRow(
+            f"it has no question (its columns: {', '.join(cells.fields)[:300]}). "
+            "Pass --prompt with the instruction for such rows, or --question-column."
+        )
+    turn = turns[number := asking[-1 if is_plain else 0]]
+    places = tuple(part for part in turn.parts if not isinstance(part, str))
+    parts = (settings.prompt, *places) if settings.prompt_first else (*places, settings.prompt)
+    turns[number] = replace(turn, parts=parts)
+    return replace(conversation, turns=tuple(turns))
+
+
+def _images(cells: Cells, settings: DataSettings) -> list[str | bytes]:
+    if settings.image_column == "":
+        return []
+    names = [name for name in chosen_names(settings.image_column) if name in cells]
+    if not names:
+        usual = [name for name in IMAGES if name in cells]
+        names = [name for name in usual if name in IMAGES[:2] and cells.peek(name)][:1] or usual[:1]
+    if not names:
+        taken = {IMAGE_ROOT, PREDICTION, *map(plain_name, cells.read)}
+        names = [name for name in cells.names() if name not in taken and looks_like_image(cells.peek(name))]
+        if len(names) > 1:
+            raise BadRow(f"its columns {', '.join(names)} all hold images. Pass --image-column with those to use.")
+    return [image for name in names for image in images_in(cells.take(name), name)]

@@ -1,25 +1,55 @@
-"""Plain columns: image, question and answer, or image and text."""
+"""Plain columns under their usual names, those of ms-swift and Roboflow among them."""
 
+from collections import Counter
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.conversation import IMAGE, BadRow, Conversation, Turn
-from vlm_finetune.data.layouts.values import images_of, text_of
+from vlm_finetune.data.column_names import ANSWERS, CAPTIONS, QUESTIONS, known_names
+from vlm_finetune.data.layouts.messages import read_turns
+from vlm_finetune.data.layouts.placing import Draft
+from vlm_finetune.data.layouts.values import Cells, looks_like_image, text_of, unpacked
 
 
-def matches(fields: dict[str, Any]) -> bool:
-    return bool(fields.keys() & {"question", "answer", "text"})
+def matches(cells: Cells, settings: DataSettings) -> bool:
+    return bool(cells.first(known_names(settings))) or any(map(looks_like_image, cells.fields.values()))
 
 
-def read(fields: dict[str, Any], settings: DataSettings) -> Conversation:
-    question = fields.get("question")
-    if question in (None, ""):
-        question = settings.prompt
-    if question is None:
-        raise BadRow("it has no question. Pass --prompt with the instruction for such rows.")
-    images = images_of(fields)
-    places, text = (IMAGE,) * len(images), text_of(question, "question")
-    turns = [Turn("user", (text, *places) if settings.prompt_first else (*places, text))]
-    if (answer := fields.get("answer", fields.get("text"))) is not None:
-        turns.append(Turn("assistant", (text_of(answer, "answer"),)))
-    return Conversation(tuple(turns), images)
+def read(cells: Cells, settings: DataSettings) -> list[Draft]:
+    question = cells.take(column_roles(cells, settings)[0])
+    return exchange(cells, settings, "" if question is None else text_of(question, "question"))
+
+
+def column_roles(cells: Cells, settings: DataSettings) -> tuple[str | None, str | None]:
+    """The question's column and the answer's."""
+    chosen = cells.first([settings.answer_column])
+    question = cells.first([settings.question_column, *(name for name in QUESTIONS if name != chosen)])
+    # Beside a caption, a label is a class number more often than the text to learn.
+    has_image = any(map(looks_like_image, cells.fields.values()))
+    usual = (*ANSWERS[:-1], *CAPTIONS, ANSWERS[-1]) if has_image and not question else (*ANSWERS, *CAPTIONS)
+    answer = chosen or cells.first(name for name in usual if name != question)
+    if question is None and "text" in cells and (answer in ANSWERS or (answer != "text" and not has_image)):
+        question = "text"
+    return question, answer
+
+
+def exchange(cells: Cells, settings: DataSettings, question: str) -> list[Draft]:
+    """Any earlier turns, the question, and the answer if there is one."""
+    history = unpacked(cells.take("history"), "history") if _is_history(cells.peek("history")) else None
+    drafts = [*(read_turns(history, "history") if history else []), Draft("user", (question,))]
+    column = column_roles(cells, settings)[1]
+    answer = cells.take(column)
+    if column == "answers":
+        answer = _commonest(unpacked(answer, column, '["{]'))
+    return drafts if answer is None else [*drafts, Draft("assistant", (text_of(answer, "answer"),))]
+
+
+def _is_history(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))  # not a patient's
+
+
+def _commonest(answers: Any) -> Any:
+    """VQA sets list every annotator's answer."""
+    if not isinstance(answers, list):
+        return answers
+    texts = (each.get("answer", each.get("text", each)) if isinstance(each, dict) else each for each in answers)
+    return Counter(text_of(text, "answer") for text in texts).most_common(1)[0][0] if answers else None

@@ -1,11 +1,14 @@
 """Where rows come from."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.sources.base import Record, Source
+from vlm_finetune.data.images import IMAGE_SUFFIXES
+from vlm_finetune.data.sources.base import Record, Source, sliced
+from vlm_finetune.data.sources.files import TABLES, open_files
+from vlm_finetune.data.sources.folders import open_folder
 from vlm_finetune.data.sources.hub import open_hub
-from vlm_finetune.data.sources.jsonl import open_jsonl
 from vlm_finetune.data.sources.parcels import draw_parcels
 from vlm_finetune.errors import UserError
 
@@ -14,14 +17,30 @@ __all__ = ["Record", "Source", "open_source"]
 PARCELS = "builtin:parcels"
 
 
-def open_source(name: str, split: str, settings: DataSettings, cache: Path) -> Source:
+def open_source(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
+    """With no `split`, the validation rows, or else the test rows, or else those that there are."""
     path = draw_parcels(cache) if name == PARCELS else Path(name).expanduser()
-    if path.is_file():
-        return open_jsonl(path, split)
-    if not path.is_dir() and _looks_like_path(name):
+    is_own = name == settings.dataset  # the subset and the revision say nothing about another dataset
+    config, revision = (settings.config, settings.revision) if is_own else (None, None)
+    try:
+        if path.is_file():
+            if path.name.lower().endswith(IMAGE_SUFFIXES):
+                raise UserError(f"{name} is one image. --dataset takes its folder, or a file of rows.")
+            return sliced(open_files([path], settings), split)
+        if path.is_dir() and not config and not _declares_subsets(path):
+            return open_folder(path, split, settings)
+        if path.is_dir():
+            source = open_hub(str(path), config, None, split, settings)
+            return replace(source, image_roots=(*source.image_roots, path.absolute()))
+    except OSError as error:
+        raise UserError(f"Cannot read the dataset {name}: {error.strerror}.") from error
+    if path.exists():
+        raise UserError(f"The dataset {name} is a pipe or a device, and is read more than once. Save it as a file.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.lower().endswith((*TABLES, ".txt", "/")):
         raise UserError(f"The dataset {name} does not exist. --dataset takes a file, a folder or a Hub id.")
-    return open_hub(name, settings.config, settings.revision, split)
+    return open_hub(name, config, revision, split, settings)
 
 
-def _looks_like_path(name: str) -> bool:
-    return name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith((".jsonl", ".json"))
+def _declares_subsets(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()

@@ -1,30 +1,52 @@
-"""Datasets on the Hub, and local folders laid out like one."""
+"""Datasets on the Hub, and local folders whose README declares subsets as the Hub's do."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.data.sources.base import Record, Source, file_stamp
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.sources.arrow import dataset_source
+from vlm_finetune.data.sources.base import Source, choose_split, sliced, split_name
+from vlm_finetune.data.sources.files import TABLES, open_files
 from vlm_finetune.errors import UserError, first_line
 
+# `datasets` would retype the text in these, so it only fetches them.
+_TEXT_BUILDERS = {"json": ".jsonl", "csv": ".csv"}
 
-def open_hub(name: str, config: str | None, revision: str | None, split: str) -> Source:
+
+def open_hub(name: str, config: str | None, revision: str | None, split: str | None, settings: DataSettings) -> Source:
     import datasets
 
     try:
+        builder = datasets.load_dataset_builder(name, config, revision=revision)
+        files = builder.config.data_files or {}
+        if builder.name in _TEXT_BUILDERS and files:
+            chosen = choose_split(split, list(map(str, files)), name)
+            return sliced(_open_text(list(files[chosen]), builder.name, settings), split)
+        if split is None or "+" not in split:
+            available = list(map(str, files or builder.info.splits or ["train"]))
+            chosen = choose_split(split, available, name)
+            split = chosen if split is None else split.strip().replace(split_name(split), chosen, 1)
         dataset = datasets.load_dataset(name, config, split=split, revision=revision)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(
-            f"Cannot load the dataset {name}: {first_line(error)}\n"
-            "--dataset takes a file, a folder or a Hub id; for a private dataset, run `hf auth login` first."
-        ) from error
-    table = dataset.with_format("arrow")  # undecoded, so that an image is its file's bytes
-
-    def records() -> Iterator[Record]:
-        rows = (fields for batch in table.iter(batch_size=64) for fields in batch.to_pylist())
-        for number, fields in enumerate(rows, 1):
-            yield Record(f"{name} {split} row {number}", fields)
-
-    files: list[Any] = [(file["filename"], file_stamp(Path(file["filename"]))) for file in dataset.cache_files]
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(f"Cannot load the dataset {name}: {_explain(error)}") from error
     root = Path(name).absolute() if Path(name).is_dir() else Path.cwd()
-    return Source(f"{name} ({split})", records, len(dataset), root, [name, config, split, files])
+    return dataset_source(dataset, f"{name} ({split})", "Hub dataset", root, has_splits=True)
+
+
+def _open_text(urls: list[Any], builder: str, settings: DataSettings) -> Source:
+    import datasets
+
+    paths = [Path(path) for path in datasets.DownloadManager().download_and_extract(urls)]
+    suffix = Path(urls[0]).suffix.lower()
+    source = open_files(paths, settings, suffix if suffix in TABLES else _TEXT_BUILDERS[builder])
+    return replace(source, has_splits=True)
+
+
+def _explain(error: Exception) -> str:
+    if "Config name is missing" in str(error):
+        return f"it has subsets. Pass --dataset-config. {str(error).splitlines()[1]}"
+    return (
+        f"{first_line(error)}\n"
+        "--dataset takes a file, a folder or a Hub id; for a private dataset, run `hf auth login` first."
+    )

@@ -1,0 +1,37 @@
+"""The usual names of columns, the likeliest first."""
+
+import re
+from functools import lru_cache
+
+from vlm_finetune.config.data import DataSettings
+
+IMAGES = (
+    *("images", "image", "image_path", "image_paths", "image_file", "image_files", "image_name", "image_url"),
+    *("image_urls", "img", "img_path", "file_name", "file_names", "filename", "photo", "picture"),
+)
+QUESTIONS = ("question", "prompt", "query", "instruction", "prefix", "problem", "input", "user", "human")
+ANSWERS = (
+    *("answer", "response", "completion", "suffix", "output", "assistant", "target", "ground_truth"),
+    *("multiple_choice_answer", "answers", "solution", "label"),
+)
+CAPTIONS = ("caption", "captions", "text", "description", "transcription")
+CHATS = {"messages": ("messages",), "conversations": ("conversations", "conversation"), "texts": ("texts",)}
+PREDICTION = "prediction"
+IMAGE_ROOT = "image_root"
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`Image Path `, `image-path` and `image_path` are one name."""
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+def chosen_names(choice: str | None) -> list[str]:
+    return [plain_name(name) for name in (choice or "").split(",") if name.strip()]
+
+
+def known_names(settings: DataSettings) -> set[str]:
+    chosen = [plain_name(name) for name in (settings.question_column, settings.answer_column) if name]
+    chats = [name for names in CHATS.values() for name in names]
+    usual = [*IMAGES, *QUESTIONS, *ANSWERS, *CAPTIONS, *chats, PREDICTION, "system", "history"]
+    return {*usual, *chosen, *chosen_names(settings.image_column)}

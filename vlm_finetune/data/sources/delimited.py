@@ -1,0 +1,73 @@
+"""CSV and TSV, with the standard parser: every cell stays text."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from vlm_finetune.data.column_names import plain_name
+from vlm_finetune.data.conversation import BadRow
+from vlm_finetune.data.sources import text
+from vlm_finetune.data.sources.base import Record
+from vlm_finetune.errors import UserError
+
+HEADER_LINES = 30
+_QUOTING = 'Put a cell that holds a quote, a line break or the separator in quotes, and double its quotes ("").'
+
+
+def read_delimited(path: Path, known: set[str]) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), text.MAX_ROW_CHARACTERS))  # the module has no limit per reader
+    above, delimiter, header = _find_header(path, known)
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as `a, b, c`
+    reader = csv.reader(
+        islice(text.lines(path), above, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
+    header = []
+    while True:
+        location = f"{path}:{above + reader.line_num + 1}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            # Not a row to skip: after a stray quote, there is no telling where the next row starts.
+            raise UserError(f"{location}: its quotes do not pair up ({error}). {_QUOTING}") from error
+        if not header:
+            header = _names(cells, known, location)
+        elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
+            yield Record(location, _fields(header, cells))
+
+
+def _find_header(path: Path, known: set[str]) -> tuple[int, str, list[str]]:
+    """The line and the separator that give the most usual column names. Lines above it are a title."""
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    best, found = (0, 0), (0, delimiters[0], [""])
+    for above, line in enumerate(islice(text.lines(path), HEADER_LINES)):
+        for delimiter in delimiters:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
+                names = {plain_name(cell.strip(' "')) for cell in cells} - {""}
+                # Two cells are enough to beat a title, and no more count, or a wide row would beat the header.
+                score = len(names & known), min(len(names), 2)
+                if score > best:
+                    best, found = score, (above, delimiter, cells)
+    return found
+
+
+def _names(cells: list[str], known: set[str], location: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    for place, name in enumerate(names):
+        if name and name in names[:place]:
+            if plain_name(name) in known:
+                raise UserError(f"{location}: two columns are named {name}. Rename one.")
+            names[place] = f"{name} ({place + 1})"
+    return names
+
+
+def _fields(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
+    named = max((place for place, name in enumerate(header, 1) if name), default=0)
+    if any(cell.strip() for cell in cells[named:]):
+        return BadRow(f"it has {len(cells)} cells, and the header has {named}. {_QUOTING}")
+    cells += [""] * (named - len(cells))
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}

@@ -1,0 +1,68 @@
+"""A data file, or several that are shards of one table."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import known_names
+from vlm_finetune.data.sources import text
+from vlm_finetune.data.sources.arrow import count_parquet, read_parquet
+from vlm_finetune.data.sources.base import Record, Source, file_stamp
+from vlm_finetune.data.sources.delimited import read_delimited
+from vlm_finetune.data.sources.json_files import read_json
+from vlm_finetune.errors import UserError
+
+TABLES = {
+    ".jsonl": "JSON Lines",
+    ".ndjson": "JSON Lines",
+    ".json": "JSON",
+    ".csv": "CSV",
+    ".tsv": "TSV",
+    ".parquet": "Parquet",
+}
+_KINDS = TABLES | {".txt": "text", "": "JSON Lines"}
+
+
+def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None = None) -> Source:
+    first = paths[0]
+    suffix = first.suffix.lower() if suffix is None else suffix
+    if suffix not in _KINDS:
+        mend = "Save it as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else "Convert or unpack it."
+        raise UserError(f"Cannot read {first}: a data file ends in {', '.join([*TABLES, '.txt'])}. {mend}")
+
+    def read(path: Path) -> Iterator[Record]:
+        if suffix == ".parquet":
+            return read_parquet(path)
+        if suffix in (".csv", ".tsv"):
+            return read_delimited(path, known_names(settings))
+        return _documents(path) if suffix == ".txt" else read_json(path)
+
+    def records() -> Iterator[Record]:
+        return (record for path in paths for record in read(path) if suffix == ".parquet" or not _is_empty(record))
+
+    name = str(first) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    identity = [[str(path), str(path.resolve()), file_stamp(path)] for path in paths]
+    count = sum(map(count_parquet, paths)) if suffix == ".parquet" else None
+    return Source(name, _KINDS[suffix], records, _image_roots(first.absolute()), identity, count)
+
+
+def _documents(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(text.lines(path), 1):
+        if number == 1 and "\t" in line and len(line) < 200 and " " not in line.strip():
+            raise UserError(f"{path} looks like a table. A .txt file is a document a line; name a table .tsv.")
+        yield Record(f"{path}:{number}", {"text": line.rstrip("\n")})
+
+
+def _is_empty(record: Record) -> bool:
+    return isinstance(record.fields, dict) and all(
+        value is None or (isinstance(value, str) and not value.strip()) for value in record.fields.values()
+    )
+
+
+def _image_roots(path: Path) -> tuple[Path, ...]:
+    """`annotations/captions_train2017.json` may mean `images/`, `train2017/` or `images/train2017/`."""
+    folder, names = path.parent, dict.fromkeys([path.stem, re.split(r"[_.-]", path.stem)[-1]])
+    below = ["images", *names, *(f"images/{name}" for name in names)]
+    above = path.resolve().parents[1:3] if not path.is_symlink() else path.parents[1:3]
+    return folder, *(folder / name for name in below), *above, *(top / name for top in above[:1] for name in below)

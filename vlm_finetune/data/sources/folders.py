@@ -1,0 +1,108 @@
+"""Works out what a folder holds, and which part of it a split means."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.sources.arrow import dataset_source
+from vlm_finetune.data.sources.base import SPLIT_WORDS, Source, choose_split, sliced, split_name
+from vlm_finetune.data.sources.files import TABLES, open_files
+from vlm_finetune.data.sources.image_folder import ImageFolder, is_visible
+from vlm_finetune.errors import UserError, first_line
+
+_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json")
+
+
+def open_folder(folder: Path, split: str | None, settings: DataSettings) -> Source:
+    if (folder / "dataset_dict.json").is_file() or _is_saved(folder):
+        return sliced(_open_saved(folder, split), split)
+    tables = _tables(folder) if settings.folder_layout in ("auto", "table") else []
+    splits = _split_files(tables) or ({} if _metadata(tables) else _split_folders(folder))
+    named = [path for path in tables if split and path.stem == split_name(split)]
+    if named and not any(path in members for members in splits.values() for path in named):
+        splits[named[0].stem] = named
+    if not splits:
+        return sliced(_open_unsplit(folder, settings), split)
+    members = splits[choose_split(split, splits, str(folder))]
+    source = _open_unsplit(members[0], settings) if members[0].is_dir() else _open_tables(members, settings)
+    return sliced(replace(source, has_splits=True), split)
+
+
+def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
+    if _is_saved(folder):
+        return _open_saved(folder, None)
+    layout, tables = settings.folder_layout, _tables(folder)
+    if layout in ("auto", "table") and (metadata := _metadata(tables)):
+        return _open_tables(metadata, settings)
+    images = ImageFolder(folder)
+    if layout == "auto":
+        layout = "captions" if images.captions else "table" if tables else "auto"
+    if layout == "table" and tables:
+        return _open_tables(tables, settings)
+    if layout == "auto":
+        if below := _metadata([folder / name for name in images.files if name.lower().endswith(tuple(TABLES))]):
+            raise UserError(f"{folder} has its rows in folders below it, such as {below[0]}. Pass one, or join them.")
+        layout = "classes" if images.has_classes() else "images"
+    if layout == "table" or not images.images:
+        wanted = "no data file" if layout == "table" else "no images and no data file"
+        raise UserError(f"The folder {folder} holds {wanted} ({', '.join(TABLES)}).")
+    return images.source(layout)
+
+
+def _open_tables(paths: list[Path], settings: DataSettings) -> Source:
+    if len({re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?", "0", str(path)) for path in paths}) > 1:
+        names = ", ".join(str(path) for path in paths[:6])
+        raise UserError(f"Several files could hold the rows: {names}. Pass the one that you mean.")
+    return open_files(paths, settings)
+
+
+def _tables(folder: Path) -> list[Path]:
+    """Its data files: at the top, or else where the Hub or COCO keeps them."""
+    for place, pattern in (("", "*"), ("data", "*"), ("annotations", "captions*"), ("annotations", "*.jsonl")):
+        paths = [
+            path
+            for path in (folder / place).glob(pattern)
+            if path.suffix.lower() in TABLES and is_visible(path.name) and path.name not in _NOT_ROWS and path.is_file()
+        ]
+        if paths:
+            return sorted(paths)
+    return []
+
+
+def _metadata(tables: list[Path]) -> list[Path]:
+    return [path for path in tables if path.stem.lower() == "metadata"]
+
+
+def _split_files(tables: list[Path]) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for path in tables:
+        if word := next((word for word in re.findall("[a-z]+", path.stem.lower()) if word in SPLIT_WORDS), None):
+            splits.setdefault(word, []).append(path)
+    # train.jsonl is the split, whatever train_old.jsonl is.
+    return {word: [path for path in paths if path.stem.lower() == word] or paths for word, paths in splits.items()}
+
+
+def _split_folders(folder: Path) -> dict[str, list[Path]]:
+    folders = {path.name: [path] for path in folder.iterdir() if path.name.lower() in SPLIT_WORDS and path.is_dir()}
+    others = [path for path in folder.iterdir() if path.is_dir() and is_visible(path.name) and path.name not in folders]
+    # Beside bus/ and car/, train/ is a class.
+    return {} if len(folders) == 1 and len(others) > 1 else folders
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _open_saved(folder: Path, split: str | None) -> Source:
+    import datasets
+
+    try:
+        dataset = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot load {folder}, which save_to_disk wrote: {first_line(error)}") from error
+    name, has_splits = str(folder), isinstance(dataset, datasets.DatasetDict)
+    if has_splits:
+        chosen = choose_split(split, list(dataset), name)
+        name, dataset = f"{folder} ({chosen})", dataset[chosen]
+    return dataset_source(dataset, name, "save_to_disk", folder.absolute(), has_splits)

@@ -1,0 +1,69 @@
+"""Images without a table: a .txt beside each, a folder for each class, or no answers at all."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from vlm_finetune.data.conversation import BadRow
+from vlm_finetune.data.images import IMAGE_SUFFIXES
+from vlm_finetune.data.sources import text
+from vlm_finetune.data.sources.base import Record, Source, file_stamp
+from vlm_finetune.errors import UserError
+
+_KINDS = {"captions": "images with a .txt each", "classes": "images in a folder for each class", "images": "images"}
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX", "~$"))
+
+
+def list_files(folder: Path) -> list[str]:
+    """Every file below the folder, as a relative path, in an order that is the same on every system."""
+    found, seen = [], set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(filter(is_visible, folders))
+        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        found += [prefix + name for name in files if is_visible(name)]
+    return sorted(found)
+
+
+class ImageFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.files = folder, list_files(folder)
+        self.images = [name for name in self.files if name.lower().endswith(IMAGE_SUFFIXES)]
+        texts = {name[:-4]: name for name in self.files if name.lower().endswith(".txt")}
+        captions = ((name, texts.get(name) or texts.get(name.rpartition(".")[0])) for name in self.images)
+        self.captions = {name: caption for name, caption in captions if caption}
+
+    def has_classes(self) -> bool:
+        return all("/" in name for name in self.images) and len(set(map(_class_of, self.images))) > 1
+
+    def source(self, layout: str) -> Source:
+        def records() -> Iterator[Record]:
+            return (Record(str(self.folder / name), self._fields(name, layout)) for name in self.images)
+
+        content = hashlib.sha256()
+        for name in self.images:
+            caption = self.captions.get(name)
+            content.update(ascii([name, caption and file_stamp(self.folder / caption)]).encode())
+        identity = [str(self.folder), str(self.folder.resolve()), layout, content.hexdigest()]
+        return Source(str(self.folder), _KINDS[layout], records, (self.folder.absolute(),), identity, len(self.images))
+
+    def _fields(self, name: str, layout: str) -> dict[str, str] | BadRow:
+        if layout == "classes" and "/" in name:
+            return {"image": name, "label": _class_of(name)}
+        if layout != "captions" or name not in self.captions:
+            return {"image": name}
+        try:
+            return {"image": name, "text": "".join(text.lines(self.folder / self.captions[name])).strip()}
+        except UserError as error:
+            return BadRow(str(error))
+
+
+def _class_of(name: str) -> str:
+    return name.partition("/")[0]

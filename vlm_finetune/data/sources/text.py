@@ -1,0 +1,38 @@
+"""Opens text files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from vlm_finetune.errors import UserError
+
+MAX_ROW_CHARACTERS = 64_000_000
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"{path} is not UTF-8 text. Save it again with the encoding UTF-8; in Excel, as 'CSV UTF-8'."
+        ) from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_long(path, number)
+            yield line
+
+
+def too_long(path: Path, line: int) -> UserError:
+    return UserError(
+        f"{path}:{line}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. "
+        "Put each row on a line of its own, and large images in files."
+    )
