@@ -1,0 +1,96 @@
+"""The only importer of NeMo: its experiment manager and its learning-rate schedules."""
+
+import logging
+import signal
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from vlm_finetune.config import Settings
+from vlm_finetune.config.nemo import NemoSettings
+from vlm_finetune.errors import UserError, first_line, suggestion
+from vlm_finetune.terminal import say
+
+# NeMo's checkpoints would be a second format, and its epoch loop would not know the step that a run resumes at.
+_FIXED_OPTIONS = {"create_checkpoint_callback": False, "disable_validation_on_resume": False}
+# Its timers and its wait for rank 0 serve only those checkpoints and logs.
+_DEFAULT_OPTIONS = {"log_step_timing": False, "log_tflops_per_sec_per_gpu": False, "seconds_to_sleep": 0}
+
+
+def require_nemo(settings: Settings) -> None:
+    """Refuse a missing extra or a wrong schedule before weights load."""
+    if not (settings.nemo.exp_manager or settings.nemo.schedule):
+        return
+    if find_spec("nemo") is None:
+        raise UserError(
+            "The nemo settings need NeMo. Install the extra, in an environment of its own: pip install '.[nemo]'"
+        )
+    from nemo.utils import logging as nemo_logging
+
+    nemo_logging.set_verbosity(max(logging.getLogger("lightning").level, logging.INFO))
+    if settings.nemo.schedule:
+        trial = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=settings.learning_rate)
+        nemo_schedule(trial, settings.nemo, total_steps=10**6)
+
+
+def hand_to_exp_manager(trainer: Trainer, settings: Settings) -> Path:
+    """Returns the run folder. NeMo's own files lie apart from it, since it moves them aside at each start."""
+    from nemo.utils.exceptions import NeMoBaseException
+    from nemo.utils.exp_manager import exp_manager
+    from omegaconf.errors import OmegaConfBaseException
+
+    nemo = settings.nemo
+    if fixed := sorted(nemo.options.keys() & _FIXED_OPTIONS):
+        raise UserError(f"nemo.options cannot set {', '.join(fixed)}: the checkpoint settings take their place.")
+    run = Path(settings.output_dir).expanduser() if settings.output_dir else None
+    config = {
+        **({"explicit_log_dir": str(run / "nemo")} if run else {"exp_dir": nemo.exp_dir, "name": nemo.name}),
+        "resume_if_exists": nemo.resume_if_exists,
+        "resume_ignore_no_checkpoint": True,
+        "max_time_per_run": nemo.max_time_per_run,
+        "create_tensorboard_logger": not trainer.loggers,
+    }
+    try:
+        log_dir = exp_manager(trainer, _DEFAULT_OPTIONS | config | nemo.options | _FIXED_OPTIONS)
+    except (NeMoBaseException, OmegaConfBaseException, ValueError) as error:
+        raise UserError(f"NeMo's exp_manager refuses its settings: {first_line(error)}") from error
+    if nemo.max_time_per_run:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks[:] = [_WallTime(each) if isinstance(each, Timer) else each for each in callbacks]
+    return run or Path(log_dir) / "run"
+
+
+class _WallTime(Callback):
+    """Reads NeMo's timer, which by itself would leave the loop without one of our checkpoints."""
+
+    def __init__(self, timer: Timer) -> None:
+        self._timer = timer
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._timer.on_train_start(trainer, module)
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if trainer.is_global_zero and not module.stop_signal and (self._timer.time_remaining() or 0) <= 0:
+            say("The time in nemo.max_time_per_run is up: stopping after this step, as on SIGTERM.")
+            module.stop_signal = signal.SIGTERM
+
+
+def nemo_schedule(optimizer: Optimizer, settings: NemoSettings, total_steps: int) -> LRScheduler:
+    from nemo.core.optim.lr_scheduler import AVAILABLE_SCHEDULERS, get_scheduler
+
+    by_step = AVAILABLE_SCHEDULERS.keys() - {"ReduceLROnPlateau"}  # it needs a metric, and is no function of the step
+    if settings.schedule not in by_step:
+        raise UserError(f"nemo.schedule cannot be {settings.schedule}. {suggestion(str(settings.schedule), by_step)}")
+    try:
+        schedule: LRScheduler = get_scheduler(
+            settings.schedule, **{"max_steps": total_steps, **settings.schedule_options}
+        )(optimizer)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise UserError(f"{settings.schedule} refuses nemo.schedule_options: {first_line(error)}") from error
+    return schedule
