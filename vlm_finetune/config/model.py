@@ -8,6 +8,15 @@ from vlm_finetune.config.section import OpenSection, Section, setting
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
+_LORA_WITH_ITS_OWN_LOOP = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "megatron_config",
+    "monteclora_config",
+)
+_LORA_STARTS_FROM_DATA = ("astra", "corda", "eva", "loftq", "lora_ga")
+
 
 @dataclass(kw_only=True, slots=True)
 class ModelSettings(Section):
@@ -70,3 +79,10 @@ class LoraSettings(OpenSection):
             "target_modules": "lora.targets",
             "revision": "model.revision",
         }
+
+    def conflicts(self) -> Iterator[str]:
+        for name in _LORA_WITH_ITS_OWN_LOOP:
+            if self.extra.get(name):
+                yield f"lora.{name} needs PEFT's own forward pass or an extra loss, which this trainer lacks. Drop it."
+        if (start := self.extra.get("init_lora_weights")) in _LORA_STARTS_FROM_DATA:
+            yield f"lora.init_lora_weights={start} needs a preparation step that this trainer lacks. Choose another."

@@ -57,6 +57,11 @@ class Settings(Section):
                 f"The optimizer {self.optimizer.name} does not work with {strategy}. "
                 "Use --strategy ddp, or --set optimizer.name=adamw."
             )
+        if model.quantisation_flag and self.lora.extra.get("bias", "none") != "none":
+            yield f"lora.bias trains biases that {model.quantisation_flag} keeps in the compute dtype. Keep one."
+        start = str(self.lora.extra.get("init_lora_weights"))
+        if model.quantisation_flag and start.startswith(("pissa", "olora")):
+            yield f"lora.init_lora_weights={start} rewrites weights that {model.quantisation_flag} rounds. Keep one."
         if model.device_map and (trainer.strategy != "auto" or trainer.world_size > 1):
             yield (
                 "model.device_map=auto splits one model over all GPUs in one process. "

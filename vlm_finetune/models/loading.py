@@ -1,6 +1,8 @@
 """Loads a model's weights and makes it ready to train."""
 
 import copy
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import transformers
@@ -10,56 +12,82 @@ from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.errors import UserError
-from vlm_finetune.models.anatomy import vision_parameters, vision_tower
-from vlm_finetune.models.lora import add_lora
+from vlm_finetune.errors import UserError, raise_together
+from vlm_finetune.models.anatomy import language_modules, vision_parameters, vision_tower
+from vlm_finetune.models.quantisation import (
+    is_prequantised,
+    keep_trainable_layout,
+    quantisation_config,
+    quantising_device,
+)
 from vlm_finetune.models.spec import AUTO_CLASSES, ModelSpec, hub_options, loading_errors
+from vlm_finetune.models.trainable import make_trainable
+
+CPU = torch.device("cpu")
 
 
-def load_base_model(spec: ModelSpec, settings: ModelSettings, dtype: torch.dtype) -> PreTrainedModel:
-    """The pretrained model, on the CPU."""
+def load_base_model(
+    spec: ModelSpec, settings: ModelSettings, dtype: torch.dtype, device: torch.device = CPU
+) -> PreTrainedModel:
+    """The pretrained model, quantised if `settings` say so.
+
+    It is on the CPU, unless it is quantised (which happens on `device`) or split over GPUs (if `device` is one).
+    """
+    options: dict[str, Any] = hub_options(settings)
+    if settings.quantisation_flag:
+        options["quantization_config"] = quantisation_config(_outline_base(spec, settings), settings, dtype)
+        options["device_map"] = {"": device}
+    if settings.device_map and device.type == "cuda":
+        options["device_map"] = settings.device_map
     with loading_errors(settings.name):
         model, report = getattr(transformers, AUTO_CLASSES[spec.kind]).from_pretrained(
             spec.name,
             dtype=dtype,
             attn_implementation=settings.attn_implementation,
             output_loading_info=True,
-            **hub_options(settings),
+            **options,
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"The model {settings.name} lacks {len(missing)} of its weights, such as {missing[0]}, "
             "and would train with random ones. Download or save it again."
         )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise UserError(f"The model {settings.name} does not fit on these GPUs together. Try --use-4bit.")
+    keep_trainable_layout(model)
     return model
 
 
-def load_trainable_model(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> nn.Module:
+def load_trainable_model(
+    spec: ModelSpec, settings: Settings, dtype: torch.dtype, device: torch.device = CPU
+) -> nn.Module:
     """Frozen weights have `dtype`. Trainable ones are fp32, and the same on every rank."""
-    base = load_base_model(spec, settings.model, dtype)
+    if settings.model.quantisation_flag:
+        device = quantising_device(_outline_base(spec, settings.model), device, settings.trainer.shards)
+    base = load_base_model(spec, settings.model, torch.float32 if settings.model.full else dtype, device)
     if settings.model.gradient_checkpointing:
         base.activation_checkpointing_enable({"use_reentrant": False})
     torch.manual_seed(settings.seed)
-    model = add_lora(base, spec.family, settings)
+    model = make_trainable(base, spec.family, settings)
     if settings.model.gradient_checkpointing:
         base.disable_input_require_grads()  # only the reentrant kind needs them, and they pull in the frozen tower
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+        elif settings.model.full:
+            parameter.data = parameter.data.to(dtype)
     model.train()
-    if (tower := vision_tower(base)) and not trains_vision(base):
+    if (tower := vision_tower(base)) and not any(parameter.requires_grad for parameter in tower.parameters()):
         tower.eval()  # a frozen tower gives one output for one image
     return model
 
 
 def outline_model(spec: ModelSpec, settings: Settings) -> nn.Module:
     """The trainable model on the meta device: its shapes, at no cost in memory."""
+    base = _outline_base(spec, settings.model)
+    raise_together(_quantisation_problems(spec, base, settings))
     with torch.device("meta"):
-        with loading_errors(settings.model.name):
-            base = getattr(transformers, AUTO_CLASSES[spec.kind]).from_config(
-                copy.deepcopy(spec.config), trust_remote_code=settings.model.trust_remote_code
-            )
-        return add_lora(base, spec.family, settings)
+        return make_trainable(base, spec.family, settings)
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:
@@ -69,3 +97,24 @@ def unwrap(model: nn.Module) -> PreTrainedModel:
 
 def trains_vision(model: PreTrainedModel) -> bool:
     return any(parameter.requires_grad for parameter in vision_parameters(model).values())
+
+
+def _outline_base(spec: ModelSpec, settings: ModelSettings) -> PreTrainedModel:
+    with torch.device("meta"), loading_errors(settings.name):
+        return getattr(transformers, AUTO_CLASSES[spec.kind]).from_config(
+            copy.deepcopy(spec.config), trust_remote_code=settings.trust_remote_code
+        )
+
+
+def _quantisation_problems(spec: ModelSpec, base: PreTrainedModel, settings: Settings) -> Iterator[str]:
+    model, trainer = settings.model, settings.trainer
+    if is_prequantised(spec.config):
+        sharding = f"--strategy {trainer.strategy}" if trainer.shards else None
+        for flag in filter(None, ["--full" if model.full else None, model.quantisation_flag, sharding]):
+            yield f"The model {model.name} is quantised already. Drop {flag}, or start from its unquantised original."
+    if model.quantisation_flag:
+        body = language_modules(base) - {base.get_output_embeddings()}
+        for wanted in settings.lora.extra.get("modules_to_save") or []:
+            named = [module for name, module in base.named_modules() if f".{name}".endswith(f".{wanted}")]
+            if any(isinstance(layer, nn.Linear) and layer in body for module in named for layer in module.modules()):
+                yield f"lora.modules_to_save trains {wanted}, which {model.quantisation_flag} quantises. Keep one."

@@ -36,5 +36,8 @@ def bf16_is_fast(device: str) -> bool:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Frozen weights have the compute dtype already; this brings the fp32 trainable ones down to it."""
-    return torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32)
+    """Frozen weights have the compute dtype already; this brings the fp32 trainable ones down to it.
+
+    Its cache would keep a whole copy of every weight that was gathered from its shards.
+    """
+    return torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32, cache_enabled=False)

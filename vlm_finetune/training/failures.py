@@ -39,6 +39,18 @@ def _memory_remedies(settings: Settings) -> Iterator[str]:
         yield "--gradient-checkpointing (the loss stays the same)"
     if settings.fast.plain:
         yield "dropping --plain (the loss stays the same)"
-    if settings.trainer.strategy != "fsdp2":
+    if settings.trainer.shards:
+        yield "more --devices or --num-nodes (the loss stays the same)"
+    elif not (model.use_8bit or model.device_map) and settings.optimizer.kind.works_on_shards:
         yield "--strategy fsdp2 with several --devices (the loss stays the same)"
+    if not model.device_map and settings.trainer.strategy == "auto" and settings.trainer.world_size == 1:
+        yield "--set model.device_map=auto, with several GPUs (the loss stays the same)"
+    if model.full:
+        if not model.freeze_vision and not model.train_vision:
+            yield "--freeze-vision"
+        if not settings.trainer.shards and not settings.optimizer.kind.needs_bitsandbytes:
+            yield "--set optimizer.name=paged_adamw_8bit"
+        yield "dropping --full, to train a LoRA adapter"
+    elif not model.use_4bit and settings.trainer.strategy != "deepspeed":
+        yield "--use-4bit" + (" in place of --use-8bit" if model.use_8bit else "")
     yield f"a --max-image-tokens below {model.max_image_tokens}"

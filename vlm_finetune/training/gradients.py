@@ -75,9 +75,8 @@ class Gradients:
             if self._ranks > 1:
                 dist.all_reduce(buffer)
                 buffer /= self._ranks
-            squares += torch.dot(buffer, buffer).to(squares.device) / self._ranks
-        for gradient in self._local_shards():
-            squares += gradient.square().sum()
+        for gradients, copies in ((list(self._views.values()), self._ranks), (self._local_shards(), 1)):
+            squares += nn.utils.get_total_norm(gradients).to(squares.device).square() / copies
         return squares
 
     def apply(self, factor: float) -> None:

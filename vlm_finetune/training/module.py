@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
 
@@ -29,9 +29,11 @@ from vlm_finetune.training.gradients import Gradients, LossScale
 from vlm_finetune.training.optimization import build_optimizer, build_schedule
 from vlm_finetune.training.ranks import AgreedFailure, first_objection, sum_over_ranks
 from vlm_finetune.training.result import save_result
-from vlm_finetune.training.sharding import load_sharded
+from vlm_finetune.training.sharding import load_sharded, reshard
+from vlm_finetune.training.zero import PartitionedGradients, ZeRO3
 
 STATE_KEY = "vlm_finetune"
+INT8_TOLERANCE = 0.15
 
 
 class FinetuneModule(LightningModule):
@@ -60,12 +62,35 @@ class FinetuneModule(LightningModule):
         return datamodule
 
     def save(self, folder: str | Path) -> None:
-        """Write a stock PEFT adapter, the processor and a model card. Call it on every rank."""
+        """Write a stock PEFT adapter (with `full`, the model), the processor and a model card. On every rank."""
         save_result(self.network, self.settings, Path(folder), self.trainer)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """By their names in the model, which are the same under every strategy."""
+        reshard(self.network)
         return {name: parameter for name, parameter in self.network.base.named_parameters() if parameter.requires_grad}
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        with self._split_model_left_in_place():
+            return super().to(*args, **kwargs)
+
+    def cpu(self) -> Self:
+        with self._split_model_left_in_place():
+            return super().cpu()
+
+    @contextmanager
+    def _split_model_left_in_place(self) -> Iterator[None]:
+        """Lightning moves a module to one device before training, and to the CPU after it."""
+        split = self.settings.model.device_map or self.settings.trainer.strategy == "deepspeed"
+        if not (split and hasattr(self, "network")):
+            yield
+            return
+        network = self.network
+        del self.network
+        try:
+            yield
+        finally:
+            self.network = network
 
     def configure_model(self) -> None:
         if hasattr(self, "network"):
@@ -78,7 +103,7 @@ class FinetuneModule(LightningModule):
 
         def load() -> Network:
             encoder = self.data.encoder
-            model = load_trainable_model(encoder.spec, self.settings, dtype)
+            model = load_trainable_model(encoder.spec, self.settings, dtype, strategy.root_device)
             return Network(model, encoder, dtype, self.settings.model.attn_implementation)
 
         if isinstance(strategy, ModelParallelStrategy):
@@ -87,6 +112,10 @@ class FinetuneModule(LightningModule):
                     "Give ModelParallelStrategy tensor_parallel_size=1, and all ranks as data_parallel_size."
                 )
             self.network = load_sharded(load, self.trainer, strategy.device_mesh["data_parallel"])
+        elif isinstance(strategy, ZeRO3):
+            self.network = strategy.load_partitioned(load, self.trainer)
+        elif isinstance(strategy, DeepSpeedStrategy):
+            raise UserError("Lightning's own DeepSpeedStrategy cannot run this module. Use --strategy deepspeed.")
         else:
             self.network = load()
 
@@ -96,13 +125,18 @@ class FinetuneModule(LightningModule):
     def on_fit_start(self) -> None:
         network, spec = self.network, self.data.encoder.spec
         wanted = candidate_parts(spec, self.settings.fast, trains_vision(network.base))
-        network.path = verified(network, wanted, TOLERANCES[network.dtype], first_objection)
+        # int8 rounds activations too, and picks its outliers from the whole batch.
+        tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
+        network.path = verified(network, wanted, tolerance, first_objection)
+        reshard(network)
         if "vision_cache" in network.path:
             network.images.store = open_store(network.base, spec, self.settings, network.dtype)
         self.data.use_collator(network.collator(), "packing" in network.path, "shared_prefix" in network.path)
 
     def on_train_start(self) -> None:
-        self._gradients = Gradients(self, list(self.trainable().values()))
+        strategy, parameters = self.trainer.strategy, list(self.trainable().values())
+        partitioned = isinstance(strategy, ZeRO3)
+        self._gradients = PartitionedGradients(self, parameters) if partitioned else Gradients(self, parameters)
         optimizer = self.trainer.optimizers[0]
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = self.settings.learning_rate

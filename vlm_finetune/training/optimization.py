@@ -17,7 +17,7 @@ def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optim
     chosen = settings.optimizer
     # One fused update cannot mix sharded and whole tensors.
     groups = [[p for p in parameters if isinstance(p, DTensor) == sharded] for sharded in (False, True)]
-    options = {"lr": settings.learning_rate, "weight_decay": chosen.weight_decay, **chosen.extra}
+    options = {"lr": settings.learning_rate, "weight_decay": chosen.weight_decay, **chosen.kind.options, **chosen.extra}
     try:
         optimizer: Optimizer = chosen.upstream()([{"params": group} for group in groups if group], **options)
     except ValueError as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.errors import UserError
 from vlm_finetune.models.signature import weights_signature
@@ -43,7 +44,19 @@ def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
         "lora.alpha": settings.lora.alpha,
         "lora.targets": settings.lora.targets,
         "other lora settings": json.loads(json.dumps(settings.lora.extra, default=str)),
-        "optimizer.name": settings.optimizer.name,
+        "optimizer.name": settings.optimizer.canonical_name,
+        **_mode(settings.model),
+    }
+
+
+def _mode(model: ModelSettings) -> dict[str, Any]:
+    """Liger's kernels and the placement of weights are left out: they change nothing but rounding."""
+    four_bits = model.quant_type + (", nested" if model.nested_quant else "")
+    return {
+        "--full": model.full,
+        "--freeze-vision": model.full and model.freeze_vision,
+        "--train-connector": model.train_connector,
+        "The quantisation": four_bits if model.use_4bit else "int8" if model.use_8bit else "none",
     }
 
 
@@ -71,8 +84,8 @@ def find_resume_point(run: RunFolder, identity: dict[str, Any]) -> ResumePoint |
 
 
 def _differences(saved: dict[str, Any], current: dict[str, Any]) -> Iterator[str]:
-    """Only what the checkpoint recorded is compared, so that later releases can record more."""
-    for name, before in saved.items():
+    """What a checkpoint did not record is not compared, so later releases can record more. Its mode was plain LoRA."""
+    for name, before in (_mode(ModelSettings()) | saved).items():
         now = current[name]
         if isinstance(before, dict) and "content" in before:
             if before["content"] != now["content"]:

@@ -15,6 +15,8 @@ from vlm_finetune.errors import UserError
 from vlm_finetune.models.precision import device_type
 from vlm_finetune.training.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor
 from vlm_finetune.training.module import FinetuneModule
+from vlm_finetune.training.sharding import local_part, whole_shape
+from vlm_finetune.training.zero import ZeRO3
 
 
 class AdapterCheckpoints(Strategy):
@@ -41,11 +43,11 @@ class AdapterCheckpoints(Strategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         saved, trainable = checkpoint["state_dict"], self._trainable()
         for name in sorted(saved.keys() | trainable.keys()):
-            if name not in saved or name not in trainable or tuple(saved[name].shape) != tuple(trainable[name].shape):
+            if name not in saved or name not in trainable or not _is_shaped_like(saved[name], trainable[name]):
                 raise UserError(f"The checkpoint and this run differ in the weight {name}. Use the run's own settings.")
         with torch.no_grad():
             for name, parameter in trainable.items():
-                parameter.copy_(_laid_out_like(saved[name], parameter))
+                self._load_weight(saved[name], parameter)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         optimizer, saved, trainable = self.optimizers[0], checkpoint["optimizer_states"][0], self._trainable()
@@ -56,6 +58,9 @@ class AdapterCheckpoints(Strategy):
         }
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
+    def _load_weight(self, saved: Tensor | StoredTensor, parameter: nn.Parameter) -> None:
+        parameter.copy_(_laid_out_like(saved, parameter))
+
     def _trainable(self) -> dict[str, nn.Parameter]:
         assert isinstance(self.lightning_module, FinetuneModule)
         return self.lightning_module.trainable()
@@ -65,15 +70,22 @@ class AdapterCheckpoints(Strategy):
         return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _is_shaped_like(saved: Any, parameter: Tensor) -> bool:
+    return isinstance(saved, Tensor | StoredTensor) and tuple(saved.shape) == tuple(whole_shape(parameter))
+
+
+def _elements(saved: Tensor | StoredTensor, start: int, stop: int) -> Tensor:
+    return saved.reshape(-1)[start:stop].clone() if isinstance(saved, Tensor) else saved.read(start, stop)
+
+
 def _laid_out_like(saved: Any, parameter: Tensor) -> Any:
     """A saved value of the parameter's shape, sharded as the parameter is now. Any other value as it is."""
-    if not isinstance(saved, Tensor | StoredTensor) or tuple(saved.shape) != tuple(parameter.shape):
+    if not _is_shaped_like(saved, parameter):
         return saved
     if not isinstance(parameter, DTensor):
         return saved if isinstance(saved, Tensor) else saved.read().view(saved.shape)
     shard = Shard.of(parameter)
-    start, stop = shard.start, shard.start + shard.values.numel()
-    values = saved.reshape(-1)[start:stop].clone() if isinstance(saved, Tensor) else saved.read(start, stop)
+    values = _elements(saved, shard.start, shard.start + shard.values.numel())
     local = values.view(parameter.to_local().shape).to(parameter.device)
     return DTensor.from_local(
         local, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
@@ -85,11 +97,62 @@ class SingleDevice(AdapterCheckpoints, SingleDeviceStrategy):
 
 
 class DDP(AdapterCheckpoints, DDPStrategy):
-    pass
+    def configure_ddp(self) -> None:
+        assert isinstance(self.lightning_module, FinetuneModule)
+        # `Gradients` does the syncing. With all weights trained, torch's idle buckets would be a second copy of them.
+        if not self.lightning_module.settings.model.full:
+            super().configure_ddp()
 
 
 class FSDP2(AdapterCheckpoints, ModelParallelStrategy):
     pass
+
+
+class DeepSpeed(AdapterCheckpoints, ZeRO3):
+    """ZeRO-3 cuts each flattened tensor into equal runs, padded at the end. They are saved as FSDP2's shards are."""
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {name: self._shard(local_part(parameter), parameter) for name, parameter in self._trainable().items()}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self._trainable().items()}
+        saved: dict[str, dict[str, Any]] = {}
+        for flat, members in self.flat_groups():
+            for key, value in optimizer.state.get(flat, {}).items():
+                values = [value] * len(members)
+                if isinstance(value, Tensor) and value.shape == flat.shape:
+                    values = list(map(self._shard, value.split([len(local_part(each)) for each in members]), members))
+                for member, own in zip(members, values, strict=True):
+                    saved.setdefault(names[member], {})[key] = own
+        return saved
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        optimizer, saved = self.optimizers[0], checkpoint["optimizer_states"][0]
+        names, groups = {parameter: name for name, parameter in self._trainable().items()}, self.flat_groups()
+        state: dict[int, dict[str, Any]] = {}
+        for number, (_, members) in enumerate(groups):
+            for key, value in saved.get(names[members[0]], {}).items():
+                if _is_shaped_like(value, members[0]):
+                    value = torch.cat([self._partition(saved[names[member]][key], member) for member in members])
+                state.setdefault(number, {})[key] = value
+        optimizer.param_groups[0]["params"] = [flat for flat, _ in groups]  # the engine lends them only for a step
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+        optimizer.param_groups[0]["params"] = []
+
+    def _load_weight(self, saved: Tensor | StoredTensor, parameter: nn.Parameter) -> None:
+        local_part(parameter).copy_(self._partition(saved, parameter))
+
+    def _span(self, parameter: nn.Parameter) -> tuple[int, int]:
+        size, total = len(local_part(parameter)), whole_shape(parameter).numel()
+        return min(self.global_rank * size, total), min((self.global_rank + 1) * size, total)
+
+    def _shard(self, partition: Tensor, parameter: nn.Parameter) -> Shard:
+        start, stop = self._span(parameter)
+        return Shard(partition.detach()[: stop - start], start, tuple(whole_shape(parameter)))
+
+    def _partition(self, saved: Tensor | StoredTensor, parameter: nn.Parameter) -> Tensor:
+        values = _elements(saved, *self._span(parameter))
+        return nn.functional.pad(values, (0, len(local_part(parameter)) - len(values)))
 
 
 def build_strategy(settings: TrainerSettings) -> Strategy:
@@ -98,6 +161,8 @@ def build_strategy(settings: TrainerSettings) -> Strategy:
     if settings.strategy == "fsdp2":
         # Its default mesh is tensor parallel, and would train without syncing gradients.
         strategy = FSDP2(data_parallel_size=settings.world_size, tensor_parallel_size=1, timeout=timeout)
+    elif settings.strategy == "deepspeed":
+        strategy = DeepSpeed(device, timeout)
     elif settings.strategy == "ddp" or settings.world_size > 1:
         # Ranks load the same weights from the same seed, so nothing needs to be sent at the start.
         strategy = DDP(timeout=timeout, broadcast_buffers=False, init_sync=False)

@@ -1,0 +1,42 @@
+"""ZeRO-3, on CPU processes."""
+
+import pytest
+
+from tests.modes.support import FULL, MODEL, stopped_copy
+from tests.support.ranks import slurm_variables, train_on_ranks
+from tests.support.runs import assert_same_run, column, run_here
+
+ZERO = ("--strategy", "deepspeed")
+
+
+def test_one_run_with_checkpoints_that_other_strategies_share(flags, on_one_device, summary, tmp_path):
+    expected = on_one_device()
+    run = stopped_copy(expected, tmp_path / "zero", step=2)
+    train_on_ranks(2, *flags(run, *ZERO, "--resume", "--save-every", 1, "--mbs", 1), launcher=slurm_variables)
+    assert_same_run(run, expected)
+    assert len(summary(run)["fast_path"]) == 4
+    assert max(summary(run)["parameter_bytes_by_rank"]) < 0.7 * summary(expected)["parameter_bytes_by_rank"][0]
+    back = stopped_copy(run, tmp_path / "one", step=3)
+    assert run_here(*flags(back, "--resume")) == 0
+    assert_same_run(back, expected)
+
+
+def test_ranks_without_an_image_keep_up_with_a_trained_tower(flags, on_one_device, tmp_path):
+    mode = ("--train-vision", "--train-connector")
+    train_on_ranks(2, *flags(tmp_path, *ZERO, *mode, "--gradient-checkpointing", "--mbs", 1))
+    assert_same_run(tmp_path, on_one_device(*mode))
+
+
+def test_full(flags, on_one_device, tmp_path):
+    expected, run = on_one_device(*FULL), tmp_path / "three"
+    train_on_ranks(3, *flags(run, *ZERO, *FULL, "--save-every", 2))
+    assert_same_run(run, expected, weights=MODEL)
+    resumed = stopped_copy(run, tmp_path / "two", step=2)
+    train_on_ranks(2, *flags(resumed, *ZERO, *FULL, "--resume", "--plain"))
+    assert_same_run(resumed, expected, weights=MODEL)
+
+
+def test_fp16_skips_the_steps_that_overflow(flags, on_one_device, tmp_path):
+    mode = ("--precision", "fp16")
+    train_on_ranks(2, *flags(tmp_path, *ZERO, *mode))
+    assert column(tmp_path, "loss") == pytest.approx(column(on_one_device(*mode), "loss"), rel=0.01)
