@@ -19,8 +19,9 @@ def unseen(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(tiny_model, dataset, unseen, tmp_path_factory):
-    """A finished run of twelve steps, with an image budget of its own. Do not change what training wrote."""
+    """A finished run that has learnt its rows by heart, with an image budget of its own. Do not change it."""
     run = tmp_path_factory.mktemp("trained") / "run"
-    flags = ["--eval-dataset", unseen, "--max-image-tokens", 4, "--lr", 0.01, "--save-every", 4]
+    flags = ["--eval-dataset", unseen, "--max-image-tokens", 4, "--lr", 0.01, "--gbs", 13]
+    flags += ["--max-steps", 24, "--save-every", 8, "--set", "trainer.val_check_interval=8"]
     assert run_here(*train_flags(tiny_model, dataset, run, *flags)) == 0
     return run

@@ -44,11 +44,24 @@ def test_answers_and_losses_are_those_of_stock_transformers(trained, tiny_model,
     loss = report["scores"]["loss"]
     assert loss["base"] == pytest.approx(AutoModelForImageTextToText.from_pretrained(tiny_model)(**batch).loss.item())
     assert loss["tuned"] == pytest.approx(column(trained, "val_loss")[-1], rel=1e-4)
-    assert loss["interval"][0] < loss["difference"] < loss["interval"][1] < 0
+    assert loss["interval"][0] < loss["difference"] < loss["interval"][1]
     assert (report["rows"], report["images"], report["rows_seen_in_training"]) == (7, 3, 0)
     out, err = capsys.readouterr()
     assert "Exact match on 7 unseen rows" in out
     assert "Warning" not in err
+
+
+def test_a_run_that_helped_is_shown_to(trained, dataset, tmp_path):
+    scores = evaluate(trained, tmp_path, "--dataset", dataset, "--max-new-tokens", 12)["scores"]
+    assert scores["exact_match"] == {
+        "base": 0,
+        "tuned": 1,
+        "difference": 1,
+        "interval": [1, 1],
+        "tuned_interval": [1, 1],
+    }
+    assert scores["loss"]["interval"][1] < 0
+    assert 'class="worse"' not in (tmp_path / "scores.html").read_text()
 
 
 def test_each_image_is_encoded_once_or_taken_from_the_store(trained, tmp_path, encoded):
@@ -65,6 +78,14 @@ def test_a_trained_tower_gives_each_model_its_own_features(tiny_model, dataset, 
     assert fast["answers"] == plain["answers"]
     for side in ("base", "tuned"):
         assert fast["scores"]["loss"][side] == pytest.approx(plain["scores"]["loss"][side], rel=1e-4)
+
+
+def test_an_adapter_that_changes_the_base_is_compared_with_the_real_base(trained, tiny_model, unseen, tmp_path):
+    flags = ["--set", "lora.init_lora_weights=pissa", "--max-steps", 1, "--max-image-tokens", 4]
+    assert run_here(*train_flags(tiny_model, unseen, tmp_path / "run", "--eval-dataset", unseen, *flags)) == 0
+    found, usual = (evaluate(run, tmp_path)["scores"]["loss"] for run in (tmp_path / "run", trained))
+    assert found["base"] == pytest.approx(usual["base"], rel=1e-4)
+    assert found["tuned"] == pytest.approx(column(tmp_path / "run", "val_loss")[-1], rel=1e-4)
 
 
 def test_a_renamed_training_image_and_a_repeated_prompt_are_reported(trained, dataset, tmp_path, capsys):
@@ -89,7 +110,7 @@ def test_page_is_self_contained_and_text_stays_text(trained, tmp_path):
     assert {text, f"Field {text}"} <= set(texts)
     assert not {tag for tag, _ in tags} & {"script", "b", "i", "link"}
     assert {values["src"][:23] for _, values in tags if "src" in values} == {"data:image/jpeg;base64,"}
-    assert [len(values["points"].split()) for tag, values in tags if tag == "polyline"] == [12, 3]
+    assert [len(values["points"].split()) for tag, values in tags if tag == "polyline"] == [24, 3]
 
 
 def test_a_moved_run_opens_from_another_directory(tiny_model, dataset, tmp_path, monkeypatch):
@@ -116,8 +137,8 @@ def test_other_base_weights_are_pointed_out(trained, tmp_path, capsys):
 def test_a_checkpoint_of_an_unfinished_run(trained, tmp_path, capsys):
     run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("adapter", "summary.json"))
     assert run_here("evaluate", run) == 2
-    assert "--checkpoint 12" in capsys.readouterr().err
-    loss = evaluate(run, tmp_path, "--checkpoint", 8)["scores"]["loss"]["tuned"]
+    assert "--checkpoint 24" in capsys.readouterr().err
+    loss = evaluate(run, tmp_path, "--checkpoint", 16)["scores"]["loss"]["tuned"]
     assert loss == pytest.approx(column(trained, "val_loss")[1], rel=1e-4)
 
 

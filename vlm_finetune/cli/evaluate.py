@@ -2,7 +2,7 @@
 
 import argparse
 
-from vlm_finetune.cli.run_flags import add_generation_flags, add_run_flags, opened_run
+from vlm_finetune.cli.run_flags import add_generation_flags, add_run_flags, chosen_rows, opened_run
 
 SUMMARY = "Score the base and the tuned model by what they generate; by default on the run's validation rows"
 
@@ -21,4 +21,4 @@ def run(arguments: argparse.Namespace) -> int:
     saved = opened_run(arguments)
     from vlm_finetune.commands.evaluate import evaluate
 
-    return evaluate(saved, arguments.dataset, arguments.dataset_config, arguments.split, arguments.output)
+    return evaluate(saved, chosen_rows(arguments), arguments.output)

@@ -4,10 +4,21 @@ import argparse
 from typing import TYPE_CHECKING, get_args
 
 from vlm_finetune.cli.libraries import quiet_libraries
+from vlm_finetune.cli.train_flags import flag_options
+from vlm_finetune.config import Settings
 from vlm_finetune.config.model import Precision
 
 if TYPE_CHECKING:
-    from vlm_finetune.commands.saved_run import SavedRun
+    from vlm_finetune.commands.saved_run import ChosenRows, SavedRun
+
+_READING_FLAGS = (
+    "--layout",
+    "--image-column",
+    "--question-column",
+    "--answer-column",
+    "--fetch-urls",
+    "--skip-bad-rows",
+)
 
 # A flag whose `dest` is a dotted path replaces that setting of the run.
 
@@ -37,6 +48,10 @@ def add_generation_flags(parser: argparse.ArgumentParser, default_limit: str) ->
         metavar="TEXT",
         help="The instruction for rows without one; by default the run's",
     )
+    rows.add_argument("--image-root", metavar="DIR", help="The folder that the image paths of --dataset start from")
+    for declared in Settings.all_declared():
+        if declared.about.flag in _READING_FLAGS:
+            rows.add_argument(declared.about.flag, dest=declared.path, default=None, **flag_options(declared))
     group = parser.add_argument_group("generation")
     group.add_argument(
         "--max-new-tokens",
@@ -67,3 +82,9 @@ def opened_run(arguments: argparse.Namespace) -> "SavedRun":
 
     settings = {name: value for name, value in vars(arguments).items() if "." in name}
     return open_run(arguments.run, arguments.checkpoint, settings)
+
+
+def chosen_rows(arguments: argparse.Namespace) -> "ChosenRows":
+    from vlm_finetune.commands.saved_run import ChosenRows
+
+    return ChosenRows(arguments.dataset, arguments.dataset_config, arguments.split, arguments.image_root)

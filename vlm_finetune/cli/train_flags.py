@@ -28,10 +28,10 @@ def add_train_flags(parser: argparse.ArgumentParser) -> None:
         title = _GROUPS.get(section, section)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        groups[title].add_argument(declared.about.flag, dest=declared.path, default=None, **_options(declared))
+        groups[title].add_argument(declared.about.flag, dest=declared.path, default=None, **flag_options(declared))
 
 
-def _options(declared: Declared) -> dict[str, Any]:
+def flag_options(declared: Declared) -> dict[str, Any]:
     kind, help = declared.annotation, declared.about.help.replace("%", "%%")
     if get_origin(kind) in (Union, UnionType):
         kind = next(option for option in get_args(kind) if option is not NoneType)

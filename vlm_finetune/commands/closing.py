@@ -7,10 +7,13 @@ from vlm_finetune.commands.summary import write_summary
 from vlm_finetune.data.sources import PARCELS
 from vlm_finetune.evaluation.comparison import Rivals, adapter_switches_off, compare
 from vlm_finetune.evaluation.report import build_report, show_answers, show_scores
+from vlm_finetune.evaluation.scores import formatted
 from vlm_finetune.models.loading import trains_vision
 from vlm_finetune.terminal import counted, say
+from vlm_finetune.training.dashboard import Dashboard
 from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.recorder import RunRecorder
+from vlm_finetune.training.scoring import is_sharded
 from vlm_finetune.training.sources import training_subjects
 
 SHOWN_ANSWERS = 8
@@ -20,14 +23,19 @@ PROGRAM = "python -m vlm_finetune"
 def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
     """On every rank."""
     settings, trainer, run = module.settings, module.trainer, recorder.run
-    result = run.model if getattr(settings.model, "full", False) else run.adapter
+    result = run.model if settings.model.full else run.adapter
     module.save(result)
     summary = write_summary(module, recorder)
     if settings.evaluation.compare:
         _compare(module)
+    for logger in trainer.loggers:
+        if isinstance(logger, Dashboard):
+            logger.close(summary, result if settings.wandb.artifact else None)
     if trainer.is_global_zero:
         say(f"\nDone: {counted(summary['steps'], 'step')} in {summary['train_seconds']:,.0f} s.", "bold")
         say(f"The {result.name} is in {result}. Its README.md shows how to load it.")
+        for note in _notes(module, recorder):
+            say(note)
         say("Next:")
         for command in _next_commands(module, recorder):
             say(f"  {PROGRAM} {command}")
@@ -39,15 +47,28 @@ def _compare(module: FinetuneModule) -> None:
     if validation is None or not adapter_switches_off(settings):
         return  # `evaluate` loads the base model afresh, and the closing text names it
     module.to(module.trainer.strategy.root_device)
-    rivals = Rivals(network, share_features=not trains_vision(network.base))
+    rivals = Rivals(network, share_features=not trains_vision(network.base), in_lockstep=is_sharded(module.trainer))
     comparison = compare(rivals, validation, settings.evaluation, with_loss=False)
     if module.trainer.is_global_zero and any(row.answer is not None for row in comparison.rows):
         show_answers(comparison, SHOWN_ANSWERS)
         show_scores(build_report(comparison, training_subjects(train)))
 
 
+def _notes(module: FinetuneModule, recorder: RunRecorder) -> Iterator[str]:
+    evaluation, best = module.settings.evaluation, recorder.best
+    if evaluation.patience and module.global_step < module.data.total_steps:
+        yield f"It stopped early: {evaluation.monitored} was no better in {counted(evaluation.patience, 'validation')}."
+    if evaluation.monitored in best and best["step"] < module.global_step:
+        kept = "" if module.settings.checkpoint.disabled else " To use those weights below, add --checkpoint best."
+        score = formatted(evaluation.monitor, best[evaluation.monitored])
+        yield f"The best {evaluation.monitored}, {score}, was at step {best['step']}.{kept}"
+
+
 def _next_commands(module: FinetuneModule, recorder: RunRecorder) -> Iterator[str]:
     run = shlex.quote(str(recorder.run.path))
     yield f"evaluate {run}" + ("" if module.data.splits[1] else " --dataset unseen.jsonl")
+    image = " --image IMAGE" if module.data.encoder.spec.kind == "vision" else ""
+    yield f"predict {run}{image}" + ("" if image and module.settings.data.prompt else " --prompt QUESTION")
+    yield f"export {run} --output {shlex.quote(str(recorder.run.path / 'merged'))}"
     if module.settings.data.dataset == PARCELS:
         yield "--dataset your-rows.jsonl --val-fraction 0.1"

@@ -3,10 +3,9 @@
 import json
 import os
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from vlm_finetune.commands.saved_run import SavedRun
+from vlm_finetune.commands.saved_run import ChosenRows, SavedRun
 from vlm_finetune.commands.saved_weights import load_rivals
 from vlm_finetune.data.splits import Split, load_split, load_splits
 from vlm_finetune.errors import UserError
@@ -20,10 +19,10 @@ from vlm_finetune.terminal import say
 _PAGE_MARK = b'<meta name="generator" content="vlm-finetune">'
 
 
-def evaluate(run: SavedRun, dataset: str | None, config: str | None, split: str | None, output: str | None) -> int:
+def evaluate(run: SavedRun, chosen: ChosenRows, output: str | None) -> int:
     scores = Path(output).expanduser() if output else run.folder.path / "evaluation.json"
     page = _claim(scores)
-    rows, description = _rows(run, dataset, config, split)
+    rows, description = _rows(run, chosen)
     rivals = load_rivals(run)
     comparison = compare(rivals, rows, run.settings.evaluation)
     report = build_report(comparison, set(run.sources.trained_on) if run.sources else None)
@@ -41,16 +40,13 @@ def evaluate(run: SavedRun, dataset: str | None, config: str | None, split: str 
     return 0
 
 
-def _rows(run: SavedRun, dataset: str | None, config: str | None, split: str | None) -> tuple[Split, str]:
-    settings, data = run.settings, run.settings.data
+def _rows(run: SavedRun, chosen: ChosenRows) -> tuple[Split, str]:
+    settings, data = chosen.settings(run), run.settings.data
+    dataset, split = chosen.dataset, chosen.split
+    if not dataset and (split or data.eval_dataset or data.eval_split):
+        dataset, split = data.eval_dataset or data.dataset, split or data.eval_split
     if dataset:
-        settings = replace(settings, data=replace(data, config=config, revision=None, max_length=None))
-    elif split:
-        dataset = data.dataset
-    elif data.eval_dataset or data.eval_split:
-        dataset, split = data.eval_dataset or data.dataset, data.eval_split
-    if dataset:
-        return load_split(dataset, split or "train", run.encoder, settings), dataset + (f" ({split})" if split else "")
+        return load_split(dataset, split, run.encoder, settings), dataset + (f" ({split})" if split else "")
     if held_out := data.val_fraction and load_splits(run.encoder, settings)[1]:
         return held_out, f"the share of {data.dataset} that training held out"
     raise UserError(f"{run.folder.path} had no validation rows. Pass --dataset, with rows that it was not trained on.")

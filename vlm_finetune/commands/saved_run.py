@@ -32,7 +32,7 @@ class SavedRun:
 
     @property
     def is_full(self) -> bool:
-        return bool(getattr(self.settings.model, "full", False))
+        return self.settings.model.full
 
     @property
     def result(self) -> Path:
@@ -77,13 +77,33 @@ class SavedRun:
         return replace(spec, processor=processor)
 
 
+@dataclass(frozen=True)
+class ChosenRows:
+    """The flags that say which rows a command reads."""
+
+    dataset: str | None
+    config: str | None
+    split: str | None
+    image_root: str | None
+
+    def settings(self, run: SavedRun) -> Settings:
+        """The run's, less what holds only for its own dataset."""
+        data = run.settings.data
+        if self.dataset not in (None, data.dataset, data.eval_dataset):
+            data = replace(data, config=None, revision=None, max_length=None, folder_layout="auto")
+        if self.image_root:
+            data = replace(data, eval_dataset=self.dataset or data.eval_dataset, eval_image_root=self.image_root)
+            data = data if self.dataset else replace(data, image_root=self.image_root)
+        return replace(run.settings, data=replace(data, config=self.config or data.config))
+
+
 def open_run(path: str, checkpoint: str | None, flags: Mapping[str, Any]) -> SavedRun:
     """`flags` holds settings by their dotted paths. None leaves the run's own value."""
     folder = _find_folder(Path(path).expanduser())
     settings, sources = saved_settings(folder.recipe), Sources.read(folder)
     _relocate(settings, Path(sources.working_directory) if sources else Path.cwd())
     settings.model.trust_remote_code, settings.trainer.accelerator, settings.trainer.devices = False, "auto", 1
-    settings.model.gradient_checkpointing = False
+    settings.model.gradient_checkpointing, settings.trainer.strategy, settings.trainer.num_nodes = False, "auto", 1
     for name, value in flags.items():
         if value is not None:
             section, _, field = name.partition(".")
@@ -143,6 +163,7 @@ def _relocate(settings: Settings, trained_in: Path) -> None:
 
     model, data, fast = settings.model, settings.data, settings.fast
     model.name, data.dataset, data.eval_dataset = found(model.name), found(data.dataset), found(data.eval_dataset)
+    data.image_root, data.eval_image_root = found(data.image_root), found(data.eval_image_root)
     cache = found(fast.cache_dir)
     fast.cache_dir = cache if cache and Path(cache).expanduser().is_dir() else None
 

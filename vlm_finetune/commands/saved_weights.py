@@ -26,31 +26,31 @@ from vlm_finetune.training.checkpoint_io import AdapterCheckpointIO, DamagedChec
 from vlm_finetune.training.strategies import device_problems
 
 
-def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype) -> nn.Module:
+def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """`model` is the run's settings, or those without quantisation."""
     if run.step is not None:
         _check_base(run)
         return _with_checkpoint(
-            load_trainable_model(run.spec, replace(run.settings, model=model), dtype), run, run.step
+            load_trainable_model(run.spec, replace(run.settings, model=model), dtype, device), run, run.step
         )
     if run.is_full:
         with _damage_reported(run):
-            return load_base_model(run.spec, replace(model, name=run.spec.name), dtype)
+            return load_base_model(run.spec, replace(model, name=run.spec.name), dtype, device)
     if not (run.result / "adapter_model.safetensors").is_file():
         raise UserError(f"{run.result} has no adapter_model.safetensors. Copy the run folder again.")
     if not model.trust_remote_code:
         refuse_named_code(run.result / "adapter_config.json")
     _check_base(run)
-    base = load_base_model(run.spec, model, dtype)
+    base = load_base_model(run.spec, model, dtype, device)
     with _damage_reported(run):
         return PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
 
 
 def load_network(run: SavedRun) -> Network:
     """The tuned model on its device, with the stock forward pass."""
-    raise_together(device_problems(replace(run.settings.trainer, strategy="auto", num_nodes=1)))
-    dtype = compute_dtype(run.settings.model.precision, device_type(run.settings.trainer.accelerator))
-    return _network(load_tuned_model(run, run.settings.model, dtype), run, dtype)
+    raise_together(device_problems(run.settings.trainer))
+    dtype = compute_dtype(run.settings.model.precision, _device(run).type)
+    return _network(load_tuned_model(run, run.settings.model, dtype, _device(run)), run, dtype)
 
 
 def speed_up(network: Network, run: SavedRun, with_loss: bool) -> None:
@@ -69,7 +69,7 @@ def load_rivals(run: SavedRun) -> Rivals:
     if adapter_switches_off(run.settings):
         return Rivals(tuned, share_features=not _adapts_vision(tuned))
     _check_base(run)
-    base = _network(load_base_model(run.base_spec, run.settings.model, tuned.dtype), run, tuned.dtype)
+    base = _network(load_base_model(run.base_spec, run.settings.model, tuned.dtype, _device(run)), run, tuned.dtype)
     base.path = tuned.path
     before, after = vision_parameters(base.base), vision_parameters(tuned.base)
     same_tower = before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
@@ -78,8 +78,15 @@ def load_rivals(run: SavedRun) -> Rivals:
     return Rivals(tuned, base, share_features=same_tower)
 
 
+def _device(run: SavedRun) -> torch.device:
+    kind = device_type(run.settings.trainer.accelerator)
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, 0)
+
+
 def _network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
-    model.to(device_type(run.settings.trainer.accelerator)).eval().requires_grad_(False)
+    if all(parameter.device.type == "cpu" for parameter in model.parameters()):  # or loading has placed it
+        model.to(_device(run))
+    model.eval().requires_grad_(False)
     return Network(model, run.encoder, dtype, run.settings.model.attn_implementation)
 
 

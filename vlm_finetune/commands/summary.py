@@ -10,7 +10,7 @@ from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.ranks import gather
 from vlm_finetune.training.recorder import RunRecorder
 from vlm_finetune.training.run_folder import FORMAT_VERSION
-from vlm_finetune.training.sharding import parameter_bytes
+from vlm_finetune.training.sharding import parameter_bytes, whole_shape
 
 _PACKAGES = ("torch", "lightning", "transformers", "peft")
 
@@ -32,7 +32,7 @@ def write_summary(module: FinetuneModule, recorder: RunRecorder) -> dict[str, An
         "precision": precision_name(module.network.dtype),
         "fast_path": path.on,
         "fast_path_off": path.off,
-        "trainable_parameters": sum(parameter.numel() for parameter in module.trainable().values()),
+        "trainable_parameters": sum(whole_shape(parameter).numel() for parameter in module.trainable().values()),
         "parameter_bytes_by_rank": bytes_by_rank,
     }
     write_json(recorder.run.summary, summary)

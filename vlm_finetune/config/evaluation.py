@@ -1,5 +1,6 @@
 """Scoring by generation, and what a run's validation is judged by."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,8 +12,29 @@ LOWER_IS_BETTER = ("loss", "cer")
 
 @dataclass(kw_only=True, slots=True)
 class EvaluationSettings(Section):
+    scores: bool | None = setting(
+        None, "Generate and score answers at each validation; W&B and --monitor imply it", flag="--val-scores"
+    )
+    max_rows: int = setting(256, "Most validation rows that are answered and scored during training", minimum=1)
+    monitor: ScoreName = setting("loss", "The validation score that picks the best checkpoint", flag="--monitor")
+    patience: int | None = setting(
+        None, "Stop after N validations in a row without a better --monitor score", flag="--patience", minimum=1
+    )
     compare: bool = setting(False, "After training, score the base and the tuned model on the validation rows")
     max_new_tokens: int | None = setting(
         None, "The longest answer that is generated; by default a margin over the longest reference", minimum=1
     )
     batch_size: int = setting(16, "Rows that are generated together", minimum=1)
+
+    @property
+    def monitored(self) -> str:
+        """Its key in `metrics.jsonl`."""
+        return f"val_{self.monitor}"
+
+    @property
+    def mode(self) -> Literal["min", "max"]:
+        return "min" if self.monitor in LOWER_IS_BETTER else "max"
+
+    def conflicts(self) -> Iterator[str]:
+        if self.scores is False and self.monitor != "loss":
+            yield f"--monitor {self.monitor} needs the scores that evaluation.scores=false turns off. Keep one."

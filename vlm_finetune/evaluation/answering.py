@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.conversation import Row
 from vlm_finetune.data.encoding import RowEncoder
-from vlm_finetune.evaluation.generation import generate_answers
+from vlm_finetune.evaluation.generation import Answer, generate
 from vlm_finetune.fast.network import Network
 
 SPARE_TOKENS = 16
+OPEN_LIMIT = 512
+"""For answers that have no reference to go by."""
 
 
 def answer_limit(encoder: RowEncoder, rows: Sequence[Row], settings: EvaluationSettings) -> int:
@@ -24,19 +26,19 @@ def generation_calls(encoder: RowEncoder, rows: Sequence[Row], limit: int) -> li
 
     A prompt near the end of the model's context has a lower limit, which must not cut its neighbours' answers.
     """
-    spec, calls = encoder.spec, dict[tuple[int, bool], list[int]]()
+    spec, calls = encoder.spec, dict[int, list[int]]()
     for place, row in enumerate(rows):
         own = limit
         if spec.context_length:
-            taken = 1 if spec.config.is_encoder_decoder else len(encoder.encode_prompt(row))
+            taken = 1 if spec.kind == "seq2seq" else len(encoder.encode_prompt(row))
             own = max(min(limit, spec.context_length - taken), 1)
-        calls.setdefault((own, spec.family.mixes_image_and_text_rows or bool(row.images)), []).append(place)
-    return [(places, own) for (own, _), places in calls.items()]
+        calls.setdefault(own, []).append(place)
+    return [(places, own) for own, places in calls.items()]
 
 
-def answer_rows(network: Network, rows: Sequence[Row], limit: int) -> list[str]:
+def answer_rows(network: Network, rows: Sequence[Row], limit: int, synced: bool = False) -> list[Answer]:
     """One batch, each answer as it would be alone."""
-    answers: dict[int, str] = {}
+    answers: dict[int, Answer] = {}
     for places, own_limit in generation_calls(network.encoder, rows, limit):
-        answers |= zip(places, generate_answers(network, [rows[place] for place in places], own_limit), strict=True)
+        answers |= zip(places, generate(network, [rows[place] for place in places], own_limit, synced), strict=True)
     return [answers[place] for place in range(len(rows))]

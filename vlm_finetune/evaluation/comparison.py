@@ -25,6 +25,8 @@ class Rivals:
     """None where the base model is the tuned one with its adapter switched off."""
     share_features: bool = True
     """False where the vision side was trained."""
+    in_lockstep: bool = False
+    """The weights are sharded, and every rank compares the same rows."""
 
     @contextmanager
     def base_network(self) -> Iterator[Network]:
@@ -61,7 +63,7 @@ def adapter_switches_off(settings: Settings) -> bool:
         False,
         "gaussian",
     )
-    return untouched and not getattr(settings.model, "full", False)
+    return untouched and not settings.model.full
 
 
 def compare(rivals: Rivals, split: Split, settings: EvaluationSettings, with_loss: bool = True) -> Comparison:
@@ -72,8 +74,9 @@ def compare(rivals: Rivals, split: Split, settings: EvaluationSettings, with_los
 
     def run(network: Network, places: list[int], outputs: Outputs) -> None:
         asked = [place for place in places if rows[place].answer is not None]
-        for place, answer in zip(asked, answer_rows(network, [rows[place] for place in asked], limit), strict=True):
-            outputs.answers[place] = answer
+        answers = answer_rows(network, [rows[place] for place in asked], limit, rivals.in_lockstep)
+        for place, answer in zip(asked, answers, strict=True):
+            outputs.answers[place] = answer.text
         for group in by_subject([rows[place] for place in places]) if with_loss else ():
             members = [places[number] for number in group]
             outputs.loss[members[0]] = _loss(network, [(rows[place], lengths[place]) for place in members])

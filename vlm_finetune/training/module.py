@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
@@ -26,9 +26,11 @@ from vlm_finetune.files import fingerprint
 from vlm_finetune.models.loading import load_trainable_model, trains_vision
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.training.gradients import Gradients, LossScale
+from vlm_finetune.training.loggers import FigureLogger
 from vlm_finetune.training.optimization import build_optimizer, build_schedule
 from vlm_finetune.training.ranks import AgreedFailure, first_objection, sum_over_ranks
 from vlm_finetune.training.result import save_result
+from vlm_finetune.training.scoring import ValidationScores
 from vlm_finetune.training.sharding import load_sharded, reshard
 from vlm_finetune.training.zero import PartitionedGradients, ZeRO3
 
@@ -118,6 +120,10 @@ class FinetuneModule(LightningModule):
             raise UserError("Lightning's own DeepSpeedStrategy cannot run this module. Use --strategy deepspeed.")
         else:
             self.network = load()
+
+    def configure_callbacks(self) -> list[Callback]:
+        scores = ValidationScores()
+        return [scores, FigureLogger(scores)]
 
     def configure_optimizers(self) -> Optimizer:
         return build_optimizer(list(self.trainable().values()), self.settings)

@@ -1,10 +1,12 @@
 """The callback that shows the fast path's verdict and the progress bars."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
+from vlm_finetune.config.evaluation import ScoreName
+from vlm_finetune.evaluation.scores import formatted
 from vlm_finetune.fast.parts import PARTS, FastPath
 from vlm_finetune.terminal import ProgressBar, say, show_facts
 from vlm_finetune.training.module import FinetuneModule
@@ -46,8 +48,10 @@ class Progress(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: FinetuneModule) -> None:  # type: ignore[override]
         self._validating.close()
-        if "val_loss" in module.figures:
-            say(f"Step {trainer.global_step}: validation loss {module.figures['val_loss']:.4f}")
+        if "val_loss" in (figures := module.figures):
+            scores = [name for name in get_args(ScoreName) if name != "loss" and f"val_{name}" in figures]
+            listing = "".join(f", {name} {formatted(name, figures[f'val_{name}'])}" for name in scores)
+            say(f"Step {trainer.global_step}: validation loss {figures['val_loss']:.4f}{listing}")
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._open.close()

@@ -1,5 +1,6 @@
 """The callback that writes a run's metrics and checkpoints, and stops it on a signal."""
 
+import math
 import os
 import signal
 import time
@@ -85,9 +86,12 @@ class RunRecorder(Callback):
         self.train_seconds, self._clock = self.train_seconds + now - self._clock, now
         if trainer.is_global_zero:
             self.run.append_metrics(figures)
-        is_best = figures.get("val_loss", float("inf")) < self._best.get("val_loss", float("inf"))
+        evaluation = module.settings.evaluation
+        key, worst = evaluation.monitored, math.inf if evaluation.mode == "min" else -math.inf
+        score, best = figures.get(key, worst), self._best.get(key, worst)
+        is_best = score < best if evaluation.mode == "min" else score > best
         if is_best:
-            self._best = {"step": step, "val_loss": figures["val_loss"]}
+            self._best = {"step": step, key: score}
         if not self._settings.disabled and (force_save or is_best or self._is_due(trainer, now)):
             self._save(trainer)
 
@@ -107,5 +111,5 @@ class RunRecorder(Callback):
 
     @property
     def best(self) -> dict[str, float]:
-        """The `step` and `val_loss` of the best validation so far. Empty without one."""
+        """The `step` and the monitored score of the best validation so far. Empty without one."""
         return dict(self._best)

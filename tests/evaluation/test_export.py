@@ -1,0 +1,105 @@
+"""`export`, and the three commands on every kind of run."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from peft.tuners.lora import Linear
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from tests.support.answers import stock_answer, stock_answers
+from tests.support.data import draw, read_jsonl, write_jsonl
+from tests.support.families import BUILDERS
+from tests.support.reference import relative_error, stock_batch
+from tests.support.runs import column, run_here, snapshot, train_flags
+
+
+def test_stock_transformers_gives_the_adapters_logits_and_stops_by_itself(
+    trained, tiny_model, dataset, tmp_path, capsys
+):
+    assert run_here("export", trained, "--output", tmp_path) == 0
+    assert f"transformers serve {tmp_path}" in capsys.readouterr().out
+    model, processor = AutoModelForImageTextToText.from_pretrained(tmp_path), AutoProcessor.from_pretrained(tmp_path)
+    adapted = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(tiny_model), trained / "adapter")
+    rows = read_jsonl(dataset)
+    batch = stock_batch(processor, rows, dataset.parent)
+    assert (batch["input_ids"][0] == model.config.image_token_id).sum() == 4
+    assert relative_error(model(**batch).logits, adapted(**batch).logits) < 1e-5
+    found = [stock_answer(model, processor, row, dataset.parent, max_new_tokens=20) for row in rows[:4]]
+    assert found == stock_answers(tiny_model, trained / "adapter", rows[:4], dataset.parent, 20)
+    assert processor.tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id) == ["<end_of_utterance>"]
+    assert not [path for path in tmp_path.iterdir() if path.name.startswith((".", "adapter"))]
+
+
+def test_it_writes_the_dtype_that_the_run_computed_in(tiny_model, dataset, tmp_path):
+    assert run_here(*train_flags(tiny_model, dataset, tmp_path / "run", "--precision", "bf16", "--max-steps", 1)) == 0
+    for name, flags, dtype in (("own", [], torch.bfloat16), ("asked", ["--precision", "fp32"], torch.float32)):
+        assert run_here("export", tmp_path / "run", "--output", tmp_path / name, *flags) == 0
+        assert {weight.dtype for weight in load_file(tmp_path / name / "model.safetensors").values()} == {dtype}
+        assert AutoModelForImageTextToText.from_pretrained(tmp_path / name).dtype == dtype
+
+
+def test_a_merge_that_goes_wrong_writes_nothing(trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Linear, "merge", lambda *_, **__: None)
+    assert run_here("export", trained, "--output", tmp_path / "merged") == 1
+    assert "logits differ" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("inside", ["adapter", "recipe.json", "recipe.json/merged"])
+def test_nothing_is_overwritten(trained, capsys, inside):
+    before = snapshot(trained)
+    assert run_here("export", trained, "--output", trained / inside) == 2
+    assert "--output" in capsys.readouterr().err
+    assert snapshot(trained) == before
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [(family, mode) for family in ("smolvlm", "llama", "t5") for mode in ("", "--use-4bit", "--full")]
+    + [("qwen2_vl", "--train-connector"), ("mllama", ""), ("base_llama", "--use-8bit"), ("bart", "")],
+)
+def test_every_kind_of_run(family, mode, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model, run = BUILDERS[family](tmp_path / "base"), tmp_path / "run"
+    shown = {"image": draw(tmp_path / "image.png", 0).name} if family in ("smolvlm", "qwen2_vl", "mllama") else {}
+    write_jsonl(tmp_path / "rows.jsonl", [shown | {"answer": "red"}, shown | {"question": "Say no.", "answer": "no"}])
+    flags = ["--prompt", "What is it?", "--eval-dataset", "rows.jsonl", "--max-steps", 2, *filter(None, [mode])]
+    assert run_here(*train_flags(model, "rows.jsonl", run, *flags, "--val-scores")) == 0
+
+    assert run_here("evaluate", run) == 0
+    report = json.loads((run / "evaluation.json").read_text())
+    loss, tolerance = report["scores"]["loss"], 0.05 if mode == "--use-8bit" else 1e-4  # int8 depends on the batch
+    assert loss["base"] == pytest.approx(column(run, "loss")[0], rel=tolerance)
+    assert loss["tuned"] == pytest.approx(column(run, "val_loss")[-1], rel=tolerance)
+
+    if mode == "--full":
+        shutil.rmtree(model)
+    limit = report["max_new_tokens"]
+    assert run_here("predict", run, "--dataset", "rows.jsonl", "--output", "out.jsonl", "--max-new-tokens", limit) == 0
+    predictions = [line["prediction"] for line in read_jsonl(tmp_path / "out.jsonl")]
+    assert predictions == [each["tuned"] for each in report["answers"]]
+
+    assert run_here("export", run, "--output", "merged") == 0
+    weights = load_file("merged/model.safetensors")
+    if "bit" in mode:
+        whole = load_file(model / "model.safetensors")
+        untouched = [name for name in whole if "embed" in name or "shared" in name]
+        assert {name: value.shape for name, value in weights.items()} == {n: v.shape for n, v in whole.items()}
+        assert untouched and all(torch.equal(weights[name], whole[name]) for name in untouched)
+        assert "quantization_config" not in (tmp_path / "merged/config.json").read_text()
+    else:
+        snippet = re.search(r"```python\n(.*)```", (tmp_path / "merged/README.md").read_text(), re.DOTALL)[1]
+        capsys.readouterr()
+        exec(
+            re.sub(
+                r"(generate\(.*)\)\[",
+                rf"\1, max_new_tokens={limit})[",
+                snippet.replace("path/to/this/folder", "merged"),
+            )
+        )
+        assert capsys.readouterr().out == predictions[0] + "\n"

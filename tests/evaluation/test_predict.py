@@ -1,0 +1,121 @@
+"""`predict`, through the command line."""
+
+import shutil
+
+import pytest
+
+from tests.support.answers import stock_answers
+from tests.support.data import draw, read_jsonl, write_jsonl
+from tests.support.runs import column, run_here, snapshot, train_flags
+from vlm_finetune.commands import predict as command
+
+
+def predict(run, dataset, output, *flags):
+    return run_here("predict", run, "--dataset", dataset, "--output", output, "--max-new-tokens", 6, *flags)
+
+
+@pytest.fixture(scope="module")
+def predicted(trained, dataset, tmp_path_factory):
+    output = tmp_path_factory.mktemp("predicted") / "out.jsonl"
+    assert predict(trained, dataset, output) == 0
+    return output
+
+
+def test_batched_answers_are_those_of_stock_transformers_one_at_a_time(predicted, trained, tiny_model, dataset):
+    rows, lines = read_jsonl(dataset), read_jsonl(predicted)
+    expected = stock_answers(tiny_model, trained / "adapter", rows, dataset.parent, 6)
+    assert len(set(expected)) > 3
+    assert [line["prediction"] for line in lines] == expected
+    assert [{name: line[name] for name in row} for row, line in zip(rows, lines, strict=True)] == rows
+
+
+def test_one_image_prints_the_answer_alone(predicted, trained, dataset, capsys):
+    flags = ["--image", dataset.parent / "0.png", "--prompt", "What colour is this?", "--max-new-tokens", 6]
+    assert run_here("predict", trained, *flags) == 0
+    assert capsys.readouterr().out == read_jsonl(predicted)[0]["prediction"] + "\n"
+
+
+def test_an_interrupted_job_continues(predicted, trained, dataset, tmp_path, monkeypatch):
+    output, asked, answer_rows = tmp_path / "out.jsonl", [], command.answer_rows
+
+    def answer(network, rows, limit):
+        asked.append(len(rows))
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return answer_rows(network, rows, limit)
+
+    monkeypatch.setattr(command, "answer_rows", answer)
+    assert predict(trained, dataset, output, "--batch-size", 3) == 130
+    assert len(read_jsonl(output)) == 6
+    output.write_bytes(output.read_bytes()[:-9])
+    assert predict(trained, dataset, output) == 0
+    assert predict(trained, dataset, output) == 0
+    assert asked == [3, 3, 3, 8]
+    assert output.read_bytes() == predicted.read_bytes()
+
+
+def test_a_folders_predictions_are_corrected_and_trained_on(trained, tiny_model, tmp_path):
+    folder, output = tmp_path / "photos", tmp_path / "labels/out.jsonl"
+    for seed in range(2):
+        draw(folder / f"{seed}.png", seed)
+    assert predict(trained, folder, output, "--prompt", "What is it?") == 0
+    write_jsonl(output, [line | {"prediction": "red"} for line in read_jsonl(output)])
+    output.write_bytes(b"\xef\xbb\xbf" + output.read_bytes().replace(b"\n", b"\r\n").rstrip())  # as Notepad saves it
+    draw(folder / "2.png", 2)
+    assert predict(trained, folder, output, "--prompt", "What is it?") == 0
+    assert output.read_text().count('"prediction": "red"') == 2
+
+    flags = ["--prompt", "What is it?", "--split", "train[:2]", "--max-steps", 1]
+    assert run_here(*train_flags(tiny_model, output, tmp_path / "fed", *flags)) == 0
+    rows = [{"image": str(folder / f"{seed}.png"), "answer": "red"} for seed in range(2)]
+    assert run_here(*train_flags(tiny_model, write_jsonl(tmp_path / "r.jsonl", rows), tmp_path / "typed", *flags)) == 0
+    assert column(tmp_path / "fed", "loss") == column(tmp_path / "typed", "loss")
+
+
+def test_a_long_prompt_does_not_cut_its_neighbours_answers(trained, tmp_path, capsys):
+    rows = [{"question": "Say no."}, {"question": "#" * 500}]
+    for name, part in (("both", rows), ("alone", rows[:1])):
+        dataset = write_jsonl(tmp_path / f"{name}.jsonl", part)
+        assert predict(trained, dataset, tmp_path / f"{name}-out.jsonl", "--max-new-tokens", 20) == 0
+    assert read_jsonl(tmp_path / "both-out.jsonl")[:1] == read_jsonl(tmp_path / "alone-out.jsonl")
+    assert "had not ended at the token limit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--checkpoint", 8], "other weights"),
+        (["--max-new-tokens", 7], "another --max-new-tokens"),
+        (["--split", "train[1:]"], "its row 1 is not a prediction for"),
+        (["--split", "train[:3]"], "more rows than the dataset"),
+        (["--output", "notes.jsonl"], "cannot be continued"),
+        (["--dataset", "out.jsonl"], "is the dataset itself"),
+        (["--dataset", "bad.jsonl", "--output", "new.jsonl"], "bad.jsonl:2: its prompt has"),
+        (["--output", "out.csv"], "must end in .jsonl"),
+        (["--image", "a.png"], "Keep one"),
+    ],
+)
+def test_wrong_input_loses_nothing(predicted, trained, dataset, tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(shutil.copytree(predicted.parent, tmp_path / "copy"))
+    write_jsonl(tmp_path / "copy/bad.jsonl", [{"question": "Hi"}, {"question": "#" * 600}])
+    (tmp_path / "copy/notes.jsonl").write_text('{"note": "no newline"}')
+    before = snapshot(tmp_path)
+    assert predict(trained, dataset, "out.jsonl", *flags) == 2
+    assert message in capsys.readouterr().err
+    assert {path: content for path, content in snapshot(tmp_path).items() if path.suffix != ".lock"} == {
+        path: content for path, content in before.items() if path.suffix != ".lock"
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "nothing to answer"),
+        (["--image", __file__], "Pass --prompt"),
+        (["--image", __file__, "--prompt", "x"], "no image in a known format"),
+        (["--image", "none.png", "--prompt", "x"], "does not exist"),
+    ],
+)
+def test_wrong_question(trained, capsys, flags, message):
+    assert run_here("predict", trained, *flags) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,95 @@
+"""The real W&B client, offline."""
+
+import json
+
+import psutil
+import pytest
+import wandb
+
+from tests.support.data import read_jsonl
+from tests.support.ranks import free_port, train_on_ranks
+from tests.support.runs import column, run_here, train_flags
+from tests.support.wandb_log import as_dict, of_kind, read_records, series
+from vlm_finetune.training.module import FinetuneModule
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    """With no login, no files outside the test's folder, and no address beyond this machine."""
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
+def flags(tiny_model, dataset, unseen, tmp_path):
+    more = ["--wandb-project", "tests", "--eval-dataset", unseen, "--set", "evaluation.max_new_tokens=4"]
+    return train_flags(tiny_model, dataset, tmp_path / "run", *more)
+
+
+def test_a_run_and_its_continuation(flags, tiny_model, unseen, tmp_path):
+    run = tmp_path / "run"
+    assert run_here(*flags, "--max-steps", 5) == 0
+    assert run_here(*flags, "--max-steps", 8, "--resume", "--wandb-artifact") == 0
+    first, second = read_records(run)
+    (started,), (continued,) = (of_kind(records, "run") for records in (first, second))
+    assert (started.project, started.display_name) == ("tests", f"{tiny_model.name}-1xcpu-single")
+    assert continued.run_id == started.run_id
+    config, recipe = as_dict(continued.config.update), json.loads((run / "recipe.json").read_text())
+    assert {name: config[name] for name in recipe} == recipe
+
+    lines, records = read_jsonl(run / "metrics.jsonl"), first + second
+    for name in ("train/loss", "train/lr", "train/grad_norm", "val/loss", "val/cer", "perf/data_wait_seconds"):
+        key = name.replace("val/", "val_").rpartition("/")[2]
+        assert series(records, name) == {line["step"]: line[key] for line in lines if key in line}
+    assert series(records, "perf/tokens_saved")[1] == 1 - lines[0]["computed_tokens"] / lines[0]["tokens"]
+    assert [series(records, "perf/cache_hit_rate")[step] for step in (6, 7)] == [1, 1]
+    assert 0.1 < series(records, "perf/peak_memory_gb")[8] < 100
+    assert ("*", "trainer/global_step") in [(each.glob_name, each.step_metric) for each in of_kind(first, "metric")]
+    assert [each.exit_code for each in of_kind(records, "exit")] == [0, 0]
+
+    tables = series(records, "val/answers.path")
+    assert list(tables) == [4, 5, 8]
+    table = json.loads(next(run.glob(f"wandb/offline-run-*/files/{tables[8]}")).read_text())
+    assert table["columns"][:4] == ["images", "question", "reference", "answer"]
+    asked = sorted([row["question"], row["answer"], "image" in row] for row in read_jsonl(unseen))
+    assert sorted([*row[1:3], bool(row[0])] for row in table["data"]) == asked
+
+    models = [[each for each in of_kind(part, "artifact") if each.type == "model"] for part in (first, second)]
+    assert models[0] == []
+    assert "adapter_model.safetensors" in [entry.path for entry in models[1][0].manifest.contents]
+
+
+def test_only_rank_0_logs(flags, tmp_path):
+    train_on_ranks(2, *flags, "--max-steps", 2, "--strategy", "fsdp2", timeout=120)
+    (records,) = read_records(tmp_path / "run")
+    assert of_kind(records, "run")[0].display_name.endswith("-2xcpu-fsdp2")
+    assert list(series(records, "train/loss").values()) == column(tmp_path / "run", "loss")
+
+
+def test_a_missing_login_is_reported_before_the_model_loads(flags, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setattr(FinetuneModule, "configure_model", lambda _: pytest.fail("the model loaded"))
+    assert run_here(*flags) == 2
+    assert "wandb login" in capsys.readouterr().err
+
+
+def test_training_outlives_the_wandb_service(flags, tmp_path, monkeypatch, capsys):
+    before, validate = set(psutil.Process().children()), FinetuneModule.on_validation_epoch_start
+
+    def kill_the_service(module):
+        for child in set(psutil.Process().children()) - before:
+            if "wandb" in child.name():
+                child.kill()
+        validate(module)
+
+    monkeypatch.setattr(FinetuneModule, "on_validation_epoch_start", kill_the_service)
+    assert run_here(*flags, "--max-steps", 8, "--wandb-artifact") == 0
+    assert column(tmp_path / "run", "step")[-1] == 8
+    assert (tmp_path / "run/adapter/adapter_model.safetensors").is_file()
+    assert "W&B failed" in capsys.readouterr().err

@@ -1,0 +1,115 @@
+"""Weights & Biases. It may refuse to start, and after that it cannot stop training."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import WandbLogger
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.conversation import Row
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.evaluation.page import thumbnail
+from vlm_finetune.evaluation.scores import exact_match
+from vlm_finetune.evaluation.subjects import by_subject
+from vlm_finetune.models.precision import device_type
+from vlm_finetune.terminal import warn
+from vlm_finetune.training.run_folder import RunFolder
+
+STEP = "trainer/global_step"
+FINISH_SECONDS = 900
+"""The longest that a finished job holds its devices for uploads. `wandb sync` sends what is left."""
+_OFFLINE_MEND = "or set WANDB_MODE=offline to keep the logs in the run folder"
+
+
+class Dashboard(WandbLogger):
+    """For rank 0 only. The W&B run outlives `fit`, so that the result can be added to it."""
+
+    _has_warned = False
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with self.surviving():
+            super().log_metrics(metrics, step)
+
+    def finalize(self, status: str) -> None:
+        if status != "success":
+            with self.surviving():
+                self.experiment.finish(exit_code=1)
+
+    def close(self, summary: Mapping[str, Any], artifact: Path | None) -> None:
+        import wandb
+
+        self._has_warned = False  # a lost artifact deserves a warning of its own
+        with self.surviving():
+            self.experiment.summary.update({name: summary[name] for name in ("best", "train_seconds", "fast_path")})
+            if artifact:
+                self.experiment.log_artifact(str(artifact), name=f"{artifact.name}-{self.experiment.id}", type="model")
+        with self.surviving():
+            self.experiment.finish()
+        with self.surviving():
+            wandb.teardown()  # left to the interpreter's exit, a dead service would print a traceback
+
+    @contextmanager
+    def surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the client raises all kinds, and none is worth the run
+            if not self._has_warned:
+                warn(f"W&B failed ({first_line(error)}). The run goes on, and its folder has all figures and results.")
+            self._has_warned = True
+
+
+def open_dashboard(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -> Dashboard:
+    import wandb
+
+    options, id_file = settings.wandb, run.path / "wandb" / "id.txt"
+    continued = id_file.read_text(encoding="utf-8").strip() if settings.checkpoint.resume and id_file.exists() else None
+    try:
+        if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+            raise UserError(f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_MEND}.")
+        experiment = wandb.init(
+            project=options.project,
+            entity=options.entity,
+            name=options.name or run_name(settings),
+            tags=options.tags or None,
+            id=continued or None,
+            resume="allow",
+            dir=run.path,
+            config=recipe,
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", quiet=True, finish_timeout=FINISH_SECONDS),
+        )
+    except (wandb.Error, ValueError, OSError) as error:
+        raise UserError(
+            f"W&B cannot start the run: {first_line(error)}\nCheck --wandb-project and your login, {_OFFLINE_MEND}."
+        ) from error
+    id_file.parent.mkdir(exist_ok=True)
+    id_file.write_text(experiment.id, encoding="utf-8")
+    experiment.define_metric(STEP, hidden=True)
+    experiment.define_metric("*", step_metric=STEP)
+    return Dashboard(experiment=experiment, save_dir=run.path)
+
+
+def run_name(settings: Settings) -> str:
+    trainer = settings.trainer
+    strategy = trainer.strategy if trainer.strategy != "auto" else "ddp" if trainer.world_size > 1 else "single"
+    return f"{Path(settings.model.name).name}-{trainer.world_size}x{device_type(trainer.accelerator)}-{strategy}"
+
+
+def log_answers(logger: WandbLogger, answered: Sequence[tuple[Row, str]], count: int, step: int) -> None:
+    """A table of `count` rows, about as many images as there are."""
+    import wandb
+
+    groups = by_subject([row for row, _ in answered])
+    by_turns = sorted((turn, place) for group in groups for turn, place in enumerate(group))
+    shown = [answered[place] for _, place in by_turns[:count]]
+    if not shown:
+        return
+    with logger.surviving() if isinstance(logger, Dashboard) else nullcontext():
+        table = wandb.Table(columns=["images", "question", "reference", "answer", "exact_match"])
+        for row, answer in shown:
+            images = [wandb.Image(thumbnail(image), file_type="jpg") for image in row.images] or None
+            table.add_data(images, row.question, row.answer, answer, exact_match(answer, row.answer or ""))
+        logger.log_metrics({"val/answers": table}, step)
