@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from vlm_finetune.data.datamodule import FinetuneDataModule
+from vlm_finetune.config import Settings
+from vlm_finetune.data.datamodule import SKIPPED_ROWS, FinetuneDataModule
+from vlm_finetune.data.sources import PARCELS
 from vlm_finetune.data.splits import Split
 from vlm_finetune.models.precision import compute_dtype, device_type, precision_name
 from vlm_finetune.terminal import counted
@@ -21,11 +23,12 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module) -> list[tuple[str, 
     epochs = data.total_steps / data.sampler.steps_per_epoch
     facts = [
         ("Model", f"{settings.model.name} ({spec.config.model_type})"),
-        ("Rows", f"{_size(train)} from {settings.data.dataset}"),
-        *([("Validation", _size(validation))] if validation else []),
+        ("Rows", f"{_size(train)} from {_origin(train, settings.data.dataset)}"),
+        *_recognised(train),
+        *(_validation(validation, train) if validation else []),
         (
             "Trainable",
-            f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}), LoRA rank {settings.lora.rank}",
+            f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}), {_method(settings)}",
         ),
         (
             "Steps",
@@ -35,11 +38,60 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module) -> list[tuple[str, 
         ("Devices", f"{trainer.world_size} x {device}" + (f", {strategy}" if strategy else "")),
         ("Precision", precision_name(compute_dtype(settings.model.precision, device))),
     ]
-    return facts + [("Note", note) for note in _notes(data, device)]
+    return facts + [("Note", note) for note in (*_data_notes(data), *_notes(data, device))]
 
 
 def _size(split: Split) -> str:
     return f"{counted(len(split), 'row')} about {counted(len(split.distinct_images()), 'image')}"
+
+
+def _origin(split: Split, name: str | None) -> str:
+    summary = split.index.summary
+    return f"{name}" if name == PARCELS else f"{summary['source']} ({summary['format']})"
+
+
+def _recognised(split: Split) -> Iterator[tuple[str, str]]:
+    summary = split.index.summary
+    layouts = [
+        f"{name} ({', '.join(layout['columns'])})"
+        + (f" in {counted(layout['rows'], 'row')}" * (len(summary["layouts"]) > 1))
+        for name, layout in summary["layouts"].items()
+    ]
+    unread = [f"not read: {', '.join(summary['unread_columns'])}"] if summary["unread_columns"] else []
+    yield "Layout", "; ".join(layouts + unread)
+    if summary["image_roots"]:
+        yield "Image root", ", ".join(summary["image_roots"])
+
+
+def _validation(validation: Split, train: Split) -> Iterator[tuple[str, str]]:
+    if validation.index.folder == train.index.folder:
+        yield "Validation", _size(validation)
+        return
+    yield "Validation", f"{_size(validation)} from {_origin(validation, None)}"
+    yield from (fact for fact in _recognised(validation) if fact not in set(_recognised(train)))
+
+
+def _method(settings: Settings) -> str:
+    model = settings.model
+    if model.full:
+        return "no adapter"
+    base = f" on {model.quant_type} weights" if model.use_4bit else " on int8 weights" if model.use_8bit else ""
+    return f"LoRA rank {settings.lora.rank}{base}"
+
+
+def _data_notes(data: FinetuneDataModule) -> Iterator[str]:
+    summaries = {split.index.folder: split.index.summary for split in data.splits if split is not None}
+    for summary in summaries.values():
+        source = summary["source"]
+        if summary["bad_rows"] and data.settings.data.skip_bad_rows:
+            yield f"Skipped: {counted(summary['bad_rows'], 'bad row')} of {source}. A run lists them in {SKIPPED_ROWS}."
+        if summary["truncated_rows"]:
+            yield f"Truncated: {counted(summary['truncated_rows'], 'row')} of {source}."
+        if summary["unused_predictions"]:
+            yield (
+                f"In {counted(summary['unused_predictions'], 'row')} of {source}, the prediction differs from the answer, "
+                "and the answer is used. To use the prediction, pass --answer-column prediction."
+            )
 
 
 def _notes(data: FinetuneDataModule, device: str) -> Iterator[str]:

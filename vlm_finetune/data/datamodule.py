@@ -1,10 +1,12 @@
 """The LightningDataModule."""
 
+import json
 import signal
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from math import ceil
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,16 @@ from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.partition import PassLimits
 from vlm_finetune.data.sampling import Numbers, StepSampler
-from vlm_finetune.data.splits import Split, load_splits
+from vlm_finetune.data.splits import Limits, Split, load_splits
 from vlm_finetune.data.steps import Placement, StepDataset
 from vlm_finetune.errors import UserError
+from vlm_finetune.files import write_atomically
 from vlm_finetune.models.precision import compute_dtype, device_type
 from vlm_finetune.models.spec import load_spec
 
 PASS_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 8192}
 GPU_WORKERS = 4
+SKIPPED_ROWS = "skipped_rows.jsonl"
 
 
 class FinetuneDataModule(LightningDataModule):
@@ -45,23 +49,32 @@ class FinetuneDataModule(LightningDataModule):
     @cached_property
     def splits(self) -> tuple[Split, Split | None]:
         """The training rows, and the validation rows if there are any."""
-        return load_splits(self.encoder, self.settings)
+        return load_splits(self.encoder, self.settings, self._limits)
 
     @cached_property
     def sampler(self) -> StepSampler:
-        train, data = self.splits[0], self.settings.data
-        images = train.index.leading_images(train.numbers)
-        return StepSampler(train.numbers, images, self.settings.seed, data.gbs, data.group_size)
+        return self.splits[0].sampler(self.settings)
 
     @property
     def total_steps(self) -> int:
-        """By the limits of the Trainer once there is one, and by the settings until then."""
+        return self.sampler.total_steps(*self._limits)
+
+    @property
+    def _limits(self) -> Limits:
+        """Those of the Trainer once there is one, and those of the settings until then."""
         if self.trainer is None:
-            return self.sampler.total_steps(self.settings.trainer.max_steps, self.settings.trainer.epoch_limit)
+            return self.settings.trainer.max_steps, self.settings.trainer.epoch_limit
         steps, epochs = max(self.trainer.max_steps, 0), max(self.trainer.max_epochs or 0, 0)
         if not steps and not epochs:
             raise UserError("The learning-rate schedule needs an end. Give the Trainer max_steps or max_epochs.")
-        return self.sampler.total_steps(steps, epochs)
+        return steps, epochs
+
+    def save_skipped_rows(self, folder: Path) -> None:
+        """List the rows that `data.skip_bad_rows` left out, if there are any, in `skipped_rows.jsonl`."""
+        problems = (problem for split in self.splits if split is not None for problem in split.problems())
+        if lines := "".join(json.dumps(asdict(problem)) + "\n" for problem in problems):
+            folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / SKIPPED_ROWS, lines.encode())
 
     def prepare_data(self) -> None:
         _ = self.splits
@@ -112,13 +125,7 @@ class FinetuneDataModule(LightningDataModule):
         return last_use
 
     def _dataset(self, split: Split, rows_of: Any) -> StepDataset:
-        data, trainer = self.settings.data, self.trainer
-        limits = PassLimits(
-            rows=data.mbs,
-            tokens=data.micro_batch_tokens or (None if data.mbs else PASS_TOKENS[self._device_type]),
-            mixes_image_and_text_rows=self.encoder.spec.family.mixes_image_and_text_rows,
-            **self._packing,
-        )
+        trainer, limits = self.trainer, pass_limits(self.settings, self.encoder, self._device_type, **self._packing)
         placement = Placement()
         if trainer is not None:
             sharded = isinstance(trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
@@ -137,6 +144,14 @@ class FinetuneDataModule(LightningDataModule):
             pin_memory=on_gpu,
             worker_init_fn=_leave_signals_to_the_trainer,
         )
+
+
+def pass_limits(
+    settings: Settings, encoder: RowEncoder, device: str, packed: bool = False, shares_prefixes: bool = False
+) -> PassLimits:
+    data = settings.data
+    tokens = data.micro_batch_tokens or (None if data.mbs else PASS_TOKENS[device])
+    return PassLimits(data.mbs, tokens, packed, shares_prefixes, encoder.spec.family.mixes_image_and_text_rows)
 
 
 class _Steps(DistributedSampler[int]):

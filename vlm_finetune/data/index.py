@@ -18,15 +18,11 @@ from vlm_finetune.data.conversation import Row
 if TYPE_CHECKING:
     from vlm_finetune.data.encoding import EncodedRow
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 NO_IMAGE = -1
 
-_FACTS = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("offset", "tokens", "labels", "prefix_tokens", "first_image", "image_count", "content")
-    ]
-)
+_NAMES = ("offset", "tokens", "labels", "prefix_tokens", "first_image", "image_count", "content", "truncated")
+_FACTS = np.dtype([(name, np.int64) for name in _NAMES])
 
 
 class RowIndex:
@@ -42,7 +38,7 @@ class RowIndex:
     @cached_property
     def facts(self) -> NDArray[Any]:
         """For each row: its `tokens`, its `labels`, its `prefix_tokens` up to the end of its first image,
-        and a hash of its `content`."""
+        a hash of its `content`, and whether it is `truncated`."""
         return np.load(self.folder / "facts.npy", mmap_mode="r")
 
     @cached_property
@@ -124,7 +120,9 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
                 continue
             own = int.from_bytes(hashlib.sha256(entry.content).digest()[:8], signed=True)
             images = len(image_numbers), len(entry.image_digests)
-            facts.extend([file.tell(), entry.tokens, entry.labels, entry.prefix_tokens, *images, own])
+            facts.extend(
+                [file.tell(), entry.tokens, entry.labels, entry.prefix_tokens, *images, own, entry.is_truncated]
+            )
             image_numbers.extend(number_of.setdefault(digest, len(number_of)) for digest in entry.image_digests)
             content.update(entry.content)
             truncated += entry.is_truncated

@@ -46,9 +46,7 @@ class StepDataset(Dataset[StepBatch | UserError | RunError]):
     def _batch(self, step: int) -> StepBatch:
         numbers = self.rows_of(step)
         facts = self.index.facts[numbers]
-        columns = (numbers, self.index.leading_images(numbers), facts["tokens"], facts["prefix_tokens"])
-        costs = [RowCost(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
-        shares = partition(costs, self.placement.ranks, self.limits)
+        shares = share_out(self.index, numbers, self.placement.ranks, self.limits)
         passes = shares[self.placement.rank]
         rows = {cost.number: self.index.row(cost.number) for members in passes for cost in members}
         micro_batches = [
@@ -72,3 +70,22 @@ class StepDataset(Dataset[StepBatch | UserError | RunError]):
             return set(digests)
         images, _ = self.index.images_of(np.array(list(rows), dtype=np.int64))
         return {digest for digest, image in zip(digests, images, strict=True) if self.last_use[image] > step}
+
+
+def share_out(index: RowIndex, numbers: Numbers, ranks: int, limits: PassLimits) -> list[list[list[RowCost]]]:
+    """For each rank, its passes over a step's rows."""
+    facts = index.facts[numbers]
+    columns = (numbers, index.leading_images(numbers), facts["tokens"], facts["prefix_tokens"])
+    costs = [RowCost(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
+    shares = partition(costs, ranks, limits)
+    if limits.mixes_image_and_text_rows:
+        return shares
+    return [[alike for members in share for alike in _by_image_count(index, members)] for share in shares]
+
+
+def _by_image_count(index: RowIndex, members: list[RowCost]) -> list[list[RowCost]]:
+    """Under cross-attention, the text before a row's first image sees every image slot of its padded batch."""
+    groups: dict[int, list[RowCost]] = {}
+    for cost in members:
+        groups.setdefault(int(index.facts["image_count"][cost.number]), []).append(cost)
+    return list(groups.values())

@@ -1,0 +1,36 @@
+"""`check`."""
+
+import argparse
+from pathlib import Path
+
+from vlm_finetune.cli import train
+from vlm_finetune.cli.libraries import quiet_libraries
+from vlm_finetune.cli.train_flags import add_train_flags, resolve_recipe
+from vlm_finetune.errors import UserError
+
+SUMMARY = "Inspect the data and the plan, with train's flags and without loading weights"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="Print the figures and every row as JSON")
+    output.add_argument("--report", type=Path, metavar="F.html", help="Also write one self-contained page")
+    output.add_argument("--rows", type=int, metavar="N", help="Rows to show: 3, in the report 20, with --json all")
+    add_train_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from vlm_finetune.recipe import build_settings
+
+    if arguments.print_recipe:
+        return train.run(arguments)
+    report = arguments.report and arguments.report.expanduser()
+    if report and report.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--report writes a web page, and {report} is not named as one. End its name in .html.")
+    if arguments.rows is not None and arguments.rows < 0:
+        raise UserError(f"--rows must be at least 0, not {arguments.rows}.")
+    settings = build_settings(resolve_recipe(arguments))
+    quiet_libraries(arguments)
+    from vlm_finetune.commands.check import check
+
+    return check(settings, arguments.json, report, arguments.rows)

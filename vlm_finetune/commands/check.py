@@ -1,0 +1,74 @@
+"""The `check` command."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlm_finetune.commands.plan import plan_facts
+from vlm_finetune.config import Settings
+from vlm_finetune.data.datamodule import FinetuneDataModule
+from vlm_finetune.data.splits import refuse_bad_rows, scan_splits
+from vlm_finetune.errors import UserError
+from vlm_finetune.files import write_atomically
+from vlm_finetune.inspection.display import figure_facts, show_samples
+from vlm_finetune.inspection.figures import gather_figures
+from vlm_finetune.inspection.page import render_page
+from vlm_finetune.inspection.samples import Sample, samples
+from vlm_finetune.models.loading import outline_model
+from vlm_finetune.models.precision import device_type
+from vlm_finetune.terminal import error_console, say, show_facts
+
+TERMINAL_ROWS = 3
+PAGE_ROWS = 20
+
+
+def check(settings: Settings, as_json: bool, report: Path | None, rows: int | None) -> int:
+    """Bad rows end it as they would end training, but only after all that can be shown has been."""
+    is_elsewhere = device_type(settings.trainer.accelerator) == "cuda" and not torch.cuda.is_available()
+    if is_elsewhere and settings.model.precision == "auto":
+        settings.model.precision = "bf16"  # checked on a login node, for GPUs that cannot be asked
+    data = FinetuneDataModule(settings)
+    outline = outline_model(data.encoder.spec, settings)
+    train, _ = data.splits = scan_splits(data.encoder, settings)
+    plan, figures = plan_facts(data, outline), gather_figures(data, outline)
+    found = list(figure_facts(figures))
+    if report:
+        shown = list(_samples(data, PAGE_ROWS if rows is None else rows))
+        _write(report, render_page(figures, plan + found, train.index.facts["tokens"][train.numbers], shown))
+    if as_json:
+        _print_json(figures, _samples(data, rows))
+    else:
+        for title, facts in (("Plan", plan), ("Check", found)):
+            say(title, "bold")
+            show_facts(facts)
+        show_samples(samples(train, "train", data.encoder, TERMINAL_ROWS if rows is None else rows))
+    if report:
+        error_console.print(f"\nThe report is in {report}.")
+    refuse_bad_rows([split for split in data.splits if split is not None], settings)
+    return 0
+
+
+def _samples(data: FinetuneDataModule, count: int | None) -> Iterator[Sample]:
+    for name, split in zip(("train", "validation"), data.splits, strict=True):
+        if split is not None:
+            yield from samples(split, name, data.encoder, count)
+
+
+def _print_json(figures: dict[str, Any], rows: Iterator[Sample]) -> None:
+    """One object, with its rows written one at a time, since there may be a million."""
+    sys.stdout.write(json.dumps(figures, indent=2).removesuffix("\n}") + ',\n  "rows": [')
+    for number, row in enumerate(rows):
+        sys.stdout.write(f"{',' if number else ''}\n    {json.dumps(row.to_json())}")
+    sys.stdout.write("\n  ]\n}\n")
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, page.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise UserError(f"Cannot write the report {path}: {error.strerror}. Choose another --report.") from error

@@ -1,0 +1,1 @@
+"""What `check` finds out about the data and the run, without loading weights."""

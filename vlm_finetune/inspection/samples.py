@@ -1,0 +1,74 @@
+"""Rows as the model sees them: decoded from the very tokens that a step takes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from vlm_finetune.data.conversation import ImageFile
+from vlm_finetune.data.encoding import EncodedRow, RowEncoder
+from vlm_finetune.data.splits import Split
+
+
+@dataclass(frozen=True)
+class Piece:
+    kind: Literal["context", "supervised", "image"]
+    text: str
+    """For an image, the model's placeholder."""
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    split: str
+    location: str
+    pieces: list[Piece]
+    images: tuple[ImageFile, ...]
+    is_truncated: bool
+
+    def tokens(self, kind: str | None = None) -> int:
+        return sum(piece.tokens for piece in self.pieces if kind in (None, piece.kind))
+
+    def to_json(self) -> dict[str, Any]:
+        spans = [piece.tokens for piece in self.pieces if piece.kind == "image"]
+        return {
+            "split": self.split,
+            "location": self.location,
+            "rendered": "".join(piece.text for piece in self.pieces),
+            "supervised": [piece.text for piece in self.pieces if piece.kind == "supervised"],
+            "tokens": self.tokens(),
+            "supervised_tokens": self.tokens("supervised"),
+            "truncated": self.is_truncated,
+            "images": [
+                {"path": image.path, "width": image.width, "height": image.height, "tokens": tokens}
+                for image, tokens in zip(self.images, spans, strict=True)
+            ],
+        }
+
+
+def samples(split: Split, name: str, encoder: RowEncoder, count: int | None) -> Iterator[Sample]:
+    """Evenly spaced from the first row to the last, or all of them."""
+    places = np.linspace(0, len(split) - 1, len(split) if count is None else min(count, len(split)))
+    for number in split.numbers[places.round().astype(int)]:
+        row = encoder.encode(split.index.row(number)).head(int(split.index.facts["tokens"][number]))
+        is_truncated = bool(split.index.facts["truncated"][number])
+        yield Sample(name, row.location, list(_pieces(row, encoder)), row.images, is_truncated)
+
+
+def _pieces(row: EncodedRow, encoder: RowEncoder) -> Iterator[Piece]:
+    def decode(start: int, stop: int) -> str:
+        return str(encoder.spec.tokenizer.decode(row.input_ids[start:stop], clean_up_tokenization_spaces=False))
+
+    changes = (np.flatnonzero(np.diff(row.supervised)) + 1).tolist()
+    edges = sorted({0, len(row), *changes, *(edge for span in row.image_spans for edge in span)})
+    earlier = 0
+    for start, stop in pairwise(edges):
+        if encoder.image_tokens and (start, stop) in row.image_spans:
+            yield Piece("image", encoder.image_tokens.placeholder, stop - start)
+        else:
+            # After the piece before it, since many tokenizers drop the space that a text starts with.
+            text = decode(earlier, stop)[len(decode(earlier, start)) :]
+            yield Piece("supervised" if row.supervised[start] else "context", text, stop - start)
+        earlier = start

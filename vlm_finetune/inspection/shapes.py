@@ -1,0 +1,78 @@
+"""The sizes of a model's parts, read off its outline on the meta device."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from vlm_finetune.data.conversation import ImageFile
+from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.models.anatomy import language_modules, vision_tower
+from vlm_finetune.models.loading import trains_vision, unwrap
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The linear layers of the language model or of the vision tower."""
+
+    weights: int
+    values: int
+    """All that go into or come out of them for one token: about what a backward pass needs kept."""
+    layers: int
+    is_trained: bool
+    """Its own weights are, and not only an adapter."""
+
+    @classmethod
+    def of(cls, modules: set[nn.Module], model: nn.Module) -> "Stack":
+        weights = [
+            module.weight
+            for name, module in model.named_modules()
+            if module in modules and isinstance(module, nn.Linear | Conv1D) and "lora_" not in name
+        ]
+        layers = max((len(module) for module in modules if isinstance(module, nn.ModuleList)), default=1)
+        values = sum(sum(weight.shape) for weight in weights)
+        return cls(sum(map(torch.numel, weights)), values, layers, any(weight.requires_grad for weight in weights))
+
+
+class Shapes:
+    def __init__(self, outline: nn.Module, encoder: RowEncoder) -> None:
+        self.outline, self._encoder, base = outline, encoder, unwrap(outline)
+        self._tower = vision_tower(base) if encoder.spec.kind == "vision" else None
+        self.head, self.width = base.get_output_embeddings(), base.get_input_embeddings().embedding_dim
+        self.language = Stack.of(language_modules(base) - {self.head}, base)
+        self.vision = Stack.of(set(self._tower.modules()) if self._tower else set(), base)
+        self.trains_vision = trains_vision(base)
+        self.vocabulary = encoder.spec.vocabulary_size
+        self._by_size: dict[Any, tuple[int, int]] = {}
+
+    def patches(self, image: ImageFile) -> int:
+        """The tokens that the tower computes."""
+        return self._measure(image)[0]
+
+    def feature_values(self, image: ImageFile) -> int:
+        return self._measure(image)[1]
+
+    def _measure(self, image: ImageFile) -> tuple[int, int]:
+        spec, images = self._encoder.spec, self._encoder.image_tokens
+        assert images is not None, "a row with an image has passed the encoder"
+        expansion = images.expansion(image.width, image.height)
+        if expansion not in self._by_size:
+            pixels = images.pixels(Image.new("RGB", (image.width, image.height), "white"), torch.float32)
+            ids = spec.tokenizer(expansion, add_special_tokens=False, verbose=False)["input_ids"]
+            tokens = spec.family.tokens_outside_text(spec.config) or ids.count(spec.image_token_id)
+            # Qwen3-VL also keeps the output of some of the tower's inner layers.
+            copies = 1 + len(getattr(getattr(spec.config, "vision_config", None), "deepstack_visual_indexes", ()))
+            patches = max(map(torch.numel, pixels.values())) // self._patch_values if self._patch_values else tokens
+            self._by_size[expansion] = patches, tokens * self.width * copies
+        return self._by_size[expansion]
+
+    @cached_property
+    def _patch_values(self) -> int | None:
+        """The pixel values in one patch: the input of the tower's first layer."""
+        modules = self._tower.modules() if self._tower else ()
+        first = next((module for module in modules if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear)), None)
+        return None if first is None else first.weight[0].numel()

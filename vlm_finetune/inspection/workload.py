@@ -1,0 +1,124 @@
+"""What a run will compute, found by laying out some of its steps as training will."""
+
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from vlm_finetune.data.datamodule import FinetuneDataModule, pass_limits
+from vlm_finetune.data.encoding import EncodedRow
+from vlm_finetune.data.steps import share_out
+from vlm_finetune.fast.parts import STOCK, FastPath
+from vlm_finetune.fast.store import DEFAULT_CAP_BYTES
+from vlm_finetune.fast.tree import build_tree
+from vlm_finetune.inspection.shapes import Shapes
+
+SAMPLED_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Pass:
+    tokens: int
+    labels: int
+    patches: int
+    """Those that the vision tower computes at one time."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    path: FastPath
+    passes: list[Pass]
+    """Of the sampled steps, and one of the longest row alone."""
+    stock_tokens: int
+    tokens: int
+    """Through the language model, over the whole run."""
+    stock_images: int
+    images: int
+    """Through the vision tower, over the whole run."""
+    saved_share: float
+    stored_images: int
+    store_bytes: int
+    store_cap_bytes: int
+
+
+def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, device: str, itemsize: int) -> Workload:
+    settings, train, total = data.settings, data.splits[0], data.total_steps
+    steps = np.unique(np.linspace(0, total - 1, min(total, ceil(SAMPLED_ROWS / settings.data.gbs))).astype(int))
+    stock, fast, sampled_rows, image_sizes = [], [], 0, []
+    for step in steps.tolist():
+        numbers = data.sampler.rows_of(step)
+        rows = {number: encoded_row(data, number) for number in numbers.tolist()}
+        sampled_rows += len(rows)
+        image_sizes += [
+            (shapes.patches(each), shapes.feature_values(each)) for row in rows.values() for each in row.images
+        ]
+        for passes, parts in ((stock, STOCK), (fast, path)):
+            limits = pass_limits(settings, data.encoder, device, "packing" in parts, "shared_prefix" in parts)
+            for share in share_out(train.index, numbers, settings.trainer.world_size, limits):
+                passes += [_pass([rows[cost.number] for cost in members], parts, shapes, data) for members in share]
+    epochs, rest = divmod(total, data.sampler.steps_per_epoch)
+    scale = (epochs * len(train) + rest * settings.data.gbs) / sampled_rows
+    stock_tokens, tokens = (round(scale * sum(each.tokens for each in passes)) for passes in (stock, fast))
+    logits = round(scale * sum(each.labels for each in fast)) if "sparse_logits" in path else tokens
+
+    patches, values = np.mean(image_sizes, axis=0).tolist() if image_sizes else (0, 0)
+    cap = DEFAULT_CAP_BYTES if settings.fast.cache_gb is None else int(settings.fast.cache_gb * 10**9)
+    stock_images, images, stored = _image_counts(data, cap / max(values * itemsize, 1))
+    if "vision_cache" not in path:
+        images, stored = stock_images, 0
+
+    def operations(tokens: int, logits: int, images: int) -> float:
+        """Products with each weight: one forward, one more backward, and a third for a weight that is trained."""
+        language = tokens * shapes.language.weights * (2 + shapes.language.is_trained)
+        head = logits * shapes.width * shapes.vocabulary * (2 + shapes.language.is_trained)
+        return (
+            language
+            + head
+            + images * patches * shapes.vision.weights * (1 + shapes.trains_vision + shapes.vision.is_trained)
+        )
+
+    saved = 1 - operations(tokens, logits, images) / operations(stock_tokens, stock_tokens, stock_images)
+    longest = encoded_row(data, int(train.numbers[np.argmax(train.index.facts["tokens"][train.numbers])]))
+    passes = [*fast, _pass([longest], path, shapes, data)]
+    store_bytes = round(stored * values * itemsize)
+    return Workload(path, passes, stock_tokens, tokens, stock_images, images, saved, stored, store_bytes, cap)
+
+
+def encoded_row(data: FinetuneDataModule, number: int) -> EncodedRow:
+    index = data.splits[0].index
+    return data.encoder.encode(index.row(number)).head(int(index.facts["tokens"][number]))
+
+
+def _pass(rows: list[EncodedRow], path: FastPath, shapes: Shapes, data: FinetuneDataModule) -> Pass:
+    patches = [shapes.patches(image) for row in rows for image in row.images]
+    at_once = max(patches, default=0) if "vision_cache" in path else sum(patches)
+    labels = sum(int(row.supervised.sum()) for row in rows)
+    if "packing" not in path:
+        return Pass(len(rows) * max(map(len, rows)), labels, at_once)
+    numbers: dict[str, int] = {}
+    keys = []
+    for row in rows:
+        ids = row.input_ids.copy()
+        for image, (start, stop) in zip(row.images, row.image_spans, strict=True):
+            is_image = ids[start:stop] == data.encoder.spec.image_token_id
+            ids[start:stop][is_image] = -1 - numbers.setdefault(image.digest, len(numbers))
+        keys.append(ids[: row.labels()[0][-1] + 1])
+    return Pass(len(build_tree(keys, "shared_prefix" in path)), labels, at_once)
+
+
+def _image_counts(data: FinetuneDataModule, room: float) -> tuple[int, int, int]:
+    """How often the stock pass encodes an image, how often the fast path does, and how many images it would store."""
+    (train, validation), sampler = data.splits, data.sampler
+    epochs, rest = divmod(data.total_steps, sampler.steps_per_epoch)
+    shown = 0
+    steps_with = np.zeros(train.index.summary["images"], dtype=np.int64)
+    for repeats, rows in ((epochs, sampler.order(0)), (1, sampler.order(epochs)[: rest * sampler.batch_size])):
+        images, places = train.index.images_of(rows)
+        shown += repeats * len(images)
+        np.add.at(steps_with, np.unique(np.stack([images, places // sampler.batch_size]), axis=1)[0], repeats)
+    kept = steps_with > (0 if data.settings.fast.cache_dir else 1)
+    stored = int(kept.sum())
+    if validation is not None:
+        stored += len(validation.image_digests() - set(train.index.image_digests[kept].astype(str).tolist()))
+    distinct, repeated = int((steps_with > 0).sum()), int(np.maximum(steps_with - 1, 0).sum())
+    return shown, distinct + round(repeated * max(1 - room / max(stored, 1), 0)), stored
