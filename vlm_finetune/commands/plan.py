@@ -8,6 +8,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.data.datamodule import SKIPPED_ROWS, FinetuneDataModule
 from vlm_finetune.data.sources import PARCELS
 from vlm_finetune.data.splits import Split
+from vlm_finetune.inspection.display import visible
 from vlm_finetune.models.precision import compute_dtype, device_type, precision_name
 from vlm_finetune.terminal import counted
 
@@ -58,7 +59,7 @@ def _recognised(split: Split) -> Iterator[tuple[str, str]]:
         for name, layout in summary["layouts"].items()
     ]
     unread = [f"not read: {', '.join(summary['unread_columns'])}"] if summary["unread_columns"] else []
-    yield "Layout", "; ".join(layouts + unread)
+    yield "Layout", visible("; ".join(layouts + unread))
     if summary["image_roots"]:
         yield "Image root", ", ".join(summary["image_roots"])
 
@@ -89,8 +90,8 @@ def _data_notes(data: FinetuneDataModule) -> Iterator[str]:
             yield f"Truncated: {counted(summary['truncated_rows'], 'row')} of {source}."
         if summary["unused_predictions"]:
             yield (
-                f"In {counted(summary['unused_predictions'], 'row')} of {source}, the prediction differs from the answer, "
-                "and the answer is used. To use the prediction, pass --answer-column prediction."
+                f"In {counted(summary['unused_predictions'], 'row')} of {source}, the prediction differs from the "
+                "answer. The answer is used; to use the prediction, pass --answer-column prediction."
             )
 
 

@@ -17,6 +17,7 @@ class DataSettings(Section):
     split: str = setting("train", "The split, or a slice such as train[:10]", flag="--split", metavar="SPLIT")
     eval_dataset: str | None = setting(None, "Validation rows", flag="--eval-dataset", metavar="DATASET")
     eval_split: str | None = setting(None, "The split with the validation rows", flag="--eval-split", metavar="SPLIT")
+    eval_config: str | None = setting(None, "The subset of an --eval-dataset that differs from --dataset")
     val_fraction: float = setting(
         0.0, "Share of the images held out for validation", flag="--val-fraction", minimum=0, below=1
     )

@@ -104,8 +104,10 @@ def _scan_split(name: str, split: str | None, encoder: RowEncoder, settings: Set
             f"Cannot make the cache folder {cache}: {error.strerror}. Choose another --cache-dir."
         ) from error
     reader = open_reader(name, split, settings)
+    if split is None and name == data.dataset and reader.source.split == "train":
+        raise UserError(f"The dataset {name} has no validation or test split. Pass --eval-split or --val-fraction.")
     names_a_second_split = split and split == data.eval_split and not data.eval_dataset
-    if names_a_second_split and not reader.source.has_splits and split_name(split or "") != split_name(data.split):
+    if names_a_second_split and not reader.source.split and split_name(split or "") != split_name(data.split):
         raise UserError(
             f"{name} has no splits, so --eval-split {split} would be the training rows. "
             "Pass --eval-dataset or --val-fraction."

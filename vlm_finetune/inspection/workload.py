@@ -44,14 +44,15 @@ class Workload:
 def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, device: str, itemsize: int) -> Workload:
     settings, train, total = data.settings, data.splits[0], data.total_steps
     steps = np.unique(np.linspace(0, total - 1, min(total, ceil(SAMPLED_ROWS / settings.data.gbs))).astype(int))
-    stock, fast, sampled_rows, image_sizes = [], [], 0, []
+    stock: list[Pass] = []
+    fast: list[Pass] = []
+    sampled_rows, image_sizes = 0, {}
     for step in steps.tolist():
         numbers = data.sampler.rows_of(step)
         rows = {number: encoded_row(data, number) for number in numbers.tolist()}
         sampled_rows += len(rows)
-        image_sizes += [
-            (shapes.patches(each), shapes.feature_values(each)) for row in rows.values() for each in row.images
-        ]
+        for image in (image for row in rows.values() for image in row.images):
+            image_sizes[image.digest] = shapes.patches(image), shapes.feature_values(image)
         for passes, parts in ((stock, STOCK), (fast, path)):
             limits = pass_limits(settings, data.encoder, device, "packing" in parts, "shared_prefix" in parts)
             for share in share_out(train.index, numbers, settings.trainer.world_size, limits):
@@ -61,7 +62,7 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
     stock_tokens, tokens = (round(scale * sum(each.tokens for each in passes)) for passes in (stock, fast))
     logits = round(scale * sum(each.labels for each in fast)) if "sparse_logits" in path else tokens
 
-    patches, values = np.mean(image_sizes, axis=0).tolist() if image_sizes else (0, 0)
+    patches, values = np.mean(list(image_sizes.values()), axis=0).tolist() if image_sizes else (0, 0)
     cap = DEFAULT_CAP_BYTES if settings.fast.cache_gb is None else int(settings.fast.cache_gb * 10**9)
     stock_images, images, stored = _image_counts(data, cap / max(values * itemsize, 1))
     if "vision_cache" not in path:

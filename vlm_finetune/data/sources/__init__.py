@@ -20,8 +20,10 @@ PARCELS = "builtin:parcels"
 def open_source(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
     """With no `split`, the validation rows, or else the test rows, or else those that there are."""
     path = draw_parcels(cache) if name == PARCELS else Path(name).expanduser()
-    is_own = name == settings.dataset  # the subset and the revision say nothing about another dataset
-    config, revision = (settings.config, settings.revision) if is_own else (None, None)
+    # The subset and the revision say nothing about another dataset.
+    config, revision = (settings.config, settings.revision) if name == settings.dataset else (None, None)
+    if name == settings.eval_dataset != settings.dataset:
+        config = settings.eval_config
     try:
         if path.is_file():
             if path.name.lower().endswith(IMAGE_SUFFIXES):

@@ -37,14 +37,14 @@ def count_parquet(path: Path) -> int:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
 
 
-def dataset_source(dataset: Any, name: str, kind: str, root: Path, has_splits: bool) -> Source:
+def dataset_source(dataset: Any, name: str, kind: str, root: Path, split: str | None) -> Source:
     table = dataset.with_format("arrow")
     files = [(file["filename"], file_stamp(Path(file["filename"]))) for file in dataset.cache_files]
 
     def records() -> Iterator[Record]:
         return _records(name, table.iter(batch_size=BATCH_ROWS), dataset.features)
 
-    return Source(name, kind, records, (root, root.parent), [name, files], len(dataset), has_splits)
+    return Source(name, kind, records, (root, root.parent), [name, files], len(dataset), split)
 
 
 def _records(name: str, batches: Iterable[Any], features: Any) -> Iterator[Record]:

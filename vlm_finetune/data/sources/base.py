@@ -40,7 +40,8 @@ class Source:
     identity: Any
     """JSON that changes whenever the records may have."""
     known_count: int | None = None
-    has_splits: bool = False
+    split: str | None = None
+    """The name of the split that was taken, where the dataset has splits."""
 
     def count(self) -> int:
         return sum(1 for _ in self.records()) if self.known_count is None else self.known_count

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.images import IMAGE_SUFFIXES
 from vlm_finetune.data.sources.arrow import dataset_source
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Source, choose_split, sliced, split_name
 from vlm_finetune.data.sources.files import TABLES, open_files
@@ -24,9 +25,9 @@ def open_folder(folder: Path, split: str | None, settings: DataSettings) -> Sour
         splits[named[0].stem] = named
     if not splits:
         return sliced(_open_unsplit(folder, settings), split)
-    members = splits[choose_split(split, splits, str(folder))]
+    members = splits[chosen := choose_split(split, splits, str(folder))]
     source = _open_unsplit(members[0], settings) if members[0].is_dir() else _open_tables(members, settings)
-    return sliced(replace(source, has_splits=True), split)
+    return sliced(replace(source, split=chosen), split)
 
 
 def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
@@ -86,8 +87,11 @@ def _split_files(tables: list[Path]) -> dict[str, list[Path]]:
 def _split_folders(folder: Path) -> dict[str, list[Path]]:
     folders = {path.name: [path] for path in folder.iterdir() if path.name.lower() in SPLIT_WORDS and path.is_dir()}
     others = [path for path in folder.iterdir() if path.is_dir() and is_visible(path.name) and path.name not in folders]
-    # Beside bus/ and car/, train/ is a class.
-    return {} if len(folders) == 1 and len(others) > 1 else folders
+    if others and len(folders) == 1:
+        inside = (path.name for path in (folder / next(iter(folders))).iterdir())
+        if all(name.lower().endswith(IMAGE_SUFFIXES) for name in filter(is_visible, inside)):
+            return {}  # beside bus/ and car/, train/ is a class
+    return folders
 
 
 def _is_saved(folder: Path) -> bool:
@@ -101,8 +105,8 @@ def _open_saved(folder: Path, split: str | None) -> Source:
         dataset = datasets.load_from_disk(str(folder))
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot load {folder}, which save_to_disk wrote: {first_line(error)}") from error
-    name, has_splits = str(folder), isinstance(dataset, datasets.DatasetDict)
-    if has_splits:
+    name, chosen = str(folder), None
+    if isinstance(dataset, datasets.DatasetDict):
         chosen = choose_split(split, list(dataset), name)
         name, dataset = f"{folder} ({chosen})", dataset[chosen]
-    return dataset_source(dataset, name, "save_to_disk", folder.absolute(), has_splits)
+    return dataset_source(dataset, name, "save_to_disk", folder.absolute(), chosen)

@@ -22,7 +22,7 @@ def open_hub(name: str, config: str | None, revision: str | None, split: str | N
         files = builder.config.data_files or {}
         if builder.name in _TEXT_BUILDERS and files:
             chosen = choose_split(split, list(map(str, files)), name)
-            return sliced(_open_text(list(files[chosen]), builder.name, settings), split)
+            return sliced(replace(_open_text(list(files[chosen]), builder.name, settings), split=chosen), split)
         if split is None or "+" not in split:
             available = list(map(str, files or builder.info.splits or ["train"]))
             chosen = choose_split(split, available, name)
@@ -31,7 +31,7 @@ def open_hub(name: str, config: str | None, revision: str | None, split: str | N
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load the dataset {name}: {_explain(error)}") from error
     root = Path(name).absolute() if Path(name).is_dir() else Path.cwd()
-    return dataset_source(dataset, f"{name} ({split})", "Hub dataset", root, has_splits=True)
+    return dataset_source(dataset, f"{name} ({split})", "Hub dataset", root, split)
 
 
 def _open_text(urls: list[Any], builder: str, settings: DataSettings) -> Source:
@@ -39,8 +39,7 @@ def _open_text(urls: list[Any], builder: str, settings: DataSettings) -> Source:
 
     paths = [Path(path) for path in datasets.DownloadManager().download_and_extract(urls)]
     suffix = Path(urls[0]).suffix.lower()
-    source = open_files(paths, settings, suffix if suffix in TABLES else _TEXT_BUILDERS[builder])
-    return replace(source, has_splits=True)
+    return open_files(paths, settings, suffix if suffix in TABLES else _TEXT_BUILDERS[builder])
 
 
 def _explain(error: Exception) -> str:
