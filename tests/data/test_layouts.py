@@ -104,6 +104,10 @@ LAYOUTS = {
     "alpaca without input": ({"instruction": "Q", "input": "", "output": "A", "image": "a.png"}, SIMPLE),
     "plain text": ({"text": "Once <image> upon", "id": 1}, ["document: Once <image> upon"]),
     "messages as a string": ({"messages": "[INST] Once"}, ["document: [INST] Once"]),
+    "only an image": (
+        {"image": "a.png", "conversations": shared(("human", "<image>\n"), ("gpt", "A"))},
+        ["user: {a}", "assistant: A"],
+    ),
     "classification": ({"text": "Q", "label": "A"}, ["user: Q", "assistant: A"]),
     "several annotators": ({"image": "a.png", "question": "Q", "answers": ["B", "A", "A"]}, SIMPLE),
     "an empty answer is not filled": ({"question": "Q", "answer": "", "label": "7"}, ["user: Q"]),
@@ -174,6 +178,7 @@ def test_settings(row, settings, expected, folder, read):
         ({"question": "<image>Q", "answer": "A"}, "0 images, and its text has 1 image tag"),
         ({"image": "a.png", "question": "Q", "answer": "See <image>"}, "an answer holds the image tag <image>"),
         ({"image": "a.png", "text": "A"}, "no question.*--prompt"),
+        ({"image": "a.png", "conversations": shared(("human", None), ("gpt", "A"))}, "no question"),
         ({"foo": "x", "bar": "y"}, r"columns \(foo, bar\) are no known layout"),
         ({"x": "a.png", "y": "b.png", "question": "Q"}, "x, y all hold images"),
         ({"question": "Q", "Answer": "A", "answer": "B"}, "have the same name"),

@@ -154,16 +154,24 @@ def test_column_types_do_not_change_answers(read, tmp_path):
         assert read(tmp_path / "a.parquet") == [["user: Q", f"assistant: {answer}"]]
 
 
-def test_subsets_as_the_hub_declares_them(folder, read):
-    embedded(folder).to_parquet(folder / "one" / "train.parquet")
-    embedded(folder).select([2]).to_parquet(folder / "one" / "validation.parquet")
-    (folder / "two").mkdir()
-    (folder / "two" / "train.csv").write_text(table().rpartition("b.png")[0])
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
+def test_subsets_as_the_hub_declares_them(suffix, folder, read):
+    for name, rows in {"one/train": range(5), "one/validation": [2], "two/train": [0, 1]}.items():
+        path, chosen = folder / f"{name}.{suffix}", [ROWS[row] for row in rows]
+        path.parent.mkdir(exist_ok=True)
+        if suffix == "parquet":
+            embedded(folder).select(rows).to_parquet(path)
+        elif suffix == "csv":
+            path.write_text("".join(",".join(row) + "\n" for row in [ROWS[0], *(row.values() for row in chosen)]))
+        else:
+            write_jsonl(path, chosen)
     subsets = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("one", "two"))
     (folder / "README.md").write_text(f"---\nconfigs:\n{subsets}---\n")
-    assert read(folder, "train[1:]", config="one") == EXPECTED[1:]
+    assert read(folder, "train[1:]", config="one") == EXPECTED[1:5]
     assert read(folder, None, config="one") == EXPECTED[2:3]
-    assert read(folder, config="two") == EXPECTED[:-1]
+    assert read(folder, config="two") == EXPECTED[:2]
+    shutil.copy(folder / f"one/validation.{suffix}", path)
+    assert read(folder, config="two") == EXPECTED[2:3]
     with pytest.raises(UserError, match=r"--dataset-config.*one.*two"):
         read(folder)
 

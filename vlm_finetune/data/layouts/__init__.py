@@ -110,7 +110,7 @@ def _with_question(conversation: Conversation, cells: Cells, layout: str, settin
     if any(turns[number].text.strip() for number in (asking[-1:] if is_plain else asking)):
         return conversation
     if settings.prompt is None:
-        if not is_plain and conversation.images:
+        if not is_plain and conversation.images and not any("" in turns[number].parts for number in asking):
             return conversation  # the image is the whole question
         raise BadRow(
             f"it has no question (its columns: {', '.join(cells.fields)[:300]}). "

@@ -20,19 +20,18 @@ PARCELS = "builtin:parcels"
 def open_source(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
     """With no `split`, the validation rows, or else the test rows, or else those that there are."""
     path = draw_parcels(cache) if name == PARCELS else Path(name).expanduser()
-    # The subset and the revision say nothing about another dataset.
-    config, revision = (settings.config, settings.revision) if name == settings.dataset else (None, None)
-    if name == settings.eval_dataset != settings.dataset:
-        config = settings.eval_config
+    is_second = name == settings.eval_dataset != settings.dataset
+    config = settings.eval_config if is_second else settings.config
+    revision = settings.revision if name == settings.dataset else None
     try:
         if path.is_file():
             if path.name.lower().endswith(IMAGE_SUFFIXES):
                 raise UserError(f"{name} is one image. --dataset takes its folder, or a file of rows.")
             return sliced(open_files([path], settings), split)
-        if path.is_dir() and not config and not _declares_subsets(path):
+        if path.is_dir() and not (config and name == settings.dataset) and not _declares_subsets(path):
             return open_folder(path, split, settings)
         if path.is_dir():
-            source = open_hub(str(path), config, None, split, settings)
+            source = open_hub(str(path), config, None, split, settings, cache)
             return replace(source, image_roots=(*source.image_roots, path.absolute()))
     except OSError as error:
         raise UserError(f"Cannot read the dataset {name}: {error.strerror}.") from error
@@ -40,7 +39,7 @@ def open_source(name: str, split: str | None, settings: DataSettings, cache: Pat
         raise UserError(f"The dataset {name} is a pipe or a device, and is read more than once. Save it as a file.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.lower().endswith((*TABLES, ".txt", "/")):
         raise UserError(f"The dataset {name} does not exist. --dataset takes a file, a folder or a Hub id.")
-    return open_hub(name, config, revision, split, settings)
+    return open_hub(name, config, revision, split, settings, cache)
 
 
 def _declares_subsets(folder: Path) -> bool:

@@ -6,15 +6,18 @@ from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.sources.arrow import dataset_source
-from vlm_finetune.data.sources.base import Source, choose_split, sliced, split_name
+from vlm_finetune.data.sources.base import Source, choose_split, file_stamp, sliced, split_name
 from vlm_finetune.data.sources.files import TABLES, open_files
 from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.files import fingerprint
 
 # `datasets` would retype the text in these, so it only fetches them.
 _TEXT_BUILDERS = {"json": ".jsonl", "csv": ".csv"}
 
 
-def open_hub(name: str, config: str | None, revision: str | None, split: str | None, settings: DataSettings) -> Source:
+def open_hub(
+    name: str, config: str | None, revision: str | None, split: str | None, settings: DataSettings, cache: Path
+) -> Source:
     import datasets
 
     try:
@@ -27,7 +30,11 @@ def open_hub(name: str, config: str | None, revision: str | None, split: str | N
             available = list(map(str, files or builder.info.splits or ["train"]))
             chosen = choose_split(split, available, name)
             split = chosen if split is None else split.strip().replace(split_name(split), chosen, 1)
-        dataset = datasets.load_dataset(name, config, split=split, revision=revision)
+        own_cache = None
+        if Path(name).is_dir():  # `datasets` would go on using its copy after the folder's files have changed
+            stamps = [(path, file_stamp(Path(path))) for paths in files.values() for path in paths]
+            own_cache = str(cache / "datasets" / fingerprint(stamps))
+        dataset = datasets.load_dataset(name, config, split=split, revision=revision, cache_dir=own_cache)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load the dataset {name}: {_explain(error)}") from error
     root = Path(name).absolute() if Path(name).is_dir() else Path.cwd()
