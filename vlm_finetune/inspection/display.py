@@ -29,7 +29,9 @@ def figure_facts(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Overlap", overlap
     if fast["on"]:
         counts = {"tokens": fast["tokens"], "image encodings": fast["image_encodings"]}
-        savings = [f"{each['fast']:,} {name} for {each['stock']:,}" for name, each in counts.items() if each["stock"]]
+        savings = [
+            f"{each['fast']:,} {name} in place of {each['stock']:,}" for name, each in counts.items() if each["stock"]
+        ]
         yield "Fast path", f"saves about {fast['saved_share']:.0%} of the arithmetic: {', '.join(savings)}"
     for reason in dict.fromkeys(fast["off"].values()):
         yield "Off", f"{', '.join(part for part, why in fast['off'].items() if why == reason)}: {reason}"
@@ -45,7 +47,7 @@ def figure_facts(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "", _MEMORY_ERROR if figures["device"] == "cpu" else "This estimate has been checked on a CPU only."
 
 
-_MEMORY_ERROR = "Measured peaks have been within 00% of this estimate."
+_MEMORY_ERROR = "This is an estimate."
 
 
 def show_samples(samples: Iterable[Sample]) -> None:
