@@ -36,7 +36,9 @@ def test_full(flags, on_one_device, tmp_path):
     assert_same_run(resumed, expected, weights=MODEL)
 
 
-def test_fp16_skips_the_steps_that_overflow(flags, on_one_device, tmp_path):
+def test_fp16_recovers_from_a_step_that_overflows(flags, on_one_device, tmp_path):
     mode = ("--precision", "fp16")
-    train_on_ranks(2, *flags(tmp_path, *ZERO, *mode))
-    assert column(tmp_path, "loss") == pytest.approx(column(on_one_device(*mode), "loss"), rel=0.01)
+    train_on_ranks(1, *flags(tmp_path, *ZERO, *mode))  # which steps overflow depends on the number of ranks
+    assert None in column(tmp_path, "grad_norm")[:-1]
+    for name in ("loss", "grad_norm"):
+        assert column(tmp_path, name) == pytest.approx(column(on_one_device(*mode), name), rel=0.01)

@@ -30,7 +30,6 @@ def _bitsandbytes(class_name: str) -> OptimizerKind:
 
 OPTIMIZERS = {
     "adamw": OptimizerKind("torch.optim", "AdamW"),
-    "adamw_torch_fused": OptimizerKind("torch.optim", "AdamW", {"fused": True}),
     "adam": OptimizerKind("torch.optim", "Adam"),
     "sgd": OptimizerKind("torch.optim", "SGD"),
     "adagrad": OptimizerKind("torch.optim", "Adagrad"),
@@ -46,4 +45,4 @@ OPTIMIZERS = {
     "paged_lion_8bit": _bitsandbytes("PagedLion8bit"),
     "paged_lion_32bit": _bitsandbytes("PagedLion32bit"),
 }
-SYNONYMS = {"adamw_torch": "adamw", "adamw_hf": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
+SYNONYMS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "adamw", "adamw_bnb_8bit": "adamw_8bit"}

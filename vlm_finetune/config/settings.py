@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.config.efficiency import EfficiencySettings
 from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.hub import HubSettings
@@ -34,6 +35,7 @@ class Settings(Section):
     fast: FastSettings = field(default_factory=FastSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    efficiency: EfficiencySettings = field(default_factory=EfficiencySettings)
     hub: HubSettings = field(default_factory=HubSettings)
     nemo: NemoSettings = field(default_factory=NemoSettings)
 

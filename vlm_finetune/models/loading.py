@@ -45,6 +45,7 @@ def load_base_model(
             dtype=dtype,
             attn_implementation=settings.attn_implementation,
             output_loading_info=True,
+            use_kernels=False,  # or each switch to eval mode could fetch kernels with no backward, and undo Liger's
             **options,
         )
     if missing := sorted(report["missing_keys"]):

@@ -26,8 +26,9 @@ from vlm_finetune.files import fingerprint
 from vlm_finetune.models.loading import load_trainable_model, trains_vision
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.training.gradients import Gradients, LossScale
+from vlm_finetune.training.liger import LigerNetwork
 from vlm_finetune.training.loggers import FigureLogger
-from vlm_finetune.training.optimization import build_optimizer, build_schedule
+from vlm_finetune.training.optimization import build_optimizer, build_schedule, fast_forward
 from vlm_finetune.training.ranks import AgreedFailure, first_objection, sum_over_ranks
 from vlm_finetune.training.result import save_result
 from vlm_finetune.training.scoring import ValidationScores
@@ -106,7 +107,11 @@ class FinetuneModule(LightningModule):
         def load() -> Network:
             encoder = self.data.encoder
             model = load_trainable_model(encoder.spec, self.settings, dtype, strategy.root_device)
-            return Network(model, encoder, dtype, self.settings.model.attn_implementation)
+            kind = LigerNetwork if self.settings.model.use_liger else Network
+            network = kind(model, encoder, dtype, self.settings.model.attn_implementation)
+            if isinstance(network, LigerNetwork):
+                network.install_kernels(strategy.root_device)
+            return network
 
         if isinstance(strategy, ModelParallelStrategy):
             if strategy.device_mesh["tensor_parallel"].size() > 1:  # its default, which would never sync gradients
@@ -147,9 +152,8 @@ class FinetuneModule(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = self.settings.learning_rate
         # The schedule is a function of the step, so a resumed run may have another length.
-        self._schedule = build_schedule(optimizer, self.settings.schedule, self.data.total_steps)
-        for _ in range(self.global_step):
-            self._schedule.step()
+        self._schedule = build_schedule(optimizer, self.settings, self.data.total_steps)
+        fast_forward(self._schedule, self.global_step)
         self._idle_since = time.perf_counter()
 
     def training_step(self, batch: StepBatch | UserError | RunError, batch_index: int) -> None:

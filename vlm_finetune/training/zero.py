@@ -83,8 +83,8 @@ class ZeRO3(DeepSpeedStrategy):
         DDPStrategy.setup_distributed(self)
         ranks = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank, "WORLD_SIZE": self.world_size}
         os.environ.update({name: str(value) for name, value in ranks.items()})
-        if self.root_device.type == "cpu":  # gloo does without this op, which takes a compiler and minutes to build
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if self.root_device.type == "cpu":  # gloo needs none of its ops, which take a compiler and minutes to build
+            deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed(torch.distributed.get_backend())
 
     @contextmanager

@@ -1,0 +1,132 @@
+"""Liger's Triton kernels, in the language model's norms and gated MLPs and in the loss.
+
+Liger's own patches rewrite transformers for the whole process, by model type. Here a module gets a kernel only once
+the two have agreed on a probe, so any family can, and the tower's features stay the same.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import ceil
+from types import MethodType
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor, nn
+
+from vlm_finetune.data.batch import MicroBatch
+from vlm_finetune.errors import first_line
+from vlm_finetune.fast.head import CHUNK_LOGITS, weighted_loss
+from vlm_finetune.fast.network import Network
+from vlm_finetune.models.anatomy import language_modules
+from vlm_finetune.models.precision import autocast
+from vlm_finetune.terminal import warn
+
+Forward = Callable[[Any, Tensor], Tensor]
+
+_PROBE_WIDTH = 16
+_GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+class LigerNetwork(Network):
+    def install_kernels(self, device: torch.device) -> None:
+        """Before the weights are sharded. `device` is where the kernels will run."""
+        self.kernels: set[str] = set()
+        self._failures: dict[str, str] = {}
+        language = language_modules(self.base)
+        for module in [module for module in self.base.modules() if module in language]:
+            for name, forward, stand_in in _candidates(module):
+                stand_in.to(device, torch.float32)
+                # Small enough for a norm's epsilon to matter, and large enough for an activation's bend to.
+                scales = torch.tensor([1e-3, 1.0, 4.0], device=device)[:, None]
+                width = len(stand_in.weight) if name == "RMSNorm" else _PROBE_WIDTH
+                probe = torch.randn(1, 3, width, device=device) * scales
+                if self._agrees(name, partial(forward, stand_in, probe), type(module).forward(stand_in, probe)):
+                    module.forward = MethodType(forward, module)  # type: ignore[method-assign]
+                    break
+        self._soft_cap = getattr(self.base.config.get_text_config(), "final_logit_softcapping", None)
+        if type(self.base.get_output_embeddings()) is nn.Linear:
+            head, targets = nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH, device=device), torch.arange(4, device=device)
+            states = 30 * torch.randn(4, _PROBE_WIDTH, device=device)
+            logits = self.encoder.spec.family.finish_logits(self.base.config, head(states))
+            expected = weighted_loss(logits, targets, torch.ones_like(targets))
+            self._agrees("cross-entropy", partial(self._fused_loss, states, head, targets, torch.float32), expected)
+        for name, failure in self._failures.items():
+            rank_zero_only(warn)(f"Liger's {name} kernel is left out: it fails here ({failure}).")
+
+    def forward(self, batch: MicroBatch, weight: float = 1.0) -> Tensor:
+        counts = batch.labels.counts.long()
+        if "cross-entropy" not in self.kernels or "sparse_logits" not in self.path or not counts.any():
+            return super().forward(batch, weight)
+        with autocast(self.device, self.dtype):
+            head, states = self.base.get_output_embeddings(), self._label_states(batch)
+            # A label in a shared prefix counts once for each of its rows.
+            states, targets = (
+                each.to(head.weight.device).repeat_interleave(counts.to(head.weight.device), dim=0)
+                for each in (states, batch.labels.targets)
+            )
+            return self._fused_loss(states, head, targets, self.dtype) * weight
+
+    def _fused_loss(self, states: Tensor, head: nn.Linear, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+        return liger_fused_linear_cross_entropy(
+            states.to(dtype),
+            head.weight.to(dtype),
+            targets,
+            None if head.bias is None else head.bias.to(dtype),
+            reduction="sum",
+            softcap=self._soft_cap,
+            accum_dtype=torch.float32,
+            chunk_mem_const=ceil(CHUNK_LOGITS / states.numel()),  # or few labels would be cut into very many chunks
+        )
+
+    def _agrees(self, name: str, kernel: Callable[[], Tensor], expected: Tensor) -> bool:
+        if name in self._failures:
+            return False
+        try:
+            found = kernel()
+        except Exception as failure:  # Triton has no common class for what goes wrong in compiling and launching
+            self._failures[name] = f"{type(failure).__name__}: {first_line(failure)}"
+            return False
+        if agrees := torch.allclose(found, expected, rtol=1e-4, atol=1e-5):
+            self.kernels.add(name)
+        return agrees
+
+
+def _candidates(module: Any) -> Iterator[tuple[str, Forward, Any]]:
+    """The kernels that might compute this module, each with a small copy of the module to try it on."""
+    if len(inspect.signature(type(module).forward).parameters) != 2:
+        return
+    own, children = dict(module.named_parameters(recurse=False)), dict(module.named_children())
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if own.keys() == {"weight"} and own["weight"].ndim == 1 and not children and epsilon is not None:
+        norm = copy.deepcopy(module)
+        nn.init.normal_(norm.weight)
+        yield "RMSNorm", partial(_rms_norm, epsilon, 0.0, "llama"), norm
+        yield "RMSNorm", partial(_rms_norm, epsilon, 1.0, "gemma"), norm
+    elif children.keys() == _GATED_MLP and not own:
+        small = {id(children[name]): nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH) for name in _GATED_MLP - {"act_fn"}}
+        mlp = copy.deepcopy(module, small)
+        silu = torch.equal(module.act_fn(torch.ones(1)), nn.functional.silu(torch.ones(1)))
+        yield ("SwiGLU", _swiglu, mlp) if silu else ("GeGLU", _geglu, mlp)
+
+
+def _rms_norm(epsilon: float, offset: float, casting: str, norm: Any, states: Tensor) -> Tensor:
+    from liger_kernel.transformers.functional import liger_rms_norm
+
+    return liger_rms_norm(states.to(norm.weight.device), norm.weight, epsilon, offset, casting, in_place=False)
+
+
+def _swiglu(mlp: Any, states: Tensor) -> Tensor:
+    from liger_kernel.transformers.functional import liger_swiglu
+
+    return mlp.down_proj(liger_swiglu(mlp.gate_proj(states), mlp.up_proj(states)))
+
+
+def _geglu(mlp: Any, states: Tensor) -> Tensor:
+    from liger_kernel.transformers.functional import liger_geglu
+
+    return mlp.down_proj(liger_geglu(mlp.gate_proj(states), mlp.up_proj(states)))
