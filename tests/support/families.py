@@ -105,14 +105,16 @@ def _save_qwen(folder, config_class, processor_class, video_class, template, vis
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 32, "out_hidden_size": 32}
 
 
-def save_tiny_qwen2_vl(folder):
+def save_tiny_qwen2_vl(folder, **text):
     classes = hf.Qwen2VLConfig, hf.Qwen2VLProcessor, hf.Qwen2VLVideoProcessor
-    return _save_qwen(folder, *classes, "qwen2_5_vl", {"embed_dim": 16, "hidden_size": 32})
+    return _save_qwen(folder, *classes, "qwen2_5_vl", {"embed_dim": 16, "hidden_size": 32}, **text)
 
 
-def save_tiny_qwen2_5_vl(folder):
+def save_tiny_qwen2_5_vl(folder, **text):
     classes = hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, hf.Qwen2VLVideoProcessor
-    return _save_qwen(folder, *classes, "qwen2_5_vl", {**_QWEN_TOWER, "window_size": 32, "fullatt_block_indexes": [1]})
+    return _save_qwen(
+        folder, *classes, "qwen2_5_vl", {**_QWEN_TOWER, "window_size": 32, "fullatt_block_indexes": [1]}, **text
+    )
 
 
 def save_tiny_qwen3_vl(folder):
@@ -250,7 +252,9 @@ def save_tiny_mllama(folder):
         },
         image_token_index=processor.image_token_id,
     )
-    return _save(folder, processor, config, wake=["gate", "gate_attn", "gate_ffn"])
+    return _save(
+        folder, processor, config, wake=["gate", "gate_attn", "gate_ffn", "patch_embedding.weight", "projector.weight"]
+    )
 
 
 def save_tiny_causal(folder, model_type, template="smollm2", **options):

@@ -44,17 +44,13 @@ class StockCollator:
             inputs |= {f"decoder_{name}": value for name, value in decoder.items()}
         return MicroBatch(rows, inputs, Labels.of_padded(rows, width))
 
-    def _text(self, row: EncodedRow) -> str:
-        """Up to the first image that truncation has cut off."""
-        assert self.encoder.image_tokens is not None
-        placeholder = self.encoder.image_tokens.placeholder
-        return placeholder.join(row.text.split(placeholder)[: len(row.images) + 1])
-
     def _process(self, rows: list[EncodedRow], padded: dict[str, Tensor]) -> dict[str, Tensor]:
         """The processor's own tensors, whose tokens must be the ones that the labels were made for."""
+        assert self.encoder.image_tokens is not None
+        fitted = self.encoder.image_tokens.fitted
         processed = self.encoder.spec.processor(
-            text=[self._text(row) for row in rows],
-            images=[[read_image(image, row) for image in row.images] for row in rows],
+            text=[row.text for row in rows],
+            images=[[fitted(read_image(image, row)) for image in row.images] for row in rows],
             add_special_tokens=self.encoder.adds_special_tokens(next(row.text for row in rows if row.images)),
             padding=True,
             padding_side=self.padding_side,

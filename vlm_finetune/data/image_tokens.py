@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Hashable
+from math import ceil
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from vlm_finetune.data.chat_format import ChatFormat
 from vlm_finetune.data.conversation import BadRow
@@ -32,6 +33,7 @@ class ImageTokens:
 
     def expansion(self, width: int, height: int) -> str:
         """The text that the processor puts in place of an image of this size. No image is decoded."""
+        width, height = self._fitted_size(width, height)
         try:
             key = self._spec.family.size_class(self._spec.processor, width, height)
             if key not in self._expansions:
@@ -54,9 +56,19 @@ class ImageTokens:
 
     def pixels(self, image: Image.Image, dtype: torch.dtype) -> Pixels:
         """The processor's tensors for one image, without those that describe the text."""
-        prepared = self._process(image, return_tensors="pt")
+        prepared = self._process(self.fitted(image), return_tensors="pt")
         per_token = {*self._spec.tokenizer.model_input_names, "token_type_ids", "mm_token_type_ids"}
         return cast_pixels({name: value for name, value in prepared.items() if name not in per_token}, dtype)
+
+    def fitted(self, image: Image.Image) -> Image.Image:
+        """The image, with a white margin if it is too thin for the processor."""
+        size = self._fitted_size(*image.size)
+        return image if size == image.size else ImageOps.pad(image, size, color="white")
+
+    def _fitted_size(self, width: int, height: int) -> tuple[int, int]:
+        ratio = self._spec.family.most_elongated(self._spec.processor)
+        least = ceil(max(width, height) / ratio) if ratio else 0
+        return max(width, least), max(height, least)
 
     def _process(self, image: Image.Image, **options: Any) -> Any:
         return self._spec.processor(text=[self.placeholder], images=[[image]], add_special_tokens=False, **options)

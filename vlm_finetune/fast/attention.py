@@ -67,6 +67,8 @@ class TreeLayout:
         self.query_counts = [block.stop - block.start for block in self.blocks]
         self.key_counts = [len(nodes) for nodes in keys]
         self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self.uses = 0
+        """How many layers have attended by this layout."""
         self._image_end = _run_ends(is_image)
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
 
@@ -115,14 +117,16 @@ def tree_attention(
     if attention_mask is not None or any(options.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("the model's attention has a mask, sinks or a bias of its own")
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    tree_layout.uses += 1
+    # A model may be spread over several devices.
+    nodes = tree_layout.keys.to(query.device)
+    masks = [mask.to(query.device) for mask in tree_layout.masks(window, value.dtype)]
     repeats = query.shape[1] // key.shape[1]
     keys, values = (
-        states.index_select(2, tree_layout.keys).repeat_interleave(repeats, dim=1).split(tree_layout.key_counts, dim=2)
+        states.index_select(2, nodes).repeat_interleave(repeats, dim=1).split(tree_layout.key_counts, dim=2)
         for states in (key, value)
     )
-    blocks = zip(
-        query.split(tree_layout.query_counts, 2), keys, values, tree_layout.masks(window, value.dtype), strict=True
-    )
+    blocks = zip(query.split(tree_layout.query_counts, 2), keys, values, masks, strict=True)
     if softcap is None:
         outputs = [scaled_dot_product_attention(*block, dropout_p=dropout, scale=scaling) for block in blocks]
     else:

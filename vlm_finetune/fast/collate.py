@@ -8,6 +8,7 @@ import torch
 from vlm_finetune.data.batch import Labels, MicroBatch
 from vlm_finetune.data.collate import Side, pad_rows, read_image
 from vlm_finetune.data.encoding import EncodedRow, RowEncoder
+from vlm_finetune.fast.attention import TreeLayout
 from vlm_finetune.fast.parts import FastPath
 from vlm_finetune.fast.store import FeatureStore
 from vlm_finetune.fast.tree import Numbers, PrefixTree, build_tree
@@ -18,6 +19,8 @@ from vlm_finetune.models.families import Features, Pixels
 class FastBatch(MicroBatch):
     tree: PrefixTree | None = None
     """None where the rows are padded."""
+    layout: TreeLayout | None = None
+    """Of the tree, once the batch has been through the model."""
     image_order: list[str] = field(default_factory=list)
     """The digest of each image in `input_ids`, in order."""
     features: dict[str, Features] = field(default_factory=dict)

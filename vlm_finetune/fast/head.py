@@ -17,7 +17,8 @@ Head = Callable[[Tensor], Tensor]
 
 
 def weighted_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    return (cross_entropy(logits.float(), targets, reduction="none") * weights).sum()
+    losses = cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
+    return (losses * weights.to(logits.device)).sum()
 
 
 def chunked_loss(
@@ -54,4 +55,5 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0] * upstream, None, None
+        (gradient,) = ctx.saved_tensors
+        return gradient * upstream.to(gradient.device), None, None

@@ -142,5 +142,7 @@ class Network(nn.Module):
             for row in batch.rows
         ]
         is_image = tree.flatten([row.input_ids for row in batch.rows]) == spec.image_token_id
-        layout = TreeLayout(tree, is_image, partial(spec.family.sees_whole_image, spec.config), self.device)
+        batch.layout = layout = TreeLayout(
+            tree, is_image, partial(spec.family.sees_whole_image, spec.config), self.device
+        )
         return {"position_ids": torch.from_numpy(tree.flatten(positions)).to(self.device), "tree_layout": layout}

@@ -1,14 +1,14 @@
 """Compares the fast path with the stock forward pass, on the user's own model, before the first step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlm_finetune.data.batch import padded_places
 from vlm_finetune.data.conversation import IMAGE, ImageFile, Row, Turn
@@ -20,7 +20,10 @@ from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.parts import STOCK, FastPath
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
-"""The most that one position's logits may differ from the stock ones, relative to their spread."""
+"""The most that one row's logits may differ from the stock ones, relative to their spread."""
+
+# A model that amplifies rounding is allowed this many times its own noise, and at most this many tolerances.
+_NOISE_MARGIN = 3
 
 
 def verified(
@@ -41,6 +44,8 @@ def verified(
 
         if objection(wanted) is None:
             return wanted
+        noise = _rounding_noise(network, rows, expected)
+        tolerance = _NOISE_MARGIN * min(max(noise, tolerance / _NOISE_MARGIN), tolerance)
         path = wanted
         for number, part in enumerate(wanted.on):
             if part in path and (reason := objection(_up_to(path, wanted.on[number + 1 :]))):
@@ -72,12 +77,32 @@ def _objection(
     together = [rows] if network.encoder.spec.family.mixes_image_and_text_rows else [rows[:-1], rows[-1:]]
     try:
         found = [logits for batch in together for logits in _logits(network, path, batch)]
-        error = torch.cat([_relative_error(*pair) for pair in zip(found, expected, strict=True)]).max().item()
+        error = _worst_error(found, expected)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # whatever it is, the stock pass did not have it
         return f"it fails on this model ({type(failure).__name__}: {first_line(failure)})"
     return None if error <= tolerance else f"its logits differ from the stock forward pass by {error:.1e}"
+
+
+def _rounding_noise(network: Network, rows: list[EncodedRow], expected: list[Tensor]) -> float:
+    """How far the stock logits move when the embeddings are off by one rounding."""
+    chance = torch.Generator().manual_seed(0)
+
+    def nudge(_: nn.Module, __: object, embeds: Tensor) -> Tensor:
+        steps = torch.randint(-1, 2, embeds.shape, generator=chance).to(embeds)
+        return embeds * (1 + steps * torch.finfo(network.dtype).eps)
+
+    with ExitStack() as hooks:
+        for module in network.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(nudge))
+        return _worst_error([logits for row in rows for logits in _logits(network, STOCK, [row])], expected)
+
+
+def _worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """A fault moves a whole row. One position can jump by rounding alone, as when a router picks another expert."""
+    return torch.stack([_relative_error(*pair).mean() for pair in zip(found, expected, strict=True)]).max().item()
 
 
 def _logits(network: Network, path: FastPath, rows: list[EncodedRow]) -> list[Tensor]:
@@ -88,6 +113,11 @@ def _logits(network: Network, path: FastPath, rows: list[EncodedRow]) -> list[Te
     width = batch.inputs.get("decoder_input_ids", batch.inputs["input_ids"]).shape[1]
     with network.passes():
         logits = network.label_logits(batch).float().cpu()
+    if isinstance(batch, FastBatch) and batch.layout:
+        # Such a layer mixes the rows, by so little at their labels that 16 bits could hide it.
+        layers = network.base.config.get_text_config().num_hidden_layers
+        if batch.layout.uses < layers:
+            raise NotImplementedError(f"{layers - batch.layout.uses} of its {layers} layers take no other attention")
     places = tree.paths if tree else padded_places(rows, width)
     labelled = batch.labels.positions.cpu().numpy()
     return [logits[np.searchsorted(labelled, place[row.labels()[0]])] for row, place in zip(rows, places, strict=True)]

@@ -36,6 +36,8 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
 def default_targets(model: PreTrainedModel, family: Family, train_vision: bool) -> list[str]:
     """`*_proj`, or every linear layer of a language model or a tower that has other names, as T5 and GPT-2 do."""
     in_language, in_tower = _linear_layers(model, train_vision)
+    # Mamba's kernels read these weights directly, so PEFT refuses them.
+    in_language = [name for name in in_language if not name.endswith(("mixer.out_proj", "mamba.out_proj"))]
     targets = []
     for names, globs in ((in_language, ["*_proj"]), (in_tower, ["*_proj", *family.tower_targets])):
         matched = [name for name in names if any(_matches(name, glob) for glob in globs)]

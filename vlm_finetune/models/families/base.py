@@ -35,6 +35,10 @@ class Family:
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
         """Set the processor to spend at most `max_tokens` on an image, or as few as it can."""
 
+    def most_elongated(self, processor: Any) -> int | None:
+        """The greatest ratio of an image's sides that the processor takes within its budget, if there is one."""
+        return None
+
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
         """A value that is equal for image sizes that expand to the same tokens."""
         return width, height
@@ -45,7 +49,8 @@ class Family:
 
     def why_no_features(self, processor: Any) -> str | None:
         # Without its token types, a model takes another mask or other positions. In 16 bits, that can pass for noise.
-        unknown = {name for name in processor.model_input_names if name.endswith("token_type_ids")} - {self.token_types}
+        own = set(processor.model_input_names) - {*processor.tokenizer.model_input_names, self.token_types}
+        unknown = {name for name in own if name.endswith("token_type_ids")}
         return f"it is not known how the model uses {min(unknown)}" if unknown else None
 
     def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:

@@ -10,6 +10,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlm_finetune.models.families.base import Family, Features, Pixels
 
+_PROCESSOR_RATIO_LIMIT = 200
+
 
 class Qwen2VL(Family):
     mixes_image_and_text_rows = True
@@ -21,6 +23,11 @@ class Qwen2VL(Family):
         most = min(max_tokens * (images.patch_size * images.merge_size) ** 2, images.size["longest_edge"])
         # A small image is enlarged with both sides rounded up, which can take four times the least area.
         images.size = {"shortest_edge": min(images.size["shortest_edge"], most // 4), "longest_edge": most}
+
+    def most_elongated(self, processor: Any) -> int | None:
+        images = processor.image_processor
+        in_one_line = images.size["longest_edge"] // (images.patch_size * images.merge_size) ** 2
+        return int(min(in_one_line, _PROCESSOR_RATIO_LIMIT))
 
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
         return int(processor.image_processor.get_number_of_image_patches(height, width, {}))
