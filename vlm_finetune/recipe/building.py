@@ -6,7 +6,7 @@ import fiddle as fdl
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.section import OpenSection, Section
-from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.errors import UserError, first_line, raise_together
 
 Recipe: TypeAlias = fdl.Config
 
@@ -22,10 +22,13 @@ def _defaults(section: type[Section]) -> Recipe:
     return fdl.Config(section.collect if issubclass(section, OpenSection) else section, **values, **children)
 
 
-def build_settings(recipe: Recipe) -> Settings:
+def build_settings(recipe: Recipe, check_conflicts: bool = True) -> Settings:
+    """A caller that has problems of its own to report leaves the conflicts, and reports all together."""
     try:
         settings: Settings = fdl.build(recipe)
     except (TypeError, ValueError, ImportError) as error:  # from a logger or callback that the recipe configures
         raise UserError(f"The recipe cannot be built: {first_line(error)}") from error
-    settings.validate()
+    raise_together(settings.value_problems())
+    if check_conflicts:
+        raise_together(settings.conflicts())
     return settings

@@ -1,0 +1,97 @@
+"""The flags of the example scripts that users come from. They are left out of `--help`."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vlm_finetune.errors import UserError
+
+if TYPE_CHECKING:
+    from vlm_finetune.recipe import Recipe
+
+ROWS_A_DEVICE, ACCUMULATION = "data.mbs", "accumulation"
+SCRIPTS_ROWS_A_DEVICE = 8
+"""What transformers' Trainer takes when only the accumulation is given."""
+
+
+def boolean(text: str) -> bool:
+    return _choice(text, {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False})
+
+
+def whole_number(text: str) -> int:
+    if not float(text).is_integer() or float(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text}")
+    return int(float(text))
+
+
+def dtype(text: str) -> str:
+    return _choice(text, {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"})
+
+
+def _choice(text: str, meanings: dict[str, Any]) -> Any:
+    if text.lower() not in meanings:
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(meanings)}, not {text}")
+    return meanings[text.lower()]
+
+
+def _sets(path: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda value: {path: value}
+
+
+ALIASES: dict[str, tuple[Callable[[str], Any], Callable[[Any], dict[str, Any]]]] = {
+    "--model_name_or_path": (str, _sets("model.name")),
+    "--model_name": (str, _sets("model.name")),
+    "--dataset_name": (str, _sets("data.dataset")),
+    "--dataset_subset": (str, _sets("data.config")),
+    "--per_device_train_batch_size": (whole_number, _sets(ROWS_A_DEVICE)),
+    "--batch_size": (whole_number, _sets(ROWS_A_DEVICE)),
+    "--gradient_accumulation_steps": (whole_number, _sets(ACCUMULATION)),
+    "--output_dir": (str, _sets("output_dir")),
+    "--bf16": (boolean, lambda on: {"model.precision": "bf16" if on else "fp32"}),
+    "--torch_dtype": (dtype, lambda name: {} if name == "auto" else {"model.precision": name}),
+    "--gradient_checkpointing": (boolean, _sets("model.gradient_checkpointing")),
+    "--learning_rate": (float, _sets("optimizer.lr")),
+    "--num_train_epochs": (whole_number, _sets("trainer.max_epochs")),
+    "--max_seq_length": (whole_number, lambda length: {"data.max_length": length, "data.truncate": True}),
+    "--use_4_bit": (boolean, _sets("model.use_4bit")),
+    "--use_8_bit": (boolean, _sets("model.use_8bit")),
+    "--use_liger": (boolean, _sets("model.use_liger")),
+    "--use_multi_gpu": (boolean, lambda on: {"model.device_map": "auto" if on else None}),
+    "--use_adapters": (boolean, lambda on: {"model.full": not on}),
+    "--optimizer_name": (str, _sets("optimizer.name")),
+    "--bnb_4bit_quant_type": (str, _sets("model.quant_type")),
+    "--use_bnb_nested_quant": (boolean, _sets("model.nested_quant")),
+}
+"""For each flag: how its value is read, and the settings that the value stands for."""
+
+
+def add_aliases(parser: argparse.ArgumentParser) -> None:
+    for flag, (read, _) in ALIASES.items():
+        optional_value: dict[str, Any] = {"nargs": "?", "const": True} if read is boolean else {}
+        parser.add_argument(flag, dest=flag, type=read, help=argparse.SUPPRESS, **optional_value)
+
+
+def with_aliases(flags: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    """`flags`, by setting, with what the aliases add. `apply_batch_aliases` applies the accumulation."""
+    values = dict(flags)
+    for flag, (_, meaning) in ALIASES.items():
+        if (given := getattr(arguments, flag)) is not None:
+            for path, value in meaning(given).items():
+                if values.setdefault(path, value) != value:
+                    raise UserError(f"{flag} sets {path} to {value}, and another flag to {values[path]}. Keep one.")
+    return values
+
+
+def apply_batch_aliases(recipe: "Recipe", original: "Recipe", arguments: argparse.Namespace) -> None:
+    """The scripts count a step as rows a device, times accumulation, times devices.
+
+    `original`, the recipe before any flag, gives the accumulation where it was not typed.
+    """
+    from vlm_finetune.recipe import build_settings
+
+    typed = with_aliases({}, arguments)
+    if ROWS_A_DEVICE in typed or ACCUMULATION in typed:
+        settings, before = build_settings(recipe, check_conflicts=False), original.data
+        accumulation = typed.get(ACCUMULATION) or max(before.gbs // (before.mbs or before.gbs), 1)
+        recipe.data.mbs = settings.data.mbs or SCRIPTS_ROWS_A_DEVICE
+        recipe.data.gbs = recipe.data.mbs * accumulation * settings.trainer.world_size
