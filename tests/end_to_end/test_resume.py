@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.data import draw, mixed_dataset
+from tests.support.data import draw, mixed_dataset, write_jsonl
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here, run_process, snapshot
@@ -125,7 +125,19 @@ def test_a_different_run_is_refused(flags, copied, tmp_path, monkeypatch, capsys
 
 
 def test_keeps_the_newest_and_the_best(flags, tmp_path):
-    more = ["--lr", 0.3, "--set", "trainer.val_check_interval=1", "--set", "checkpoint.keep=2", "--save-every", 1]
+    unlike = write_jsonl(tmp_path / "unlike.jsonl", [{"question": "Say hi.", "answer": "QJXZ" * 9}])
+    more = [
+        "--lr",
+        0.02,
+        "--eval-dataset",
+        unlike,
+        "--set",
+        "trainer.val_check_interval=1",
+        "--set",
+        "checkpoint.keep=2",
+        "--save-every",
+        1,
+    ]
     assert run_here(*flags(tmp_path, *more, "--set", "schedule.name=constant")) == 0
     losses = column(tmp_path, "val_loss")
     best = 1 + losses.index(min(losses))

@@ -13,7 +13,7 @@ from tests.support.runs import environment, run_here
 
 GRACE_SECONDS = 60  # for the others, once one rank has left
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["vlm_finetune.commands.train", "vlm_finetune.recipe", "transformers.generation.utils"])
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 @dataclass

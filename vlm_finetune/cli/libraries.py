@@ -23,6 +23,7 @@ def quiet_libraries(arguments: argparse.Namespace) -> None:
 
     for name in _LOGGERS:
         logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level
     transformers.logging.disable_progress_bar()
     if os.isatty(2):
         enable_progress_bars()  # downloads are worth watching

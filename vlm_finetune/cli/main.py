@@ -1,23 +1,27 @@
 """Chooses the command, and turns its outcome into an exit status."""
 
+import io
 import signal
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 
+from vlm_finetune.cli import check, evaluate, export, predict, train
 from vlm_finetune.cli.parser import Parser
 from vlm_finetune.errors import RunError, UserError, suggestion
 
 # Each has SUMMARY, add_arguments(parser) and run(arguments).
 COMMANDS: dict[str, ModuleType] = {
-    name: import_module(f"vlm_finetune.cli.{name}")
-    for name in ("train", "check", "evaluate", "predict", "export")
-    if find_spec(f"vlm_finetune.cli.{name}")
+    "train": train,
+    "check": check,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
 }
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' rows are printed, and a pipe may not be UTF-8
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except (UserError, RunError) as error:

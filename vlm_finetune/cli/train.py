@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     from vlm_finetune.recipe import build_settings, to_json
 
     recipe = resolve_recipe(arguments)
-    settings = build_settings(recipe)
+    settings = build_settings(recipe, check_conflicts=arguments.print_recipe)
     if arguments.print_recipe:
         print(json.dumps(to_json(recipe), indent=2, ensure_ascii=False))
         return 0

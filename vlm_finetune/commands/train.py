@@ -2,19 +2,26 @@
 
 import shlex
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from lightning import Trainer
 
 from vlm_finetune.commands.closing import finish
 from vlm_finetune.commands.observers import attach_observers
 from vlm_finetune.commands.plan import plan_facts
 from vlm_finetune.config import Settings
 from vlm_finetune.data.datamodule import FinetuneDataModule
-from vlm_finetune.errors import UserError
+from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.terminal import error_console, say, show_facts
+from vlm_finetune.training.efficiency import Efficiency
 from vlm_finetune.training.failures import explained_failures
+from vlm_finetune.training.hub import prepare_repository, upload
+from vlm_finetune.training.machine import machine_problems
 from vlm_finetune.training.module import FinetuneModule
+from vlm_finetune.training.nemo import hand_to_exp_manager, nemo_problems
 from vlm_finetune.training.progress import Progress
 from vlm_finetune.training.ranks import AgreedFailure, tied_to_launcher
 from vlm_finetune.training.recorder import RunRecorder, Stopped
@@ -25,35 +32,61 @@ from vlm_finetune.training.trainer import build_trainer
 
 def train(settings: Settings, recipe: dict[str, Any]) -> int:
     """Every rank runs this. Rank 0 checks the input and claims the folder before it starts the others."""
+    raise_together(chain(settings.conflicts(), machine_problems(settings), nemo_problems(settings)))
     trainer = build_trainer(settings.trainer)
     data = FinetuneDataModule(settings)
-    run = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else new_run_folder()
-    with tied_to_launcher(), ExitStack() as stack:
+    run = _choose_folder(trainer, settings)
+    with tied_to_launcher(), ExitStack() as stack, explained_failures(settings):
         if trainer.is_global_zero:
-            recorder, checkpoint = _prepare(run, data, recipe, stack)
-            trainer.callbacks.append(Progress())  # type: ignore[attr-defined]
+            identity, checkpoint = _prepare(run, data, stack)
+            repo = prepare_repository(settings.hub) if settings.hub.repo else None
         else:
             data.prepare_data()
-            recorder = RunRecorder(run, settings.checkpoint, {}, recipe)
-            checkpoint = (
-                run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
-            )  # rank 0 says which
-        attach_observers(trainer, data, run, recipe)
-        trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
+            identity, repo = {}, None
+            # Any path will do: rank 0 tells the others which checkpoint it has chosen.
+            checkpoint = run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
+        recorder = RunRecorder(run, settings.checkpoint, identity, recipe)
+        _attach_callbacks(trainer, data, recorder, recipe)
         try:
-            with explained_failures(settings):
-                module = FinetuneModule(settings)
-                trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
-                finish(module, recorder)
+            module = FinetuneModule(settings)
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+            finish(module, recorder)
         except (Stopped, AgreedFailure) as ending:
             # The other ranks leave quietly: Lightning would answer their failure by killing rank 0 unheard.
             return _report(ending, recorder) if trainer.is_global_zero else 0
+        if repo:
+            say(f"Uploaded to {upload(run.result, repo)}")
     return 0
 
 
-def _prepare(
-    run: RunFolder, data: FinetuneDataModule, recipe: dict[str, Any], stack: ExitStack
-) -> tuple[RunRecorder, Path | None]:
+def _attach_callbacks(
+    trainer: Trainer, data: FinetuneDataModule, recorder: RunRecorder, recipe: dict[str, Any]
+) -> None:
+    callbacks, efficiency = trainer.callbacks, data.settings.efficiency  # type: ignore[attr-defined]
+    if trainer.is_global_zero:
+        callbacks.append(Progress())
+    if efficiency.report:
+        callbacks.append(Efficiency(efficiency.warmup_steps))
+    attach_observers(trainer, data, recorder.run, recipe)
+    callbacks.append(recorder)
+
+
+def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:
+    named = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else None
+    if settings.nemo.exp_manager:
+        settings.checkpoint.resume |= settings.nemo.resume_if_exists
+        if named and trainer.is_global_zero:
+            named.check_free(settings.checkpoint.resume)  # before NeMo writes into it
+        return RunFolder(hand_to_exp_manager(trainer, settings.nemo, named.path if named else None))
+    if named:
+        return named
+    if settings.checkpoint.resume:
+        raise UserError("--resume needs the run's folder. Pass --output-dir, or --recipe RUN/recipe.json.")
+    return new_run_folder()
+
+
+def _prepare(run: RunFolder, data: FinetuneDataModule, stack: ExitStack) -> tuple[dict[str, Any], Path | None]:
+    """Check all input, lock the folder and show the plan. Returns the run's identity and its checkpoint."""
     settings, resume = data.settings, data.settings.checkpoint.resume
     run.check_free(resume)
     facts = plan_facts(data, outline_model(data.encoder.spec, settings))
@@ -67,9 +100,10 @@ def _prepare(
         )
     if resume:
         facts.append(("Resume", f"after step {point.step}" if point else "no checkpoint yet, so starting afresh"))
+    data.save_skipped_rows(run.path)
     say("Plan", "bold")
     show_facts([*facts, ("Output", str(run.path))])
-    return RunRecorder(run, settings.checkpoint, identity, recipe), point.path if point else None
+    return identity, point.path if point else None
 
 
 def _report(ending: Stopped | AgreedFailure, recorder: RunRecorder) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -23,32 +24,32 @@ _FIXED_OPTIONS = {"create_checkpoint_callback": False, "disable_validation_on_re
 _DEFAULT_OPTIONS = {"log_step_timing": False, "log_tflops_per_sec_per_gpu": False, "seconds_to_sleep": 0}
 
 
-def require_nemo(settings: Settings) -> None:
-    """Refuse a missing extra or a wrong schedule before weights load."""
+def nemo_problems(settings: Settings) -> Iterator[str]:
+    """A missing extra or a wrong schedule, found before weights load."""
     if not (settings.nemo.exp_manager or settings.nemo.schedule):
         return
     if find_spec("nemo") is None:
-        raise UserError(
-            "The nemo settings need NeMo. Install the extra, in an environment of its own: pip install '.[nemo]'"
-        )
+        yield "The nemo settings need an extra. In an environment of its own, run: pip install '.[nemo]'"
+        return
     from nemo.utils import logging as nemo_logging
 
     nemo_logging.set_verbosity(max(logging.getLogger("lightning").level, logging.INFO))
     if settings.nemo.schedule:
         trial = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=settings.learning_rate)
-        nemo_schedule(trial, settings.nemo, total_steps=10**6)
+        try:
+            nemo_schedule(trial, settings.nemo, total_steps=10**6)
+        except UserError as error:
+            yield str(error)
 
 
-def hand_to_exp_manager(trainer: Trainer, settings: Settings) -> Path:
+def hand_to_exp_manager(trainer: Trainer, nemo: NemoSettings, run: Path | None) -> Path:
     """Returns the run folder. NeMo's own files lie apart from it, since it moves them aside at each start."""
     from nemo.utils.exceptions import NeMoBaseException
     from nemo.utils.exp_manager import exp_manager
     from omegaconf.errors import OmegaConfBaseException
 
-    nemo = settings.nemo
     if fixed := sorted(nemo.options.keys() & _FIXED_OPTIONS):
         raise UserError(f"nemo.options cannot set {', '.join(fixed)}: the checkpoint settings take their place.")
-    run = Path(settings.output_dir).expanduser() if settings.output_dir else None
     config = {
         **({"explicit_log_dir": str(run / "nemo")} if run else {"exp_dir": nemo.exp_dir, "name": nemo.name}),
         "resume_if_exists": nemo.resume_if_exists,

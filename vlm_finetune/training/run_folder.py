@@ -35,6 +35,10 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def result(self) -> Path:
+        return self.model if self.model.exists() else self.adapter
+
+    @property
     def recipe(self) -> Path:
         return self.path / "recipe.json"
 

@@ -11,12 +11,11 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.errors import UserError, first_line, raise_together
 from vlm_finetune.models.precision import device_type
-from vlm_finetune.training.strategies import build_strategy, device_problems
+from vlm_finetune.training.strategies import build_strategy
 
 
 def build_trainer(settings: TrainerSettings) -> Trainer:
     """It starts no process until `fit`, and already knows its rank."""
-    raise_together(device_problems(settings))
     arguments: dict[str, Any] = {
         "logger": False,
         "enable_progress_bar": False,

@@ -1,0 +1,10 @@
+"""What a run imports, lazily or not. The fork server imports it once for all ranks of all tests."""
+
+import bitsandbytes  # noqa: F401
+import transformers
+
+import vlm_finetune.commands.train
+import vlm_finetune.recipe  # noqa: F401
+
+for name in ("AutoProcessor", "AutoModelForImageTextToText", "Idefics3ForConditionalGeneration", "Idefics3Processor"):
+    getattr(transformers, name)

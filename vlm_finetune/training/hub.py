@@ -1,0 +1,46 @@
+"""Uploads a run's result to the Hub."""
+
+import shlex
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from vlm_finetune.config.hub import HubSettings
+from vlm_finetune.errors import RunError, UserError, first_line
+
+
+def prepare_repository(settings: HubSettings) -> str:
+    """Make the repository now, so that missing rights show before any time is spent. Returns its full id."""
+    repo = str(settings.repo)
+    try:
+        validate_repo_id(repo)
+    except HFValidationError as error:
+        raise UserError(f"--push-to-hub takes NAME or OWNER/NAME: {first_line(error)}") from error
+    if get_token() is None:
+        raise UserError("--push-to-hub needs a login. Run `hf auth login`, or set HF_TOKEN.")
+    api = HfApi()
+    try:
+        repo = api.create_repo(repo, private=settings.private, exist_ok=True).repo_id
+        api.auth_check(repo, write=True)
+        is_private = api.model_info(repo).private
+    except Exception as error:  # the client's network errors share no base class with its HTTP errors
+        raise UserError(
+            f"Cannot write to {repo} on the Hub: {first_line(error)}\nCheck the name, and that your token may write."
+        ) from error
+    if settings.private and not is_private:
+        raise UserError(f"{repo} exists and is public. Choose another name, or pass --set hub.private=false.")
+    return repo
+
+
+def upload(folder: Path, repo: str) -> str:
+    """Returns the repository's address."""
+    try:
+        commit = HfApi().upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload with vlm-finetune")
+    except Exception as error:
+        raise RunError(
+            f"The upload to {repo} failed: {first_line(error)}\nThe result is safe in {folder}. To try again:\n"
+            f"  {shlex.join(['hf', 'upload', repo, str(folder), '.'])}"
+        ) from error
+    return str(commit.repo_url)
