@@ -18,8 +18,8 @@ def machine_problems(settings: Settings) -> Iterator[str]:
     if device == "mps" and optimizer.kind.needs_bitsandbytes:
         yield f"The optimizer {optimizer.name} does not run on an Apple GPU. Use --set optimizer.name=adamw."
     if settings.trainer.strategy == "deepspeed" and not find_spec("deepspeed"):
-        yield "--strategy deepspeed needs an extra: pip install 'vlm-finetune[deepspeed]'"
+        yield "--strategy deepspeed needs the deepspeed extra: pip install deepspeed"
     if model.use_liger and not find_spec("liger_kernel"):
-        yield "--use-liger needs an extra: pip install 'vlm-finetune[liger]'"
+        yield "--use-liger needs the liger extra: pip install liger-kernel"
     if model.use_liger and device != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         yield f"--use-liger needs an NVIDIA or AMD GPU, and this run is on the {device}. Drop the flag."

@@ -100,12 +100,12 @@ class ZeRO3(DeepSpeedStrategy):
                 network = load()
                 self._root = ZeroRoot(network)
                 for parameter in [] if self.is_global_zero else self._root.parameters():
-                    parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+                    parameter.data = torch.empty_like(parameter)  # its pages cost nothing until they are written
                 gc.collect()
             self.barrier()
         parameters: list[Any] = list(self._root.parameters())
         for parameter in parameters:
-            parameter.data = parameter.data.to(self.root_device).contiguous()
+            parameter.data = parameter.data.to(self.root_device)
             if parameter is parameters[0]:
                 deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=_CONFIG)
             else:
