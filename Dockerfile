@@ -11,7 +11,11 @@ WORKDIR /opt/vlm-finetune
 COPY constraints.txt pyproject.toml README.md ./
 COPY recipes recipes
 COPY vlm_finetune vlm_finetune
-RUN pip install --no-cache-dir --constraint constraints.txt .
+
+# Any of deepspeed, liger and nemo, with commas. NeMo brings its own, older Lightning.
+ARG EXTRAS=""
+RUN case "$EXTRAS" in *nemo*) sed -i '/^lightning==/d' constraints.txt ;; esac \
+    && pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 
 RUN useradd --create-home --uid 1000 trainer \
     && install -d -o trainer /work /home/trainer/.cache

@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEMO_VENV := $(VENV)-nemo
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-nemo lint
 
 install: $(VENV)/.installed
 
@@ -11,11 +13,22 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# NeMo pins an older Lightning. Its environment holds what differs, and takes torch and the rest from the first.
+$(NEMO_VENV)/.installed: $(VENV)/.installed
+	$(PYTHON) -m venv $(NEMO_VENV)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(NEMO_VENV)/bin/python $(SITE_PACKAGES))/shared.pth"
+	grep -v '^lightning==' constraints.txt > $(NEMO_VENV)/constraints.txt
+	$(NEMO_VENV)/bin/python -m pip install --quiet --constraint $(NEMO_VENV)/constraints.txt --editable '.[nemo]'
+	touch $@
+
 demo: install
 	$(BIN)/python -m vlm_finetune
 
 test: install
 	$(BIN)/python -m pytest
+
+test-nemo: $(NEMO_VENV)/.installed
+	$(NEMO_VENV)/bin/python -m pytest tests/nemo tests/end_to_end/test_strategies.py
 
 lint: install
 	$(BIN)/ruff check .
