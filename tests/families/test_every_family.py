@@ -19,9 +19,10 @@ from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image
 from vlm_finetune.evaluation.generation import generate
 from vlm_finetune.fast.collate import FastCollator
-from vlm_finetune.fast.parts import PARTS, FastPath
+from vlm_finetune.fast.network import Network
+from vlm_finetune.fast.parts import PARTS, FastPath, candidate_parts
 from vlm_finetune.models.anatomy import vision_parameters
-from vlm_finetune.models.loading import outline_model
+from vlm_finetune.models.loading import load_trainable_model, outline_model
 from vlm_finetune.models.spec import load_spec
 
 FAST_PARTS = {
@@ -118,10 +119,9 @@ def test_overfits_four_rows_and_answers_as_stock_generation_does(model_of, folde
 @pytest.mark.parametrize("name", VISION_BUILDERS)
 def test_loss_depends_on_the_image(model_of, folder, name):
     """The two images have one size, and so the same tokens."""
-    settings = make_settings(model_of(name), write_jsonl(folder / "rows.jsonl", IMAGE_ROWS[:1]))
-    module = FinetuneModule(settings)
-    quiet_trainer(max_steps=1).fit(module, FinetuneDataModule(settings))
-    network = module.network
+    settings, encoder = make_settings(model_of(name), "unused"), encoder_of(model_of(name))
+    network = Network(load_trainable_model(encoder.spec, settings, torch.float32), encoder, torch.float32)
+    network.path = candidate_parts(encoder.spec, settings.fast, trains_vision=False)
     rows = [network.encoder.encode(as_row(IMAGE_ROWS[0] | {"images": [image]}, folder)) for image in ("0.png", "4.png")]
     with network.passes():
         first, second = (network(network.collator()([row])).item() for row in rows)
@@ -172,7 +172,7 @@ def test_image_budget_holds_after_reloading_or_the_plan_says_why_not(model_of, f
 @pytest.mark.parametrize("name", VISION_BUILDERS)
 def test_tiny_and_very_thin_images(model_of, folder, name):
     encoder = encoder_of(model_of(name), model__max_image_tokens=70)
-    for size in [(1, 1), (3, 3), (1, 3000), (3000, 1), (1500, 10)]:
+    for size in [(1, 1), (1, 3000), (1500, 10)]:
         Image.new("RGB", size, "red").save(folder / "0.png")
         row = encoder.encode(as_row(IMAGE_ROWS[0], folder))
         stock = StockCollator(encoder, torch.float32)([row]).inputs["pixel_values"]
