@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import sys
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from PIL import Image
 
 from tests.support.data import chat, draw, read_jsonl, write_jsonl
 from tests.support.families import BUILDERS
-from tests.support.runs import make_settings
+from tests.support.runs import make_settings, run_process
 from vlm_finetune import FinetuneDataModule, UserError
 from vlm_finetune.data import decoding, parallel, scan
 from vlm_finetune.data.images import inspect_image
@@ -123,6 +124,16 @@ def test_processes_give_the_same_index(flawed, tmp_path, module, monkeypatch):
         assert (index("together").folder / name).read_bytes() == (alone.folder / name).read_bytes()
 
 
+def test_workers_do_not_outlive_a_killed_scan():
+    script = (
+        "import os, time; from vlm_finetune.data import parallel\n"
+        "parallel.SERIAL_SECONDS, parallel.core_count = 0, lambda: 2\n"
+        "for _ in parallel.map_in_order(time.sleep, [0, 60, 60]): os.kill(os.getpid(), 9)"
+    )
+    # The workers hold the output pipes, so this returns only when they have gone.
+    assert run_process("-c", script, command=[sys.executable], timeout=30).returncode == -9
+
+
 def process_id(_):
     return os.getpid()
 
@@ -168,6 +179,11 @@ def test_validation_rows_are_never_the_training_rows_by_accident(folder, module)
 def test_a_mistyped_column_is_refused(folder, module):
     with pytest.raises(UserError, match=r"no column anser\. Did you mean answer"):
         module(write_jsonl(folder / "a.jsonl", GOOD), data__answer_column="anser").prepare_data()
+
+
+def test_an_unknown_answer_column_is_pointed_out(folder, module):
+    with pytest.raises(UserError, match=r"(?s)no answer.*not read: gt\. See --answer-column"):
+        module(write_jsonl(folder / "a.jsonl", [{"question": "Q", "gt": "A"}])).prepare_data()
 
 
 def test_each_caption_in_a_list_is_a_row(folder, module):

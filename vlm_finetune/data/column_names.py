@@ -9,7 +9,9 @@ IMAGES = (
     *("images", "image", "image_path", "image_paths", "image_file", "image_files", "image_name", "image_url"),
     *("image_urls", "img", "img_path", "file_name", "file_names", "filename", "photo", "picture"),
 )
-QUESTIONS = ("question", "prompt", "query", "instruction", "prefix", "problem", "input", "user", "human")
+QUESTIONS = ("question", "prompt", "query", "instruction", "prefix", "problem", "input")
+ASKERS = ("user", "human")
+"""Questions only beside an `assistant` column. Elsewhere they name a person."""
 ANSWERS = (
     *("answer", "response", "completion", "suffix", "output", "assistant", "target", "ground_truth"),
     *("multiple_choice_answer", "answers", "solution", "label"),
@@ -33,5 +35,5 @@ def chosen_names(choice: str | None) -> list[str]:
 def known_names(settings: DataSettings) -> set[str]:
     chosen = [plain_name(name) for name in (settings.question_column, settings.answer_column) if name]
     chats = [name for names in CHATS.values() for name in names]
-    usual = [*IMAGES, *QUESTIONS, *ANSWERS, *CAPTIONS, *chats, PREDICTION, "system", "history"]
+    usual = [*IMAGES, *QUESTIONS, *ANSWERS, *CAPTIONS, *ASKERS, *chats, PREDICTION, "system", "history"]
     return {*usual, *chosen, *chosen_names(settings.image_column)}

@@ -116,8 +116,12 @@ def _scan_split(name: str, split: str | None, encoder: RowEncoder, settings: Set
     if name == data.dataset:
         require_chosen_columns(reader, index.summary["columns"])
     whole = Split(index, np.arange(len(index)), index.summary["bad_rows"])
+    if not len(whole) and not whole.left_out:
+        raise no_rows(reader.source)
     if not len(whole):
-        raise UserError(_listing(whole) + "\nThat is all of its rows.") if whole.left_out else no_rows(reader.source)
+        unread = ", ".join(index.summary["unread_columns"])
+        hint = f" These columns were not read: {unread}. See --answer-column and --layout." if unread else ""
+        raise UserError(f"{_listing(whole)}\nThat is all of its rows, read as {reader.source.kind}.{hint}")
     return whole
 
 

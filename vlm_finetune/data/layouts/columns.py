@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.column_names import ANSWERS, CAPTIONS, QUESTIONS, known_names
+from vlm_finetune.data.column_names import ANSWERS, ASKERS, CAPTIONS, QUESTIONS, known_names
 from vlm_finetune.data.layouts.messages import read_turns
 from vlm_finetune.data.layouts.placing import Draft
 from vlm_finetune.data.layouts.values import Cells, looks_like_image, text_of, unpacked
@@ -22,7 +22,8 @@ def read(cells: Cells, settings: DataSettings) -> list[Draft]:
 def column_roles(cells: Cells, settings: DataSettings) -> tuple[str | None, str | None]:
     """The question's column and the answer's."""
     chosen = cells.first([settings.answer_column])
-    question = cells.first([settings.question_column, *(name for name in QUESTIONS if name != chosen)])
+    questions = (*QUESTIONS, *ASKERS) if "assistant" in cells else QUESTIONS
+    question = cells.first([settings.question_column, *(name for name in questions if name != chosen)])
     # Beside a caption, a label is a class number more often than the text to learn.
     has_image = any(map(looks_like_image, cells.fields.values()))
     usual = (*ANSWERS[:-1], *CAPTIONS, ANSWERS[-1]) if has_image and not question else (*ANSWERS, *CAPTIONS)

@@ -62,7 +62,7 @@ def text_of(value: Any, column: str) -> str:
     return text
 
 
-def unpacked(value: Any, column: str, opening: str = r"[\[{]") -> Any:
+def unpacked(value: Any, column: str, opening: str = r'\{|\[\s*"') -> Any:
     """A list, where a CSV cell holds one as JSON text or Arrow holds one as a column for each key."""
     if isinstance(value, str) and re.match(rf"\s*\[\s*({opening}|\]\s*$)", value):
         try:

@@ -1,0 +1,87 @@
+"""Times the scan and the image check at two sizes, each first on a cold cache and then again.
+
+python -m benchmarks.scan [--rows 10000 100000] [--model MODEL]
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from PIL import Image
+
+ROWS_PER_IMAGE = 4
+WORDS = "the a red small left right label parcel chart total date how many what where is of in on".split()  # noqa: SIM905
+
+
+def write_dataset(folder: Path, rows: int) -> Path:
+    """Distinct JPEGs of 256 x 192, and rows in random order, so that an image's rows are far apart."""
+    chance = random.Random(0)
+    (folder / "images").mkdir(parents=True)
+    for number in range(rows // ROWS_PER_IMAGE):
+        Image.frombytes("RGB", (16, 12), chance.randbytes(576)).resize((256, 192)).save(folder / f"images/{number}.jpg")
+    with (folder / "rows.jsonl").open("w") as file:
+        for number in chance.sample(range(rows), rows):
+            question, answer = (" ".join(chance.choices(WORDS, k=chance.randint(3, 30))) for _ in range(2))
+            image = f"images/{number // ROWS_PER_IMAGE}.jpg"
+            file.write(json.dumps({"image": image, "question": question, "answer": answer}) + "\n")
+    return folder / "rows.jsonl"
+
+
+def prepare(model: str, dataset: str, cache: str) -> None:
+    """What a run does before it loads weights. Imports and the processor are left out of the time."""
+    from vlm_finetune import FinetuneDataModule, Settings
+
+    settings = Settings()
+    settings.model.name, settings.model.max_image_tokens = model, 64
+    settings.data.dataset, settings.fast.cache_dir = dataset, cache
+    data = FinetuneDataModule(settings)
+    _ = data.encoder
+    start, cpu = time.perf_counter(), sum(os.times()[:4])
+    data.prepare_data()
+    print(json.dumps({"wall": time.perf_counter() - start, "cpu": sum(os.times()[:4]) - cpu}))
+
+
+def measure(model: str, dataset: Path, cache: Path) -> dict[str, float]:
+    """`rss` is the main process's peak. `total` adds what each worker holds alone, as the rest is shared with it."""
+    command = [sys.executable, "-m", "benchmarks.scan", "--model", model, "--prepare", str(dataset), str(cache)]
+    process = psutil.Popen(command, stdout=subprocess.PIPE)
+    rss = total = workers = 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            own, children = process.memory_info().rss, process.children()
+            total = max(total, own + sum(child.memory_full_info().uss for child in children))
+            rss, workers = max(rss, own), max(workers, len(children))
+        time.sleep(0.5)
+    if process.returncode:
+        sys.exit(f"The scan of {dataset} failed.")
+    return {**json.loads(process.stdout.read()), "rss": rss / 1e6, "total": total / 1e6, "workers": workers}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--prepare", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.prepare:
+        return prepare(arguments.model, *arguments.prepare)
+    print("| Rows | Run | Wall s | CPU s | Workers | Main process MB | With workers MB |\n" + "| --- " * 7 + "|")
+    for rows in arguments.rows:
+        with tempfile.TemporaryDirectory() as folder:
+            dataset = write_dataset(Path(folder), rows)
+            for run in ("first", "second"):
+                found = measure(arguments.model, dataset, Path(folder) / "cache")
+                figures = "{wall:.1f} | {cpu:.1f} | {workers} | {rss:,.0f} | {total:,.0f}".format(**found)
+                print(f"| {rows:,} | {run} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
