@@ -17,7 +17,7 @@ def estimate_memory(settings: Settings, shapes: Shapes, work: Workload, device: 
     parameters = list(shapes.outline.parameters())
     trainable = sum(each.numel() for each in parameters if each.requires_grad)
     frozen = sum(each.numel() for each in parameters) - trainable
-    weights = frozen * itemsize + trainable * _FP32
+    weights: float = frozen * itemsize + trainable * _FP32
     if settings.model.quantisation_flag:
         weights += shapes.language.weights * (_quantised_bytes(settings) - itemsize)
     shards = settings.trainer.world_size if settings.trainer.shards else 1
