@@ -115,7 +115,7 @@ def test_text_models(family, check, tmp_path):
     assert (found["truncated_rows"], found["rows"][1]["tokens"], found["rows"][1]["truncated"]) == (1, 90, True)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "llava", "mllama"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "gemma3", "llava", "mllama"])
 def test_tiny_and_thin_images_reach_every_family(family, tmp_path):
     rows = []
     for size in [(1, 1), (1, 3000), (3000, 2), (3, 3)]:
