@@ -141,6 +141,18 @@ def test_seq2seq_row_without_two_sides_is_refused(model_of, turns):
         encoder_of(model_of("t5")).encode(row_of(**turns))
 
 
+def test_t5_keeps_its_large_activations_out_of_fp16(model_of):
+    encoder, losses = encoder_of(model_of("t5")), []
+    for dtype in (torch.float32, torch.float16):
+        model = load_trainable_model(encoder.spec, make_settings(model_of("t5"), "unused"), dtype)
+        for name, weight in model.named_parameters():
+            if name.endswith("wo.base_layer.weight"):
+                weight.data *= 1e5  # the published models' outputs there pass fp16's range too
+        network = Network(model, encoder, dtype)
+        losses.append(network(network.collator()([encoder.encode(row_of(user="one", assistant="two"))])).item())
+    assert losses[1] == pytest.approx(losses[0], rel=1e-2)
+
+
 def test_original_t5_scales_its_states(folder):
     model = save_tiny_t5(folder / "model", feed_forward_proj="relu")
     assert json.loads((model / "config.json").read_text())["scale_decoder_outputs"]

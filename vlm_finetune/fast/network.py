@@ -84,7 +84,7 @@ class Network(nn.Module):
 
     def forward(self, batch: MicroBatch, weight: float = 1.0) -> Tensor:
         """`weight` times the loss summed over the batch's labels."""
-        with autocast(self.device, self.dtype):
+        with self._autocast():
             if "sparse_logits" not in self.path:
                 return weighted_loss(self._dense_logits(batch), batch.labels.targets, batch.labels.counts * weight)
             head = self.base.get_output_embeddings()
@@ -94,16 +94,21 @@ class Network(nn.Module):
 
     def label_logits(self, batch: MicroBatch) -> Tensor:
         """The logits behind `forward`'s loss, one row for each label."""
-        with autocast(self.device, self.dtype):
+        with self._autocast():
             return self._head(self._label_states(batch)) if "sparse_logits" in self.path else self._dense_logits(batch)
 
     @torch.no_grad()
     def generate(self, batch: MicroBatch, **options: Any) -> Tensor:
         """The tokens that follow each prompt."""
-        with autocast(self.device, self.dtype):
+        with self._autocast():
             inputs = self._inputs(batch)
             tokens: Tensor = self.base.generate(**inputs, **options)
         return tokens[:, 1 if self.encoder.spec.kind == "seq2seq" else inputs["input_ids"].shape[1] :]
+
+    def _autocast(self) -> torch.autocast:
+        # T5 overflows fp16 unless some layers stay in fp32, as transformers loads them. Autocast would undo that.
+        as_loaded = self.dtype == torch.float16 and self.encoder.spec.kind == "seq2seq"
+        return autocast(self.device, torch.float32 if as_loaded else self.dtype)
 
     def _dense_logits(self, batch: MicroBatch) -> Tensor:
         logits: Tensor = self.base(**self._inputs(batch), use_cache=False).logits
