@@ -19,7 +19,7 @@ RUN case "$EXTRAS" in *nemo*) sed -i '/^lightning==/d' constraints.txt ;; esac \
 
 RUN useradd --create-home --uid 1000 trainer \
     && install -d -o trainer /work /home/trainer/.cache
-USER trainer
+USER 1000
 WORKDIR /work
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 

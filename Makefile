@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 NEMO_VENV := $(VENV)-nemo
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
@@ -25,10 +26,10 @@ demo: install
 	$(BIN)/python -m vlm_finetune
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
 
 test-nemo: $(NEMO_VENV)/.installed
-	$(NEMO_VENV)/bin/python -m pytest tests/nemo tests/end_to_end/test_strategies.py
+	OMP_NUM_THREADS=1 $(NEMO_VENV)/bin/python -m pytest $(PARALLEL) tests/nemo tests/end_to_end/test_strategies.py
 
 lint: install
 	$(BIN)/ruff check .

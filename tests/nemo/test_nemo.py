@@ -1,7 +1,9 @@
 """These run in the environment that has the `nemo` extra: `make test-nemo`."""
 
+import json
 import math
 import signal
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks, train_on_ranks
-from tests.support.runs import assert_same_run, column, run_here, train_flags
+from tests.support.runs import assert_same_run, column, run_here, run_process, train_flags
 from vlm_finetune.training.run_folder import RunFolder
 
 HAS_NEMO = find_spec("nemo") is not None
@@ -58,7 +60,7 @@ def test_trains_stops_and_resumes_under_exp_manager(flags):
 
     train_on_ranks(1, *flags(None, *SHIPPED))
     assert_same_run(RUN, Path("whole"))
-    assert list(RUN.parent.glob("events.out.tfevents*"))
+    assert list(RUN.parent.rglob("events.out.tfevents*"))
 
 
 @needs_nemo
@@ -76,8 +78,12 @@ def test_wrong_setting_is_refused(flags, capsys, override, message):
 
 
 @needs_nemo
-def test_no_telemetry_exporter_is_set_up(flags):
-    from nv_one_logger.training_telemetry.api.training_telemetry_provider import TrainingTelemetryProvider
-
-    assert run_here(*flags("run", *SHIPPED, "--max-steps", 3)) == 0
-    assert TrainingTelemetryProvider.instance().exporters == []
+def test_telemetry_stays_off_where_nemo_alone_would_send_it(flags):
+    exporter = {"class_name": "nv_one_logger.exporter.file_exporter.FileExporter", "config": {"file_path": "sent"}}
+    Path("one_logger_exporters_config.json").write_text(json.dumps({"exporters": [exporter]}))
+    ours = run_process(*flags("run", *SHIPPED, "--max-steps", 3), RANK="0")
+    assert ours.returncode == 0, ours.stderr
+    assert "NeMo" not in ours.stdout + ours.stderr
+    assert not Path("sent").exists()
+    run_process("-c", "import nemo.core.optim.lr_scheduler", command=[sys.executable], RANK="0")
+    assert Path("sent").exists()

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,6 +32,7 @@ def nemo_problems(settings: Settings) -> Iterator[str]:
     if find_spec("nemo") is None:
         yield "The nemo settings need an extra. In an environment of its own, run: pip install '.[nemo]'"
         return
+    _switch_telemetry_off()
     from nemo.utils import logging as nemo_logging
 
     nemo_logging.set_verbosity(max(logging.getLogger("lightning").level, logging.INFO))
@@ -40,6 +42,14 @@ def nemo_problems(settings: Settings) -> Iterator[str]:
             nemo_schedule(trial, settings.nemo, total_steps=10**6)
         except UserError as error:
             yield str(error)
+
+
+def _switch_telemetry_off() -> None:
+    """Importing NeMo starts OneLogger, with any exporter that a file or a package on the machine names."""
+    if "nemo" not in sys.modules:
+        from nv_one_logger.training_telemetry.api.training_telemetry_provider import TrainingTelemetryProvider
+
+        TrainingTelemetryProvider.instance().with_config_override({"enable_for_current_rank": False})
 
 
 def hand_to_exp_manager(trainer: Trainer, nemo: NemoSettings, run: Path | None) -> Path:
@@ -83,6 +93,7 @@ class _WallTime(Callback):
 
 
 def nemo_schedule(optimizer: Optimizer, settings: NemoSettings, total_steps: int) -> LRScheduler:
+    _switch_telemetry_off()
     from nemo.core.optim.lr_scheduler import AVAILABLE_SCHEDULERS, get_scheduler
 
     by_step = AVAILABLE_SCHEDULERS.keys() - {"ReduceLROnPlateau"}  # it needs a metric, and is no function of the step
