@@ -32,6 +32,7 @@ def test_stock_transformers_gives_the_adapters_logits_and_stops_by_itself(
     found = [stock_answer(model, processor, row, dataset.parent, max_new_tokens=20) for row in rows[:4]]
     assert found == stock_answers(tiny_model, trained / "adapter", rows[:4], dataset.parent, 20)
     assert processor.tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id) == ["<end_of_utterance>"]
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert not [path for path in tmp_path.iterdir() if path.name.startswith((".", "adapter"))]
 
 

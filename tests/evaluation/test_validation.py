@@ -12,6 +12,8 @@ from tests.support.ranks import train_on_ranks
 from tests.support.runs import column, make_settings, run_here, train_flags
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
+from vlm_finetune.evaluation.subjects import batches_by_subject
+from vlm_finetune.recipe import saved_settings
 from vlm_finetune.training.scoring import scored_rows
 
 SCORES = ("val_exact_match", "val_anls", "val_cer", "val_chrf")
@@ -46,6 +48,8 @@ def test_scores_are_those_of_evaluate_and_leave_training_as_it_was(scored, flags
 def test_ranks_with_unequal_shares_give_the_same_scores(scored, flags, tmp_path, strategy):
     more = ["--val-scores", "--strategy", strategy, "--set", "evaluation.compare=true", "--patience", 9]
     output = train_on_ranks(2, *flags(tmp_path, *more), timeout=120)
+    settings = saved_settings(tmp_path / "recipe.json")
+    assert len(batches_by_subject(scored_rows(FinetuneDataModule(settings).splits[1], settings), 6)) == 3
     for name in SCORES:
         assert column(tmp_path, name) == pytest.approx(column(scored, name))
     assert output.count(f"tuned {column(scored, 'val_exact_match')[-1]:.1%}") == 1

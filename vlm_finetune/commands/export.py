@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 import transformers
 from peft import PeftModel
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel
 
@@ -19,7 +20,7 @@ from vlm_finetune.commands.export_card import export_card
 from vlm_finetune.commands.saved_run import SavedRun
 from vlm_finetune.commands.saved_weights import load_tuned_model
 from vlm_finetune.data.encoding import RowEncoder
-from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.errors import RunError, UserError, first_line
 from vlm_finetune.evaluation.answering import OPEN_LIMIT
 from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.verify import TOLERANCES, probe_rows
@@ -127,7 +128,11 @@ def _filled(output: Path) -> Iterator[Path]:
     try:
         yield staged
         for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
+            if path.suffix == ".safetensors":  # written for the owner alone, and a server is often another user
+                shutil.copymode(staged / "config.json", path)
             path.rename(output / path.name)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {output}: {first_line(error)}. Free some space, or choose another.") from error
     finally:
         shutil.rmtree(staged, ignore_errors=True)
         if not existed:

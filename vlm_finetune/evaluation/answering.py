@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.conversation import Row
 from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.errors import RunError, first_line
 from vlm_finetune.evaluation.generation import Answer, generate
 from vlm_finetune.fast.network import Network
 
@@ -40,5 +43,9 @@ def answer_rows(network: Network, rows: Sequence[Row], limit: int, synced: bool 
     """One batch, each answer as it would be alone."""
     answers: dict[int, Answer] = {}
     for places, own_limit in generation_calls(network.encoder, rows, limit):
-        answers |= zip(places, generate(network, [rows[place] for place in places], own_limit, synced), strict=True)
+        try:
+            found = generate(network, [rows[place] for place in places], own_limit, synced)
+        except torch.OutOfMemoryError as error:
+            raise RunError(f"Out of memory: {first_line(error)}\nTry a --batch-size below {len(places)}.") from error
+        answers.update(zip(places, found, strict=True))
     return [answers[place] for place in range(len(rows))]

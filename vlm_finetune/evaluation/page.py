@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from io import BytesIO
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,8 @@ def _curve(metrics: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     def placed(points: Any) -> list[list[float]]:
         return list((points / [last_step, -top] * [CURVE_WIDTH, CURVE_HEIGHT] + [0, CURVE_HEIGHT]).round(1).tolist())
 
-    steps = np.unique(np.linspace(0, last_step, 5).round())
+    strides = (first * 10**power for power in count() for first in (1, 2, 5))
+    steps = range(0, int(last_step) + 1, next(stride for stride in strides if last_step <= 8 * stride))
     return {
         "width": CURVE_WIDTH,
         "height": CURVE_HEIGHT,

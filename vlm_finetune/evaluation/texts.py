@@ -48,7 +48,7 @@ def fields_of(value: Any, prefix: str = "") -> dict[str, Any]:
     """An object's values by dotted name. An array is one value."""
     if not isinstance(value, dict):
         return {}
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, item in value.items():
         nested = fields_of(item, f"{prefix}{key}.")
         fields |= nested or {prefix + key: canonical(item)}
