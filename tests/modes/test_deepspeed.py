@@ -3,6 +3,7 @@
 import pytest
 
 from tests.modes.support import FULL, MODEL, stopped_copy
+from tests.support.data import read_jsonl
 from tests.support.ranks import slurm_variables, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here
 
@@ -22,9 +23,14 @@ def test_one_run_with_checkpoints_that_other_strategies_share(flags, on_one_devi
 
 
 def test_ranks_without_an_image_keep_up_with_a_trained_tower(flags, on_one_device, tmp_path):
-    mode = ("--train-vision", "--train-connector")
+    answering = ("--set", "evaluation.scores=true", "--set", "evaluation.max_new_tokens=2")
+    mode = ("--train-vision", "--train-connector", *answering)
     train_on_ranks(2, *flags(tmp_path, *ZERO, *mode, "--gradient-checkpointing", "--mbs", 1))
     assert_same_run(tmp_path, on_one_device(*mode))
+    found, expected = (read_jsonl(run / "metrics.jsonl")[-1] for run in (tmp_path, on_one_device(*mode)))
+    scores = [name for name in expected if name.startswith("val_")]
+    assert "val_exact_match" in scores
+    assert [found[name] for name in scores] == pytest.approx([expected[name] for name in scores], rel=1e-4)
 
 
 def test_full(flags, on_one_device, tmp_path):
@@ -41,4 +47,5 @@ def test_fp16_recovers_from_a_step_that_overflows(flags, on_one_device, tmp_path
     train_on_ranks(1, *flags(tmp_path, *ZERO, *mode))  # which steps overflow depends on the number of ranks
     assert None in column(tmp_path, "grad_norm")[:-1]
     for name in ("loss", "grad_norm"):
-        assert column(tmp_path, name) == pytest.approx(column(on_one_device(*mode), name), rel=0.01)
+        found, expected = ([value or 0 for value in column(run, name)] for run in (tmp_path, on_one_device(*mode)))
+        assert found == pytest.approx(expected, rel=0.01)

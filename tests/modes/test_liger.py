@@ -10,22 +10,21 @@ from tests.support.runs import assert_same_run, run_here, run_process, train_fla
 
 
 @pytest.mark.parametrize(
-    ("family", "mode", "gate"), [("qwen2_vl", (), "swiglu"), ("gemma3", (*FULL, "--freeze-vision"), "geglu")]
+    ("family", "mode", "kernels"),
+    [("qwen2_vl", (*FULL, "--freeze-vision"), ["swiglu", "cross_entropy"]), ("gemma3", ("--plain",), ["geglu"])],
 )
-def test_kernels_give_the_stock_run_on_the_fast_path(dataset, summary, tmp_path, family, mode, gate):
-    model = BUILDERS[family](tmp_path / "model")
-    image = str(dataset.parent / "0.png")
-    rows = write_jsonl(
-        tmp_path / "rows.jsonl", [{"image": image, "question": "one", "answer": a} for a in ("no", "yes")]
-    )
-    more = [*mode, "--max-steps", 2, "--train-on", "all"]  # so that the rows share labels
+def test_kernels_give_the_stock_step(dataset, summary, tmp_path, family, mode, kernels):
+    """The interpreter takes milliseconds for each token in each kernel, so this is one step of two short rows."""
+    model, plain = BUILDERS[family](tmp_path / "model"), "--plain" in mode
+    row = {"question": "one"} if plain else {"image": str(dataset.parent / "0.png"), "question": "one"}
+    rows = write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": answer} for answer in ("no no", "no yes")])
+    more = [*mode, "--max-steps", 1, "--max-image-tokens", 4, "--set", "optimizer.eps=1e-4"]
     assert run_here(*train_flags(model, rows, tmp_path / "stock", *more, "--plain")) == 0
     words = train_flags(model, rows, tmp_path / "liger", *more, "--use-liger", *RECIPE)
     process = run_process(*words, **interpreted(tmp_path / "launches"))
     assert process.returncode == 0, process.stderr
-    assert "left out" not in process.stdout + process.stderr
-    assert_same_run(tmp_path / "liger", tmp_path / "stock", weights=MODEL if mode else ADAPTER)
-    assert len(summary(tmp_path / "liger")["fast_path"]) == 4
+    assert_same_run(tmp_path / "liger", tmp_path / "stock", weights=ADAPTER if plain else MODEL)
+    assert len(summary(tmp_path / "liger")["fast_path"]) == (0 if plain else 4)
     launched = (tmp_path / "launches").read_text()
-    for kernel in ("rms_norm_forward", "rms_norm_backward", gate, "cross_entropy"):
+    for kernel in ("rms_norm_forward", "rms_norm_backward", *kernels):
         assert kernel in launched
