@@ -44,7 +44,7 @@ class LigerNetwork(Network):
                 width = len(stand_in.weight) if name == "RMSNorm" else _PROBE_WIDTH
                 probe = torch.randn(1, 3, width, device=device) * scales
                 if self._agrees(name, partial(forward, stand_in, probe), type(module).forward(stand_in, probe)):
-                    module.forward = MethodType(forward, module)  # type: ignore[method-assign]
+                    module.forward = MethodType(forward, module)
                     break
         self._soft_cap = getattr(self.base.config.get_text_config(), "final_logit_softcapping", None)
         if type(self.base.get_output_embeddings()) is nn.Linear:
