@@ -164,3 +164,10 @@ def test_format_1_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     assert run_here("--recipe", "stopped/recipe.json", "--resume") == 0
     assert_same_run(Path("stopped"), Path("finished"))
+
+
+def test_format_1_opens(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    assert run_here("evaluate", "finished", "--model", "./model", "--max-new-tokens", 2) == 0
+    loss = json.loads(Path("finished/evaluation.json").read_text())["scores"]["loss"]["tuned"]
+    assert loss == pytest.approx(column(Path("finished"), "val_loss")[-1], rel=1e-4)
