@@ -17,16 +17,27 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize(("rank", "strategy"), [(0, "ddp"), (1, "fsdp2")])
-def test_a_rank_that_dies_ends_the_run_and_leaves_no_orphan(flags, tmp_path, rank, strategy):
+@pytest.mark.parametrize(
+    ("rank", "strategy", "message"), [(0, "ddp", "Rank 0 has ended"), (1, "fsdp2", "Rank 1 was ended by SIGKILL")]
+)
+def test_a_rank_that_dies_ends_the_run_and_leaves_no_orphan(flags, tmp_path, rank, strategy, message):
     words = flags(tmp_path / "run", *RECIPE, "--devices", 2, "--strategy", strategy)
     variables = environment(**fault("kill", step=2, rank=rank), FAULT_PIDS=str(tmp_path))
-    assert subprocess.run([*COMMAND, *words], env=variables, timeout=600).returncode not in (0, 2)
+    ended = subprocess.run([*COMMAND, *words], env=variables, timeout=600, capture_output=True, text=True)
+    assert ended.returncode not in (0, 2)
+    assert (ended.stderr.count("Error:"), ended.stderr.count(message), ended.stderr.count("Traceback")) == (1, 1, 0)
     pids, deadline = [int(path.stem) for path in tmp_path.glob("*.pid")], time.monotonic() + 60
     assert len(pids) == 2
     while any(map(is_running, pids)):
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def test_under_another_launcher_a_lost_rank_is_a_message(flags, tmp_path):
+    outcome = run_ranks(2, *flags(tmp_path, *RECIPE), **fault("kill", step=2, rank=1))
+    assert outcome.statuses == [1, -9]
+    assert "Another rank has ended" in outcome.output
+    assert "Traceback" not in outcome.output
 
 
 def test_nan_on_one_rank_stops_all_and_names_the_rows(flags, tmp_path):

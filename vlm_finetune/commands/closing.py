@@ -3,17 +3,19 @@
 import shlex
 from collections.abc import Iterator
 
+import numpy as np
+
 from vlm_finetune.commands.summary import write_summary
 from vlm_finetune.data.sources import PARCELS
-from vlm_finetune.evaluation.comparison import Rivals, adapter_switches_off, compare
+from vlm_finetune.evaluation.answering import answer_limit
+from vlm_finetune.evaluation.comparison import Comparison, Outputs, adapter_switches_off
 from vlm_finetune.evaluation.report import build_report, show_answers, show_scores
 from vlm_finetune.evaluation.scores import formatted
-from vlm_finetune.models.loading import trains_vision
 from vlm_finetune.terminal import counted, say
 from vlm_finetune.training.dashboard import Dashboard
 from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.recorder import RunRecorder
-from vlm_finetune.training.scoring import is_sharded
+from vlm_finetune.training.scoring import answer_on_all_ranks
 from vlm_finetune.training.sources import training_subjects
 
 SHOWN_ANSWERS = 8
@@ -42,14 +44,18 @@ def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
 
 
 def _compare(module: FinetuneModule) -> None:
-    """Every rank answers every row, which keeps sharded weights in step."""
-    (train, validation), network, settings = module.data.splits, module.network, module.settings
+    (train, validation), settings = module.data.splits, module.settings
     if validation is None or not adapter_switches_off(settings):
         return  # `evaluate` loads the base model afresh, and the closing text names it
+    if not (rows := [row for row in validation.rows() if row.answer is not None]):
+        return
     module.to(module.trainer.strategy.root_device)
-    rivals = Rivals(network, share_features=not trains_vision(network.base), in_lockstep=is_sharded(module.trainer))
-    comparison = compare(rivals, validation, settings.evaluation, with_loss=False)
-    if module.trainer.is_global_zero and any(row.answer is not None for row in comparison.rows):
+    limit, no_loss = answer_limit(module.data.encoder, rows, settings.evaluation), np.zeros((len(rows), 2))
+    tuned = Outputs(answer_on_all_ranks(module, rows, limit), no_loss)
+    with module.network.model.disable_adapter():
+        base = Outputs(answer_on_all_ranks(module, rows, limit), no_loss)
+    if module.trainer.is_global_zero:
+        comparison = Comparison(rows, base, tuned, limit)
         show_answers(comparison, SHOWN_ANSWERS)
         show_scores(build_report(comparison, training_subjects(train)))
 

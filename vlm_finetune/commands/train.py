@@ -16,14 +16,16 @@ from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.terminal import error_console, say, show_facts
+from vlm_finetune.training.allocator import suit_allocator
 from vlm_finetune.training.efficiency import Efficiency
 from vlm_finetune.training.failures import explained_failures
 from vlm_finetune.training.hub import prepare_repository, upload
+from vlm_finetune.training.lost_ranks import RankWatch, tied_to_launcher
 from vlm_finetune.training.machine import machine_problems
 from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.nemo import hand_to_exp_manager, nemo_problems
 from vlm_finetune.training.progress import Progress
-from vlm_finetune.training.ranks import AgreedFailure, tied_to_launcher
+from vlm_finetune.training.ranks import AgreedFailure
 from vlm_finetune.training.recorder import RunRecorder, Stopped
 from vlm_finetune.training.resume import find_resume_point, run_identity
 from vlm_finetune.training.run_folder import RunFolder, new_run_folder
@@ -33,6 +35,7 @@ from vlm_finetune.training.trainer import build_trainer
 def train(settings: Settings, recipe: dict[str, Any]) -> int:
     """Every rank runs this. Rank 0 checks the input and claims the folder before it starts the others."""
     raise_together(chain(settings.conflicts(), machine_problems(settings), nemo_problems(settings)))
+    suit_allocator(settings.trainer)
     trainer = build_trainer(settings.trainer)
     data = FinetuneDataModule(settings)
     run = _choose_folder(trainer, settings)
@@ -64,7 +67,7 @@ def _attach_callbacks(
 ) -> None:
     callbacks, efficiency = trainer.callbacks, data.settings.efficiency  # type: ignore[attr-defined]
     if trainer.is_global_zero:
-        callbacks.append(Progress())
+        callbacks += [Progress(), RankWatch()]
     if efficiency.report:
         callbacks.append(Efficiency(efficiency.warmup_steps))
     attach_observers(trainer, data, recorder.run, recipe)

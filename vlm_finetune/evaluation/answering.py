@@ -39,12 +39,12 @@ def generation_calls(encoder: RowEncoder, rows: Sequence[Row], limit: int) -> li
     return [(places, own) for own, places in calls.items()]
 
 
-def answer_rows(network: Network, rows: Sequence[Row], limit: int, synced: bool = False) -> list[Answer]:
+def answer_rows(network: Network, rows: Sequence[Row], limit: int) -> list[Answer]:
     """One batch, each answer as it would be alone."""
     answers: dict[int, Answer] = {}
     for places, own_limit in generation_calls(network.encoder, rows, limit):
         try:
-            found = generate(network, [rows[place] for place in places], own_limit, synced)
+            found = generate(network, [rows[place] for place in places], own_limit)
         except torch.OutOfMemoryError as error:
             raise RunError(f"Out of memory: {first_line(error)}\nTry a --batch-size below {len(places)}.") from error
         answers.update(zip(places, found, strict=True))

@@ -25,8 +25,6 @@ class Rivals:
     """None where the base model is the tuned one with its adapter switched off."""
     share_features: bool = True
     """False where the vision side was trained."""
-    in_lockstep: bool = False
-    """The weights are sharded, and every rank compares the same rows."""
 
     @contextmanager
     def base_network(self) -> Iterator[Network]:
@@ -66,7 +64,7 @@ def adapter_switches_off(settings: Settings) -> bool:
     return untouched and not settings.model.full
 
 
-def compare(rivals: Rivals, split: Split, settings: EvaluationSettings, with_loss: bool = True) -> Comparison:
+def compare(rivals: Rivals, split: Split, settings: EvaluationSettings) -> Comparison:
     """Both models finish with a batch's images before the next batch, so that each image is encoded once."""
     rows, lengths = split.rows(), split.index.facts["tokens"][split.numbers].tolist()
     limit = answer_limit(rivals.tuned.encoder, rows, settings)
@@ -74,10 +72,10 @@ def compare(rivals: Rivals, split: Split, settings: EvaluationSettings, with_los
 
     def run(network: Network, places: list[int], outputs: Outputs) -> None:
         asked = [place for place in places if rows[place].answer is not None]
-        answers = answer_rows(network, [rows[place] for place in asked], limit, rivals.in_lockstep)
+        answers = answer_rows(network, [rows[place] for place in asked], limit)
         for place, answer in zip(asked, answers, strict=True):
             outputs.answers[place] = answer.text
-        for group in by_subject([rows[place] for place in places]) if with_loss else ():
+        for group in by_subject([rows[place] for place in places]):
             members = [places[number] for number in group]
             outputs.loss[members[0]] = _loss(network, [(rows[place], lengths[place]) for place in members])
 

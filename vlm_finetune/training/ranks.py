@@ -1,10 +1,5 @@
-"""How ranks agree with each other, and how none is left behind."""
+"""How ranks agree with each other."""
 
-import os
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -14,8 +9,6 @@ from torch import Tensor
 from vlm_finetune.errors import RunError
 
 Value = TypeVar("Value")
-
-_LAUNCHER_VARIABLE = "VLM_FINETUNE_LAUNCHER"
 
 
 class AgreedFailure(RunError):
@@ -41,22 +34,3 @@ def gather(value: Value) -> list[Value]:
 
 def first_objection(objection: str | None) -> str | None:
     return next(filter(None, gather(objection)), None)
-
-
-@contextmanager
-def tied_to_launcher() -> Iterator[None]:
-    """Ranks that Lightning starts from inside this block end when rank 0 does, even in the middle of a collective."""
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        os.environ[_LAUNCHER_VARIABLE] = str(os.getpid())
-    elif launcher := os.environ.get(_LAUNCHER_VARIABLE):
-        threading.Thread(target=_watch, args=(int(launcher),), daemon=True).start()
-    try:
-        yield
-    finally:
-        os.environ.pop(_LAUNCHER_VARIABLE, None)
-
-
-def _watch(launcher: int) -> None:
-    while os.getppid() == launcher:
-        time.sleep(0.5)
-    os._exit(1)

@@ -47,7 +47,7 @@ def scored_rows(split: Split, settings: Settings) -> list[Row]:
 
 
 class ValidationScores(Callback):
-    """The ranks share the rows out, and each then has all answers and the same scores."""
+    """Every rank has all answers, and so the same scores."""
 
     def __init__(self) -> None:
         self.answered: list[tuple[Row, str]] = []
@@ -59,8 +59,7 @@ class ValidationScores(Callback):
             return
         if not (rows := scored_rows(validation, module.settings)):
             return
-        found = {place: answer for own in gather(_answer_share(module, rows)) for place, answer in own.items()}
-        answers = [found[place] for place in range(len(rows))]
+        answers = answer_on_all_ranks(module, rows, answer_limit(module.data.encoder, rows, module.settings.evaluation))
         self.answered = list(zip(rows, answers, strict=True))
         for name, tally in tally_scores(answers, [row.answer or "" for row in rows]).items():
             module.figures[f"val_{name}"] = ratio(tally)
@@ -68,10 +67,15 @@ class ValidationScores(Callback):
                 module.log(f"val_{name}", ratio(tally), logger=False)  # for Lightning's own callbacks to monitor
 
 
-def _answer_share(module: "FinetuneModule", rows: list[Row]) -> dict[int, str]:
+def answer_on_all_ranks(module: "FinetuneModule", rows: list[Row], limit: int) -> list[str]:
+    """The ranks share the rows out, and each gets all answers back."""
+    found = {place: answer for own in gather(_answer_share(module, rows, limit)) for place, answer in own.items()}
+    return [found[place] for place in range(len(rows))]
+
+
+def _answer_share(module: "FinetuneModule", rows: list[Row], limit: int) -> dict[int, str]:
     trainer, network, settings = module.trainer, module.network, module.settings.evaluation
-    ranks, limit = trainer.world_size, answer_limit(network.encoder, rows, settings)
-    in_lockstep = is_sharded(trainer)
+    ranks, in_lockstep = trainer.world_size, is_sharded(trainer)
     batches = batches_by_subject(rows, min(settings.batch_size, ceil(len(rows) / ranks)))
     calls = [
         ([batch[number] for number in numbers], own_limit)
