@@ -4,6 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.data import mixed_dataset
+from tests.support.pretend_gpu import take_gpu_shortcuts
 from tests.support.tiny import save_tiny_idefics
 
 
@@ -34,3 +35,9 @@ def tiny_model(tmp_path_factory):
 def dataset(tmp_path_factory):
     """Read it, and do not change it."""
     return mixed_dataset(tmp_path_factory.mktemp("mixed"))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """How often each of the shortcuts that only a GPU takes was called."""
+    return take_gpu_shortcuts(monkeypatch)

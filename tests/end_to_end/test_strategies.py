@@ -15,10 +15,10 @@ from tests.support.runs import assert_same_run, column, environment, run_here
 @pytest.mark.parametrize(
     ("count", "more"),
     [
-        (2, ["--strategy", "ddp"]),
+        (2, ["--strategy", "ddp", "--set", "data.rehearse=true"]),
         (5, ["--mbs", 1]),
         (2, ["--strategy", "fsdp2", "--gradient-checkpointing"]),
-        (3, ["--strategy", "fsdp2", "--mbs", 1]),
+        (3, ["--strategy", "fsdp2", "--mbs", 1, "--set", "data.rehearse=true"]),
         (2, ["--strategy", "fsdp2", "--plain"]),
         (1, ["--strategy", "fsdp2"]),
     ],

@@ -1,5 +1,7 @@
 """What holds for every family, on a tiny model with its real processor."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -21,7 +23,9 @@ from vlm_finetune.evaluation.generation import generate
 from vlm_finetune.fast.collate import FastCollator
 from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.parts import PARTS, FastPath, candidate_parts
+from vlm_finetune.fast.shortcuts import candidate_shortcuts
 from vlm_finetune.models.anatomy import vision_parameters
+from vlm_finetune.models.families import family_of
 from vlm_finetune.models.loading import load_trainable_model, outline_model
 from vlm_finetune.models.spec import load_spec
 
@@ -82,6 +86,32 @@ def test_mixed_batch_has_the_stock_loss_and_gradients(model_of, folder, name, pl
     """The stock side reloads the saved adapter and processor."""
     module, _ = step_equals_stock(model_of(name), FRAMES[name], mixed_rows(name), folder, fast__plain=plain)
     assert module.network.path.on == ([] if plain else list(FAST_PARTS[name]))
+    assert not module.network.path.dropped
+    assert ("fused_lora" in module.network.path.taken) != plain
+
+
+@pytest.mark.parametrize("name", [name for name in VISION_BUILDERS if family_of(name).batches_images])
+def test_with_the_shortcuts_of_a_gpu(model_of, folder, as_on_a_gpu, name):
+    module, _ = step_equals_stock(model_of(name), FRAMES[name], mixed_rows(name), folder)
+    assert not module.network.path.dropped
+    assert as_on_a_gpu["encode_images"] > 1  # the first is the start-up comparison's
+    assert bool(as_on_a_gpu["varlen_attn"]) == (name not in ("qwen3_5", "gemma3"))  # unpacked; not causal
+
+
+@pytest.mark.parametrize("name", ["idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "llava", "gemma3"])
+def test_a_pass_over_stored_features_never_reads_from_the_device(model_of, folder, monkeypatch, name):
+    """The meta device holds no values, so whatever would wait for a GPU's answer fails on it."""
+    settings, encoder = make_settings(model_of(name), "unused"), encoder_of(model_of(name))
+    network = Network(load_trainable_model(encoder.spec, settings, torch.float32), encoder, torch.float32)
+    shortcuts = candidate_shortcuts(encoder.spec, settings, network.device, network.dtype)
+    network.path = FastPath(shortcuts=(*shortcuts, "varlen_attention"))
+    batch = network.collator()([encoder.encode(as_row(row, folder)) for row in mixed_rows(name)])
+    batch.features, batch.pixels = network.images.frozen_features({}, batch.pixels, network.device, False), {}
+    network.images.begin_step(())
+    monkeypatch.setattr("vlm_finetune.fast.network.autocast", lambda *_: nullcontext())
+    with network.to("meta").passes():
+        network(batch).backward()
+    assert all(each.grad.is_meta for each in network.parameters() if each.requires_grad)
 
 
 @pytest.mark.parametrize("name", VISION_BUILDERS)

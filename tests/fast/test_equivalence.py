@@ -76,6 +76,33 @@ def check_against_stock(model, rows, folder, **values):
 def test_fast_path(tiny_model, folder, case):
     module = check_against_stock(tiny_model, CASES[case], folder)
     assert module.network.path.on == list(PARTS)
+    assert module.network.path.taken == ["fused_lora", "last_layer", "merged_inputs"]
+
+
+def test_without_shortcuts(tiny_model, folder):
+    assert not check_against_stock(tiny_model, EVERYTHING, folder, fast__shortcuts=False).network.path.taken
+
+
+@pytest.mark.parametrize("values", [{}, {"model__train_vision": True, "model__gradient_checkpointing": True}])
+def test_with_the_shortcuts_of_a_gpu(tiny_model, folder, as_on_a_gpu, values):
+    module = check_against_stock(tiny_model, EVERYTHING, folder, **values)
+    assert module.network.path.taken[-2:] == ["tower_batches", "varlen_attention"]
+
+
+def test_compiled_layers_serve_every_length(tiny_model, folder):
+    """Inductor would take a minute. Tracing and the guards, which decide on a recompile, are the same without it."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    with torch.compiler.set_stance(force_backend=backend):
+        module = check_against_stock(tiny_model, EVERYTHING, folder, fast__compile=True)
+        compiled = len(graphs)
+        check_against_stock(tiny_model, EVERYTHING, folder, fast__compile=True, data__mbs=3)
+    assert "compiled_layers" in module.network.path.taken
+    assert 0 < compiled == len(graphs)
 
 
 @pytest.mark.parametrize("mbs", [1, 2, 5, 100])

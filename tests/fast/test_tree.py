@@ -42,14 +42,16 @@ def test_without_sharing_rows_are_only_packed(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, None), (None, 1.5)])
-def test_attention_equals_each_row_alone(seed, window, softcap):
+@pytest.mark.parametrize("varlen", [False, True])
+def test_attention_equals_each_row_alone(as_on_a_gpu, seed, window, softcap, varlen):
     rows = random_rows(seed, longest=150)
     rows += [np.concatenate([row[: len(row) // 2], [7, 8]]) for row in rows]
     tree = build_tree(rows)
-    layout = TreeLayout(tree, np.zeros(len(tree), dtype=bool), lambda sliding: False, torch.device("cpu"))
+    layout = TreeLayout(tree, np.zeros(len(tree), dtype=bool), lambda sliding: False, torch.device("cpu"), None, varlen)
     torch.manual_seed(seed)
     query, key, value = (torch.randn(1, heads, len(tree), 8) for heads in (4, 2, 2))
     found, _ = tree_attention(None, query, key, value, None, tree_layout=layout, sliding_window=window, softcap=softcap)
+    assert as_on_a_gpu["varlen_attn"] == (varlen and not softcap)
     for path in tree.paths:
         scores = query[0][:, path] @ key[0][[0, 0, 1, 1]][:, path].transpose(1, 2) / 8**0.5
         scores = torch.tanh(scores / softcap) * softcap if softcap else scores

@@ -1,10 +1,16 @@
 """A part that disagrees with the stock forward pass is switched off, and the loss stays right."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from tests.support.pretend_gpu import varlen_by_hand
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
+from vlm_finetune.fast import varlen
+from vlm_finetune.fast.overrides import is_stock
+from vlm_finetune.fast.verify import TOLERANCES, verified
 from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.families.idefics import Idefics
 
@@ -45,6 +51,33 @@ def test_wrong_part_is_switched_off(tiny_model, dataset, monkeypatch, family, le
     assert module.network.path.on == left_on
     assert all(reason in why for why in module.network.path.off.values())
     assert module.figures["loss"] == pytest.approx(stock.figures["loss"], rel=1e-4)
+
+
+class WrongMerge(Idefics):
+    def merged_inputs(self, model, input_ids, places, images):
+        return super().merged_inputs(model, input_ids, places.flip(0), images)
+
+
+def test_wrong_shortcut_is_dropped_alone(tiny_model, dataset, monkeypatch):
+    stock, _ = one_step(make_settings(tiny_model, dataset, fast__plain=True))
+    monkeypatch.setitem(FAMILIES, "idefics3", WrongMerge)
+    module, _ = one_step(make_settings(tiny_model, dataset))
+    path = module.network.path
+    assert (path.off, path.taken, list(path.dropped)) == ({}, ["fused_lora", "last_layer"], ["merged_inputs"])
+    assert module.figures["loss"] == pytest.approx(stock.figures["loss"], rel=1e-4)
+
+
+def test_kernel_that_aligns_its_mask_to_the_first_key_is_dropped(tiny_model, dataset, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(varlen, "varlen_attn", partial(varlen_by_hand, from_last_key=False))
+    assert list(one_step(make_settings(tiny_model, dataset))[0].network.path.dropped) == ["varlen_attention"]
+
+
+def test_comparison_runs_the_tower_once_and_leaves_the_modules_as_they_were(tiny_model, dataset):
+    network, passes = one_step(make_settings(tiny_model, dataset))[0].network, []
+    network.base.model.vision_model.encoder.register_forward_hook(lambda *_: passes.append(1))
+    assert verified(network, network.path, TOLERANCES[torch.float32], lambda objection: objection) == network.path
+    assert len(passes) == 1
+    assert all(map(is_stock, network.modules()))
 
 
 def test_dropout_does_not_disturb_the_comparison(tiny_model, dataset):

@@ -13,7 +13,7 @@ def quiet_trainer(**arguments):
         "enable_model_summary": False,
         "enable_checkpointing": False,
     }
-    return Trainer(accelerator="cpu", **(quiet | arguments))
+    return Trainer(**({"accelerator": "cpu"} | quiet | arguments))
 
 
 class _Catch(Callback):
@@ -26,12 +26,15 @@ class _Catch(Callback):
                     parameter.copy_(0.05 * torch.randn(parameter.shape, generator=noise))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.gradients = {name: each.grad.clone() for name, each in module.trainable().items() if each.grad is not None}
+        self.gradients = {
+            name: each.grad.to("cpu", copy=True) for name, each in module.trainable().items() if each.grad is not None
+        }
 
 
 def one_step(settings):
     """The module, whose weights the step left alone, and the gradient of each trainable weight."""
     settings.optimizer.lr, settings.trainer.gradient_clip_val = 0.0, None
     module, catch = FinetuneModule(settings), _Catch()
-    quiet_trainer(max_steps=1, callbacks=[catch]).fit(module, FinetuneDataModule(settings))
+    trainer = quiet_trainer(max_steps=1, callbacks=[catch], accelerator=settings.trainer.accelerator, devices=1)
+    trainer.fit(module, FinetuneDataModule(settings))
     return module, catch.gradients

@@ -6,6 +6,7 @@ from typing import Any
 from vlm_finetune import __version__
 from vlm_finetune.files import write_json
 from vlm_finetune.models.precision import precision_name
+from vlm_finetune.training.efficiency import peak_memory_gb
 from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.ranks import gather
 from vlm_finetune.training.recorder import RunRecorder
@@ -32,6 +33,9 @@ def write_summary(module: FinetuneModule, recorder: RunRecorder) -> dict[str, An
         "precision": precision_name(module.network.dtype),
         "fast_path": path.on,
         "fast_path_off": path.off,
+        "shortcuts": path.taken,
+        "shortcuts_off": path.dropped,
+        "peak_memory_gb": peak_memory_gb(module.trainer.strategy.root_device),
         "trainable_parameters": sum(whole_shape(parameter).numel() for parameter in module.trainable().values()),
         "parameter_bytes_by_rank": bytes_by_rank,
     }

@@ -14,6 +14,11 @@ from vlm_finetune.data.encoding import EncodedRow
 TensorMap = Callable[[Tensor], Tensor]
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the work that a GPU has queued."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass
 class Labels:
     """Where loss is taken. Padding has no entry here, whatever its token is."""
@@ -61,8 +66,11 @@ class MicroBatch:
         self.labels = Labels(function(labels.positions), function(labels.targets), function(labels.counts))
 
     def to(self, device: torch.device) -> Self:
-        self.map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        self.map_tensors(lambda tensor: to_device(tensor, device))
         return self
+
+    def pin_memory(self) -> None:
+        self.map_tensors(Tensor.pin_memory)
 
 
 class Collator(Protocol):
@@ -83,7 +91,7 @@ class StepBatch:
 
     def pin_memory(self) -> Self:
         for micro_batch in self.micro_batches:
-            micro_batch.map_tensors(Tensor.pin_memory)
+            micro_batch.pin_memory()
         return self
 
     def to(self, *_: Any, **__: Any) -> Self:

@@ -15,9 +15,10 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import Collator
+from vlm_finetune.data.batch import Collator, MicroBatch
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.data.largest_pass import largest_pass
 from vlm_finetune.data.partition import PassLimits
 from vlm_finetune.data.sampling import Numbers, StepSampler
 from vlm_finetune.data.splits import Limits, Split, load_splits
@@ -39,6 +40,8 @@ class FinetuneDataModule(LightningDataModule):
         super().__init__()
         settings.validate()
         self.settings = settings
+        self.pass_tokens: int | None = None
+        """The token budget that the LightningModule has found to fit the device."""
         self._collator: Collator | None = None
         self._packing: dict[str, bool] = {}
 
@@ -91,6 +94,13 @@ class FinetuneDataModule(LightningDataModule):
         self._collator = collator
         self._packing = {"packed": packed, "shares_prefixes": shares_prefixes}
 
+    def largest_pass(self) -> tuple[MicroBatch, int]:
+        """Of all ranks, with the tokens that it counts against the budget."""
+        dataset = self._dataset(self.splits[0], self.sampler.rows_of)
+        members = largest_pass(dataset.index, self.sampler, self.total_steps, dataset.placement.ranks, dataset.limits)
+        rows = {cost.number: dataset.index.row(cost.number) for cost in members}
+        return dataset.collate(members, rows), dataset.limits.cost(members)
+
     def train_dataloader(self) -> DataLoader[Any]:
         """The steps from the one reached to the end of its epoch."""
         per_epoch, first = self.sampler.steps_per_epoch, self.trainer.global_step if self.trainer else 0
@@ -126,7 +136,7 @@ class FinetuneDataModule(LightningDataModule):
 
     def _dataset(self, split: Split, rows_of: Any) -> StepDataset:
         trainer, limits = self.trainer, pass_limits(self.settings, self.encoder, self._device_type, **self._packing)
-        placement = Placement()
+        limits, placement = replace(limits, tokens=self.pass_tokens or limits.tokens), Placement()
         if trainer is not None:
             sharded = isinstance(trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
             placement = Placement(trainer.global_rank, trainer.world_size, in_lockstep=sharded)

@@ -49,14 +49,14 @@ class StepDataset(Dataset[StepBatch | UserError | RunError]):
         shares = share_out(self.index, numbers, self.placement.ranks, self.limits)
         passes = shares[self.placement.rank]
         rows = {cost.number: self.index.row(cost.number) for members in passes for cost in members}
-        micro_batches = [
-            self.collator([self.encoder.encode(rows[cost.number]).head(cost.tokens) for cost in members])
-            for members in passes
-        ]
+        micro_batches = [self.collate(members, rows) for members in passes]
         if self.placement.in_lockstep:
             micro_batches += [self._filler() for _ in range(max(map(len, shares)) - len(passes))]
         totals = int(facts["labels"].sum()), int(facts["tokens"].sum())
         return StepBatch(micro_batches, *totals, numbers.tolist(), self._recurring(step, rows))
+
+    def collate(self, members: list[RowCost], rows: dict[int, Row]) -> MicroBatch:
+        return self.collator([self.encoder.encode(rows[cost.number]).head(cost.tokens) for cost in members])
 
     def _filler(self) -> MicroBatch:
         filler = self.collator([self.encoder.encode(FILLER_ROW)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from vlm_finetune.data.batch import to_device
 from vlm_finetune.fast.tree import Branch, PrefixTree
+from vlm_finetune.fast.varlen import Sequences, takes_heads, varlen_attention
 
 TREE_ATTENTION = "vlm_finetune_tree"
 
@@ -60,24 +63,37 @@ class TreeLayout:
         is_image: NDArray[np.bool_],
         sees_whole_image: Callable[[bool], bool],
         device: torch.device,
+        labelled: Tensor | None = None,
+        prefers_varlen: bool = False,
     ) -> None:
+        self.labelled, self._prefers_varlen = labelled, prefers_varlen
+        self._has_image = bool(is_image.any())
         self._tree, self._sees_whole_image, self._device = tree, sees_whole_image, device
         self.blocks = plan_blocks(tree.branches, _CALL_COST.get(device.type, _ACCELERATOR_CALL_COST))
         keys = [block.keys for block in self.blocks]
         self.query_counts = [block.stop - block.start for block in self.blocks]
         self.key_counts = [len(nodes) for nodes in keys]
-        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self.keys = to_device(torch.from_numpy(np.concatenate(keys)), device)
         self.uses = 0
         """How many layers have attended by this layout."""
         self._image_end = _run_ends(is_image)
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        return Sequences.of(self._tree.branches, self._device)
+
+    def suits_varlen(self, window: int | None) -> bool:
+        """That kernel is causal throughout."""
+        return self._prefers_varlen and not (self._has_image and self._sees_whole_image(window is not None))
 
     def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         """An additive mask for each block."""
         if (window, dtype) not in self._masks:
             whole_image = self._sees_whole_image(window is not None)
             last_seen = self._image_end if whole_image else np.arange(len(self._tree))
-            nodes = torch.from_numpy(np.stack([last_seen, self._tree.subtree_end, self._tree.depth])).to(self._device)
+            columns = np.stack([last_seen, self._tree.subtree_end, self._tree.depth])
+            nodes = to_device(torch.from_numpy(columns), self._device)
             self._masks[window, dtype] = [
                 self._mask(block, keys, nodes, window, dtype)
                 for block, keys in zip(self.blocks, self.keys.split(self.key_counts), strict=True)
@@ -118,6 +134,8 @@ def tree_attention(
         raise NotImplementedError("the model's attention has a mask, sinks or a bias of its own")
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
     tree_layout.uses += 1
+    if tree_layout.suits_varlen(window) and takes_heads(query, value) and softcap is None and not dropout:
+        return varlen_attention(query, key, value, tree_layout.sequences, scaling, window), None
     # A model may be spread over several devices.
     nodes = tree_layout.keys.to(query.device)
     masks = [mask.to(query.device) for mask in tree_layout.masks(window, value.dtype)]

@@ -19,6 +19,8 @@ from vlm_finetune.models.families import Features, Pixels
 class FastBatch(MicroBatch):
     tree: PrefixTree | None = None
     """None where the rows are padded."""
+    labelled: Numbers = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    """The tree's nodes that have a label, each once."""
     layout: TreeLayout | None = None
     """Of the tree, once the batch has been through the model."""
     image_order: list[str] = field(default_factory=list)
@@ -26,6 +28,11 @@ class FastBatch(MicroBatch):
     features: dict[str, Features] = field(default_factory=dict)
     pixels: dict[str, Pixels] = field(default_factory=dict)
     """Of the images whose features are not stored."""
+
+    def pin_memory(self) -> None:
+        super().pin_memory()
+        for tensors in (*self.features.values(), *self.pixels.values()):
+            tensors.update({name: tensor.pin_memory() for name, tensor in tensors.items()})
 
 
 @dataclass
@@ -64,7 +71,8 @@ class FastCollator:
         }
         inputs = {"input_ids": torch.from_numpy(tree.flatten([row.input_ids for row in needed]))[None]}
         order = [placed[node] for node in sorted(placed)]
-        return FastBatch(needed, inputs, Labels.of(rows, tree.paths), tree=tree, image_order=order)
+        labels = Labels.of(rows, tree.paths)
+        return FastBatch(needed, inputs, labels, tree=tree, labelled=np.unique(labels.positions), image_order=order)
 
     def _keys(self, row: EncodedRow, numbers: dict[str, int]) -> Numbers:
         """The row's tokens, where an image token is identified by its image."""

@@ -1,22 +1,26 @@
 """The model with its forward pass, stock or fast."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vlm_finetune.data.batch import Collator, MicroBatch
+from vlm_finetune.data.batch import Collator, MicroBatch, to_device
 from vlm_finetune.data.collate import Side, StockCollator
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.fast.attention import TREE_ATTENTION, TreeLayout
 from vlm_finetune.fast.collate import FastBatch, FastCollator
 from vlm_finetune.fast.head import CHUNK_LOGITS, chunked_loss, weighted_loss
+from vlm_finetune.fast.overrides import Forwards, overridden
 from vlm_finetune.fast.parts import STOCK, FastPath
-from vlm_finetune.fast.tree import PrefixTree
+from vlm_finetune.fast.shortcuts import shortcut_forwards
+from vlm_finetune.fast.tree import Numbers, PrefixTree
 from vlm_finetune.fast.vision import ImageEncoder
 from vlm_finetune.models.families import Features
 from vlm_finetune.models.loading import unwrap
@@ -33,6 +37,8 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.encoder, self.dtype = model, encoder, dtype
         self.path: FastPath = STOCK
+        self._forwards_of = self.path
+        self._forwards: Forwards = {}
         self.images = ImageEncoder(self.base, encoder.spec.family)
         self._stock_attention = self.base.get_decoder().get_correct_attn_implementation(attention)
 
@@ -61,15 +67,15 @@ class Network(nn.Module):
     @contextmanager
     def passes(self) -> Iterator[None]:
         """Wraps forward and backward passes alike, since checkpointed layers run again during backward."""
-        if "packing" not in self.path:
+        if self._forwards_of is not self.path:
+            self._forwards_of, self._forwards = self.path, shortcut_forwards(self.base, self.path)
+        with ExitStack() as stack:
+            stack.enter_context(overridden(self._forwards))
+            if "packing" in self.path:
+                decoder = self.base.get_decoder()
+                stack.callback(decoder.set_attn_implementation, self._stock_attention)
+                decoder.set_attn_implementation(TREE_ATTENTION)
             yield
-            return
-        decoder = self.base.get_decoder()
-        decoder.set_attn_implementation(TREE_ATTENTION)
-        try:
-            yield
-        finally:
-            decoder.set_attn_implementation(self._stock_attention)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -125,20 +131,25 @@ class Network(nn.Module):
         inputs: dict[str, Any] = dict(batch.to(self.device).inputs)
         if not isinstance(batch, FastBatch):
             return inputs
-        features = {digest: self._features(batch, digest) for digest in dict.fromkeys(batch.image_order)}
-        if features:
-            in_order = [features[digest] for digest in batch.image_order]
-            inputs |= self.encoder.spec.family.feature_inputs(self.base, inputs["input_ids"], in_order)
+        family, features = self.encoder.spec.family, self._features(batch)
+        images = [features[digest] for digest in batch.image_order]
         if batch.tree is not None:
-            inputs |= self._tree_inputs(batch, batch.tree, features)
-        return inputs
+            is_image = batch.tree.flatten([row.input_ids for row in batch.rows]) == self.encoder.spec.image_token_id
+            inputs |= self._tree_inputs(batch, batch.tree, features, is_image)
+            if images and self.path.takes("merged_inputs"):
+                places, input_ids = self._on_device(np.flatnonzero(is_image)), inputs.pop("input_ids")
+                return inputs | family.merged_inputs(self.base, input_ids, places, images)
+        return inputs | family.feature_inputs(self.base, inputs["input_ids"], images) if images else inputs
 
-    def _features(self, batch: FastBatch, digest: str) -> Features:
+    def _features(self, batch: FastBatch) -> dict[str, Features]:
+        in_batches = self.path.takes("tower_batches")
         if "vision_cache" not in self.path:
-            return self.images.encode(batch.pixels[digest], self.device)
-        return self.images.frozen_features(digest, batch.features.get(digest), batch.pixels.get(digest), self.device)
+            return self.images.encode(batch.pixels, self.device, in_batches)
+        return self.images.frozen_features(batch.features, batch.pixels, self.device, in_batches)
 
-    def _tree_inputs(self, batch: FastBatch, tree: PrefixTree, features: dict[str, Features]) -> dict[str, Any]:
+    def _tree_inputs(
+        self, batch: FastBatch, tree: PrefixTree, features: dict[str, Features], is_image: NDArray[np.bool_]
+    ) -> dict[str, Any]:
         spec = self.encoder.spec
         positions = [
             spec.family.positions(
@@ -146,8 +157,15 @@ class Network(nn.Module):
             ).numpy()
             for row in batch.rows
         ]
-        is_image = tree.flatten([row.input_ids for row in batch.rows]) == spec.image_token_id
-        batch.layout = layout = TreeLayout(
-            tree, is_image, partial(spec.family.sees_whole_image, spec.config), self.device
+        batch.layout = TreeLayout(
+            tree,
+            is_image,
+            partial(spec.family.sees_whole_image, spec.config),
+            self.device,
+            labelled=self._on_device(batch.labelled),
+            prefers_varlen=self.path.takes("varlen_attention"),
         )
-        return {"position_ids": torch.from_numpy(tree.flatten(positions)).to(self.device), "tree_layout": layout}
+        return {"position_ids": self._on_device(tree.flatten(positions)), "tree_layout": batch.layout}
+
+    def _on_device(self, numbers: Numbers) -> Tensor:
+        return to_device(torch.from_numpy(numbers), self.device)

@@ -1,17 +1,21 @@
 """The four parts of the fast path, and which of them a run uses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.models.spec import ModelSpec
 
 PARTS = ("vision_cache", "packing", "shared_prefix", "sparse_logits")
+_SHORTCUTS_ON_THE_TREE = ("last_layer", "merged_inputs", "varlen_attention")
 
 
 @dataclass(frozen=True)
 class FastPath:
     off: dict[str, str] = field(default_factory=dict)
     """The parts that are off, each with the reason."""
+    shortcuts: tuple[str, ...] = ()
+    dropped: dict[str, str] = field(default_factory=dict)
+    """The shortcuts that the start-up comparison has ruled out, each with the reason."""
 
     def __contains__(self, part: str) -> bool:
         return part not in self.off
@@ -20,11 +24,18 @@ class FastPath:
     def on(self) -> list[str]:
         return [part for part in PARTS if part in self]
 
+    def takes(self, shortcut: str) -> bool:
+        return shortcut in self.shortcuts and ("packing" in self or shortcut not in _SHORTCUTS_ON_THE_TREE)
+
+    @property
+    def taken(self) -> list[str]:
+        return [shortcut for shortcut in self.shortcuts if self.takes(shortcut)]
+
     def without(self, part: str, reason: str) -> "FastPath":
         off = {part: reason} | self.off
         if "packing" in off:
             off.setdefault("shared_prefix", off["packing"])
-        return FastPath(off)
+        return replace(self, off=off)
 
 
 STOCK = FastPath(dict.fromkeys(PARTS, "--plain"))

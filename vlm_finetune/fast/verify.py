@@ -1,9 +1,12 @@
 """Compares the fast path with the stock forward pass, on the user's own model, before the first step."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +20,10 @@ from vlm_finetune.data.images import inspect_image
 from vlm_finetune.errors import first_line
 from vlm_finetune.fast.collate import FastBatch
 from vlm_finetune.fast.network import Network
+from vlm_finetune.fast.overrides import Forwards, overridden
 from vlm_finetune.fast.parts import STOCK, FastPath
+from vlm_finetune.fast.vision import tensor_digest
+from vlm_finetune.models.anatomy import vision_tower
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 """The most that one row's logits may differ from the stock ones, relative to their spread."""
@@ -29,42 +35,74 @@ _NOISE_MARGIN = 3
 def verified(
     network: Network, wanted: FastPath, tolerance: float, agree: Callable[[str | None], str | None]
 ) -> FastPath:
-    """`wanted`, less each part that disagrees with the stock pass.
+    """`wanted`, less each part and each shortcut that disagrees with the stock pass.
 
     `agree` turns this rank's objection into that of any rank, so that all of them run the same trials.
     """
-    if not wanted.on:
+    if not wanted.on and not wanted.taken:
         return wanted
     with TemporaryDirectory() as folder, _undisturbed(network):
-        rows = probe_rows(network.encoder, Path(folder))
-        expected = [logits for row in rows for logits in _logits(network, STOCK, [row])]
+        rows = probe_rows(network.encoder, Path(folder), second_image=wanted.takes("tower_batches"))
+        tower_once = _tower_that_remembers(network)
+        with overridden(tower_once):
+            expected = [logits for row in rows for logits in _logits(network, STOCK, [row])]
 
         def objection(path: FastPath) -> str | None:
-            return agree(_objection(network, path, rows, expected, tolerance))
+            with overridden(tower_once):
+                return agree(_objection(network, path, rows, expected, tolerance))
 
-        if objection(wanted) is None:
+        path = replace(wanted, shortcuts=())  # generation takes none, so the parts must hold without them too
+        if objection(path) is None and (not wanted.taken or objection(wanted) is None):
             return wanted
         noise = _rounding_noise(network, rows, expected)
         tolerance = _NOISE_MARGIN * min(max(noise, tolerance / _NOISE_MARGIN), tolerance)
-        path = wanted
         for number, part in enumerate(wanted.on):
             if part in path and (reason := objection(_up_to(path, wanted.on[number + 1 :]))):
                 path = path.without(part, reason)
+        for shortcut in wanted.shortcuts:
+            trial = replace(path, shortcuts=(*path.shortcuts, shortcut))
+            reason = objection(trial) if trial.takes(shortcut) else None
+            path = replace(path, dropped=path.dropped | {shortcut: reason}) if reason else trial
         return path
 
 
-def probe_rows(encoder: RowEncoder, folder: Path) -> list[EncodedRow]:
-    """Two short rows that share an image, and one without. The image is wide, which takes few tiles."""
-    images: tuple[ImageFile, ...] = ()
-    if encoder.spec.kind == "vision":
-        colours = np.random.RandomState(0).randint(0, 256, (4, 12, 3), dtype=np.uint8)
-        Image.fromarray(colours).resize((336, 112), Image.Resampling.NEAREST).save(folder / "probe.png")
-        images = (inspect_image(folder / "probe.png"),)
+def probe_rows(encoder: RowEncoder, folder: Path, second_image: bool = False) -> list[EncodedRow]:
+    """Two short rows that share an image, and last one without."""
+
+    def draw(seed: int) -> tuple[ImageFile, ...]:
+        if encoder.spec.kind != "vision":
+            return ()
+        colours = np.random.RandomState(seed).randint(0, 256, (4, 12, 3), dtype=np.uint8)
+        Image.fromarray(colours).resize((336, 112), Image.Resampling.NEAREST).save(folder / f"{seed}.png")  # few tiles
+        return (inspect_image(folder / f"{seed}.png"),)
+
+    images = draw(0)
     chats = [(images, "What is it?", "A grid of squares."), (images, "What colour?", "Many."), ((), "Say hi.", "Hi!")]
+    if second_image:
+        chats.insert(2, (draw(1), "What is it?", "Many."))
     return [
         encoder.encode(Row("probe", (Turn("user", (*[IMAGE] * len(shown), asked)), Turn("assistant", (said,))), shown))
         for shown, asked, said in chats
     ]
+
+
+def _tower_that_remembers(network: Network) -> Forwards:
+    """The tower is most of the comparison's cost, and in eval mode equal inputs give it equal outputs."""
+    tower = vision_tower(network.base) if network.encoder.spec.kind == "vision" else None
+    if tower is None:
+        return {}
+    forward, outputs = tower.forward, dict[str, Any]()
+
+    def describe(value: Any) -> Any:
+        return (value.shape, value.dtype, tensor_digest(value)) if isinstance(value, Tensor) else value
+
+    def remembered(*args: Any, **kwargs: Any) -> Any:
+        key = repr([*map(describe, args), {name: describe(kwargs[name]) for name in sorted(kwargs)}])
+        if key not in outputs:
+            outputs[key] = forward(*args, **kwargs)
+        return copy.deepcopy(outputs[key])  # callers write into it
+
+    return {tower: remembered}
 
 
 def _up_to(path: FastPath, untried: list[str]) -> FastPath:
@@ -108,6 +146,7 @@ def _worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
 def _logits(network: Network, path: FastPath, rows: list[EncodedRow]) -> list[Tensor]:
     """For each row, the logits at its labels."""
     network.path = path
+    network.images.begin_step(())  # or a trial would take its features from the one before
     batch = network.collator()(rows)
     tree = batch.tree if isinstance(batch, FastBatch) else None
     width = batch.inputs.get("decoder_input_ids", batch.inputs["input_ids"]).shape[1]

@@ -1,13 +1,15 @@
 """Encodes each distinct image once."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
+from concurrent.futures import ThreadPoolExecutor
 
 import PIL
 import torch
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
+from vlm_finetune.data.batch import to_device
 from vlm_finetune.data.images import LOADER_VERSION
 from vlm_finetune.fast.store import FeatureStore
 from vlm_finetune.files import cache_root, fingerprint
@@ -15,6 +17,8 @@ from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.families import Family, Features, Pixels
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.terminal import warn
+
+BATCH_PIXEL_VALUES = 2**25
 
 
 class ImageEncoder:
@@ -33,27 +37,51 @@ class ImageEncoder:
         self._worth_storing = worth_storing
 
     def frozen_features(
-        self, digest: str, read_ahead: Features | None, pixels: Pixels | None, device: torch.device
-    ) -> Features:
-        if digest not in self._this_step:
+        self, read_ahead: dict[str, Features], pixels: dict[str, Pixels], device: torch.device, in_batches: bool
+    ) -> dict[str, Features]:
+        """By digest. Each image is in one of `read_ahead` and `pixels`."""
+        wanted = [*read_ahead, *pixels]
+        found, missing = {}, {}
+        for digest in (digest for digest in wanted if digest not in self._this_step):
             # The loader runs ahead, so an image that it missed may have been stored since.
-            features = read_ahead or (self.store.get(digest) if self.store else None)
-            if features is None:
-                assert pixels is not None, "the collator gives features or pixels"
-                with torch.no_grad():
-                    features = self.encode(pixels, device)
-                if self.store and (self._worth_storing is None or digest in self._worth_storing):
-                    self.store.put(digest, features)
+            if features := read_ahead.get(digest) or (self.store.get(digest) if self.store else None):
+                found[digest] = features
             else:
-                self.reused += 1
+                missing[digest] = pixels[digest]
+        self.reused += len(found)
+        with torch.no_grad():
+            found |= self.encode(missing, device, in_batches)
+        for digest, features in found.items():
+            if self.store and digest in missing and (self._worth_storing is None or digest in self._worth_storing):
+                self.store.put(digest, features)
             self._this_step[digest] = {
-                name: value.to(device) if value.is_floating_point() else value for name, value in features.items()
+                name: to_device(value, device) if value.is_floating_point() else value
+                for name, value in features.items()
             }
-        return self._this_step[digest]
+        return {digest: self._this_step[digest] for digest in wanted}
 
-    def encode(self, pixels: Pixels, device: torch.device) -> Features:
-        self.encoded += 1
-        return self._family.encode_image(self._model, {name: value.to(device) for name, value in pixels.items()})
+    def encode(self, pixels: dict[str, Pixels], device: torch.device, in_batches: bool) -> dict[str, Features]:
+        self.encoded += len(pixels)
+        features: dict[str, Features] = {}
+        for digests in _batches(pixels) if in_batches else [[digest] for digest in pixels]:
+            images = [{name: to_device(value, device) for name, value in pixels[each].items()} for each in digests]
+            if len(images) == 1:
+                features[digests[0]] = self._family.encode_image(self._model, images[0])
+            else:
+                features.update(zip(digests, self._family.encode_images(self._model, images), strict=True))
+        return features
+
+
+def _batches(pixels: dict[str, Pixels]) -> list[list[str]]:
+    """The digests of images whose tensors can be joined, up to `BATCH_PIXEL_VALUES` at a time."""
+    batches: dict[Hashable, list[list[str]]] = {}
+    for digest, image in pixels.items():
+        alike = batches.setdefault(tuple(tensor.shape[1:] for tensor in image.values()), [])
+        if alike and sum(pixels[each]["pixel_values"].numel() for each in [*alike[-1], digest]) <= BATCH_PIXEL_VALUES:
+            alike[-1].append(digest)
+        else:
+            alike.append([digest])
+    return [batch for alike in batches.values() for batch in alike]
 
 
 def open_store(model: PreTrainedModel, spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> FeatureStore | None:
@@ -68,13 +96,13 @@ def open_store(model: PreTrainedModel, spec: ModelSpec, settings: Settings, dtyp
 
 def feature_fingerprint(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype) -> str:
     """Taken from the weights themselves, since a name or a revision can stay while they change."""
-    weights = hashlib.sha256()
     parameters = vision_parameters(model)
-    for name, parameter in parameters.items():
-        weights.update(name.encode())
-        weights.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        weights = dict(zip(parameters, threads.map(tensor_digest, parameters.values()), strict=True))
     device = next(iter(parameters.values())).device.type
     libraries = [torch.__version__, PIL.__version__, LOADER_VERSION]
-    return fingerprint(
-        weights.hexdigest(), spec.config.to_diff_dict(), spec.image_fingerprint(), dtype, device, libraries
-    )
+    return fingerprint(weights, spec.config.to_diff_dict(), spec.image_fingerprint(), dtype, device, libraries)
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    return hashlib.sha256(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data).hexdigest()

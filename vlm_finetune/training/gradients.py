@@ -88,10 +88,13 @@ class Gradients:
         assert not isinstance(optimizer, list)
         optimizer.step()
 
-    def skip(self) -> None:
-        """Count a step that leaves the weights and the optimizer alone."""
+    def discard(self) -> None:
         for parameter in [*self._replicated, *self._sharded]:
             parameter.grad = None
+
+    def skip(self) -> None:
+        """Count a step that leaves the weights and the optimizer alone."""
+        self.discard()
         optimizer = self._module.optimizers()
         assert not isinstance(optimizer, list)
         optimizer.step()

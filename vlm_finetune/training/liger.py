@@ -57,14 +57,15 @@ class LigerNetwork(Network):
             rank_zero_only(warn)(f"Liger's {name} kernel is left out: it fails here ({failure}).")
 
     def forward(self, batch: MicroBatch, weight: float = 1.0) -> Tensor:
-        counts = batch.labels.counts.long()
-        if "cross-entropy" not in self.kernels or "sparse_logits" not in self.path or not counts.any():
+        total = int(batch.labels.counts.sum())  # while the batch is still on the CPU
+        if "cross-entropy" not in self.kernels or "sparse_logits" not in self.path or not total:
             return super().forward(batch, weight)
         with autocast(self.device, self.dtype):
             head, states = self.base.get_output_embeddings(), self._label_states(batch)
             # A label in a shared prefix counts once for each of its rows.
+            counts = batch.labels.counts.to(head.weight.device).long()
             states, targets = (
-                each.to(head.weight.device).repeat_interleave(counts.to(head.weight.device), dim=0)
+                each.to(counts.device).repeat_interleave(counts, dim=0, output_size=total)
                 for each in (states, batch.labels.targets)
             )
             return self._fused_loss(states, head, targets, self.dtype) * weight

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +15,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import StepBatch
+from vlm_finetune.data.batch import MicroBatch, StepBatch
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.errors import RunError, UserError
 from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.parts import candidate_parts
+from vlm_finetune.fast.shortcuts import candidate_shortcuts
 from vlm_finetune.fast.verify import TOLERANCES, verified
 from vlm_finetune.fast.vision import open_store
 from vlm_finetune.files import fingerprint
@@ -30,6 +31,7 @@ from vlm_finetune.training.liger import LigerNetwork
 from vlm_finetune.training.loggers import FigureLogger
 from vlm_finetune.training.optimization import build_optimizer, build_schedule, fast_forward
 from vlm_finetune.training.ranks import AgreedFailure, first_objection, sum_over_ranks
+from vlm_finetune.training.rehearsal import rehearse
 from vlm_finetune.training.result import save_result
 from vlm_finetune.training.scoring import ValidationScores
 from vlm_finetune.training.sharding import load_sharded, reshard
@@ -136,6 +138,7 @@ class FinetuneModule(LightningModule):
     def on_fit_start(self) -> None:
         network, spec = self.network, self.data.encoder.spec
         wanted = candidate_parts(spec, self.settings.fast, trains_vision(network.base))
+        wanted = replace(wanted, shortcuts=candidate_shortcuts(spec, self.settings, network.device, network.dtype))
         # int8 rounds activations too, and picks its outliers from the whole batch.
         tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
         network.path = verified(network, wanted, tolerance, first_objection)
@@ -143,18 +146,27 @@ class FinetuneModule(LightningModule):
         if "vision_cache" in network.path:
             network.images.store = open_store(network.base, spec, self.settings, network.dtype)
         self.data.use_collator(network.collator(), "packing" in network.path, "shared_prefix" in network.path)
+        kind = PartitionedGradients if isinstance(self.trainer.strategy, ZeRO3) else Gradients
+        self._gradients = kind(self, list(self.trainable().values()))
+        rehearse(self)
+
+    def try_pass(self, batch: MicroBatch) -> None:
+        """Forward and backward, as in a step. Its images are stored, and its gradients are thrown away."""
+        self._gradients.begin()
+        with self._passes(None):
+            self.network(batch).backward()
+        self._gradients.discard()
 
     def on_train_start(self) -> None:
-        strategy, parameters = self.trainer.strategy, list(self.trainable().values())
-        partitioned = isinstance(strategy, ZeRO3)
-        self._gradients = PartitionedGradients(self, parameters) if partitioned else Gradients(self, parameters)
         optimizer = self.trainer.optimizers[0]
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = self.settings.learning_rate
         # The schedule is a function of the step, so a resumed run may have another length.
         self._schedule = build_schedule(optimizer, self.settings, self.data.total_steps)
         fast_forward(self._schedule, self.global_step)
-        self._idle_since = time.perf_counter()
+        self.agreed_seconds = 0.0
+        """From the start of training to the newest step, by rank 0's clock."""
+        self._started = self._idle_since = time.perf_counter()
 
     def training_step(self, batch: StepBatch | UserError | RunError, batch_index: int) -> None:
         if isinstance(batch, Exception):
@@ -167,7 +179,7 @@ class FinetuneModule(LightningModule):
         weight = ranks * scale / batch.supervised_tokens
         loss = torch.zeros((), device=self.device)
         self._gradients.begin()
-        with self._passes(batch):
+        with self._passes(batch.recurring_images):
             for micro_batch in batch.micro_batches:
                 share = self.network(micro_batch, weight)
                 self._gradients.backward(share)
@@ -181,7 +193,9 @@ class FinetuneModule(LightningModule):
             reused=images.reused - counted_before[1],
             stops=bool(self.stop_signal),
             stop_signals=self.stop_signal,
+            clock=(time.perf_counter() - self._started) * self.trainer.is_global_zero,
         )
+        self.agreed_seconds = totals["clock"]
         self.agreed_stop_signal = round(totals["stop_signals"] / max(totals["stops"], 1))
         learning_rate, norm = self.trainer.optimizers[0].param_groups[0]["lr"], math.sqrt(totals["squared_norm"])
         self._update(step, batch, totals["loss"], norm, scale)
@@ -203,7 +217,8 @@ class FinetuneModule(LightningModule):
             "rows_per_second": len(batch.row_numbers) / seconds,
             "tokens_per_second": batch.tokens / seconds,
         }
-        self.log("loss", totals["loss"], prog_bar=True, logger=False, batch_size=1)
+        # As a tensor on the CPU. Lightning would copy a float to the device, and wait for the update to do so.
+        self.log("loss", torch.tensor(totals["loss"]), prog_bar=True, logger=False, batch_size=1)
         self.trainer.should_stop |= step >= self.data.total_steps  # which also has the last step validated
         self._idle_since = time.perf_counter()
 
@@ -224,8 +239,8 @@ class FinetuneModule(LightningModule):
         self._schedule.step()
 
     @contextmanager
-    def _passes(self, batch: StepBatch) -> Iterator[None]:
-        self.network.images.begin_step(None if self.settings.fast.cache_dir else batch.recurring_images)
+    def _passes(self, recurring_images: set[str] | None) -> Iterator[None]:
+        self.network.images.begin_step(None if self.settings.fast.cache_dir else recurring_images)
         with ExitStack() as stack:
             stack.enter_context(self.network.passes())
             if isinstance(self.trainer.strategy, DDPStrategy):
@@ -238,7 +253,7 @@ class FinetuneModule(LightningModule):
     def validation_step(self, batch: StepBatch | UserError | RunError, batch_index: int) -> None:
         if isinstance(batch, Exception):
             raise batch
-        with self._passes(batch):
+        with self._passes(batch.recurring_images):
             for micro_batch in batch.micro_batches:
                 self._validation_loss += self.network(micro_batch).to(self.device)
         self._validation_tokens += batch.supervised_tokens

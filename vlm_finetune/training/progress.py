@@ -16,7 +16,9 @@ def fast_path_facts(path: FastPath) -> list[tuple[str, str]]:
     facts = [("Fast path", f"{', '.join(path.on)}; equal to the stock pass on this model" if path.on else "off")]
     for reason in dict.fromkeys(path.off[part] for part in PARTS if part not in path):
         facts.append(("Off", f"{', '.join(part for part in PARTS if path.off.get(part) == reason)}: {reason}"))
-    return facts
+    if path.taken:
+        facts.append(("Shortcuts", ", ".join(path.taken)))
+    return facts + [("Off", f"{shortcut}: {reason}") for shortcut, reason in path.dropped.items()]
 
 
 class Progress(Callback):
@@ -29,6 +31,8 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, module: FinetuneModule) -> None:  # type: ignore[override]
         show_facts(fast_path_facts(module.network.path))
+        if tokens := module.data.pass_tokens:
+            show_facts([("Passes", f"up to {tokens:,} tokens each; the largest has been tried")])
         say()
         self._steps = self._open.enter_context(ProgressBar("Step", module.data.total_steps, trainer.global_step))
 

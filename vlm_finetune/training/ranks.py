@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vlm_finetune.data.batch import to_device
 from vlm_finetune.errors import RunError
 
 Value = TypeVar("Value")
@@ -17,7 +18,7 @@ class AgreedFailure(RunError):
 
 def sum_over_ranks(device: torch.device, **values: Tensor | float) -> dict[str, float]:
     """One collective, and one wait for the device."""
-    stacked = torch.stack([torch.as_tensor(value, dtype=torch.float32).to(device) for value in values.values()])
+    stacked = torch.stack([to_device(torch.as_tensor(each, dtype=torch.float32), device) for each in values.values()])
     if dist.is_initialized():
         dist.all_reduce(stacked)
     return dict(zip(values, stacked.tolist(), strict=True))

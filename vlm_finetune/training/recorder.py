@@ -51,7 +51,7 @@ class RunRecorder(Callback):
         self.run = trainer.strategy.broadcast(self.run)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._clock = self._saved_at = time.monotonic()
+        self._clock, self._saved_at = time.monotonic(), 0.0
 
     def on_train_start(self, trainer: Trainer, module: FinetuneModule) -> None:  # type: ignore[override]
         self._recorded_step = trainer.global_step
@@ -92,18 +92,16 @@ class RunRecorder(Callback):
         is_best = score < best if evaluation.mode == "min" else score > best
         if is_best:
             self._best = {"step": step, key: score}
-        if not self._settings.disabled and (force_save or is_best or self._is_due(trainer, now)):
+        if not self._settings.disabled and (force_save or is_best or self._is_due(step, module.agreed_seconds)):
+            self._saved_at = module.agreed_seconds
             self._save(trainer)
 
-    def _is_due(self, trainer: Trainer, now: float) -> bool:
+    def _is_due(self, step: int, seconds: float) -> bool:
         steps, minutes = self._settings.every_steps, self._settings.every_minutes
-        if steps and trainer.global_step % steps == 0:
-            return True
-        return bool(minutes and trainer.strategy.broadcast(now - self._saved_at >= 60 * minutes))
+        return bool((steps and step % steps == 0) or (minutes and seconds - self._saved_at >= 60 * minutes))
 
     def _save(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self.run.checkpoint(trainer.global_step), weights_only=False)
-        self._saved_at = time.monotonic()
         if trainer.is_global_zero:
             for step in self.run.checkpoint_steps()[: -self._settings.keep]:
                 if step != self._best.get("step"):

@@ -145,8 +145,7 @@ class PartitionedGradients(Gradients):
         super().apply(factor)  # outside the engine the optimizer has no weights, so this only counts the step
         self._engine.step()
 
-    def skip(self) -> None:
-        super().skip()
+    def discard(self) -> None:
         self._engine.optimizer.zero_grad()
 
     def _local_shards(self) -> list[Tensor]:

@@ -17,6 +17,10 @@ Features = dict[str, Tensor]
 """One image, as the tower and the connector encode it. Integer tensors stay on the CPU."""
 
 
+def joined(images: Sequence[Pixels]) -> Pixels:
+    return {name: torch.cat([image[name] for image in images]) for name in images[0]}
+
+
 class Family:
     """The conventions of transformers, which a family that we have never seen is assumed to follow.
 
@@ -27,6 +31,10 @@ class Family:
     mixes_image_and_text_rows = False
     """Whether the rows of one padded batch may differ in their number of images."""
     generates_from_features = True
+    only_embeds_images = False
+    """Whether all that the model does with an image's features is to put them in place of its tokens' embeddings."""
+    batches_images = False
+    """Whether `encode_images` is known to work."""
     token_types: str | None = None
     """The argument that marks image tokens, for a model whose mask or positions depend on it."""
     tower_targets: tuple[str, ...] = ()
@@ -56,6 +64,26 @@ class Family:
     def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
         embeds = model.get_image_features(**pixels, return_dict=True).pooler_output
         return {"batched": embeds} if isinstance(embeds, Tensor) else {"embeds": torch.cat(list(embeds))}
+
+    def encode_images(self, model: PreTrainedModel, images: Sequence[Pixels]) -> list[Features]:
+        """In one pass of the tower. The images' tensors differ in their first axis at most."""
+        embeds = model.get_image_features(**joined(images), return_dict=True).pooler_output
+        if isinstance(embeds, Tensor):
+            return [{"batched": own} for own in embeds.split([len(image["pixel_values"]) for image in images])]
+        return [{"embeds": own} for own in embeds]
+
+    def merged_inputs(
+        self, model: PreTrainedModel, input_ids: Tensor, places: Tensor, images: Sequence[Features]
+    ) -> dict[str, Any]:
+        """In place of `input_ids` and `feature_inputs`, with which the model would wait for the device to count tokens.
+
+        `input_ids` is one sequence, and `places` are those of its image tokens.
+        """
+        features = torch.cat([image["embeds" if "embeds" in image else "batched"].flatten(0, -2) for image in images])
+        # The image token may lie outside the vocabulary.
+        embeds = model.get_input_embeddings()(input_ids.index_fill(1, places, 0))
+        merged = embeds.index_copy(1, places.to(embeds.device), features[None].to(embeds))
+        return {"inputs_embeds": merged, **self._token_type_inputs(model, input_ids)}
 
     def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
         """The arguments that stand in for pixels. `images` is not empty, and in the order of `input_ids`."""

@@ -13,6 +13,8 @@ _GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)
 
 class Gemma3(Family):
     mixes_image_and_text_rows = True
+    only_embeds_images = True
+    batches_images = True
     token_types = "token_type_ids"
 
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:

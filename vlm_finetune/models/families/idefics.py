@@ -9,6 +9,8 @@ from vlm_finetune.models.families.base import Family
 
 class Idefics(Family):
     mixes_image_and_text_rows = True
+    only_embeds_images = True
+    batches_images = True
 
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
         images = processor.image_processor

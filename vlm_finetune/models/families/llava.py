@@ -8,6 +8,8 @@ from vlm_finetune.models.families.base import Family
 
 class Llava(Family):
     mixes_image_and_text_rows = True
+    only_embeds_images = True
+    batches_images = True
 
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
         # Pixtral has this model type too, and keeps an image's shape.

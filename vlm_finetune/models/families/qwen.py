@@ -8,13 +8,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from vlm_finetune.models.families.base import Family, Features, Pixels
+from vlm_finetune.models.families.base import Family, Features, Pixels, joined
 
 _PROCESSOR_RATIO_LIMIT = 200
 
 
 class Qwen2VL(Family):
     mixes_image_and_text_rows = True
+    only_embeds_images = True
+    batches_images = True
     token_types = "mm_token_type_ids"
     tower_targets = ("attn.qkv", "attn.proj")
 
@@ -33,8 +35,13 @@ class Qwen2VL(Family):
         return int(processor.image_processor.get_number_of_image_patches(height, width, {}))
 
     def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
+        return self.encode_images(model, [pixels])[0]
+
+    def encode_images(self, model: PreTrainedModel, images: Sequence[Pixels]) -> list[Features]:
+        pixels = joined(images)
+        grids = pixels["image_grid_thw"].cpu()
         output = model.get_image_features(**pixels, return_dict=True)
-        return {**self._from_output(output), "grid": pixels["image_grid_thw"].cpu()}
+        return [{**self._from_output(output, number), "grid": grid} for number, grid in enumerate(grids.split(1))]
 
     def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
         return {
@@ -50,8 +57,8 @@ class Qwen2VL(Family):
         axes, _ = model.base_model.get_rope_index(input_ids, image_grid_thw=grids, **types)
         return torch.cat([super().positions(model, input_ids, images)[None], axes])
 
-    def _from_output(self, output: Any) -> Features:
-        return {"embeds": output.pooler_output[0]}
+    def _from_output(self, output: Any, number: int) -> Features:
+        return {"embeds": output.pooler_output[number]}
 
     def _to_output(self, images: Sequence[Features]) -> Any:
         return BaseModelOutputWithPooling(pooler_output=[image["embeds"] for image in images])
@@ -60,9 +67,11 @@ class Qwen2VL(Family):
 class Qwen3VL(Qwen2VL):
     """Adds DeepStack: features from inside the tower, which are added to the first layers' states."""
 
-    def _from_output(self, output: Any) -> Features:
-        embeds = output.pooler_output[0]
-        return {"layers": torch.stack([embeds, *(layer[0] for layer in output.deepstack_features)])}
+    only_embeds_images = False
+
+    def _from_output(self, output: Any, number: int) -> Features:
+        embeds = output.pooler_output[number]
+        return {"layers": torch.stack([embeds, *(layer[number] for layer in output.deepstack_features)])}
 
     def _to_output(self, images: Sequence[Features]) -> Any:
         from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures

@@ -1,0 +1,112 @@
+"""One training job, described so that TRL and we can run the same one. None of this is timed."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from vlm_finetune import FinetuneDataModule, Settings, UserError
+from vlm_finetune.data.conversation import IMAGE, Row, Turn
+from vlm_finetune.inspection.shapes import Shapes
+from vlm_finetune.models.loading import outline_model
+from vlm_finetune.models.precision import compute_dtype, device_type
+from vlm_finetune.models.spec import AUTO_CLASSES
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each is the training flag of the same name."""
+
+    model: str
+    dataset: str
+    split: str
+    prompt: str | None
+    max_image_tokens: int
+    gbs: int
+    epochs: int
+    precision: Any
+    accelerator: Any
+    train_vision: bool = False
+
+    def flags(self) -> list[str]:
+        given = {f"--{name.replace('_', '-')}": value for name, value in asdict(self).items() if value}
+        return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+
+
+class Job:
+    def __init__(self, options: Options, folder: Path) -> None:
+        self.options, self.folder = options, folder
+        folder.mkdir(parents=True)
+        self.settings = settings = Settings()
+        settings.model.name, settings.model.max_image_tokens = options.model, options.max_image_tokens
+        settings.data.dataset, settings.data.split, settings.data.prompt = (
+            options.dataset,
+            options.split,
+            options.prompt,
+        )
+        settings.model.train_vision, settings.fast.cache_dir = options.train_vision, str(folder / "cache")
+        self.device = device_type(options.accelerator)
+        self.dtype = compute_dtype(options.precision, self.device)
+        self.encoder = (data := FinetuneDataModule(settings)).encoder
+        self.rows = data.splits[0].rows()
+        if self.encoder.spec.kind == "seq2seq" or any(row.answer is None for row in self.rows):
+            raise UserError("TRL's side needs a decoder-only model, and rows that each end with an answer.")
+
+    def with_one_row_an_image(self, folder: Path, train_vision: bool) -> "Job":
+        """One epoch over the first row about each image, in which there is nothing to share."""
+        firsts: dict[Any, Row] = {}
+        for number, row in enumerate(self.rows):
+            firsts.setdefault(row.images[0].digest if row.images else number, row)
+        rows = self._write(list(firsts.values()), self.folder / "one_row_an_image.jsonl")
+        changes: dict[str, Any] = {"dataset": str(rows), "split": "train", "prompt": None, "epochs": 1}
+        return Job(replace(self.options, **changes, train_vision=train_vision), folder)
+
+    @cached_property
+    def for_trl(self) -> dict[str, Any]:
+        spec, options, settings = self.encoder.spec, self.options, self.settings
+        spec.processor.save_pretrained(self.folder / "processor")  # with the image budget
+        return {
+            "model": options.model,
+            "auto_class": AUTO_CLASSES[spec.kind],
+            "processor": str(self.folder / "processor"),
+            "rows": str(self._write(self.rows, self.folder / "rows.jsonl")),
+            "device": self.device,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "epochs": options.epochs,
+            "batch": options.gbs,
+            "lr": settings.learning_rate,
+            "rank": settings.lora.rank,
+            "alpha": settings.lora.alpha,
+            "targets": self._outline.targeted_module_names,
+        }
+
+    def operations(self, metrics: list[dict[str, float]]) -> float:
+        """In the products with frozen weights that one of our runs made. Attention and LoRA are not counted."""
+        shapes = Shapes(self._outline, self.encoder)
+        tokens, labels, images = (
+            sum(line[name] for line in metrics) for name in ("computed_tokens", "supervised_tokens", "images_encoded")
+        )
+        patches = mean([shapes.patches(image) for row in self.rows for image in row.images] or [0])
+        language = tokens * shapes.language.weights + labels * shapes.width * shapes.vocabulary
+        return 4 * language + (4 if shapes.trains_vision else 2) * images * patches * shapes.vision.weights
+
+    @cached_property
+    def _outline(self) -> Any:
+        return outline_model(self.encoder.spec, self.settings)
+
+    def _write(self, rows: list[Row], path: Path) -> Path:
+        """As TRL's prompt and completion, which both sides read. Only the last answer carries loss."""
+        has_images = any(row.images for row in rows)
+        with path.open("w", encoding="utf-8") as file:
+            for row in rows:
+                *prompt, completion = map(self._message, row.turns)
+                fields = {"prompt": prompt, "completion": [completion], "length": len(self.encoder.encode(row))}
+                images = {"images": [image.path for image in row.images]} if has_images else {}
+                file.write(json.dumps(fields | images) + "\n")
+        return path
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        parts = [{"type": "image"} if part is IMAGE else {"type": "text", "text": part} for part in turn.parts]
+        return {"role": turn.role, "content": parts if self.encoder.spec.kind == "vision" else turn.text}

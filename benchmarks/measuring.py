@@ -1,0 +1,87 @@
+"""Runs either side in a fresh process, and measures it."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from tempfile import mkdtemp
+
+import torch
+
+from benchmarks.job import Job
+from vlm_finetune.training.run_folder import RunFolder
+
+RATE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Measured:
+    train_seconds: float
+    first_epoch_seconds: float
+    process_seconds: float
+    memory_gb: float
+    loss: float
+    """The mean over the last epoch's steps."""
+    trainable_parameters: int
+    rate: float
+    """The machine's operations a second in a large matrix product, just before and after the run."""
+    operations: float | None = None
+
+
+def run_trl(job: Job, workers: int, liger: bool) -> Measured:
+    folder = Path(mkdtemp(dir=job.folder))
+    (folder / "job.json").write_text(json.dumps(job.for_trl | {"workers": workers, "liger": liger}))
+    figures = _run(
+        job, [str(Path(__file__).with_name("trl_side.py")), str(folder / "job.json"), str(folder / "run")], folder
+    )
+    return Measured(**{name: figures[name] for name in Measured.__annotations__ if name != "operations"})
+
+
+def run_ours(job: Job, *flags: str) -> Measured:
+    """From an empty cache, unless `flags` name another."""
+    folder = Path(mkdtemp(dir=job.folder))
+    places = [f"--output-dir={folder / 'run'}", f"--cache-dir={folder / 'cache'}"]
+    figures = _run(job, ["-m", "vlm_finetune", *job.options.flags(), "--disable-ckpt", *places, *flags], folder)
+    steps = RunFolder(folder / "run").read_metrics()
+    later = sum(step["step_seconds"] for step in steps if step["epoch"] > 1)
+    figures["first_epoch_seconds"], figures["operations"] = figures["train_seconds"] - later, job.operations(steps)
+    figures["loss"] = mean(step["loss"] for step in steps if step["epoch"] > job.options.epochs - 1)
+    for name, reason in (figures["fast_path_off"] | figures["shortcuts_off"]).items():
+        if "is false" not in reason and not job.options.train_vision:
+            print(f"{name} was off: {reason}", file=sys.stderr)
+    return Measured(**{name: figures[name] for name in Measured.__annotations__})
+
+
+def _run(job: Job, words: list[str], folder: Path) -> dict:
+    """The `summary.json` that the process writes under `folder / "run"`, with what is measured from outside."""
+    rate = matrix_product_rate(job.device, job.dtype)
+    with (folder / "log").open("w") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *words], stdout=log, stderr=subprocess.STDOUT)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{(folder / 'log').read_text()[-4000:]}")
+    figures = json.loads((folder / "run" / "summary.json").read_text())
+    resident = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return figures | {
+        "process_seconds": seconds,
+        "memory_gb": figures["peak_memory_gb"] if job.device == "cuda" else resident,
+        "rate": mean([rate, matrix_product_rate(job.device, job.dtype)]),
+    }
+
+
+def matrix_product_rate(device: str, dtype: torch.dtype) -> float:
+    size = 1024 if device == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    product = matrix @ matrix
+    product[0, 0].item()
+    started, products = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < RATE_SECONDS:
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        products += 1
+    return 2 * size**3 * products / seconds

@@ -1,0 +1,75 @@
+"""Trains one job with TRL's SFTTrainer, in a process of its own. It imports nothing of ours."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset, Image, List
+from peft import LoraConfig
+from trl import SFTConfig, SFTTrainer
+
+
+class EpochClock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
+def train(job: dict[str, Any], output: Path) -> None:
+    rows = [json.loads(line) for line in Path(job["rows"]).read_text(encoding="utf-8").splitlines()]
+    dataset = Dataset.from_list(rows)
+    if "images" in dataset.column_names:
+        dataset = dataset.cast_column("images", List(Image()))
+    model = getattr(transformers, job["auto_class"]).from_pretrained(job["model"], dtype=job["dtype"])
+    config = SFTConfig(
+        output_dir=str(output),
+        num_train_epochs=job["epochs"],
+        per_device_train_batch_size=job["batch"],
+        learning_rate=job["lr"],
+        completion_only_loss=True,
+        max_length=None,
+        gradient_checkpointing=False,
+        use_cpu=job["device"] == "cpu",
+        bf16=job["dtype"] == "bfloat16",
+        fp16=job["dtype"] == "float16",
+        train_sampling_strategy="group_by_length",  # it never adds padding, and the lengths come with the rows
+        remove_unused_columns=False,
+        dataloader_num_workers=job["workers"],
+        dataloader_persistent_workers=job["workers"] > 0,
+        use_liger_kernel=job["liger"],
+        logging_strategy="epoch",
+        save_strategy="no",
+        report_to="none",
+    )
+    clock = EpochClock()
+    trainer = SFTTrainer(
+        model,
+        config,
+        train_dataset=dataset,
+        processing_class=transformers.AutoProcessor.from_pretrained(job["processor"]),
+        peft_config=LoraConfig(r=job["rank"], lora_alpha=job["alpha"], target_modules=job["targets"]),
+        callbacks=[clock],
+    )
+    started = time.perf_counter()
+    trainer.train()
+    trainer.save_model()
+    figures = {
+        "train_seconds": clock.ends[-1] - started,
+        "first_epoch_seconds": clock.ends[0] - started,
+        "loss": [line["loss"] for line in trainer.state.log_history if "loss" in line][-1],
+        "trainable_parameters": sum(each.numel() for each in trainer.model.parameters() if each.requires_grad),
+        "peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9 if job["device"] == "cuda" else None,
+    }
+    (output / "summary.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    train(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

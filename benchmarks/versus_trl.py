@@ -1,0 +1,109 @@
+"""Trains the same job with TRL's SFTTrainer and with us, in turn and in fresh processes. See docs/benchmarks.md."""
+
+import argparse
+import sys
+from collections.abc import Generator, Iterator
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.job import Job, Options
+from benchmarks.measuring import Measured, run_ours, run_trl
+from vlm_finetune import Settings, UserError
+from vlm_finetune.fast.parts import PARTS
+
+# Our side again, against the same run of TRL.
+VARIANTS = {
+    **{f"no-{name.replace('_', '-')}": ["--set", f"fast.{name}=false"] for name in (*PARTS, "shortcuts")},
+    "compile": ["--set", "fast.compile=true"],
+    "liger": ["--use-liger"],
+}
+WEAK_CASES = ("one-row-an-image", "train-vision")
+CASES = ("warm", *VARIANTS, *WEAK_CASES)
+COLUMNS = (
+    "Run",
+    "Training s",
+    "Process s",
+    "Peak GB",
+    "Loss",
+    "GFLOP/s",
+    "Share of it",
+    "Training",
+    "Process",
+    "Memory",
+)
+
+
+def table(job: Job, cases: list[str], workers: list[int]) -> Iterator[list[str]]:
+    """Each line as soon as it is measured."""
+    trl = yield from _trl_lines(job, "TRL", workers)
+    cache = f"--cache-dir={job.folder / 'kept'}"
+    cold = run_ours(job, cache)
+    yield _line("Ours, cold cache", cold, trl)
+    if job.options.epochs > 1:
+        ours, theirs = cold.first_epoch_seconds, trl.first_epoch_seconds
+        yield ["First epoch alone", f"{ours:.1f} (TRL {theirs:.1f})", *[""] * 5, f"{theirs / ours:.2f}x", "", ""]
+    for case in cases:
+        if case in WEAK_CASES:
+            weak = job.with_one_row_an_image(job.folder / case, train_vision=case == "train-vision")
+            rival = yield from _trl_lines(weak, f"TRL, {case}", workers)
+            yield _line(f"Ours, {case}", run_ours(weak), rival)
+        else:
+            yield _line(f"Ours, {case}", run_ours(job, *VARIANTS.get(case, [cache])), trl)
+
+
+def _trl_lines(job: Job, name: str, workers: list[int]) -> Generator[list[str], None, Measured]:
+    """Returns the fastest of its settings, which we are then held against."""
+    runs = []
+    for count, liger in product(workers, [True, False] if job.device == "cuda" else [False]):
+        runs.append(run_trl(job, count, liger))
+        yield _line(f"{name}, {count} workers" + ", Liger" * liger, runs[-1])
+    return min(runs, key=lambda run: run.train_seconds)
+
+
+def _line(name: str, run: Measured, trl: Measured | None = None) -> list[str]:
+    own = [f"{run.train_seconds:.1f}", f"{run.process_seconds:.1f}", f"{run.memory_gb:.2f}", f"{run.loss:.2f}"]
+    own.append(f"{run.rate / 1e9:,.0f}")
+    if trl is None or run.operations is None:
+        return [name, *own, "", "", "", ""]
+    if run.trainable_parameters != trl.trainable_parameters:
+        sys.exit(f"We trained {run.trainable_parameters:,} parameters, and TRL {trl.trainable_parameters:,}.")
+    faster = (f"{trl.train_seconds / run.train_seconds:.2f}x", f"{trl.process_seconds / run.process_seconds:.2f}x")
+    share = run.operations / run.train_seconds / run.rate
+    return [name, *own, f"{share:.0%}", *faster, f"{run.memory_gb / trl.memory_gb:.0%}"]
+
+
+def main(words: list[str] | None = None) -> None:
+    defaults, parser = Settings(), argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=defaults.model.name)
+    parser.add_argument("--dataset", required=True)
+    parser.add_argument("--split", default="train")
+    parser.add_argument("--prompt")
+    parser.add_argument("--max-image-tokens", type=int, default=64)
+    parser.add_argument("--gbs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--precision", default="auto", choices=["auto", "bf16", "fp16", "fp32"])
+    parser.add_argument("--accelerator", default="auto", choices=["auto", "gpu", "cpu"])
+    parser.add_argument("--cases", nargs="*", choices=CASES, help="Beside the cold run; by default all that apply")
+    parser.add_argument(
+        "--trl-workers", type=int, nargs="+", help="TRL runs with each; by default 0 and 2, or 8 on a GPU"
+    )
+    arguments = parser.parse_args(words)
+    options = Options(**{name: value for name, value in vars(arguments).items() if name in Options.__annotations__})
+    with TemporaryDirectory() as folder:
+        job = Job(options, Path(folder) / "job")
+        on_gpu, has_images = job.device == "cuda", any(row.images for row in job.rows)
+        left_out = [] if on_gpu else ["liger"]
+        left_out += [] if has_images else ["no-vision-cache", *WEAK_CASES]
+        cases = [case for case in CASES if case not in left_out] if arguments.cases is None else arguments.cases
+        print(f"{len(job.rows):,} rows, {options.epochs} epochs, {job.dtype} on {job.device}\n")
+        print("| " + " | ".join(COLUMNS) + " |\n" + "| --- " * len(COLUMNS) + "|", flush=True)
+        for line in table(job, cases, arguments.trl_workers or ([8] if on_gpu else [0, 2])):
+            print("| " + " | ".join(line) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"Error: {error}")

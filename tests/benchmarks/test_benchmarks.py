@@ -1,0 +1,42 @@
+"""The benchmarks run, and compare like with like. No time is asserted."""
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from benchmarks import random_qwen, versus_trl
+from benchmarks.job import Job, Options
+from tests.support.data import read_jsonl
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("benchmark")
+    model, rows = (
+        random_qwen.save_model(folder / "model", "cpu", small=True),
+        random_qwen.write_rows(folder / "data", 2),
+    )
+    return Job(Options(str(model), str(rows), "train", None, 256, 6, 1, "fp32", "cpu"), folder / "job")
+
+
+def test_both_sides_train_the_same_job(job):
+    """It is one step over all rows, so the losses differ only by the newline that TRL trains after each answer."""
+    trl, ours = (dict(zip(versus_trl.COLUMNS, line, strict=True)) for line in versus_trl.table(job, [], [0]))
+    assert float(ours["Loss"]) == pytest.approx(float(trl["Loss"]), rel=0.02)
+    assert float(ours["Memory"][:-1]) == pytest.approx(100 * float(ours["Peak GB"]) / float(trl["Peak GB"]), abs=2)
+
+
+def test_weak_case_has_the_same_tokens_and_one_row_an_image(job):
+    weak = job.with_one_row_an_image(job.folder / "weak", train_vision=True)
+    for row, first in zip(weak.rows, job.rows[::3], strict=True):
+        tokens = weak.encoder.encode(row).input_ids.tolist()
+        assert tokens == job.encoder.encode(first).input_ids.tolist()
+        assert tokens.count(job.encoder.spec.image_token_id) == 256
+    assert any("visual" in name for name in weak.for_trl["targets"])
+    assert len(read_jsonl(job.folder / "one_row_an_image.jsonl")) == 2
+
+
+def test_full_model_has_the_size_of_qwen2_vl_2b():
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(random_qwen.model_config(random_qwen.make_tokenizer(), False))
+    assert model.num_parameters() == pytest.approx(2.21e9, rel=0.005)

@@ -1,0 +1,37 @@
+"""Finds a run's largest forward pass without laying out all of its steps."""
+
+from math import ceil
+
+import numpy as np
+
+from vlm_finetune.data.index import NO_IMAGE, RowIndex
+from vlm_finetune.data.partition import PassLimits, RowCost
+from vlm_finetune.data.sampling import StepSampler
+from vlm_finetune.data.steps import share_out
+
+_SEARCHED_ROWS = 2_000_000
+_SEARCHED_EPOCHS = 50
+_CANDIDATES = 16
+
+
+def largest_pass(
+    index: RowIndex, sampler: StepSampler, total_steps: int, ranks: int, limits: PassLimits
+) -> list[RowCost]:
+    """Among the steps with the most tokens, and those with the longest rows."""
+    epochs = min(
+        ceil(total_steps / sampler.steps_per_epoch), ceil(_SEARCHED_ROWS / len(sampler.rows)), _SEARCHED_EPOCHS
+    )
+    totals, longest = [], []
+    for epoch in range(epochs):
+        order = sampler.order(epoch)
+        tokens, images = index.facts["tokens"][order].astype(np.int64), index.leading_images(order)
+        firsts = np.arange(0, len(order), sampler.batch_size)
+        repeats = (images == np.roll(images, 1)) & (images != NO_IMAGE) & limits.shares_prefixes
+        repeats[firsts] = False
+        totals.append(np.add.reduceat(tokens - repeats * index.facts["prefix_tokens"][order], firsts))
+        longest.append(np.maximum.reduceat(tokens, firsts))
+    steps = {
+        step for sizes in (totals, longest) for step in np.argsort(np.concatenate(sizes)[:total_steps])[-_CANDIDATES:]
+    }
+    shares = (share for step in sorted(steps) for share in share_out(index, sampler.rows_of(int(step)), ranks, limits))
+    return max((members for share in shares for members in share), key=limits.cost)

@@ -1,0 +1,57 @@
+"""Cheaper ways to compute what the fast path's parts leave to do. The start-up comparison checks each."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from vlm_finetune.config import Settings
+from vlm_finetune.fast.fused_lora import fused_lora_forwards
+from vlm_finetune.fast.last_layer import LastLayer
+from vlm_finetune.fast.overrides import Forwards, is_stock
+from vlm_finetune.fast.parts import FastPath
+from vlm_finetune.fast.varlen import has_varlen_kernel
+from vlm_finetune.models.anatomy import language_layers
+from vlm_finetune.models.spec import ModelSpec
+
+
+def candidate_shortcuts(
+    spec: ModelSpec, settings: Settings, device: torch.device, dtype: torch.dtype
+) -> tuple[str, ...]:
+    if settings.fast.plain or not settings.fast.shortcuts:
+        return ()
+    # ZeRO-3 gathers a weight when its own module is called, which these would not do.
+    calls_every_module = settings.trainer.strategy == "deepspeed"
+    applies = {
+        "fused_lora": not settings.model.full and not calls_every_module,
+        "last_layer": True,
+        "merged_inputs": spec.family.only_embeds_images,
+        "tower_batches": spec.family.batches_images and device.type == "cuda",
+        "varlen_attention": has_varlen_kernel(device, dtype),
+        "compiled_layers": settings.fast.compile and not calls_every_module,
+    }
+    return tuple(name for name, wanted in applies.items() if wanted)
+
+
+def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
+    forwards: dict[nn.Module, Any] = {}
+    layers = language_layers(model)
+    if path.takes("compiled_layers"):
+        for name, module in (child for layer in layers for child in layer.named_children()):
+            if (name == "mlp" or "norm" in name) and is_stock(module):
+                forwards[module] = partial(_compiled(type(module).forward), module)
+    if path.takes("fused_lora"):
+        compiled = {inner for module in forwards for inner in module.modules()}
+        forwards |= fused_lora_forwards(module for module in model.modules() if module not in compiled)
+    if path.takes("last_layer") and layers:
+        forwards |= LastLayer(layers[-1]).forwards(forwards)
+    return forwards
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Any:
+    """One graph serves every layer and every length."""
+    return torch.compile(forward, dynamic=True)

@@ -1,0 +1,59 @@
+"""Tries the run's largest forward and backward pass before step 1, and sizes passes to the memory that it takes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from vlm_finetune.data.datamodule import PASS_TOKENS
+from vlm_finetune.training.ranks import gather
+from vlm_finetune.training.sharding import local_part
+
+if TYPE_CHECKING:
+    from vlm_finetune.training.module import FinetuneModule
+
+USABLE_SHARE = 0.85  # the rest is for fragmentation, and for passes of the same size with more labels
+_MOST_TRIALS = 4
+
+Gauge = Callable[["FinetuneModule", Callable[[], None]], float]
+"""Runs a pass, and gives the share of the memory left for passes that it took."""
+
+
+def cuda_share(module: "FinetuneModule", run: Callable[[], None]) -> float:
+    devices = {local_part(parameter).device for parameter in module.network.parameters()}
+    held, room = {}, {}
+    for device in (device for device in devices if device.type == "cuda"):
+        torch.cuda.reset_peak_memory_stats(device)
+        held[device] = torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held[device]
+        trained = [part for part in map(local_part, module.trainable().values()) if part.device == device]
+        room[device] = max(free - 2 * sum(part.nbytes for part in trained), 1)  # Adam's moments are yet to come
+    run()
+    return max((torch.cuda.max_memory_allocated(device) - held[device]) / room[device] for device in held)
+
+
+GAUGES: dict[str, Gauge] = {"cuda": cuda_share}
+
+
+def rehearse(module: "FinetuneModule") -> None:
+    """On every rank, each with the same pass. No weight changes.
+
+    The budget starts at one row a pass and grows by what was measured, so no trial has to run out of memory, which
+    sharded ranks could not recover from. A pass's fixed costs count as its tokens', so each estimate is cautious.
+    """
+    data, device = module.data, module.trainer.strategy.root_device.type
+    settings, gauge = module.settings.data, GAUGES.get(device)
+    if not (gauge if settings.rehearse is None else settings.rehearse):
+        return
+    if gauge is None or settings.mbs or settings.micro_batch_tokens:
+        module.try_pass(data.largest_pass()[0])
+        return
+    data.pass_tokens, tried = 1, 0
+    for trial in range(1, _MOST_TRIALS + 1):
+        batch, tokens = data.largest_pass()
+        if tokens <= tried:
+            return
+        share, tried = max(gather(gauge(module, partial(module.try_pass, batch)))), tokens
+        most = PASS_TOKENS[device] if trial < _MOST_TRIALS else data.pass_tokens
+        data.pass_tokens = max(min(int(tokens * USABLE_SHARE / share), most), 1)
