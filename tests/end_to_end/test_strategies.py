@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from tests.support.ranks import free_port, run_ranks, slurm_variables, train_on_ranks
 from tests.support.runs import assert_same_run, column, environment, run_here
+from vlm_finetune.training.run_folder import RunFolder
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,12 @@ def test_same_run_with_a_trained_tower(flags, tmp_path, strategy):
     assert run_here(*flags(tmp_path / "one", "--train-vision")) == 0
     train_on_ranks(3, *flags(tmp_path / "three", "--train-vision", "--strategy", strategy))
     assert_same_run(tmp_path / "three", tmp_path / "one")
+
+
+def test_ranks_agree_on_a_checkpoint_that_is_due_by_the_clock(flags, tmp_path):
+    every_step = ["--set", "checkpoint.every_minutes=1e-6", "--set", "checkpoint.keep=9"]
+    train_on_ranks(2, *flags(tmp_path, "--strategy", "fsdp2", "--max-steps", 3, *every_step))
+    assert RunFolder(tmp_path).checkpoint_steps() == [1, 2, 3]
 
 
 def test_fsdp2_shards_the_language_model(flags, uninterrupted, tiny_model, tmp_path):

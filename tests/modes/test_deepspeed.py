@@ -25,7 +25,9 @@ def test_one_run_with_checkpoints_that_other_strategies_share(flags, on_one_devi
 def test_ranks_without_an_image_keep_up_with_a_trained_tower(flags, on_one_device, tmp_path):
     answering = ("--set", "evaluation.scores=true", "--set", "evaluation.max_new_tokens=2")
     mode = ("--train-vision", "--train-connector", *answering)
-    train_on_ranks(2, *flags(tmp_path, *ZERO, *mode, "--gradient-checkpointing", "--mbs", 1))
+    train_on_ranks(
+        2, *flags(tmp_path, *ZERO, *mode, "--gradient-checkpointing", "--mbs", 1, "--set", "data.rehearse=true")
+    )
     assert_same_run(tmp_path, on_one_device(*mode))
     found, expected = (read_jsonl(run / "metrics.jsonl")[-1] for run in (tmp_path, on_one_device(*mode)))
     scores = [name for name in expected if name.startswith("val_")]

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from vlm_finetune.cli import train
-from vlm_finetune.cli.libraries import quiet_libraries
+from vlm_finetune.cli.libraries import load_libraries
 from vlm_finetune.cli.train_flags import add_train_flags, resolve_recipe
 from vlm_finetune.errors import UserError
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.rows is not None and arguments.rows < 0:
         raise UserError(f"--rows must be at least 0, not {arguments.rows}.")
     settings = build_settings(resolve_recipe(arguments))
-    quiet_libraries(arguments)
+    load_libraries(arguments)
     from vlm_finetune.commands.check import check
 
     return check(settings, arguments.json, report, arguments.rows)

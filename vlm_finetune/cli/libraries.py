@@ -1,17 +1,38 @@
-"""Keeps the libraries' chatter off the terminal, unless `--verbose` asks for it."""
+"""Imports the large libraries, and keeps their chatter off the terminal unless `--verbose` asks for it."""
 
 import argparse
+import gc
 import logging
 import os
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "torch", "huggingface_hub", "bitsandbytes")
 
 
-def quiet_libraries(arguments: argparse.Namespace) -> None:
+def load_libraries(arguments: argparse.Namespace) -> None:
     """Call before a command's imports, since libraries warn while they load."""
-    if arguments.verbose:
-        return
+    with nullcontext() if "peft" in sys.modules else _never_collected():
+        if not arguments.verbose:
+            _load_quietly()
+        import lightning  # noqa: F401
+        import peft  # noqa: F401
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """What imports make lives to the end. Looking through it for garbage, as they load and at exit, takes seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _load_quietly() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, get_args
 
-from vlm_finetune.cli.libraries import quiet_libraries
+from vlm_finetune.cli.libraries import load_libraries
 from vlm_finetune.cli.train_flags import flag_options
 from vlm_finetune.config import Settings
 from vlm_finetune.config.model import Precision
@@ -77,7 +77,7 @@ def positive(text: str) -> int:
 
 
 def opened_run(arguments: argparse.Namespace) -> "SavedRun":
-    quiet_libraries(arguments)
+    load_libraries(arguments)
     from vlm_finetune.commands.saved_run import open_run
 
     settings = {name: value for name, value in vars(arguments).items() if "." in name}

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from vlm_finetune.cli.libraries import quiet_libraries
+from vlm_finetune.cli.libraries import load_libraries
 from vlm_finetune.cli.train_flags import add_train_flags, resolve_recipe
 
 SUMMARY = "Fine-tune a model; with neither --recipe nor --dataset, the quickstart"
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.print_recipe:
         print(json.dumps(to_json(recipe), indent=2, ensure_ascii=False))
         return 0
-    quiet_libraries(arguments)
+    load_libraries(arguments)
     from vlm_finetune.commands.train import train
 
     return train(settings, to_json(recipe))

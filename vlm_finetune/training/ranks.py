@@ -1,9 +1,12 @@
 """How ranks agree with each other."""
 
+import gc
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning import Trainer
 from torch import Tensor
 
 from vlm_finetune.data.batch import to_device
@@ -35,3 +38,13 @@ def gather(value: Value) -> list[Value]:
 
 def first_objection(objection: str | None) -> str | None:
     return next(filter(None, gather(objection)), None)
+
+
+def in_turns(trainer: Trainer, load: Callable[[], Value]) -> Value:
+    """A node's ranks call `load` one at a time, rank 0 last, so that its memory holds one whole model at most."""
+    for turn in reversed(range(trainer.num_devices)):
+        if turn == trainer.local_rank:
+            loaded = load()
+            gc.collect()
+        trainer.strategy.barrier()
+    return loaded

@@ -1,6 +1,5 @@
 """FSDP2: which weights are sharded, and how a model gets there without filling the host's memory."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -13,19 +12,17 @@ from torch.distributed.tensor import DTensor
 
 from vlm_finetune.fast.network import Network
 from vlm_finetune.models.anatomy import language_layers, vision_parameters
+from vlm_finetune.training.ranks import in_turns
 
 
 def load_sharded(load: Callable[[], Network], trainer: Trainer, mesh: DeviceMesh) -> Network:
-    """A node's ranks take turns, so its memory holds one whole model at most, and no device ever does."""
-    network = None
-    for turn in range(trainer.num_devices):
-        if turn == trainer.local_rank:
-            network = load()
-            shard(network, mesh)
-            gc.collect()
-        trainer.strategy.barrier()
-    assert network is not None
-    return network
+    """No device ever holds the whole model."""
+
+    def load_and_shard() -> Network:
+        shard(network := load(), mesh)
+        return network
+
+    return in_turns(trainer, load_and_shard)
 
 
 def shard(network: Network, mesh: DeviceMesh) -> None:

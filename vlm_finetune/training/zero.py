@@ -1,6 +1,5 @@
 """DeepSpeed's ZeRO-3. It partitions weights, gradients and optimizer state; precision and clipping stay ours."""
 
-import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from vlm_finetune.fast.network import Network
 from vlm_finetune.models.anatomy import language_layers
 from vlm_finetune.training.gradients import Gradients
+from vlm_finetune.training.ranks import in_turns
 from vlm_finetune.training.sharding import ZeroGradient, image_only_parameters
 
 _CONFIG = {
@@ -83,26 +83,31 @@ class ZeRO3(DeepSpeedStrategy):
         DDPStrategy.setup_distributed(self)
         ranks = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank, "WORLD_SIZE": self.world_size}
         os.environ.update({name: str(value) for name, value in ranks.items()})
-        if self.root_device.type == "cpu":  # gloo needs none of its ops, which take a compiler and minutes to build
-            deepspeed.ops.__compatible_ops__ = {}
-        deepspeed.init_distributed(torch.distributed.get_backend())
+        if self.root_device.type != "cpu":
+            deepspeed.init_distributed(torch.distributed.get_backend())
+            return
+        # gloo needs none of its ops, which take a compiler and minutes to build. It has no option to leave them out.
+        deepspeed.ops.__compatible_ops__ = {}
+        try:
+            deepspeed.init_distributed(torch.distributed.get_backend())
+        finally:
+            del deepspeed.ops.__compatible_ops__  # found anew if anyone asks
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         yield  # under `zero.Init`, every weight would be partitioned, and the adapter would start wrong
 
     def load_partitioned(self, load: Callable[[], Network], trainer: Trainer) -> Network:
-        """A node's ranks load in turns. Only rank 0, which goes last, keeps the weights, and hands them out."""
+        """Only rank 0, which goes last, keeps the weights, and hands them out."""
         import deepspeed
 
-        for turn in reversed(range(trainer.num_devices)):
-            if turn == self.local_rank:
-                network = load()
-                self._root = ZeroRoot(network)
-                for parameter in [] if self.is_global_zero else self._root.parameters():
-                    parameter.data = torch.empty_like(parameter)  # its pages cost nothing until they are written
-                gc.collect()
-            self.barrier()
+        def load_root() -> Network:
+            self._root = ZeroRoot(network := load())
+            for parameter in [] if self.is_global_zero else self._root.parameters():
+                parameter.data = torch.empty_like(parameter)  # its pages cost nothing until they are written
+            return network
+
+        network = in_turns(trainer, load_root)
         parameters: list[Any] = list(self._root.parameters())
         for parameter in parameters:
             parameter.data = parameter.data.to(self.root_device)
