@@ -17,21 +17,24 @@ from vlm_finetune.models.precision import device_type
 MOST_ERROR = 2
 """How many times the stock bf16 gradient's error the fast path may have."""
 
-# One step of plain SGD at a rate of 1 turns each lora_B, which starts at zero, into its negated gradient.
-_ONE_STEP = ["--max-steps=1", "--lr=1", "--set=optimizer.name=sgd", "--set=trainer.gradient_clip_val=0"]
+# One step of plain SGD at a rate of 1 takes each gradient from its weight. A random adapter gives all of them one.
+_ONE_STEP = ["--max-steps=1", "--lr=1", "--disable-ckpt"]
+_SETTINGS = ["optimizer.name=sgd", "trainer.gradient_clip_val=0", "lora.init_lora_weights=false"]
 
 
 def check_gradients(job: list[str], folder: Path) -> None:
     """Both bf16 gradients are held against the stock one in fp32."""
 
-    def gradient(name: str, *flags: str) -> torch.Tensor:
-        run = [f"--output-dir={folder / name}", f"--cache-dir={folder / 'cache'}", "--disable-ckpt"]
+    def adapter(name: str, *flags: str) -> torch.Tensor:
+        run = [f"--output-dir={folder / name}", f"--cache-dir={folder / 'cache'}", *(f"--set={s}" for s in _SETTINGS)]
         subprocess.run([sys.executable, "-m", "vlm_finetune", *job, *_ONE_STEP, *run, *flags], check=True)
         weights = load_file(folder / name / "adapter" / "adapter_model.safetensors")
-        return torch.cat([weights[key].flatten() for key in sorted(weights) if "lora_B" in key])
+        return torch.cat([weights[key].flatten() for key in sorted(weights)])
 
-    exact = gradient("exact", "--precision=fp32", "--plain", "--mbs=2")
-    stock, fast = gradient("stock", "--precision=bf16", "--plain"), gradient("fast", "--precision=bf16")
+    start = adapter("start", "--lr=0", "--gbs=1", "--plain")
+    exact = start - adapter("exact", "--precision=fp32", "--plain", "--mbs=2")
+    stock = start - adapter("stock", "--precision=bf16", "--plain")
+    fast = start - adapter("fast", "--precision=bf16")
     stock_error, fast_error = (((each - exact).norm() / exact.norm()).item() for each in (stock, fast))
     print(f"\nRelative gradient error in bf16: {stock_error:.2e} with --plain, {fast_error:.2e} on the fast path")
     summary = json.loads((folder / "fast" / "summary.json").read_text())

@@ -32,9 +32,11 @@ class Measured:
     operations: float | None = None
 
 
-def run_trl(job: Job, workers: int, liger: bool) -> Measured:
+def run_trl(job: Job, workers: int, liger: bool, max_steps: int = -1) -> Measured:
     folder = Path(mkdtemp(dir=job.folder))
-    (folder / "job.json").write_text(json.dumps(job.for_trl | {"workers": workers, "liger": liger}))
+    (folder / "job.json").write_text(
+        json.dumps(job.for_trl | {"workers": workers, "liger": liger, "max_steps": max_steps})
+    )
     figures = _run(
         job, [str(Path(__file__).with_name("trl_side.py")), str(folder / "job.json"), str(folder / "run")], folder
     )
@@ -59,9 +61,12 @@ def run_ours(job: Job, *flags: str) -> Measured:
 def _run(job: Job, words: list[str], folder: Path) -> dict:
     """The `summary.json` that the process writes under `folder / "run"`, with what is measured from outside."""
     rate = matrix_product_rate(job.device, job.dtype)
+    one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}  # or TRL takes all
     with (folder / "log").open("w") as log:
         started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *words], stdout=log, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(
+            [sys.executable, *words], stdout=log, stderr=subprocess.STDOUT, env=os.environ | one_gpu
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
     if process.returncode:

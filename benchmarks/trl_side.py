@@ -32,6 +32,7 @@ def train(job: dict[str, Any], output: Path) -> None:
     config = SFTConfig(
         output_dir=str(output),
         num_train_epochs=job["epochs"],
+        max_steps=job["max_steps"],
         per_device_train_batch_size=job["batch"],
         learning_rate=job["lr"],
         completion_only_loss=True,

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Generator, Iterator
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -55,10 +56,16 @@ def table(job: Job, cases: list[str], workers: list[int]) -> Iterator[list[str]]
 def _trl_lines(job: Job, name: str, workers: list[int]) -> Generator[list[str], None, Measured]:
     """Returns the fastest of its settings, which we are then held against."""
     runs = []
-    for count, liger in product(workers, [True, False] if job.device == "cuda" else [False]):
+    for count, liger in product(workers, [True, False] if _runs_liger(job) else [False]):
+        if job.device == "cuda":
+            run_trl(job, count, liger, max_steps=2)  # Triton compiles once on a machine, which is not held against TRL
         runs.append(run_trl(job, count, liger))
         yield _line(f"{name}, {count} workers" + ", Liger" * liger, runs[-1])
     return min(runs, key=lambda run: run.train_seconds)
+
+
+def _runs_liger(job: Job) -> bool:
+    return job.device == "cuda" and find_spec("liger_kernel") is not None
 
 
 def _line(name: str, run: Measured, trl: Measured | None = None) -> list[str]:
@@ -93,7 +100,7 @@ def main(words: list[str] | None = None) -> None:
     with TemporaryDirectory() as folder:
         job = Job(options, Path(folder) / "job")
         on_gpu, has_images = job.device == "cuda", any(row.images for row in job.rows)
-        left_out = [] if on_gpu else ["liger"]
+        left_out = [] if _runs_liger(job) else ["liger"]
         left_out += [] if has_images else ["no-vision-cache", *WEAK_CASES]
         cases = [case for case in CASES if case not in left_out] if arguments.cases is None else arguments.cases
         print(f"{len(job.rows):,} rows, {options.epochs} epochs, {job.dtype} on {job.device}\n")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks
-from tests.support.runs import COMMAND, column, environment, run_here
+from tests.support.runs import COMMAND, column, environment, run_here, run_process
 from vlm_finetune.training.run_folder import RunFolder
 
 
@@ -53,6 +53,12 @@ def test_out_of_memory_names_the_settings_that_help(flags, tmp_path):
     assert outcome.statuses == [1]
     assert all(words in outcome.output for words in ("Out of memory", "--mbs 2", "--gradient-checkpointing"))
     assert "Traceback" not in outcome.output
+
+
+def test_a_failure_in_validation_ends_the_loader_processes(flags, tmp_path):
+    words = flags(tmp_path, *RECIPE, "--set", "data.workers=1")
+    ended = run_process(*words, timeout=120, **fault("out of memory in validation", step=1))
+    assert (ended.returncode, ended.stderr.count("Out of memory")) == (1, 1)
 
 
 @pytest.mark.parametrize("more", [[], ["--resume"]])

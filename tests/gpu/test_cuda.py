@@ -74,6 +74,7 @@ def test_two_gpus_equal_one(tiny_model, dataset, tmp_path, strategy):
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2_vl", "qwen3_vl", "llava", "gemma3"])
 def test_bf16_takes_every_shortcut_and_errs_as_little_as_the_stock_pass(ampere, dataset, tmp_path, name):
+    """Gemma 3 attends by masks all the same, as its rows have images."""
     model = BUILDERS[name](tmp_path / "model")
     runs = [("fp32", True), ("bf16", True), ("bf16", False)]
     steps = [one_step(on_gpu(model, dataset, precision, fast__plain=plain)) for precision, plain in runs]

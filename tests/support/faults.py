@@ -24,6 +24,10 @@ def _die_while_writing():
     _fill_disk()
 
 
+def _greedy_in_validation(*_):
+    torch.empty(0 if torch.is_grad_enabled() else 2**60, dtype=torch.uint8)
+
+
 FAULTS = {
     "kill": lambda module: os.kill(os.getpid(), signal.SIGKILL),
     "sigterm": lambda module: os.kill(os.getpid(), signal.SIGTERM),
@@ -31,6 +35,7 @@ FAULTS = {
     "full disk": lambda module: _fill_disk(),
     "kill during save": lambda module: _die_while_writing(),
     "out of memory": lambda module: torch.empty(2**60, dtype=torch.uint8),
+    "out of memory in validation": lambda module: module.network.register_forward_hook(_greedy_in_validation),
     "nan": lambda module: module.network.register_forward_hook(lambda _, __, loss: loss * torch.nan),
 }
 

@@ -22,6 +22,7 @@ def write_summary(module: FinetuneModule, recorder: RunRecorder) -> dict[str, An
     if not module.trainer.is_global_zero:
         return {}
     last, path = (recorder.run.read_metrics() or [{}])[-1], module.network.path
+    peaks = module.peak_before_rehearsal_gb, peak_memory_gb(module.trainer.strategy.root_device)
     summary = {
         "format_version": FORMAT_VERSION,
         "versions": {"vlm-finetune": __version__} | {name: version(name) for name in _PACKAGES},
@@ -35,7 +36,7 @@ def write_summary(module: FinetuneModule, recorder: RunRecorder) -> dict[str, An
         "fast_path_off": path.off,
         "shortcuts": path.taken,
         "shortcuts_off": path.dropped,
-        "peak_memory_gb": peak_memory_gb(module.trainer.strategy.root_device),
+        "peak_memory_gb": max(filter(None, peaks), default=None),
         "trainable_parameters": sum(whole_shape(parameter).numel() for parameter in module.trainable().values()),
         "parameter_bytes_by_rank": bytes_by_rank,
     }

@@ -89,6 +89,11 @@ class FinetuneDataModule(LightningDataModule):
             if self.splits[1] is None:
                 self.trainer.limit_val_batches = 0
 
+    def on_exception(self, exception: BaseException) -> None:
+        # During validation Lightning would leave the training loader's processes, and Python wait for them at exit.
+        if self.trainer is not None:
+            self.trainer.fit_loop.teardown()
+
     def use_collator(self, collator: Collator, packed: bool, shares_prefixes: bool) -> None:
         """Batches are the stock padded ones until the LightningModule has found which fast path is exact."""
         self._collator = collator

@@ -139,14 +139,17 @@ def tree_attention(
     # A model may be spread over several devices.
     nodes = tree_layout.keys.to(query.device)
     masks = [mask.to(query.device) for mask in tree_layout.masks(window, value.dtype)]
-    repeats = query.shape[1] // key.shape[1]
-    keys, values = (
-        states.index_select(2, nodes).repeat_interleave(repeats, dim=1).split(tree_layout.key_counts, dim=2)
-        for states in (key, value)
-    )
+    key, value = key.index_select(2, nodes), value.index_select(2, nodes)
+    takes_groups = query.device.type == "cpu" and softcap is None  # on a GPU, no fast kernel takes them with a mask
+    if not takes_groups:
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+    keys, values = (states.split(tree_layout.key_counts, dim=2) for states in (key, value))
     blocks = zip(query.split(tree_layout.query_counts, 2), keys, values, masks, strict=True)
     if softcap is None:
-        outputs = [scaled_dot_product_attention(*block, dropout_p=dropout, scale=scaling) for block in blocks]
+        outputs = [
+            scaled_dot_product_attention(*block, dropout_p=dropout, scale=scaling, enable_gqa=takes_groups)
+            for block in blocks
+        ]
     else:
         outputs = [_capped_attention(*block, dropout, scaling or query.shape[-1] ** -0.5, softcap) for block in blocks]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None

@@ -15,21 +15,22 @@ from vlm_finetune.fast.overrides import Forwards, is_stock
 from vlm_finetune.fast.parts import FastPath
 from vlm_finetune.fast.varlen import has_varlen_kernel
 from vlm_finetune.models.anatomy import language_layers
-from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.models.families import Family
 
 
 def candidate_shortcuts(
-    spec: ModelSpec, settings: Settings, device: torch.device, dtype: torch.dtype
+    model: PreTrainedModel, family: Family, settings: Settings, dtype: torch.dtype
 ) -> tuple[str, ...]:
     if settings.fast.plain or not settings.fast.shortcuts:
         return ()
     # ZeRO-3 gathers a weight when its own module is called, which these would not do.
     calls_every_module = settings.trainer.strategy == "deepspeed"
+    device = model.get_input_embeddings().weight.device
     applies = {
-        "fused_lora": not settings.model.full and not calls_every_module,
+        "fused_lora": not calls_every_module and bool(fused_lora_forwards(model.modules())),
         "last_layer": True,
-        "merged_inputs": spec.family.only_embeds_images,
-        "tower_batches": spec.family.batches_images and device.type == "cuda",
+        "merged_inputs": family.only_embeds_images,
+        "tower_batches": family.batches_images and device.type == "cuda",
         "varlen_attention": has_varlen_kernel(device, dtype),
         "compiled_layers": settings.fast.compile and not calls_every_module,
     }

@@ -76,7 +76,8 @@ class Gradients:
                 dist.all_reduce(buffer)
                 buffer /= self._ranks
         for gradients, copies in ((list(self._views.values()), self._ranks), (self._local_shards(), 1)):
-            squares += nn.utils.get_total_norm(gradients).to(squares.device).square() / copies
+            if gradients:  # the norm of none lies on the CPU, and its copy would wait for the device
+                squares += nn.utils.get_total_norm(gradients).to(squares.device).square() / copies
         return squares
 
     def apply(self, factor: float) -> None:

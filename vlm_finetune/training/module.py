@@ -26,6 +26,7 @@ from vlm_finetune.fast.vision import open_store
 from vlm_finetune.files import fingerprint
 from vlm_finetune.models.loading import load_trainable_model, trains_vision
 from vlm_finetune.models.precision import compute_dtype
+from vlm_finetune.training.efficiency import peak_memory_gb
 from vlm_finetune.training.gradients import Gradients, LossScale
 from vlm_finetune.training.liger import LigerNetwork
 from vlm_finetune.training.loggers import FigureLogger
@@ -138,7 +139,7 @@ class FinetuneModule(LightningModule):
     def on_fit_start(self) -> None:
         network, spec = self.network, self.data.encoder.spec
         wanted = candidate_parts(spec, self.settings.fast, trains_vision(network.base))
-        wanted = replace(wanted, shortcuts=candidate_shortcuts(spec, self.settings, network.device, network.dtype))
+        wanted = replace(wanted, shortcuts=candidate_shortcuts(network.base, spec.family, self.settings, network.dtype))
         # int8 rounds activations too, and picks its outliers from the whole batch.
         tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
         network.path = verified(network, wanted, tolerance, first_objection)
@@ -148,6 +149,7 @@ class FinetuneModule(LightningModule):
         self.data.use_collator(network.collator(), "packing" in network.path, "shared_prefix" in network.path)
         kind = PartitionedGradients if isinstance(self.trainer.strategy, ZeRO3) else Gradients
         self._gradients = kind(self, list(self.trainable().values()))
+        self.peak_before_rehearsal_gb = peak_memory_gb(self.trainer.strategy.root_device)
         rehearse(self)
 
     def try_pass(self, batch: MicroBatch) -> None:

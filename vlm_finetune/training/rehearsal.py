@@ -5,6 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from vlm_finetune.data.datamodule import PASS_TOKENS
 from vlm_finetune.training.ranks import gather
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from vlm_finetune.training.module import FinetuneModule
 
 USABLE_SHARE = 0.85  # the rest is for fragmentation, and for passes of the same size with more labels
+_FIRST_SHARE = 0.5  # one row does not show the keys and values that attention copies for rows with a shared prefix
 _MOST_TRIALS = 4
 
 Gauge = Callable[["FinetuneModule", Callable[[], None]], float]
@@ -27,10 +30,15 @@ def cuda_share(module: "FinetuneModule", run: Callable[[], None]) -> float:
         torch.cuda.reset_peak_memory_stats(device)
         held[device] = torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held[device]
-        trained = [part for part in map(local_part, module.trainable().values()) if part.device == device]
-        room[device] = max(free - 2 * sum(part.nbytes for part in trained), 1)  # Adam's moments are yet to come
+        room[device] = max(free - sum(_bytes_to_come(each, device) for each in module.trainable().values()), 1)
     run()
     return max((torch.cuda.max_memory_allocated(device) - held[device]) / room[device] for device in held)
+
+
+def _bytes_to_come(parameter: Tensor, device: torch.device) -> int:
+    """Adam's two moments, and under FSDP2 the gradient that a step's second pass finds beside it."""
+    part = local_part(parameter)
+    return part.nbytes * (2 + isinstance(parameter, DTensor)) if part.device == device else 0
 
 
 GAUGES: dict[str, Gauge] = {"cuda": cuda_share}
@@ -39,7 +47,7 @@ GAUGES: dict[str, Gauge] = {"cuda": cuda_share}
 def rehearse(module: "FinetuneModule") -> None:
     """On every rank, each with the same pass. No weight changes.
 
-    The budget starts at one row a pass and grows by what was measured, so no trial has to run out of memory, which
+    The budget starts at one row a pass and grows by what was measured, and not by running out of memory, which
     sharded ranks could not recover from. A pass's fixed costs count as its tokens', so each estimate is cautious.
     """
     data, device = module.data, module.trainer.strategy.root_device.type
@@ -52,8 +60,10 @@ def rehearse(module: "FinetuneModule") -> None:
     data.pass_tokens, tried = 1, 0
     for trial in range(1, _MOST_TRIALS + 1):
         batch, tokens = data.largest_pass()
-        if tokens <= tried:
+        if tokens > tried:
+            share, tried = max(gather(gauge(module, partial(module.try_pass, batch)))), tokens
+        elif trial > 2:
             return
-        share, tried = max(gather(gauge(module, partial(module.try_pass, batch)))), tokens
         most = PASS_TOKENS[device] if trial < _MOST_TRIALS else data.pass_tokens
-        data.pass_tokens = max(min(int(tokens * USABLE_SHARE / share), most), 1)
+        aim = _FIRST_SHARE if trial == 1 else USABLE_SHARE
+        data.pass_tokens = max(min(int(tried * aim / share), most), 1)
