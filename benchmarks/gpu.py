@@ -64,7 +64,9 @@ def main() -> None:
         job = [f"--model={model}", f"--dataset={rows}", f"--max-image-tokens={IMAGE_TOKENS}", f"--gbs={arguments.gbs}"]
         check_gradients(job, folder)
         if not arguments.check_only:
-            versus_trl.main([*job, "--cases", *(["liger", "compile"] if device == "cuda" else []), *others])
+            versus_trl.main(
+                [*job, "--repeats=1", "--cases", *(["liger", "compile"] if device == "cuda" else []), *others]
+            )
 
 
 if __name__ == "__main__":

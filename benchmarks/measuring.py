@@ -6,8 +6,9 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from tempfile import mkdtemp
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from benchmarks.job import Job
 from vlm_finetune.training.run_folder import RunFolder
 
-RATE_SECONDS = 1.0
+RATE_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,8 @@ def matrix_product_rate(device: str, dtype: torch.dtype) -> float:
     size = 1024 if device == "cpu" else 8192
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     product = matrix @ matrix
-    product[0, 0].item()
-    started, products = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - started) < RATE_SECONDS:
-        torch.mm(matrix, matrix, out=product)[0, 0].item()
-        products += 1
-    return 2 * size**3 * products / seconds
+    ends = [time.perf_counter()]
+    while ends[-1] - ends[0] < RATE_SECONDS:
+        torch.mm(matrix, matrix, out=product)[0, 0].item()  # which waits for a GPU
+        ends.append(time.perf_counter())
+    return 2 * size**3 / median(end - start for start, end in pairwise(ends))

@@ -20,27 +20,30 @@ VARIANTS = {
     "liger": ["--use-liger"],
 }
 WEAK_CASES = ("one-row-an-image", "train-vision")
-CASES = ("warm", *VARIANTS, *WEAK_CASES)
+CASES = ("warm", *WEAK_CASES, *VARIANTS)
 COLUMNS = (
     "Run",
     "Training s",
     "Process s",
     "Peak GB",
     "Loss",
-    "GFLOP/s",
-    "Share of it",
-    "Training",
-    "Process",
-    "Memory",
+    "Machine GFLOP/s",
+    "Share reached",
+    "Training speed-up",
+    "Process speed-up",
+    "Memory share",
 )
 
 
-def table(job: Job, cases: list[str], workers: list[int]) -> Iterator[list[str]]:
+def table(job: Job, cases: list[str], workers: list[int], repeats: int = 1) -> Iterator[list[str]]:
     """Each line as soon as it is measured."""
-    trl = yield from _trl_lines(job, "TRL", workers)
     cache = f"--cache-dir={job.folder / 'kept'}"
-    cold = run_ours(job, cache)
-    yield _line("Ours, cold cache", cold, trl)
+    colds = [run_ours(job) for _ in range(repeats // 2)]  # on both sides of TRL's, in case the machine's speed drifts
+    trl = yield from _trl_lines(job, "TRL", workers)
+    colds += [run_ours(job, cache), *(run_ours(job) for _ in range((repeats - 1) // 2))]
+    cold = sorted(colds, key=lambda run: run.train_seconds)[repeats // 2]
+    for run in colds:
+        yield _line("Ours, cold" + " (median)" * (repeats > 1 and run is cold), run, trl)
     if job.options.epochs > 1:
         ours, theirs = cold.first_epoch_seconds, trl.first_epoch_seconds
         yield ["First epoch alone", f"{ours:.1f} (TRL {theirs:.1f})", *[""] * 5, f"{theirs / ours:.2f}x", "", ""]
@@ -91,6 +94,7 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--precision", default="auto", choices=["auto", "bf16", "fp16", "fp32"])
     parser.add_argument("--accelerator", default="auto", choices=["auto", "gpu", "cpu"])
+    parser.add_argument("--repeats", type=int, default=3, choices=[1, 3, 5, 7], help="Of our cold run")
     parser.add_argument("--cases", nargs="*", choices=CASES, help="Beside the cold run; by default all that apply")
     parser.add_argument(
         "--trl-workers", type=int, nargs="+", help="TRL runs with each; by default 0 and 2, or 8 on a GPU"
@@ -105,7 +109,7 @@ def main(words: list[str] | None = None) -> None:
         cases = [case for case in CASES if case not in left_out] if arguments.cases is None else arguments.cases
         print(f"{len(job.rows):,} rows, {options.epochs} epochs, {job.dtype} on {job.device}\n")
         print("| " + " | ".join(COLUMNS) + " |\n" + "| --- " * len(COLUMNS) + "|", flush=True)
-        for line in table(job, cases, arguments.trl_workers or ([8] if on_gpu else [0, 2])):
+        for line in table(job, cases, arguments.trl_workers or ([8] if on_gpu else [0, 2]), arguments.repeats):
             print("| " + " | ".join(line) + " |", flush=True)
 
 

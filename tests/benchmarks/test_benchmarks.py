@@ -23,7 +23,9 @@ def test_both_sides_train_the_same_job(job):
     """It is one step over all rows, so the losses differ only by the newline that TRL trains after each answer."""
     trl, ours = (dict(zip(versus_trl.COLUMNS, line, strict=True)) for line in versus_trl.table(job, [], [0]))
     assert float(ours["Loss"]) == pytest.approx(float(trl["Loss"]), rel=0.02)
-    assert float(ours["Memory"][:-1]) == pytest.approx(100 * float(ours["Peak GB"]) / float(trl["Peak GB"]), abs=2)
+    assert float(ours["Memory share"][:-1]) == pytest.approx(
+        100 * float(ours["Peak GB"]) / float(trl["Peak GB"]), abs=2
+    )
 
 
 def test_weak_case_has_the_same_tokens_and_one_row_an_image(job):
