@@ -60,6 +60,18 @@ def test_attention_equals_each_row_alone(as_on_a_gpu, seed, window, softcap, var
         torch.testing.assert_close(found[0, path], expected.transpose(0, 1), rtol=1e-4, atol=1e-5)
 
 
+def test_long_rows_under_a_common_start_take_causal_attention():
+    tree = build_tree([np.array([1, 2, 3, *[10 + number] * 120]) for number in range(3)])
+    layout = TreeLayout(tree, np.zeros(len(tree), dtype=bool), lambda sliding: False, torch.device("cpu"))
+    assert [block.is_nearly_a_row for block in layout.blocks] == [True] * 3
+    states = [torch.randn(1, heads, len(tree), 8, requires_grad=True) for heads in (4, 2, 2)]
+    causal, masked = (
+        tree_attention(None, *states, None, tree_layout=layout, sliding_window=window)[0] for window in (None, 1000)
+    )
+    torch.testing.assert_close(causal, masked)
+    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), states) for output in (causal, masked)))
+
+
 def test_attention_costs_by_the_tree_even_under_a_common_bos():
     def pairs(count):
         rows = [np.array([1, 2, *[10 + number] * 200]) for number in range(count)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,12 @@ class Block:
     start: int
     stop: int
     ancestors: NDArray[np.int64]
+    is_one_branch: bool = False
+
+    @property
+    def is_nearly_a_row(self) -> bool:
+        """Plain causal attention, which skips half of the pairs, is then cheaper even with idle queries in front."""
+        return self.is_one_branch and 4 * len(self.ancestors) <= self.stop - self.start
 
     @property
     def keys(self) -> NDArray[np.int64]:
@@ -44,7 +50,7 @@ def plan_blocks(branches: list[Branch], call_cost: int) -> list[Block]:
     """Join neighbouring branches while that wastes less than another call would."""
     blocks: list[Block] = []
     for branch in branches:
-        alone = Block(branch.start, branch.stop, branch.ancestors)
+        alone = Block(branch.start, branch.stop, branch.ancestors, is_one_branch=True)
         if blocks:
             joined = Block(blocks[-1].start, branch.stop, blocks[-1].ancestors)
             if joined.cost <= blocks[-1].cost + alone.cost + call_cost:
@@ -66,7 +72,7 @@ class TreeLayout:
         labelled: Tensor | None = None,
         prefers_varlen: bool = False,
     ) -> None:
-        self.labelled, self._prefers_varlen = labelled, prefers_varlen
+        self.labelled, self.prefers_varlen = labelled, prefers_varlen
         self._has_image = bool(is_image.any())
         self._tree, self._sees_whole_image, self._device = tree, sees_whole_image, device
         self.blocks = plan_blocks(tree.branches, _CALL_COST.get(device.type, _ACCELERATOR_CALL_COST))
@@ -83,9 +89,9 @@ class TreeLayout:
     def sequences(self) -> Sequences:
         return Sequences.of(self._tree.branches, self._device)
 
-    def suits_varlen(self, window: int | None) -> bool:
-        """That kernel is causal throughout."""
-        return self._prefers_varlen and not (self._has_image and self._sees_whole_image(window is not None))
+    def is_causal(self, window: int | None) -> bool:
+        """Whether no token sees a later one, in a layer with this window."""
+        return not (self._has_image and self._sees_whole_image(window is not None))
 
     def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         """An additive mask for each block."""
@@ -134,7 +140,8 @@ def tree_attention(
         raise NotImplementedError("the model's attention has a mask, sinks or a bias of its own")
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
     tree_layout.uses += 1
-    if tree_layout.suits_varlen(window) and takes_heads(query, value) and softcap is None and not dropout:
+    is_plain = tree_layout.is_causal(window) and softcap is None
+    if tree_layout.prefers_varlen and is_plain and takes_heads(query, value) and not dropout:
         return varlen_attention(query, key, value, tree_layout.sequences, scaling, window), None
     # A model may be spread over several devices.
     nodes = tree_layout.keys.to(query.device)
@@ -146,13 +153,22 @@ def tree_attention(
     keys, values = (states.split(tree_layout.key_counts, dim=2) for states in (key, value))
     blocks = zip(query.split(tree_layout.query_counts, 2), keys, values, masks, strict=True)
     if softcap is None:
+        attend = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scaling, enable_gqa=takes_groups)
         outputs = [
-            scaled_dot_product_attention(*block, dropout_p=dropout, scale=scaling, enable_gqa=takes_groups)
-            for block in blocks
+            _causal_attention(attend, *states[:3])
+            if is_plain and window is None and block.is_nearly_a_row
+            else attend(*states)
+            for block, states in zip(tree_layout.blocks, blocks, strict=True)
         ]
     else:
         outputs = [_capped_attention(*block, dropout, scaling or query.shape[-1] ** -0.5, softcap) for block in blocks]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _causal_attention(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """torch aligns its causal mask to the first key, so each ancestor gets a query, whose output is dropped."""
+    ancestors = key.shape[2] - query.shape[2]
+    return attend(nn.functional.pad(query, (0, 0, ancestors, 0)), key, value, is_causal=True)[:, :, ancestors:]
 
 
 def _configured_window(module: Any) -> int | None:
