@@ -76,7 +76,7 @@ def check_against_stock(model, rows, folder, **values):
 def test_fast_path(tiny_model, folder, case):
     module = check_against_stock(tiny_model, CASES[case], folder)
     assert module.network.path.on == list(PARTS)
-    assert module.network.path.taken == ["fused_lora", "last_layer", "merged_inputs"]
+    assert module.network.path.taken == ["fused_lora", "fused_layers", "last_layer", "merged_inputs", "cpu_tuning"]
 
 
 def test_without_shortcuts(tiny_model, folder):

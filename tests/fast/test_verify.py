@@ -8,9 +8,11 @@ import torch
 from tests.support.pretend_gpu import varlen_by_hand
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
-from vlm_finetune.fast import varlen
+from tests.support.tiny import save_tiny_idefics
+from vlm_finetune.fast import cpu_tuning, varlen
 from vlm_finetune.fast.overrides import is_stock
 from vlm_finetune.fast.verify import TOLERANCES, verified
+from vlm_finetune.models.anatomy import tower_layers
 from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.families.idefics import Idefics
 
@@ -63,7 +65,8 @@ def test_wrong_shortcut_is_dropped_alone(tiny_model, dataset, monkeypatch):
     monkeypatch.setitem(FAMILIES, "idefics3", WrongMerge)
     module, _ = one_step(make_settings(tiny_model, dataset))
     path = module.network.path
-    assert (path.off, path.taken, list(path.dropped)) == ({}, ["fused_lora", "last_layer"], ["merged_inputs"])
+    assert (path.off, list(path.dropped)) == ({}, ["merged_inputs"])
+    assert path.taken == ["fused_lora", "fused_layers", "last_layer", "cpu_tuning"]
     assert module.figures["loss"] == pytest.approx(stock.figures["loss"], rel=1e-4)
 
 
@@ -72,12 +75,36 @@ def test_kernel_that_aligns_its_mask_to_the_first_key_is_dropped(tiny_model, dat
     assert list(one_step(make_settings(tiny_model, dataset))[0].network.path.dropped) == ["varlen_attention"]
 
 
-def test_comparison_runs_the_tower_once_and_leaves_the_modules_as_they_were(tiny_model, dataset):
-    network, passes = one_step(make_settings(tiny_model, dataset))[0].network, []
-    network.base.model.vision_model.encoder.register_forward_hook(lambda *_: passes.append(1))
-    assert verified(network, network.path, TOLERANCES[torch.float32], lambda objection: objection) == network.path
-    assert len(passes) == 1
+@pytest.fixture
+def deep_tower(tmp_path):
+    return save_tiny_idefics(tmp_path / "deep", tower_layers=3)
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("fp32", [0, 0]), ("bf16", [0, 1, 2])])
+def test_comparison_spares_the_tower_and_leaves_the_modules_as_they_were(deep_tower, dataset, precision, expected):
+    network, passes = one_step(make_settings(deep_tower, dataset, model__precision=precision))[0].network, []
+    for number, layer in enumerate(tower_layers(network.base)):
+        layer.mlp.register_forward_hook(lambda *_, number=number: passes.append(number))
+    assert verified(network, network.path, TOLERANCES[network.dtype], lambda objection: objection) == network.path
+    assert passes == expected
     assert all(map(is_stock, network.modules()))
+
+
+class WrongTowerLayer(Idefics):
+    def encode_image(self, model, pixels):
+        with tower_layers(model)[-1].register_forward_hook(lambda _, inputs, __: inputs[0]):
+            # Nudged, or the comparison would remember the tower's output for these pixels.
+            return super().encode_image(model, pixels | {"pixel_values": pixels["pixel_values"] + 1e-7})
+
+
+def test_features_from_the_wrong_layer_are_caught(deep_tower, dataset, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "idefics3", WrongTowerLayer)
+    assert "differ" in one_step(make_settings(deep_tower, dataset))[0].network.path.off["vision_cache"]
+
+
+def test_wrong_tower_activation_is_dropped(deep_tower, dataset, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "_GELU_SLOPE", 1.0)
+    assert list(one_step(make_settings(deep_tower, dataset))[0].network.path.dropped) == ["cpu_tuning"]
 
 
 def test_dropout_does_not_disturb_the_comparison(tiny_model, dataset):

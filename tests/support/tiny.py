@@ -51,7 +51,7 @@ def make_tokenizer(control_tokens, bos="<s>", eos="</s>", pad="<pad>", adds_bos=
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=bos, eos_token=eos, pad_token=pad, **options)
 
 
-def save_tiny_idefics(folder, template=IDEFICS_TEMPLATE, seed=0, pad="<pad>", **text_options):
+def save_tiny_idefics(folder, template=IDEFICS_TEMPLATE, seed=0, pad="<pad>", tower_layers=1, **text_options):
     """A tile is 32 pixels and 4 tokens; an image is up to 2 x 2 tiles and an overview."""
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     tokenizer = make_tokenizer(
@@ -70,7 +70,7 @@ def save_tiny_idefics(folder, template=IDEFICS_TEMPLATE, seed=0, pad="<pad>", **
         vision_config={
             "hidden_size": 16,
             "intermediate_size": 32,
-            "num_hidden_layers": 1,
+            "num_hidden_layers": tower_layers,
             "num_attention_heads": 2,
             "image_size": 32,
             "patch_size": 8,

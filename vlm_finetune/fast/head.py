@@ -32,7 +32,7 @@ def chunked_loss(
     chunks = list(
         zip(*(each.split(chunk_rows) for each in (hidden, labels.targets, labels.counts * weight)), strict=True)
     )
-    if len(chunks) == 1 or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or (len(chunks) == 1 and not head_is_frozen):
         return torch.stack([chunk_loss(*chunk) for chunk in chunks]).sum()
     if not head_is_frozen:
         return torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
@@ -40,11 +40,21 @@ def chunked_loss(
     losses, gradients = [], []
     for states, targets, weights in chunks:
         leaf = states.detach().requires_grad_()
-        loss = chunk_loss(leaf, targets, weights)
-        gradients.extend(torch.autograd.grad(loss, leaf))
-        losses.append(loss.detach())
+        loss, gradient = _loss_and_gradient(head(leaf), leaf, targets, weights)
+        losses.append(loss)
+        gradients.append(gradient)
     total: Tensor = _KnownGradient.apply(hidden, torch.stack(losses).sum(), torch.cat(gradients))
     return total
+
+
+def _loss_and_gradient(logits: Tensor, states: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss's gradient is the softmax less the target. It is made in one buffer, where autograd would fill three."""
+    targets, weights = (each.to(logits.device)[:, None] for each in (targets, weights))
+    log_chances = logits.detach().log_softmax(-1, dtype=torch.float32)
+    loss = -(log_chances.gather(1, targets) * weights).sum()
+    of_logits = log_chances.exp_().scatter_add_(1, targets, -torch.ones_like(targets, dtype=torch.float32))
+    (gradient,) = torch.autograd.grad(logits, states, of_logits.mul_(weights).to(logits.dtype))
+    return loss, gradient
 
 
 class _KnownGradient(torch.autograd.Function):

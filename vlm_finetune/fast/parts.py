@@ -6,7 +6,7 @@ from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.models.spec import ModelSpec
 
 PARTS = ("vision_cache", "packing", "shared_prefix", "sparse_logits")
-_SHORTCUTS_ON_THE_TREE = ("last_layer", "merged_inputs", "varlen_attention")
+_SHORTCUTS_ON_THE_TREE = ("fused_layers", "last_layer", "merged_inputs", "varlen_attention")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
+from vlm_finetune.fast.cpu_tuning import cpu_forwards
+from vlm_finetune.fast.fused_layers import fused_layer_forwards
 from vlm_finetune.fast.fused_lora import fused_lora_forwards
 from vlm_finetune.fast.last_layer import LastLayer
 from vlm_finetune.fast.overrides import Forwards, is_stock
@@ -26,10 +28,13 @@ def candidate_shortcuts(
     # ZeRO-3 gathers a weight when its own module is called, which these would not do.
     calls_every_module = settings.trainer.strategy == "deepspeed"
     device = model.get_input_embeddings().weight.device
+    fuses_layers = dtype == torch.float32 and not calls_every_module and not settings.fast.compile
     applies = {
         "fused_lora": not calls_every_module and bool(fused_lora_forwards(model.modules())),
+        "fused_layers": fuses_layers and bool(fused_layer_forwards(language_layers(model))),
         "last_layer": True,
         "merged_inputs": family.only_embeds_images,
+        "cpu_tuning": device.type == "cpu" and dtype == torch.float32 and not calls_every_module,
         "tower_batches": family.batches_images and device.type == "cuda",
         "varlen_attention": has_varlen_kernel(device, dtype),
         "compiled_layers": settings.fast.compile and not calls_every_module,
@@ -47,6 +52,10 @@ def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
     if path.takes("fused_lora"):
         compiled = {inner for module in forwards for inner in module.modules()}
         forwards |= fused_lora_forwards(module for module in model.modules() if module not in compiled)
+    if path.takes("fused_layers"):
+        forwards |= fused_layer_forwards(layers)
+    if path.takes("cpu_tuning"):
+        forwards |= cpu_forwards(model)
     if path.takes("last_layer") and layers:
         forwards |= LastLayer(layers[-1]).forwards(forwards)
     return forwards
@@ -54,5 +63,5 @@ def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
 
 @cache
 def _compiled(forward: Callable[..., Any]) -> Any:
-    """One graph serves every layer and every length."""
+    """Its graphs serve every layer and every length."""
     return torch.compile(forward, dynamic=True)

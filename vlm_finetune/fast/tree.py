@@ -17,6 +17,11 @@ class Branch:
     stop: int
     ancestors: Numbers
 
+    @property
+    def keys(self) -> Numbers:
+        """The nodes that its own may attend to."""
+        return np.concatenate([self.ancestors, np.arange(self.start, self.stop)])
+
 
 @dataclass(frozen=True)
 class PrefixTree:

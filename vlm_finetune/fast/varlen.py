@@ -29,7 +29,7 @@ class Sequences:
 
     @classmethod
     def of(cls, branches: list[Branch], device: torch.device) -> "Sequences":
-        keys = [np.concatenate([branch.ancestors, np.arange(branch.start, branch.stop)]) for branch in branches]
+        keys = [branch.keys for branch in branches]
         counts = [branch.stop - branch.start for branch in branches], [len(nodes) for nodes in keys]
         arrays = np.concatenate(keys), *(np.cumsum([0, *each], dtype=np.int32) for each in counts)
         nodes, query_bounds, key_bounds = (to_device(torch.from_numpy(array), device) for array in arrays)

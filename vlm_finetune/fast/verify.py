@@ -1,12 +1,10 @@
 """Compares the fast path with the stock forward pass, on the user's own model, before the first step."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,10 +18,8 @@ from vlm_finetune.data.images import inspect_image
 from vlm_finetune.errors import first_line
 from vlm_finetune.fast.collate import FastBatch
 from vlm_finetune.fast.network import Network
-from vlm_finetune.fast.overrides import Forwards, overridden
 from vlm_finetune.fast.parts import STOCK, FastPath
-from vlm_finetune.fast.vision import tensor_digest
-from vlm_finetune.models.anatomy import vision_tower
+from vlm_finetune.fast.probe_tower import cheap_tower
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 """The most that one row's logits may differ from the stock ones, relative to their spread."""
@@ -41,15 +37,13 @@ def verified(
     """
     if not wanted.on and not wanted.taken:
         return wanted
-    with TemporaryDirectory() as folder, _undisturbed(network):
-        rows = probe_rows(network.encoder, Path(folder), second_image=wanted.takes("tower_batches"))
-        tower_once = _tower_that_remembers(network)
-        with overridden(tower_once):
-            expected = [logits for row in rows for logits in _logits(network, STOCK, [row])]
+    in_batches = wanted.takes("tower_batches")
+    with TemporaryDirectory() as folder, _undisturbed(network), cheap_tower(network, in_batches):
+        rows = probe_rows(network.encoder, Path(folder), second_image=in_batches)
+        expected = [logits for row in rows for logits in _logits(network, STOCK, [row])]
 
         def objection(path: FastPath) -> str | None:
-            with overridden(tower_once):
-                return agree(_objection(network, path, rows, expected, tolerance))
+            return agree(_objection(network, path, rows, expected, tolerance))
 
         path = replace(wanted, shortcuts=())  # generation takes none, so the parts must hold without them too
         if objection(path) is None and (not wanted.taken or objection(wanted) is None):
@@ -84,25 +78,6 @@ def probe_rows(encoder: RowEncoder, folder: Path, second_image: bool = False) ->
         encoder.encode(Row("probe", (Turn("user", (*[IMAGE] * len(shown), asked)), Turn("assistant", (said,))), shown))
         for shown, asked, said in chats
     ]
-
-
-def _tower_that_remembers(network: Network) -> Forwards:
-    """The tower is most of the comparison's cost, and in eval mode equal inputs give it equal outputs."""
-    tower = vision_tower(network.base) if network.encoder.spec.kind == "vision" else None
-    if tower is None:
-        return {}
-    forward, outputs = tower.forward, dict[str, Any]()
-
-    def describe(value: Any) -> Any:
-        return (value.shape, value.dtype, tensor_digest(value)) if isinstance(value, Tensor) else value
-
-    def remembered(*args: Any, **kwargs: Any) -> Any:
-        key = repr([*map(describe, args), {name: describe(kwargs[name]) for name in sorted(kwargs)}])
-        if key not in outputs:
-            outputs[key] = forward(*args, **kwargs)
-        return copy.deepcopy(outputs[key])  # callers write into it
-
-    return {tower: remembered}
 
 
 def _up_to(path: FastPath, untried: list[str]) -> FastPath:

@@ -22,6 +22,13 @@ def vision_tower(model: PreTrainedModel) -> nn.Module | None:
     return None if tower is model else tower
 
 
+def tower_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The longest stack of blocks in the vision tower, if there is one."""
+    tower = vision_tower(model)
+    stacks = [list(each) for each in (tower.modules() if tower is not None else ()) if isinstance(each, nn.ModuleList)]
+    return max(stacks, key=len, default=[])
+
+
 def language_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The transformer blocks of the language model."""
     language = language_modules(model)
