@@ -1,4 +1,4 @@
-"""Host memory for sharded ranks on a CPU."""
+"""Tells glibc what to do with the memory that training on a CPU frees."""
 
 import ctypes
 import platform
@@ -6,16 +6,22 @@ import platform
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.models.precision import device_type
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_NEVER = -1
 _RETURNED_FROM_BYTES = 2**20
 
 
 def suit_allocator(settings: TrainerSettings) -> None:
-    """Have large blocks go back to the system when they are freed. For the command's own processes only.
+    """For the command's own processes only.
 
-    glibc would keep each gathered layer in its heap, and not reuse the space, so a rank would grow past the size of
-    the whole model. Fresh pages cost time, so an unsharded run is left alone.
+    Each step frees what the next one needs, and fresh pages cost time, so freed memory is kept. Sharded ranks return
+    large blocks at once: glibc would not reuse a gathered layer's space, and a rank would outgrow the whole model.
     """
-    sharded_on_cpu = settings.shards and settings.world_size > 1 and device_type(settings.accelerator) == "cpu"
-    if sharded_on_cpu and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _RETURNED_FROM_BYTES)
+    if device_type(settings.accelerator) != "cpu" or platform.libc_ver()[0] != "glibc":
+        return
+    set_option = ctypes.CDLL(None).mallopt
+    if settings.shards and settings.world_size > 1:
+        set_option(_M_MMAP_THRESHOLD, _RETURNED_FROM_BYTES)
+    else:
+        set_option(_M_MMAP_MAX, 0)
+        set_option(_M_TRIM_THRESHOLD, _NEVER)
