@@ -16,6 +16,7 @@ from vlm_finetune.fast.parts import PARTS
 # Our side again, against the same run of TRL.
 VARIANTS = {
     **{f"no-{name.replace('_', '-')}": ["--set", f"fast.{name}=false"] for name in (*PARTS, "shortcuts")},
+    "no-fit-groups": ["--set", "data.fit_groups=false"],
     "compile": ["--set", "fast.compile=true"],
     "liger": ["--use-liger"],
 }

@@ -14,21 +14,23 @@ def random_images(seed):
     return np.array(chance.choices(range(NO_IMAGE, chance.randint(0, 15)), k=chance.randint(1, 60)))
 
 
+@pytest.mark.parametrize("fits_groups", [False, True])
 @pytest.mark.parametrize("seed", range(25))
-def test_each_epoch_uses_each_row_once(seed):
+def test_each_epoch_uses_each_row_once(seed, fits_groups):
     images, size = random_images(seed), seed % 9 + 1
     rows = 3 * np.arange(len(images))
-    sampler = StepSampler(rows, images, seed, size, group_size=4)
+    sampler = StepSampler(rows, images, seed, size, 4, fits_groups)
     for epoch in (2, 0):
         steps = [sampler.rows_of(epoch * sampler.steps_per_epoch + step) for step in range(sampler.steps_per_epoch)]
         assert sorted(np.concatenate(steps)) == rows.tolist()
         assert all(len(step) == size for step in steps[:-1])
 
 
+@pytest.mark.parametrize("fitted_to", [None, 8])
 @pytest.mark.parametrize("seed", range(25))
-def test_rows_about_one_image_are_neighbours(seed):
+def test_rows_about_one_image_are_neighbours(seed, fitted_to):
     images = random_images(seed)
-    runs = [image for image, _ in groupby(images[epoch_order(images, seed, 0, group_size=60)]) if image != NO_IMAGE]
+    runs = [image for image, _ in groupby(images[epoch_order(images, seed, 0, 60, fitted_to)]) if image != NO_IMAGE]
     assert len(runs) == len(set(runs))
 
 
@@ -38,12 +40,30 @@ def test_one_image_cannot_fill_many_steps_in_a_row():
     assert 8 <= max(runs) <= 24
 
 
+@pytest.mark.parametrize("size", [8, 16, 50])
+@pytest.mark.parametrize("seed", range(5))
+def test_fitted_steps_cut_far_fewer_groups_and_move_them_little(seed, size):
+    images = np.repeat(np.arange(1000), np.random.RandomState(seed).randint(1, 7, 1000))
+    shuffled, fitted = (images[epoch_order(images, seed, 0, 8, fitted_to)] for fitted_to in (None, size))
+    cuts = [np.sum(order[size::size] == order[size - 1 : -1 : size]) for order in (shuffled, fitted)]
+    assert cuts[1] < cuts[0] / 5
+    before, after = (np.argsort([image for image, _ in groupby(order)]) for order in (shuffled, fitted))
+    assert np.abs(after - before).max() < 32
+
+
+def test_fitting_leaves_rows_without_neighbours_in_their_order():
+    images = np.array([*range(30), *[NO_IMAGE] * 30])
+    assert epoch_order(images, 0, 0, 8, fitted_to=8).tolist() == epoch_order(images, 0, 0, 8).tolist()
+
+
 def test_order_never_changes_between_releases():
     images = np.array([0, 0, 0, 1, 1, NO_IMAGE, 2, 0, NO_IMAGE])
     assert [epoch_order(images, 5, epoch, 3).tolist() for epoch in (0, 1)] == [
         [4, 3, 5, 0, 6, 1, 7, 2, 8],
         [5, 0, 1, 2, 4, 3, 7, 6, 8],
     ]
+    images = np.repeat(np.arange(8), [3, 3, 2, 2, 1, 1, 3, 1])
+    assert epoch_order(images, 5, 0, 3, fitted_to=4).tolist() == [15, 2, 1, 0, 10, 3, 4, 5, 14, 12, 13, 11, 6, 7, 9, 8]
 
 
 @pytest.mark.parametrize("seed", range(25))

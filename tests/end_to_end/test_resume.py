@@ -166,6 +166,21 @@ def test_format_1_resumes(tmp_path, monkeypatch):
     assert_same_run(Path("stopped"), Path("finished"))
 
 
+def test_format_1_keeps_its_order(tmp_path, monkeypatch, capsys):
+    """Whether it is resumed without its recipe's word on the order, or trained again from that recipe."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    recipe = ["--recipe", "finished/recipe.json"]
+    resume = [*recipe, "--output-dir", "stopped", "--resume"]
+    assert run_here(*resume, "--set", "data.fit_groups=null") == 0
+    assert_same_run(Path("stopped"), Path("finished"))
+    assert run_here(*resume, "--epochs", 4, "--set", "data.fit_groups=true") == 2
+    assert "data.fit_groups was false, and is now true" in capsys.readouterr().err
+    assert run_here(*recipe, "--output-dir", "again") == 0
+    assert_same_run(Path("again"), Path("finished"))
+    assert run_here(*recipe, "--output-dir", "fitted", "--set", "data.fit_groups=null") == 0
+    assert column(Path("fitted"), "tokens") != column(Path("finished"), "tokens")
+
+
 def test_format_1_opens(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     assert run_here("evaluate", "finished", "--model", "./model", "--max-new-tokens", 2) == 0

@@ -12,6 +12,7 @@ from tests.support.reference import relative_error, stock_batch
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from tests.support.tiny import save_tiny_idefics
+from vlm_finetune.data import datamodule
 from vlm_finetune.fast import network
 from vlm_finetune.fast.parts import PARTS
 
@@ -143,6 +144,14 @@ def test_stored_features(tiny_model, folder):
     cold = check_against_stock(tiny_model, EVERYTHING, folder, fast__cache_dir=str(folder / "cache"))
     warm = check_against_stock(tiny_model, EVERYTHING, folder, fast__cache_dir=str(folder / "cache"))
     assert (cold.figures["images_encoded"], warm.figures["images_encoded"]) == (5, 0)
+
+
+def test_rows_longer_than_the_usual_pass_still_share_their_image(tiny_model, folder, monkeypatch):
+    rows = [chat(["one two " * 40, None, word], "red", images=["0.png"]) for word in ("one", "two")]
+    roomy = check_against_stock(tiny_model, rows, folder).figures
+    monkeypatch.setitem(datamodule.PASS_TOKENS, "cpu", roomy["tokens"] // 2 - 1)
+    tight = check_against_stock(tiny_model, rows, folder).figures
+    assert tight["computed_tokens"] == roomy["computed_tokens"] < 0.6 * roomy["tokens"]
 
 
 def test_shared_rows_are_computed_once(tiny_model, folder):

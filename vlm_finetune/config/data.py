@@ -51,11 +51,14 @@ class DataSettings(Section):
     gbs: int = setting(16, "Rows in one optimizer step, over all devices", flag="--gbs", minimum=1)
     mbs: int | None = setting(None, "Most rows in one forward pass on one device", flag="--mbs", minimum=1)
     micro_batch_tokens: int | None = setting(
-        None, "Most tokens in one forward pass; without --mbs, 1,024 on a CPU and what fits on a GPU", minimum=1
+        None, "Most tokens in one forward pass; without --mbs, chosen for the device and the rows", minimum=1
     )
     rehearse: bool | None = setting(None, "Try the largest forward pass before step 1; by default on a GPU")
     group_size: int = setting(8, "Most rows about one image that the sampler keeps together", minimum=1)
     workers: int | None = setting(None, "Loader processes a device; by default 4 on a GPU, none on a CPU", minimum=0)
+    fit_groups: bool | None = setting(
+        None, "End steps between images' groups where possible; by default on, and a resumed run keeps its order"
+    )
 
     def conflicts(self) -> Iterator[str]:
         if not self.dataset:

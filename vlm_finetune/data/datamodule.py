@@ -99,6 +99,23 @@ class FinetuneDataModule(LightningDataModule):
         self._collator = collator
         self._packing = {"packed": packed, "shares_prefixes": shares_prefixes}
 
+    def pass_limits(self, device: str, packed: bool = False, shares_prefixes: bool = False) -> PassLimits:
+        data, mixes = self.settings.data, self.encoder.spec.family.mixes_image_and_text_rows
+        tokens = data.micro_batch_tokens or (None if data.mbs else self.usual_pass_tokens(device))
+        return PassLimits(data.mbs, tokens, packed, shares_prefixes, mixes)
+
+    def usual_pass_tokens(self, device: str) -> int:
+        """The longest row has to fit anyway. With some room beside it, rows about a large image still share it."""
+        longest = int(self.splits[0].index.facts["tokens"].max())
+        return max(PASS_TOKENS[device], longest + PASS_TOKENS[device] // 4)
+
+    def keep_order(self, fits_groups: bool) -> None:
+        """Take the order of a resumed run, whose epoch would otherwise repeat some rows and miss others."""
+        if self.settings.data.fit_groups not in (None, fits_groups):
+            was, now = str(fits_groups).lower(), str(not fits_groups).lower()
+            raise UserError(f"Cannot resume: data.fit_groups was {was}, and is now {now}. Leave it unset.")
+        self.sampler.fit_groups(fits_groups)
+
     def largest_pass(self) -> tuple[MicroBatch, int]:
         """Of all ranks, with the tokens that it counts against the budget."""
         dataset = self._dataset(self.splits[0], self.sampler.rows_of)
@@ -140,7 +157,7 @@ class FinetuneDataModule(LightningDataModule):
         return last_use
 
     def _dataset(self, split: Split, rows_of: Any) -> StepDataset:
-        trainer, limits = self.trainer, pass_limits(self.settings, self.encoder, self._device_type, **self._packing)
+        trainer, limits = self.trainer, self.pass_limits(self._device_type, **self._packing)
         limits, placement = replace(limits, tokens=self.pass_tokens or limits.tokens), Placement()
         if trainer is not None:
             sharded = isinstance(trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
@@ -159,14 +176,6 @@ class FinetuneDataModule(LightningDataModule):
             pin_memory=on_gpu,
             worker_init_fn=_leave_signals_to_the_trainer,
         )
-
-
-def pass_limits(
-    settings: Settings, encoder: RowEncoder, device: str, packed: bool = False, shares_prefixes: bool = False
-) -> PassLimits:
-    data = settings.data
-    tokens = data.micro_batch_tokens or (None if data.mbs else PASS_TOKENS[device])
-    return PassLimits(data.mbs, tokens, packed, shares_prefixes, encoder.spec.family.mixes_image_and_text_rows)
 
 
 class _Steps(DistributedSampler[int]):

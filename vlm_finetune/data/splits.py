@@ -48,7 +48,7 @@ class Split:
 
     def sampler(self, settings: Settings) -> StepSampler:
         images, data = self.index.leading_images(self.numbers), settings.data
-        return StepSampler(self.numbers, images, settings.seed, data.gbs, data.group_size)
+        return StepSampler(self.numbers, images, settings.seed, data.gbs, data.group_size, data.fit_groups is not False)
 
     def problems(self) -> Iterator[Problem]:
         return chain(self.damaged, self.index.problems() if self.left_out else ())

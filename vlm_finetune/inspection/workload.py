@@ -5,7 +5,7 @@ from math import ceil
 
 import numpy as np
 
-from vlm_finetune.data.datamodule import FinetuneDataModule, pass_limits
+from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.data.encoding import EncodedRow
 from vlm_finetune.data.steps import share_out
 from vlm_finetune.fast.parts import STOCK, FastPath
@@ -47,14 +47,17 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
     stock: list[Pass] = []
     fast: list[Pass] = []
     sampled_rows, image_sizes = 0, {}
+    sides = [
+        (passes, parts, data.pass_limits(device, "packing" in parts, "shared_prefix" in parts))
+        for passes, parts in ((stock, STOCK), (fast, path))
+    ]
     for step in steps.tolist():
         numbers = data.sampler.rows_of(step)
         rows = {number: encoded_row(data, number) for number in numbers.tolist()}
         sampled_rows += len(rows)
         for image in (image for row in rows.values() for image in row.images):
             image_sizes[image.digest] = shapes.patches(image), shapes.feature_values(image)
-        for passes, parts in ((stock, STOCK), (fast, path)):
-            limits = pass_limits(settings, data.encoder, device, "packing" in parts, "shared_prefix" in parts)
+        for passes, parts, limits in sides:
             for share in share_out(train.index, numbers, settings.trainer.world_size, limits):
                 passes += [_pass([rows[cost.number] for cost in members], parts, shapes, data) for members in share]
     epochs, rest = divmod(total, data.sampler.steps_per_epoch)

@@ -12,7 +12,7 @@ from vlm_finetune.errors import UserError
 from vlm_finetune.recipe.building import Recipe, default_recipe
 from vlm_finetune.recipe.overrides import set_value
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CLASS_KEY = "$class"
 # A JSON recipe is data. These are the only classes that it can have built.
 _TRUSTED_MODULES = tuple(f"lightning.pytorch.{kind}." for kind in ("loggers", "callbacks", "profilers"))
@@ -34,6 +34,8 @@ def from_json(document: dict[str, Any], *, with_objects: bool) -> Recipe:
     for section in Settings.subsections():
         if isinstance(values.get(section), dict):
             values |= {f"{section}.{name}": value for name, value in values.pop(section).items()}
+    if version == 1:
+        values.setdefault("data.fit_groups", False)  # its rows keep the order that they had
     recipe = default_recipe()
     for path, value in values.items():
         if with_objects or not _names_class(value):

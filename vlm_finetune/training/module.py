@@ -271,12 +271,17 @@ class FinetuneModule(LightningModule):
         kept = {name for name, parameter in self.named_parameters() if parameter.requires_grad} | set(self.trainable())
         checkpoint["state_dict"] = {name: value for name, value in checkpoint["state_dict"].items() if name in kept}
         checkpoint.pop("loops", None)  # the step alone gives the data position, on any number of devices
-        checkpoint[STATE_KEY] = {"seed": self.settings.seed, "loss_scale": asdict(self._loss_scale)}
+        checkpoint[STATE_KEY] = {
+            "seed": self.settings.seed,
+            "loss_scale": asdict(self._loss_scale),
+            "fit_groups": self.data.sampler.fits_groups,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved_scale = LossScale(**checkpoint[STATE_KEY]["loss_scale"])
         if saved_scale.is_dynamic == self._loss_scale.is_dynamic:
             self._loss_scale = saved_scale
+        self.data.keep_order(checkpoint[STATE_KEY].get("fit_groups", False))
         step, loop = checkpoint["global_step"], self.trainer.fit_loop
         epoch = step // self.data.sampler.steps_per_epoch
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step

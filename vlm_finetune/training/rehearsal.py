@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from vlm_finetune.data.datamodule import PASS_TOKENS
 from vlm_finetune.training.ranks import gather
 from vlm_finetune.training.sharding import local_part
 
@@ -64,6 +63,6 @@ def rehearse(module: "FinetuneModule") -> None:
             share, tried = max(gather(gauge(module, partial(module.try_pass, batch)))), tokens
         elif trial > 2:
             return
-        most = PASS_TOKENS[device] if trial < _MOST_TRIALS else data.pass_tokens
+        most = data.usual_pass_tokens(device) if trial < _MOST_TRIALS else data.pass_tokens
         aim = _FIRST_SHARE if trial == 1 else USABLE_SHARE
         data.pass_tokens = max(min(int(tried * aim / share), most), 1)
