@@ -12,7 +12,7 @@ from transformers.activations import GELUTanh
 from vlm_finetune.fast.overrides import Forwards, is_stock
 from vlm_finetune.models.anatomy import tower_layers
 
-_FEW_LABELS = 128
+_FEW_LABELS = 48
 _CACHED_VALUES = 2**19
 _GELU_SLOPE, _GELU_BEND = 2 * sqrt(2 / pi), 0.044715
 
