@@ -175,8 +175,9 @@ def test_format_1_keeps_its_order(tmp_path, monkeypatch, capsys):
     assert_same_run(Path("stopped"), Path("finished"))
     assert run_here(*resume, "--epochs", 4, "--set", "data.fit_groups=true") == 2
     assert "data.fit_groups was false, and is now true" in capsys.readouterr().err
-    assert run_here(*recipe, "--output-dir", "again") == 0
-    assert_same_run(Path("again"), Path("finished"))
+    for name in ("finished", "stopped"):
+        assert run_here("--recipe", f"{name}/recipe.json", "--output-dir", f"{name} again") == 0
+        assert_same_run(Path(f"{name} again"), Path("finished"))
     assert run_here(*recipe, "--output-dir", "fitted", "--set", "data.fit_groups=null") == 0
     assert column(Path("fitted"), "tokens") != column(Path("finished"), "tokens")
 

@@ -140,6 +140,15 @@ def test_sliding_window(tmp_path, folder):
     assert check_against_stock(model, EVERYTHING, folder).network.path.on == list(PARTS)
 
 
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2"])
+def test_window_longer_than_the_start_up_comparison(tmp_path, folder, model_type):
+    """Qwen2 follows the layer types, and Mistral has its window in every layer."""
+    text = {"use_sliding_window": True, "sliding_window": 100, "layer_types": ["full_attention", "sliding_attention"]}
+    model = save_tiny_idefics(tmp_path / "model", model_type=model_type, **text)
+    rows = [chat([None, "one two three " * 60, word], "red", images=["0.png"]) for word in ("one", "two")]
+    assert "fused_layers" in check_against_stock(model, rows, folder).network.path.taken
+
+
 def test_stored_features(tiny_model, folder):
     cold = check_against_stock(tiny_model, EVERYTHING, folder, fast__cache_dir=str(folder / "cache"))
     warm = check_against_stock(tiny_model, EVERYTHING, folder, fast__cache_dir=str(folder / "cache"))
@@ -152,6 +161,13 @@ def test_rows_longer_than_the_usual_pass_still_share_their_image(tiny_model, fol
     monkeypatch.setitem(datamodule.PASS_TOKENS, "cpu", roomy["tokens"] // 2 - 1)
     tight = check_against_stock(tiny_model, rows, folder).figures
     assert tight["computed_tokens"] == roomy["computed_tokens"] < 0.6 * roomy["tokens"]
+
+
+def test_one_long_row_leaves_the_usual_pass_as_it_is(tiny_model, folder, monkeypatch):
+    rows = [chat(f"one {number}", "red") for number in range(30)] + [chat("one two " * 40, "red")]
+    data = datamodule.FinetuneDataModule(make_settings(tiny_model, write_jsonl(folder / "rows.jsonl", rows)))
+    monkeypatch.setitem(datamodule.PASS_TOKENS, "cpu", 60)
+    assert data.pass_limits("cpu").tokens == 60 < data.splits[0].index.facts["tokens"].max()
 
 
 def test_shared_rows_are_computed_once(tiny_model, folder):

@@ -27,7 +27,7 @@ from vlm_finetune.training.nemo import hand_to_exp_manager, nemo_problems
 from vlm_finetune.training.progress import Progress
 from vlm_finetune.training.ranks import AgreedFailure
 from vlm_finetune.training.recorder import RunRecorder, Stopped
-from vlm_finetune.training.resume import find_resume_point, run_identity
+from vlm_finetune.training.resume import find_resume_point, has_unfitted_order, run_identity
 from vlm_finetune.training.run_folder import RunFolder, new_run_folder
 from vlm_finetune.training.trainer import build_trainer
 
@@ -40,6 +40,9 @@ def train(settings: Settings, recipe: dict[str, Any]) -> int:
     data = FinetuneDataModule(settings)
     run = _choose_folder(trainer, settings)
     with tied_to_launcher(), ExitStack() as stack, explained_failures(settings):
+        if settings.checkpoint.resume and settings.data.fit_groups is None and has_unfitted_order(run):
+            # Before the rows are checked, and so that the saved recipe still repeats the run.
+            settings.data.fit_groups = recipe.setdefault("data", {})["fit_groups"] = False
         if trainer.is_global_zero:
             identity, checkpoint = _prepare(run, data, stack)
             repo = prepare_repository(settings.hub) if settings.hub.repo else None

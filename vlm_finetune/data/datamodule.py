@@ -29,6 +29,7 @@ from vlm_finetune.models.precision import compute_dtype, device_type
 from vlm_finetune.models.spec import load_spec
 
 PASS_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 8192}
+_LONG_ROW_QUANTILE = 0.9  # a few outliers, which a short run may never reach, must not enlarge every pass
 GPU_WORKERS = 4
 SKIPPED_ROWS = "skipped_rows.jsonl"
 
@@ -105,9 +106,10 @@ class FinetuneDataModule(LightningDataModule):
         return PassLimits(data.mbs, tokens, packed, shares_prefixes, mixes)
 
     def usual_pass_tokens(self, device: str) -> int:
-        """The longest row has to fit anyway. With some room beside it, rows about a large image still share it."""
-        longest = int(self.splits[0].index.facts["tokens"].max())
-        return max(PASS_TOKENS[device], longest + PASS_TOKENS[device] // 4)
+        """Long rows have to fit anyway. With some room beside one, rows about a large image still share it."""
+        train = self.splits[0]
+        long_row = int(np.quantile(train.index.facts["tokens"][train.numbers], _LONG_ROW_QUANTILE))
+        return max(PASS_TOKENS[device], long_row + PASS_TOKENS[device] // 4)
 
     def keep_order(self, fits_groups: bool) -> None:
         """Take the order of a resumed run, whose epoch would otherwise repeat some rows and miss others."""

@@ -71,6 +71,8 @@ def _attention(
         attention_mask,
         dropout=attention.attention_dropout if attention.training else 0.0,
         scaling=attention.scaling,
+        # Qwen's layers each have their own window. Mistral's share one, whatever the config's layer types say.
+        sliding_window=getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)),
         **options,
     )
     return attention.o_proj(output.flatten(2)), None

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from vlm_finetune.errors import UserError
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.terminal import warn
 from vlm_finetune.training.checkpoint_io import DamagedCheckpoint, read_manifest, verify_checkpoint
+from vlm_finetune.training.module import STATE_KEY
 from vlm_finetune.training.run_folder import RunFolder
 
 IDENTITY_KEY = "vlm_finetune_identity"
@@ -81,6 +83,14 @@ def find_resume_point(run: RunFolder, identity: dict[str, Any]) -> ResumePoint |
             f"{run.path} holds a finished run and no checkpoint to extend it from. Choose a new --output-dir."
         )
     return None
+
+
+def has_unfitted_order(run: RunFolder) -> bool:
+    """Whether its checkpoints were trained with `data.fit_groups` off."""
+    for step in reversed(run.checkpoint_steps()):
+        with suppress(DamagedCheckpoint):
+            return not read_manifest(run.checkpoint(step))["state"][STATE_KEY].get("fit_groups")
+    return False
 
 
 def _differences(saved: dict[str, Any], current: dict[str, Any]) -> Iterator[str]:
