@@ -44,7 +44,7 @@ def figure_facts(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     total = decimal(memory.pop("total"))
     parts = ", ".join(f"{name.replace('_', ' ')} {decimal(size)}" for name, size in memory.items())
     yield "Memory", f"about {total} a device: {parts}"
-    yield "", "Leave a quarter more: in one measured CPU run this was 18% too low, and on a GPU it is unmeasured."
+    yield "", "Leave a quarter more: on a CPU this has been a tenth too low, and on a GPU it is unmeasured."
 
 
 def show_samples(samples: Iterable[Sample]) -> None:
