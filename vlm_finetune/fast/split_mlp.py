@@ -1,7 +1,7 @@
 """A gated MLP of which each CPU thread computes its own hidden units.
 
 MKL would share out the tokens, so that every thread reads and repacks every weight. With few tokens, that is a fifth of
-a product's time.
+a product's time on an AMD EPYC. On an Intel Xeon the split neither gains nor loses.
 """
 
 from typing import Any
