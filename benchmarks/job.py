@@ -48,8 +48,8 @@ class Job:
         )
         settings.model.train_vision, settings.fast.cache_dir = options.train_vision, str(folder / "cache")
         self.device = device_type(options.accelerator)
-        self.dtype = compute_dtype(options.precision, self.device)
         self.encoder = (data := FinetuneDataModule(settings)).encoder
+        self.dtype = compute_dtype(options.precision, self.device, self.encoder.spec.config)
         self.rows = data.splits[0].rows()
         if self.encoder.spec.kind == "seq2seq" or any(row.answer is None for row in self.rows):
             raise UserError("TRL's side needs a decoder-only model, and rows that each end with an answer.")

@@ -1,11 +1,11 @@
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.runs import make_settings
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import UserError
 from vlm_finetune.models.loading import load_base_model, outline_model
-from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.spec import load_spec
 
 
@@ -48,4 +48,4 @@ def test_missing_weights_are_refused(tmp_path):
     )
     settings = make_settings(tmp_path, "unused").model
     with pytest.raises(UserError, match=r"lacks 1 of its weights, such as model\.connector"):
-        load_base_model(load_spec(settings), settings, compute_dtype("fp32", "cpu"))
+        load_base_model(load_spec(settings), settings, torch.float32)

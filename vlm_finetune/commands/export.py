@@ -39,7 +39,7 @@ def export(run: SavedRun, output: Path, precision: str | None) -> int:
             f"{settings.name} is quantised, so nothing can be merged into it. Pass its original as --model."
         )
     dtype = DTYPES.get(precision or run.summary.get("precision", "")) or compute_dtype(
-        settings.precision, device_type("auto")
+        settings.precision, device_type("auto"), run.spec.config
     )
     with _filled(output) as staged:
         whole = replace(settings, use_4bit=False, use_8bit=False, device_map=None, attn_implementation=None)

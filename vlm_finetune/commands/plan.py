@@ -37,7 +37,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module) -> list[tuple[str, 
             f"learning rate {settings.learning_rate:g}",
         ),
         ("Devices", f"{trainer.world_size} x {device}" + (f", {strategy}" if strategy else "")),
-        ("Precision", precision_name(compute_dtype(settings.model.precision, device))),
+        ("Precision", precision_name(compute_dtype(settings.model.precision, device, spec.config))),
     ]
     return facts + [("Note", note) for note in (*_data_notes(data), *_notes(data, device))]
 

@@ -49,7 +49,7 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
 def load_network(run: SavedRun) -> Network:
     """The tuned model on its device, with the stock forward pass."""
     raise_together(device_problems(run.settings.trainer))
-    dtype = compute_dtype(run.settings.model.precision, _device(run).type)
+    dtype = compute_dtype(run.settings.model.precision, _device(run).type, run.spec.config)
     return _network(load_tuned_model(run, run.settings.model, dtype, _device(run)), run, dtype)
 
 

@@ -24,7 +24,7 @@ class ModelSettings(Section):
     revision: str | None = setting(None, "Branch, tag or commit on the Hub")
     trust_remote_code: bool = setting(False, "Run the Python code that the model ships")
     attn_implementation: str | None = setting(None, "The attention of the stock forward pass, such as eager or sdpa")
-    precision: Precision = setting("auto", "Compute dtype; auto is bf16 wherever bf16 is fast", flag="--precision")
+    precision: Precision = setting("auto", "Compute dtype; auto suits the device and the model", flag="--precision")
     max_image_tokens: int = setting(1024, "Token budget for one image", flag="--max-image-tokens", minimum=1)
     train_vision: bool = setting(False, "LoRA also reaches the vision tower", flag="--train-vision")
     gradient_checkpointing: bool = setting(

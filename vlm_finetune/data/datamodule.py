@@ -164,7 +164,7 @@ class FinetuneDataModule(LightningDataModule):
         if trainer is not None:
             sharded = isinstance(trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
             placement = Placement(trainer.global_rank, trainer.world_size, in_lockstep=sharded)
-        dtype = compute_dtype(self.settings.model.precision, self._device_type)
+        dtype = compute_dtype(self.settings.model.precision, self._device_type, self.encoder.spec.config)
         collator = self._collator or StockCollator(self.encoder, dtype)
         return StepDataset(split.index, rows_of, self.encoder, collator, limits, placement)
 

@@ -23,7 +23,8 @@ _RECOGNISED = ("source", "format", "layouts", "unread_columns", "image_roots")
 def gather_figures(data: FinetuneDataModule, outline: nn.Module) -> dict[str, Any]:
     settings, (train, validation) = data.settings, data.splits
     device = device_type(settings.trainer.accelerator)
-    dtype, shapes = compute_dtype(settings.model.precision, device), Shapes(outline, data.encoder)
+    dtype = compute_dtype(settings.model.precision, device, data.encoder.spec.config)
+    shapes = Shapes(outline, data.encoder)
     path = candidate_parts(data.encoder.spec, settings.fast, shapes.trains_vision)
     work = estimate_workload(data, shapes, path, device, dtype.itemsize)
     splits = [split for split in data.splits if split is not None]

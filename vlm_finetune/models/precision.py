@@ -1,10 +1,14 @@
 """The device and the dtype that a run computes in."""
 
 import torch
+from transformers import PreTrainedConfig
 
 from vlm_finetune.config.model import Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+# Parts of the names of model types whose activations or gradients are reported to pass fp16's largest number.
+_OVERFLOW_FP16 = ("gemma", "glm4", "gpt_oss", "qwen3_5", "qwen3_moe", "qwen3_next", "qwen3_vl_moe", "t5")
 
 
 def device_type(accelerator: str) -> str:
@@ -15,10 +19,23 @@ def device_type(accelerator: str) -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def compute_dtype(precision: Precision, device: str) -> torch.dtype:
+def choose_precision(precision: Precision, device: str, config: PreTrainedConfig) -> tuple[torch.dtype, str]:
+    """The dtype that a model with this config computes in, and why, as a clause with no full stop."""
     if precision != "auto":
-        return DTYPES[precision]
-    return torch.bfloat16 if bf16_is_fast(device) else torch.float32
+        return DTYPES[precision], "--precision asks for it"
+    hardware = "this CPU" if device == "cpu" else "this GPU"
+    if bf16_is_fast(device):
+        return torch.bfloat16, f"{hardware} has fast bf16"
+    if device != "cuda":
+        return torch.float32, f"{hardware} has no fast bf16"
+    for model_type in (config.model_type, config.get_text_config().model_type):
+        if any(part in model_type for part in _OVERFLOW_FP16):
+            return torch.float32, f"this GPU has no fast bf16, and {model_type} models overflow fp16"
+    return torch.float16, "this GPU has no fast bf16, and fp16 takes half the memory of fp32"
+
+
+def compute_dtype(precision: Precision, device: str, config: PreTrainedConfig) -> torch.dtype:
+    return choose_precision(precision, device, config)[0]
 
 
 def precision_name(dtype: torch.dtype) -> str:

@@ -104,7 +104,7 @@ class FinetuneModule(LightningModule):
         if self.trainer.precision != "32-true":
             raise UserError("Leave the Trainer's precision at its default, and set settings.model.precision.")
         strategy = self.trainer.strategy
-        dtype = compute_dtype(self.settings.model.precision, strategy.root_device.type)
+        dtype = compute_dtype(self.settings.model.precision, strategy.root_device.type, self.data.encoder.spec.config)
         self._loss_scale = LossScale.for_dtype(dtype)
 
         def load() -> Network:
