@@ -81,7 +81,7 @@ def test_held_out_rows_share_no_image_with_the_rest(seed):
 def test_partition_keeps_every_row_and_every_limit(seed):
     chance = random.Random(seed)
     rows = [
-        RowCost(number, image, 50 + chance.randint(1, 40), 0 if image == NO_IMAGE else 50)
+        RowCost(number, image, 50 + chance.randint(1, 40), 0 if image == NO_IMAGE else 50, image)
         for number, image in enumerate(random_images(seed))
     ]
     packed, mixes = chance.random() < 0.5, chance.random() < 0.5
@@ -102,7 +102,9 @@ SHARING = PassLimits(packed=True, shares_prefixes=True)
 
 def test_an_image_stays_on_one_rank_and_ranks_get_equal_work():
     rows = [
-        RowCost(8 * image + n, image, 110, 100) for image, size in enumerate([6, 1, 5, 2, 4, 3]) for n in range(size)
+        RowCost(8 * image + n, image, 110, 100, image)
+        for image, size in enumerate([6, 1, 5, 2, 4, 3])
+        for n in range(size)
     ]
     shares = [share[0] for share in partition(rows, 3, SHARING)]
     assert [SHARING.cost(share) for share in shares] == [270, 270, 270]
@@ -110,5 +112,5 @@ def test_an_image_stays_on_one_rank_and_ranks_get_equal_work():
 
 
 def test_an_image_is_divided_rather_than_leave_ranks_idle():
-    rows = [RowCost(number, 0, 300, 100) for number in range(8)]
+    rows = [RowCost(number, 0, 300, 100, 0) for number in range(8)]
     assert [len(share[0]) for share in partition(rows, 4, SHARING)] == [2, 2, 2, 2]

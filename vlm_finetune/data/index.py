@@ -18,10 +18,10 @@ from vlm_finetune.data.conversation import Row
 if TYPE_CHECKING:
     from vlm_finetune.data.encoding import EncodedRow
 
-INDEX_VERSION = 3
+INDEX_VERSION = 4
 NO_IMAGE = -1
 
-_NAMES = ("offset", "tokens", "labels", "prefix_tokens", "first_image", "image_count", "content", "truncated")
+_NAMES = ("offset", "tokens", "labels", "prefix_tokens", "prefix", "first_image", "image_count", "content", "truncated")
 _FACTS = np.dtype([(name, np.int64) for name in _NAMES])
 
 
@@ -38,7 +38,7 @@ class RowIndex:
     @cached_property
     def facts(self) -> NDArray[Any]:
         """For each row: its `tokens`, its `labels`, its `prefix_tokens` up to the end of its first image,
-        a hash of its `content`, and whether it is `truncated`."""
+        a hash of that `prefix`, a hash of its `content`, and whether it is `truncated`."""
         return np.load(self.folder / "facts.npy", mmap_mode="r")
 
     @cached_property
@@ -93,6 +93,7 @@ class Entry:
     tokens: int
     labels: int
     prefix_tokens: int
+    prefix: int
     image_digests: tuple[str, ...]
     is_truncated: bool
 
@@ -102,9 +103,14 @@ class Entry:
         turns = [[turn.role, turn.parts, turn.trained] for turn in row.turns]
         # Saved runs hold the digest of this content, so its form never changes.
         content = json.dumps([turns, digests, len(encoded)] if is_truncated else [turns, digests]).encode()
-        prefix = encoded.image_spans[0][1] if encoded.images else 0
+        end = encoded.image_spans[0][1] if encoded.images else 0
+        prefix = _hash(encoded.input_ids[:end].tobytes() + "".join(digests[:1]).encode())
         line = json.dumps(asdict(row)).encode() + b"\n"
-        return cls(line, content, len(encoded), int(encoded.supervised.sum()), prefix, digests, is_truncated)
+        return cls(line, content, len(encoded), int(encoded.supervised.sum()), end, prefix, digests, is_truncated)
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
 def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, Any]:
@@ -118,11 +124,9 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
                 bad += 1
                 bad_rows.write(json.dumps(asdict(entry)) + "\n")
                 continue
-            own = int.from_bytes(hashlib.sha256(entry.content).digest()[:8], signed=True)
+            own, prefix = _hash(entry.content), (entry.prefix_tokens, entry.prefix)
             images = len(image_numbers), len(entry.image_digests)
-            facts.extend(
-                [file.tell(), entry.tokens, entry.labels, entry.prefix_tokens, *images, own, entry.is_truncated]
-            )
+            facts.extend([file.tell(), entry.tokens, entry.labels, *prefix, *images, own, entry.is_truncated])
             image_numbers.extend(number_of.setdefault(digest, len(number_of)) for digest in entry.image_digests)
             content.update(entry.content)
             truncated += entry.is_truncated

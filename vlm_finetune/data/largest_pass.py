@@ -4,7 +4,7 @@ from math import ceil
 
 import numpy as np
 
-from vlm_finetune.data.index import NO_IMAGE, RowIndex
+from vlm_finetune.data.index import RowIndex
 from vlm_finetune.data.partition import PassLimits, RowCost
 from vlm_finetune.data.sampling import StepSampler
 from vlm_finetune.data.steps import share_out
@@ -24,9 +24,11 @@ def largest_pass(
     totals, longest = [], []
     for epoch in range(epochs):
         order = sampler.order(epoch)
-        tokens, images = index.facts["tokens"][order].astype(np.int64), index.leading_images(order)
+        # Within each step, rows with the same prefix become neighbours.
+        order = order[np.lexsort((index.facts["prefix"][order], np.arange(len(order)) // sampler.batch_size))]
+        tokens, prefixes = index.facts["tokens"][order], index.facts["prefix"][order]
         firsts = np.arange(0, len(order), sampler.batch_size)
-        repeats = (images == np.roll(images, 1)) & (images != NO_IMAGE) & limits.shares_prefixes
+        repeats = (prefixes == np.roll(prefixes, 1)) & limits.shares_prefixes
         repeats[firsts] = False
         totals.append(np.add.reduceat(tokens - repeats * index.facts["prefix_tokens"][order], firsts))
         longest.append(np.maximum.reduceat(tokens, firsts))

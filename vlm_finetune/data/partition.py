@@ -12,7 +12,9 @@ class RowCost:
     image: int
     tokens: int
     prefix_tokens: int
-    """Those that a neighbour about the same image need not compute again."""
+    """Up to the end of its first image."""
+    prefix: int
+    """A hash of those tokens and that image. A pass computes them once for all the rows that have it."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,13 @@ class PassLimits:
     mixes_image_and_text_rows: bool = True
 
     def cost(self, rows: Sequence[RowCost]) -> int:
-        """The tokens that one pass over these rows computes."""
+        """The tokens that one pass over these rows computes, or more: other text that they share counts each time."""
         if not self.packed:
             return len(rows) * max(row.tokens for row in rows)
         if not self.shares_prefixes:
             return sum(row.tokens for row in rows)
-        prefixes = {(row.image, row.prefix_tokens) for row in rows}
-        return sum(row.tokens - row.prefix_tokens for row in rows) + sum(tokens for _, tokens in prefixes)
+        prefixes = {row.prefix: row.prefix_tokens for row in rows}
+        return sum(row.tokens - row.prefix_tokens for row in rows) + sum(prefixes.values())
 
     def allow(self, rows: Sequence[RowCost]) -> bool:
         if not self.mixes_image_and_text_rows and len({row.image == NO_IMAGE for row in rows}) > 1:

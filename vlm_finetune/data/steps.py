@@ -75,7 +75,7 @@ class StepDataset(Dataset[StepBatch | UserError | RunError]):
 def share_out(index: RowIndex, numbers: Numbers, ranks: int, limits: PassLimits) -> list[list[list[RowCost]]]:
     """For each rank, its passes over a step's rows."""
     facts = index.facts[numbers]
-    columns = (numbers, index.leading_images(numbers), facts["tokens"], facts["prefix_tokens"])
+    columns = (numbers, index.leading_images(numbers), facts["tokens"], facts["prefix_tokens"], facts["prefix"])
     costs = [RowCost(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
     shares = partition(costs, ranks, limits)
     if limits.mixes_image_and_text_rows:
