@@ -1,73 +1,103 @@
-"""The GPU check, which downloads nothing: the fast path against the stock pass in bf16, then our time against TRL's."""
+"""Checks a GPU machine under one deadline: its tests, `doctor`, bf16 gradients, and our time against TRL with Liger.
+
+It downloads nothing. This process imports no library, since the wheels are not installed yet and imports take time.
+"""
 
 import argparse
 import json
-import subprocess
+import os
+import signal
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-from safetensors.torch import load_file
+from benchmarks.stages import Outcome, Stage, run_stages
+from benchmarks.wheels import ROOT, WHEELS
 
-from benchmarks import versus_trl
-from benchmarks.random_qwen import IMAGE_TOKENS, save_model, write_rows
-from vlm_finetune.models.precision import device_type
-
-MOST_ERROR = 2
-"""How many times the stock bf16 gradient's error the fast path may have."""
-
-# One step of plain SGD at a rate of 1 takes each gradient from its weight. A random adapter gives all of them one.
-_ONE_STEP = ["--max-steps=1", "--lr=1", "--disable-ckpt"]
-_SETTINGS = ["optimizer.name=sgd", "trainer.gradient_clip_val=0", "lora.init_lora_weights=false"]
+TARGET_SPEED_UP = 4
+TARGET_EPOCHS = 3
+# In seconds of eight minutes. Each but the first pays for imports once, and the benchmark three times.
+SHARES = {"wheels": 20, "tests": 100, "doctor": 70, "gradients": 90, "benchmark": 200}
+_CLOSING_SECONDS = 5  # to delete the model and the wheels' folder
 
 
-def check_gradients(job: list[str], folder: Path) -> None:
-    """Both bf16 gradients are held against the stock one in fp32."""
-
-    def adapter(name: str, *flags: str) -> torch.Tensor:
-        run = [f"--output-dir={folder / name}", f"--cache-dir={folder / 'cache'}", *(f"--set={s}" for s in _SETTINGS)]
-        subprocess.run([sys.executable, "-m", "vlm_finetune", *job, *_ONE_STEP, *run, *flags], check=True)
-        weights = load_file(folder / name / "adapter" / "adapter_model.safetensors")
-        return torch.cat([weights[key].flatten() for key in sorted(weights)])
-
-    start = adapter("start", "--lr=0", "--gbs=1", "--plain")
-    exact = start - adapter("exact", "--precision=fp32", "--plain", "--mbs=2")
-    stock = start - adapter("stock", "--precision=bf16", "--plain")
-    fast = start - adapter("fast", "--precision=bf16")
-    stock_error, fast_error = (((each - exact).norm() / exact.norm()).item() for each in (stock, fast))
-    print(f"\nRelative gradient error in bf16: {stock_error:.2e} with --plain, {fast_error:.2e} on the fast path")
-    summary = json.loads((folder / "fast" / "summary.json").read_text())
-    if off := summary["fast_path_off"] | summary["shortcuts_off"]:
-        sys.exit(f"The start-up comparison switched these off: {off}")
-    if not fast_error <= MOST_ERROR * stock_error:
-        sys.exit(f"The fast path's error is more than {MOST_ERROR} times that of the stock pass.")
+def plan(arguments: argparse.Namespace, others: list[str], output: Path, scratch: Path) -> list[Stage]:
+    job = [f"--folder={scratch}", f"--images={arguments.images}", f"--gbs={arguments.gbs}"]
+    job += ["--small"] * arguments.small
+    install = ["--no-index", "--no-deps", "--no-cache-dir", "--no-compile", "--disable-pip-version-check"]
+    wheels = sorted(map(str, WHEELS.glob("*.whl")))
+    modules = {
+        "wheels": ["pip", "install", *install, "--root-user-action=ignore", f"--target={scratch / 'site'}", *wheels],
+        "tests": ["pytest", str(ROOT / "tests" / "gpu"), "--verbose", "--durations=5", "-p", "no:cacheprovider"],
+        "doctor": ["vlm_finetune", "doctor", "--output", str(output / "doctor.json")],
+        "gradients": ["benchmarks.gpu_job", "gradients", *job],
+        "benchmark": ["benchmarks.gpu_job", "benchmark", *job, f"--json={output / 'benchmark.json'}", *others],
+    }
+    left_out = {"wheels": not wheels, "benchmark": arguments.check_only}
+    return [
+        Stage(name, [sys.executable, "-m", *words], SHARES[name])
+        for name, words in modules.items()
+        if not left_out.get(name) and name in ("wheels", *arguments.stages)
+    ]
 
 
-def main() -> None:
+def against_target(path: Path, small: bool) -> str:
+    """From what `benchmarks.versus_trl --json` had written when it ended."""
+    target = f"The target on an H100 is {TARGET_SPEED_UP}x TRL with Liger, at no more peak memory"
+    found = json.loads(path.read_text()) if path.exists() else {"runs": []}
+    ours = sorted((run for run in found["runs"] if run["name"] == "Ours, cold"), key=lambda run: run["train_seconds"])
+    theirs = [run for run in found["runs"] if run["name"].startswith("TRL") and run["is_main_job"]]
+    if not (ours and theirs):
+        return f"{target}: not measured."
+    cold = ours[len(ours) // 2]
+    trl = min(theirs, key=lambda run: ("Liger" not in run["name"], run["train_seconds"]))
+    speed_up = trl["train_seconds"] / cold["train_seconds"]
+    verdict = "met" if speed_up >= TARGET_SPEED_UP and cold["memory_gb"] <= trl["memory_gb"] else "MISSED"
+    if small or "Liger" not in trl["name"] or found["epochs"] != TARGET_EPOCHS:
+        verdict = f"not judged, as that takes the full model, Liger and {TARGET_EPOCHS} epochs"
+    sides = (f"{run['name']}: {run['train_seconds']:.1f} s, {run['memory_gb']:.2f} GB" for run in (cold, trl))
+    return f"{'. '.join(sides)}. That is {speed_up:.2f}x on {found['device']}.\n{target}: {verdict}."
+
+
+def _parse(words: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to benchmarks.versus_trl.")
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu"), help="Earlier results there are replaced")
+    parser.add_argument("--seconds", type=float, default=sum(SHARES.values()), help="The deadline")
+    parser.add_argument("--stages", nargs="+", choices=list(SHARES)[1:], default=list(SHARES))
     parser.add_argument("--images", type=int, default=256)
     parser.add_argument("--gbs", type=int, default=16)
     parser.add_argument("--small", action="store_true", help="A shrunken model, with which a CPU will do")
     parser.add_argument("--check-only", action="store_true", help="Leave the timing out")
-    arguments, others = parser.parse_known_args()
-    device = device_type("auto")
-    if device != "cuda" and not arguments.small:
-        sys.exit("torch sees no GPU. To try the script on a CPU, pass --small --images 4.")
+    return parser.parse_known_args(words)
+
+
+def main(words: list[str] | None = None) -> int:
+    arguments, others = _parse(words)
+    output = arguments.output.resolve()
+    output.mkdir(parents=True, exist_ok=True)
+    for name in ("summary.txt", "doctor.json", "benchmark.json", *(f"{stage}.log" for stage in SHARES)):
+        (output / name).unlink(missing_ok=True)
+
+    def report(result: Outcome | str) -> None:
+        with (output / "summary.txt").open("a", encoding="utf-8") as summary:
+            print(result, file=summary)
+        print(result, flush=True)
+
+    passed = True
     with TemporaryDirectory() as name:
-        folder = Path(name)
-        model, rows = (
-            save_model(folder / "model", device, arguments.small),
-            write_rows(folder / "data", arguments.images),
-        )
-        torch.cuda.empty_cache()
-        job = [f"--model={model}", f"--dataset={rows}", f"--max-image-tokens={IMAGE_TOKENS}", f"--gbs={arguments.gbs}"]
-        check_gradients(job, folder)
-        if not arguments.check_only:
-            versus_trl.main(
-                [*job, "--repeats=1", "--cases", *(["liger", "compile"] if device == "cuda" else []), *others]
-            )
+        scratch = Path(name)
+        paths = filter(None, [str(ROOT), str(scratch / "site"), os.environ.get("PYTHONPATH")])
+        variables = {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1", "TMPDIR": name}
+        variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # an image's own plugins import large libraries
+        stages = plan(arguments, others, output, scratch)
+        for outcome in run_stages(stages, arguments.seconds - _CLOSING_SECONDS, output, variables):
+            report(outcome)
+            passed &= outcome.status == 0
+    report(against_target(output / "benchmark.json", arguments.small))
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    main()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # which do not reach a stage's own process group
+        signal.signal(number, signal.default_int_handler)
+    sys.exit(main())

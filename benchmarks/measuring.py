@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
@@ -14,6 +14,7 @@ from tempfile import mkdtemp
 import torch
 
 from benchmarks.job import Job
+from vlm_finetune.files import write_json
 from vlm_finetune.training.run_folder import RunFolder
 
 RATE_SECONDS = 1.5
@@ -33,14 +34,29 @@ class Measured:
     operations: float | None = None
 
 
-def run_trl(job: Job, workers: int, liger: bool, max_steps: int = -1) -> Measured:
+class Record:
+    """Every run so far, which is written to `path` as each one ends."""
+
+    def __init__(self, job: Job, path: Path | None) -> None:
+        self._job, self._path = job, path
+        self._runs: list[dict] = []
+
+    def add(self, name: str, job: Job, run: Measured) -> Measured:
+        self._runs.append({"name": name, "is_main_job": job is self._job, **asdict(run)})
+        if self._path:
+            device = torch.cuda.get_device_name() if job.device == "cuda" else job.device
+            about = {"device": device, "rows": len(self._job.rows), "epochs": self._job.options.epochs}
+            write_json(self._path, about | {"runs": self._runs})
+        return run
+
+
+def run_trl(job: Job, workers: int, liger: bool) -> Measured:
     folder = Path(mkdtemp(dir=job.folder))
-    (folder / "job.json").write_text(
-        json.dumps(job.for_trl | {"workers": workers, "liger": liger, "max_steps": max_steps})
-    )
+    (folder / "job.json").write_text(json.dumps(job.for_trl | {"workers": workers, "liger": liger}))
     figures = _run(
         job, [str(Path(__file__).with_name("trl_side.py")), str(folder / "job.json"), str(folder / "run")], folder
     )
+    figures["process_seconds"] -= figures["warm_up_seconds"]
     return Measured(**{name: figures[name] for name in Measured.__annotations__ if name != "operations"})
 
 

@@ -1,5 +1,6 @@
 """Trains one job with TRL's SFTTrainer, in a process of its own. It imports nothing of ours."""
 
+import gc
 import json
 import sys
 import time
@@ -12,6 +13,8 @@ from datasets import Dataset, Image, List
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
+WARM_UP_STEPS = 2
+
 
 class EpochClock(transformers.TrainerCallback):
     def __init__(self) -> None:
@@ -23,7 +26,7 @@ class EpochClock(transformers.TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
-def train(job: dict[str, Any], output: Path) -> None:
+def make_trainer(job: dict[str, Any], output: Path, max_steps: int = -1) -> SFTTrainer:
     rows = [json.loads(line) for line in Path(job["rows"]).read_text(encoding="utf-8").splitlines()]
     dataset = Dataset.from_list(rows)
     if "images" in dataset.column_names:
@@ -32,7 +35,7 @@ def train(job: dict[str, Any], output: Path) -> None:
     config = SFTConfig(
         output_dir=str(output),
         num_train_epochs=job["epochs"],
-        max_steps=job["max_steps"],
+        max_steps=max_steps,
         per_device_train_batch_size=job["batch"],
         learning_rate=job["lr"],
         completion_only_loss=True,
@@ -50,21 +53,39 @@ def train(job: dict[str, Any], output: Path) -> None:
         save_strategy="no",
         report_to="none",
     )
-    clock = EpochClock()
-    trainer = SFTTrainer(
+    return SFTTrainer(
         model,
         config,
         train_dataset=dataset,
         processing_class=transformers.AutoProcessor.from_pretrained(job["processor"]),
         peft_config=LoraConfig(r=job["rank"], lora_alpha=job["alpha"], target_modules=job["targets"]),
-        callbacks=[clock],
     )
+
+
+def warm_up(job: dict[str, Any], output: Path) -> None:
+    """Triton compiles once on a machine, which is not held against TRL."""
+    trainer = make_trainer(job | {"workers": 0}, output, WARM_UP_STEPS)
+    trainer.train()
+    trainer.model.to("meta")  # or a reference that a library keeps would count in the timed run's memory
+
+
+def train(job: dict[str, Any], output: Path) -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side: cuDNN builds a plan for each new shape
+    begun = time.perf_counter()
+    if job["device"] == "cuda":
+        warm_up(job, output)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+    warm_up_seconds = time.perf_counter() - begun
+    trainer, clock = make_trainer(job, output), EpochClock()
+    trainer.add_callback(clock)
     started = time.perf_counter()
     trainer.train()
     trainer.save_model()
     figures = {
         "train_seconds": clock.ends[-1] - started,
         "first_epoch_seconds": clock.ends[0] - started,
+        "warm_up_seconds": warm_up_seconds,
         "loss": [line["loss"] for line in trainer.state.log_history if "loss" in line][-1],
         "trainable_parameters": sum(each.numel() for each in trainer.model.parameters() if each.requires_grad),
         "peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9 if job["device"] == "cuda" else None,

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.job import Job, Options
-from benchmarks.measuring import Measured, run_ours, run_trl
+from benchmarks.measuring import Measured, Record, run_ours, run_trl
 from vlm_finetune import Settings, UserError
 from vlm_finetune.fast.parts import PARTS
 
@@ -36,36 +36,47 @@ COLUMNS = (
 )
 
 
-def table(job: Job, cases: list[str], workers: list[int], repeats: int = 1) -> Iterator[list[str]]:
+def table(
+    job: Job,
+    cases: list[str],
+    workers: list[int],
+    repeats: int = 1,
+    liger_only: bool = False,
+    json: Path | None = None,
+) -> Iterator[list[str]]:
     """Each line as soon as it is measured."""
-    cache = f"--cache-dir={job.folder / 'kept'}"
-    colds = [run_ours(job) for _ in range(repeats // 2)]  # on both sides of TRL's, in case the machine's speed drifts
-    trl = yield from _trl_lines(job, "TRL", workers)
-    colds += [run_ours(job, cache), *(run_ours(job) for _ in range((repeats - 1) // 2))]
+    cache, record = f"--cache-dir={job.folder / 'kept'}", Record(job, json)
+    ligers = [True, False][: 1 if liger_only else 2] if _runs_liger(job) else [False]
+
+    def ours(case: str, job: Job, *flags: str) -> Measured:
+        return record.add(f"Ours, {case}", job, run_ours(job, *flags))
+
+    def trl_lines(job: Job, name: str) -> Generator[list[str], None, Measured]:
+        """Returns the fastest of its settings, which we are then held against."""
+        runs = []
+        for count, liger in product(workers, ligers):
+            title = f"{name}, {count} workers" + ", Liger" * liger
+            runs.append(record.add(title, job, run_trl(job, count, liger)))
+            yield _line(title, runs[-1])
+        return min(runs, key=lambda run: run.train_seconds)
+
+    # On both sides of TRL's, in case the machine's speed drifts.
+    colds = [ours("cold", job, cache), *(ours("cold", job) for _ in range((repeats - 1) // 2))]
+    trl = yield from trl_lines(job, "TRL")
+    colds += [ours("cold", job) for _ in range(repeats // 2)]
     cold = sorted(colds, key=lambda run: run.train_seconds)[repeats // 2]
     for run in colds:
         yield _line("Ours, cold" + " (median)" * (repeats > 1 and run is cold), run, trl)
     if job.options.epochs > 1:
-        ours, theirs = cold.first_epoch_seconds, trl.first_epoch_seconds
-        yield ["First epoch alone", f"{ours:.1f} (TRL {theirs:.1f})", *[""] * 5, f"{theirs / ours:.2f}x", "", ""]
+        own, theirs = cold.first_epoch_seconds, trl.first_epoch_seconds
+        yield ["First epoch alone", f"{own:.1f} (TRL {theirs:.1f})", *[""] * 5, f"{theirs / own:.2f}x", "", ""]
     for case in cases:
         if case in WEAK_CASES:
             weak = job.with_one_row_an_image(job.folder / case, train_vision=case == "train-vision")
-            rival = yield from _trl_lines(weak, f"TRL, {case}", workers)
-            yield _line(f"Ours, {case}", run_ours(weak), rival)
+            rival = yield from trl_lines(weak, f"TRL, {case}")
+            yield _line(f"Ours, {case}", ours(case, weak), rival)
         else:
-            yield _line(f"Ours, {case}", run_ours(job, *VARIANTS.get(case, [cache])), trl)
-
-
-def _trl_lines(job: Job, name: str, workers: list[int]) -> Generator[list[str], None, Measured]:
-    """Returns the fastest of its settings, which we are then held against."""
-    runs = []
-    for count, liger in product(workers, [True, False] if _runs_liger(job) else [False]):
-        if job.device == "cuda":
-            run_trl(job, count, liger, max_steps=2)  # Triton compiles once on a machine, which is not held against TRL
-        runs.append(run_trl(job, count, liger))
-        yield _line(f"{name}, {count} workers" + ", Liger" * liger, runs[-1])
-    return min(runs, key=lambda run: run.train_seconds)
+            yield _line(f"Ours, {case}", ours(case, job, *VARIANTS.get(case, [cache])), trl)
 
 
 def _runs_liger(job: Job) -> bool:
@@ -100,6 +111,8 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument(
         "--trl-workers", type=int, nargs="+", help="TRL runs with each; by default 0 and 2, or 8 on a GPU"
     )
+    parser.add_argument("--trl-liger-only", action="store_true", help="Where Liger runs, leave out TRL without it")
+    parser.add_argument("--json", type=Path, help="Gets each run's figures as it ends")
     arguments = parser.parse_args(words)
     options = Options(**{name: value for name, value in vars(arguments).items() if name in Options.__annotations__})
     with TemporaryDirectory() as folder:
@@ -110,7 +123,8 @@ def main(words: list[str] | None = None) -> None:
         cases = [case for case in CASES if case not in left_out] if arguments.cases is None else arguments.cases
         print(f"{len(job.rows):,} rows, {options.epochs} epochs, {job.dtype} on {job.device}\n")
         print("| " + " | ".join(COLUMNS) + " |\n" + "| --- " * len(COLUMNS) + "|", flush=True)
-        for line in table(job, cases, arguments.trl_workers or ([8] if on_gpu else [0, 2]), arguments.repeats):
+        workers = arguments.trl_workers or ([8] if on_gpu else [0, 2])
+        for line in table(job, cases, workers, arguments.repeats, arguments.trl_liger_only, arguments.json):
             print("| " + " | ".join(line) + " |", flush=True)
 
 

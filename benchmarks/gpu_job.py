@@ -1,0 +1,88 @@
+"""The two stages of `benchmarks.gpu` that train the random model: the bf16 gradient check, and the benchmark."""
+
+import argparse
+import gc
+import json
+import sys
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+from safetensors.torch import load_file
+
+from benchmarks import versus_trl
+from benchmarks.random_qwen import IMAGE_TOKENS, save_model, write_rows
+from vlm_finetune.cli.main import main as run_command
+from vlm_finetune.models.precision import device_type
+
+MOST_ERROR = 2
+"""How many times the stock bf16 gradient's error the fast path may have."""
+
+# One step of plain SGD at a rate of 1 takes each gradient from its weight. A random adapter gives all of them one.
+_ONE_STEP = ["--max-steps=1", "--lr=1", "--disable-ckpt"]
+_SETTINGS = ["optimizer.name=sgd", "trainer.gradient_clip_val=0", "lora.init_lora_weights=false", "data.workers=0"]
+
+
+def check_gradients(job: list[str], folder: Path) -> None:
+    """Both bf16 gradients are held against the stock one in fp32."""
+
+    def adapter(name: str, *flags: str) -> torch.Tensor:
+        run = [f"--output-dir={folder / name}", f"--cache-dir={folder / 'cache'}", *(f"--set={s}" for s in _SETTINGS)]
+        if run_command([*job, *_ONE_STEP, *run, *flags]):
+            sys.exit(f"The run with {' '.join(flags)} failed.")
+        _free_memory()
+        weights = load_file(folder / name / "adapter" / "adapter_model.safetensors")
+        return torch.cat([weights[key].flatten() for key in sorted(weights)])
+
+    start = adapter("start", "--lr=0", "--gbs=1", "--plain")
+    exact = start - adapter("exact", "--precision=fp32", "--plain", "--mbs=2")
+    stock = start - adapter("stock", "--precision=bf16", "--plain")
+    fast = start - adapter("fast", "--precision=bf16")
+    stock_error, fast_error = (((each - exact).norm() / exact.norm()).item() for each in (stock, fast))
+    print(f"\nRelative gradient error in bf16: {stock_error:.2e} with --plain, {fast_error:.2e} on the fast path")
+    summary = json.loads((folder / "fast" / "summary.json").read_text())
+    if off := summary["fast_path_off"] | summary["shortcuts_off"]:
+        sys.exit(f"The start-up comparison switched these off: {off}")
+    if not fast_error <= MOST_ERROR * stock_error:
+        sys.exit(f"The fast path's error is more than {MOST_ERROR} times that of the stock pass.")
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _inputs(folder: Path, device: str, small: bool, images: int) -> Path:
+    """Made by the first stage that needs them. One that is stopped half-way leaves nothing under this name."""
+    if not (inputs := folder / "inputs").exists():
+        unfinished = Path(mkdtemp(dir=folder))
+        save_model(unfinished / "model", device, small)
+        write_rows(unfinished / "data", images)
+        unfinished.rename(inputs)
+        _free_memory()
+    return inputs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=["gradients", "benchmark"])
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--images", type=int, required=True)
+    parser.add_argument("--gbs", type=int, required=True)
+    parser.add_argument("--small", action="store_true")
+    arguments, others = parser.parse_known_args()
+    device = device_type("auto")
+    if device != "cuda" and not arguments.small:
+        sys.exit("torch sees no GPU. To try the script on a CPU, pass --small --images 4.")
+    inputs = _inputs(arguments.folder, device, arguments.small, arguments.images)
+    job = [f"--model={inputs / 'model'}", f"--dataset={inputs / 'data' / 'rows.jsonl'}"]
+    job += [f"--max-image-tokens={IMAGE_TOKENS}", f"--gbs={arguments.gbs}"]
+    if arguments.stage == "gradients":
+        check_gradients(job, arguments.folder)
+    else:
+        workers = [] if device == "cuda" else ["--trl-workers=2"]
+        versus_trl.main([*job, *workers, "--repeats=1", "--cases", "--trl-liger-only", *others])
+
+
+if __name__ == "__main__":
+    main()
