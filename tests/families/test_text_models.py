@@ -19,6 +19,7 @@ from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.parts import FastPath
 from vlm_finetune.models.loading import load_trainable_model, outline_model
 from vlm_finetune.models.spec import load_spec
+from vlm_finetune.training.liger import LigerNetwork
 
 
 def encoder_of(model, train_on="answers"):
@@ -141,14 +142,23 @@ def test_seq2seq_row_without_two_sides_is_refused(model_of, turns):
         encoder_of(model_of("t5")).encode(row_of(**turns))
 
 
-def test_t5_keeps_its_large_activations_out_of_fp16(model_of):
+class LigerWithoutTriton(LigerNetwork):
+    kernels = frozenset({"cross-entropy"})
+
+    def _fused_loss(self, states, head, targets, dtype):
+        return torch.nn.functional.cross_entropy(head(states.to(dtype)).float(), targets, reduction="sum")
+
+
+@pytest.mark.parametrize("kind", [Network, LigerWithoutTriton])
+def test_t5_keeps_its_large_activations_out_of_fp16(model_of, kind):
     encoder, losses = encoder_of(model_of("t5")), []
     for dtype in (torch.float32, torch.float16):
         model = load_trainable_model(encoder.spec, make_settings(model_of("t5"), "unused"), dtype)
         for name, weight in model.named_parameters():
             if name.endswith("wo.base_layer.weight"):
                 weight.data *= 1e5  # the published models' outputs there pass fp16's range too
-        network = Network(model, encoder, dtype)
+        network = kind(model, encoder, dtype)
+        network.path = FastPath().without("packing", "seq2seq").without("vision_cache", "text")
         losses.append(network(network.collator()([encoder.encode(row_of(user="one", assistant="two"))])).item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
 

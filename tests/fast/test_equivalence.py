@@ -127,7 +127,7 @@ def test_trained_tower(tiny_model, folder):
 
 def test_gradient_checkpointing(tiny_model, folder):
     module = check_against_stock(tiny_model, EVERYTHING, folder, model__gradient_checkpointing=True)
-    assert module.network.base.is_activation_checkpointing
+    assert all(layer.gradient_checkpointing for layer in module.network.base.get_decoder().layers)
 
 
 def test_logits_in_many_chunks(tiny_model, folder, monkeypatch):

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from tests.support.pretend_gpu import varlen_by_hand
+from tests.support.reference import relative_error
 from tests.support.runs import make_settings
-from tests.support.steps import one_step
+from tests.support.steps import one_step, quiet_trainer
 from tests.support.tiny import save_tiny_idefics
-from vlm_finetune.fast import cpu_tuning, varlen
+from vlm_finetune import FinetuneDataModule, FinetuneModule
+from vlm_finetune.evaluation.generation import generate
+from vlm_finetune.fast import cpu_tuning, fused_layers, fused_lora, head, varlen
 from vlm_finetune.fast.overrides import is_stock
 from vlm_finetune.fast.verify import TOLERANCES, verified
 from vlm_finetune.models.anatomy import tower_layers
@@ -19,7 +22,7 @@ from vlm_finetune.models.families.idefics import Idefics
 
 class RenamedArgument(Idefics):
     def feature_inputs(self, model, input_ids, images):
-        return {"image_hidden_states": torch.cat([image["embeds"] for image in images])}
+        return {"renamed_pixel_values": input_ids.new_zeros(1)}
 
 
 class WrongPositions(Idefics):
@@ -73,6 +76,62 @@ def test_wrong_shortcut_is_dropped_alone(tiny_model, dataset, monkeypatch):
 def test_kernel_that_aligns_its_mask_to_the_first_key_is_dropped(tiny_model, dataset, as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", partial(varlen_by_hand, from_last_key=False))
     assert list(one_step(make_settings(tiny_model, dataset))[0].network.path.dropped) == ["varlen_attention"]
+
+
+def skewed(function, output):
+    """Its backward pass gives one gradient that is a twentieth too large."""
+    backward = function.backward
+
+    def wrong(ctx, *upstreams):
+        gradients = list(backward(ctx, *upstreams))
+        gradients[output] = None if gradients[output] is None else 1.05 * gradients[output]
+        return tuple(gradients)
+
+    return staticmethod(wrong)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "output", "dropped"),
+    [
+        (fused_lora, "_LoraLinears", 5, ["fused_lora", "fused_layers"]),  # of an A, which is zero in a fresh adapter
+        (fused_lora, "_LoraLinears", 0, ["fused_lora", "fused_layers"]),
+        (fused_layers, "_RmsNorm", 0, ["fused_layers"]),
+        (fused_layers, "_Rotation", 3, ["fused_layers"]),
+        (head, "_KnownGradient", 0, ["sparse_logits"]),
+    ],
+)
+def test_wrong_backward_pass_is_dropped(tiny_model, dataset, monkeypatch, source, name, output, dropped):
+    _, expected = one_step(make_settings(tiny_model, dataset, fast__plain=True))
+    monkeypatch.setattr(getattr(source, name), "backward", skewed(getattr(source, name), output))
+    module, gradients = one_step(make_settings(tiny_model, dataset))
+    reasons = module.network.path.off | module.network.path.dropped
+    assert list(reasons) == dropped
+    assert all("gradients differ" in reason for reason in reasons.values())
+    assert max(relative_error(gradients[name], expected[name]) for name in expected) < 1e-4
+
+
+def test_fault_that_a_fresh_adapter_hides_is_caught_and_the_adapter_stays_fresh(tiny_model, dataset, monkeypatch):
+    apply = fused_lora._LoraLinears.apply  # noqa: SLF001
+
+    def unscaled(rows, dropped, frozen, biases, scales, *adapters):
+        return apply(rows, dropped, frozen, biases, [1.0] * len(scales), *adapters)
+
+    monkeypatch.setattr(fused_lora._LoraLinears, "apply", unscaled)  # noqa: SLF001
+    settings = make_settings(tiny_model, dataset, optimizer__lr=0.0)
+    quiet_trainer(max_steps=1).fit(module := FinetuneModule(settings), FinetuneDataModule(settings))
+    assert "logits differ" in module.network.path.dropped["fused_lora"]
+    assert not any(weight.any() for name, weight in module.trainable().items() if "lora_B" in name)
+
+
+def test_no_pass_may_take_cudnn_attention(tiny_model, dataset):
+    module, allowed = one_step(make_settings(tiny_model, dataset, fast__plain=True))[0], []
+    layer, rows = module.network.base.get_decoder().layers[0], module.data.splits[0].rows()[:1]
+    layer.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    layer.register_full_backward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    module.try_pass(module.data.largest_pass()[0])
+    generate(module.network, rows, 1)
+    assert allowed == [False] * 3
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.runs import make_settings
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import UserError
+from vlm_finetune.models import loading
 from vlm_finetune.models.loading import load_base_model, outline_model
 from vlm_finetune.models.spec import load_spec
 
@@ -49,3 +50,17 @@ def test_missing_weights_are_refused(tmp_path):
     settings = make_settings(tmp_path, "unused").model
     with pytest.raises(UserError, match=r"lacks 1 of its weights, such as model\.connector"):
         load_base_model(load_spec(settings), settings, torch.float32)
+
+        load_base_model(load_spec(settings), settings, compute_dtype("fp32", "cpu"))
+
+
+def test_adapter_is_drawn_on_the_cpu_whatever_the_default_device(tiny_model, monkeypatch):
+    """Lightning makes a rank's GPU the default device under some strategies."""
+    settings = make_settings(tiny_model, "unused")
+    spec = load_spec(settings.model)
+    expected = loading.load_trainable_model(spec, settings, torch.float32)
+    base = load_base_model(spec, settings.model, torch.float32)
+    monkeypatch.setattr(loading, "load_base_model", lambda *_: base)
+    with torch.device("meta"):
+        found = loading.load_trainable_model(spec, settings, torch.float32)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)

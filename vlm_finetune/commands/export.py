@@ -23,7 +23,8 @@ from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.errors import RunError, UserError, first_line
 from vlm_finetune.evaluation.answering import OPEN_LIMIT
 from vlm_finetune.fast.network import Network
-from vlm_finetune.fast.verify import TOLERANCES, probe_rows
+from vlm_finetune.fast.probe import probe_rows
+from vlm_finetune.fast.verify import TOLERANCES
 from vlm_finetune.files import PARTIAL_SUFFIX
 from vlm_finetune.models.precision import DTYPES, compute_dtype, device_type, precision_name
 from vlm_finetune.models.quantisation import is_prequantised

@@ -1,6 +1,7 @@
 """Attention in which each token sees its ancestors in the prefix tree, and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -113,6 +114,17 @@ def _run_ends(is_image: NDArray[np.bool_]) -> NDArray[np.int64]:
     nodes = np.arange(len(is_image))
     ends = nodes[~(is_image & np.append(is_image[1:], False))]
     return ends[np.searchsorted(ends, nodes)]
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """From Hopper on, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly all of ours are new."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def tree_attention(

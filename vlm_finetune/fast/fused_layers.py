@@ -62,7 +62,7 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (states.unflatten(2, (-1, attention.head_dim)) for states in projections(hidden_states))
-    query, key = _Rotation.apply(*position_embeddings, query, key)
+    query, key = _Rotation.apply(*(_one_axis(attention, each) for each in position_embeddings), query, key)
     output, _ = tree_attention(
         attention,
         query.transpose(1, 2),
@@ -76,6 +76,14 @@ def _attention(
         **options,
     )
     return attention.o_proj(output.flatten(2)), None
+
+
+def _one_axis(attention: Any, angles: Tensor) -> Tensor:
+    """Under M-RoPE, the layer may be handed all three axes, of which each section of a head takes one."""
+    if angles.ndim == 3:
+        return angles
+    sections = angles.split(2 * attention.config.rope_parameters["mrope_section"], -1)
+    return torch.cat([section[number % 3] for number, section in enumerate(sections)], -1)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -14,10 +14,10 @@ from transformers import PreTrainedModel
 from vlm_finetune.data.batch import Collator, MicroBatch, to_device
 from vlm_finetune.data.collate import Side, StockCollator
 from vlm_finetune.data.encoding import RowEncoder
-from vlm_finetune.fast.attention import TREE_ATTENTION, TreeLayout
+from vlm_finetune.fast.attention import TREE_ATTENTION, TreeLayout, without_cudnn_attention
 from vlm_finetune.fast.collate import FastBatch, FastCollator
 from vlm_finetune.fast.head import CHUNK_LOGITS, chunked_loss, weighted_loss
-from vlm_finetune.fast.overrides import Forwards, overridden
+from vlm_finetune.fast.overrides import Forwards, given_features, overridden
 from vlm_finetune.fast.parts import STOCK, FastPath
 from vlm_finetune.fast.shortcuts import shortcut_forwards
 from vlm_finetune.fast.tree import Numbers, PrefixTree
@@ -71,6 +71,7 @@ class Network(nn.Module):
             self._forwards_of, self._forwards = self.path, shortcut_forwards(self.base, self.path)
         with ExitStack() as stack:
             stack.enter_context(overridden(self._forwards))
+            stack.enter_context(without_cudnn_attention())
             if "packing" in self.path:
                 decoder = self.base.get_decoder()
                 stack.callback(decoder.set_attn_implementation, self._stock_attention)
@@ -106,8 +107,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def generate(self, batch: MicroBatch, **options: Any) -> Tensor:
         """The tokens that follow each prompt."""
-        with self._autocast():
-            inputs = self._inputs(batch)
+        with self._autocast(), without_cudnn_attention(), self._inputs(batch) as inputs:
             tokens: Tensor = self.base.generate(**inputs, **options)
         return tokens[:, 1 if self.encoder.spec.kind == "seq2seq" else inputs["input_ids"].shape[1] :]
 
@@ -117,20 +117,24 @@ class Network(nn.Module):
         return autocast(self.device, torch.float32 if as_loaded else self.dtype)
 
     def _dense_logits(self, batch: MicroBatch) -> Tensor:
-        logits: Tensor = self.base(**self._inputs(batch), use_cache=False).logits
+        with self._inputs(batch) as inputs:
+            logits: Tensor = self.base(**inputs, use_cache=False).logits
         return logits.flatten(0, 1)[batch.labels.positions.to(logits.device)]
 
     def _label_states(self, batch: MicroBatch) -> Tensor:
-        states = self.encoder.spec.family.final_states(self.base, self._inputs(batch))
+        with self._inputs(batch) as inputs:
+            states = self.encoder.spec.family.final_states(self.base, inputs)
         return states.flatten(0, 1)[batch.labels.positions.to(states.device)]
 
     def _head(self, states: Tensor) -> Tensor:
         return self.encoder.spec.family.finish_logits(self.base.config, self.base.get_output_embeddings()(states))
 
-    def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
+    @contextmanager
+    def _inputs(self, batch: MicroBatch) -> Iterator[dict[str, Any]]:
         inputs: dict[str, Any] = dict(batch.to(self.device).inputs)
         if not isinstance(batch, FastBatch):
-            return inputs
+            yield inputs
+            return
         family, features = self.encoder.spec.family, self._features(batch)
         images = [features[digest] for digest in batch.image_order]
         if batch.tree is not None:
@@ -138,8 +142,9 @@ class Network(nn.Module):
             inputs |= self._tree_inputs(batch, batch.tree, features, is_image)
             if images and self.path.takes("merged_inputs"):
                 places, input_ids = self._on_device(np.flatnonzero(is_image)), inputs.pop("input_ids")
-                return inputs | family.merged_inputs(self.base, input_ids, places, images)
-        return inputs | family.feature_inputs(self.base, inputs["input_ids"], images) if images else inputs
+                inputs, images = inputs | family.merged_inputs(self.base, input_ids, places, images), []
+        with given_features(self.base, family.image_output(images) if images else None):
+            yield inputs | family.feature_inputs(self.base, inputs["input_ids"], images) if images else inputs
 
     def _features(self, batch: FastBatch) -> dict[str, Features]:
         in_batches = self.path.takes("tower_batches")

@@ -24,14 +24,15 @@ def cheap_tower(network: Network, in_batches: bool) -> Iterator[None]:
     tower = vision_tower(network.base) if network.encoder.spec.kind == "vision" else None
     with ExitStack() as stack:
         if tower is not None:
-            stack.enter_context(overridden(_remembering(network, tower)))
+            if not any(parameter.requires_grad for parameter in tower.parameters()):
+                stack.enter_context(overridden(_remembering(network, tower)))
             if network.dtype == torch.float32 and not in_batches:
                 stack.enter_context(_first_layer_alone(tower_layers(network.base)))
         yield
 
 
 def _remembering(network: Network, tower: nn.Module) -> Forwards:
-    """In eval mode, equal inputs give a tower equal outputs."""
+    """In eval mode, equal inputs give a frozen tower equal outputs."""
     forward, outputs = tower.forward, dict[str, Any]()
 
     def describe(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Loads a model's weights and makes it ready to train."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,7 +32,7 @@ def load_base_model(
 ) -> PreTrainedModel:
     """The pretrained model, quantised if `settings` say so.
 
-    It is on the CPU, unless it is quantised (which happens on `device`) or split over GPUs (if `device` is one).
+    It is on torch's default device, unless it is quantised (on `device`) or split over GPUs (if `device` is one).
     """
     options: dict[str, Any] = hub_options(settings)
     if settings.quantisation_flag:
@@ -67,9 +68,11 @@ def load_trainable_model(
         device = quantising_device(_outline_base(spec, settings.model), device, settings.trainer.shards)
     base = load_base_model(spec, settings.model, torch.float32 if settings.model.full else dtype, device)
     if settings.model.gradient_checkpointing:
-        base.activation_checkpointing_enable({"use_reentrant": False})
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name came in transformers 5.23
+            base.gradient_checkpointing_enable({"use_reentrant": False})
     torch.manual_seed(settings.seed)
-    model = make_trainable(base, spec.family, settings)
+    with CPU:  # Lightning may have made a GPU the default, and each kind of GPU draws other numbers
+        model = make_trainable(base, spec.family, settings)
     if settings.model.gradient_checkpointing:
         base.disable_input_require_grads()  # only the reentrant kind needs them, and they pull in the frozen tower
     for parameter in model.parameters():

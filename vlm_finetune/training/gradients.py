@@ -1,5 +1,7 @@
 """Accumulates gradients over passes and ranks, and applies them once a step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -43,7 +45,8 @@ class Gradients:
     FSDP2 reduces sharded gradients itself.
     """
 
-    def __init__(self, module: LightningModule, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, module: LightningModule, named: dict[str, nn.Parameter]) -> None:
+        self._named, parameters = named, list(named.values())
         self._module, self._ranks = module, module.trainer.world_size
         self._sharded = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
         self._replicated = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
@@ -89,6 +92,17 @@ class Gradients:
         assert not isinstance(optimizer, list)
         optimizer.step()
 
+    @contextmanager
+    def trial(self) -> Iterator[dict[str, Tensor]]:
+        """For passes that are no step. After the block, it holds this rank's share of their gradients, by name."""
+        found: dict[str, Tensor] = {}
+        self.begin()
+        try:
+            yield found
+            found |= {name: own for name, each in self._named.items() if (own := self._local(each)) is not None}
+        finally:
+            self.discard()
+
     def discard(self) -> None:
         for parameter in [*self._replicated, *self._sharded]:
             parameter.grad = None
@@ -101,4 +115,7 @@ class Gradients:
         optimizer.step()
 
     def _local_shards(self) -> list[Tensor]:
-        return [parameter.grad.to_local() for parameter in self._sharded if isinstance(parameter.grad, DTensor)]
+        return [own for parameter in self._sharded if (own := self._local(parameter)) is not None]
+
+    def _local(self, parameter: nn.Parameter) -> Tensor | None:
+        return parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad

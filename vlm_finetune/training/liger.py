@@ -21,7 +21,6 @@ from vlm_finetune.errors import first_line
 from vlm_finetune.fast.head import CHUNK_LOGITS, weighted_loss
 from vlm_finetune.fast.network import Network
 from vlm_finetune.models.anatomy import language_modules
-from vlm_finetune.models.precision import autocast
 from vlm_finetune.terminal import warn
 
 Forward = Callable[[Any, Tensor], Tensor]
@@ -60,7 +59,7 @@ class LigerNetwork(Network):
         total = int(batch.labels.counts.sum())  # while the batch is still on the CPU
         if "cross-entropy" not in self.kernels or "sparse_logits" not in self.path or not total:
             return super().forward(batch, weight)
-        with autocast(self.device, self.dtype):
+        with self._autocast():
             head, states = self.base.get_output_embeddings(), self._label_states(batch)
             # A label in a shared prefix counts once for each of its rows.
             counts = batch.labels.counts.to(head.weight.device).long()

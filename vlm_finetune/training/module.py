@@ -142,22 +142,20 @@ class FinetuneModule(LightningModule):
         wanted = replace(wanted, shortcuts=candidate_shortcuts(network.base, spec.family, self.settings, network.dtype))
         # int8 rounds activations too, and picks its outliers from the whole batch.
         tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
-        network.path = verified(network, wanted, tolerance, first_objection)
+        kind = PartitionedGradients if isinstance(self.trainer.strategy, ZeRO3) else Gradients
+        self._gradients = kind(self, self.trainable())
+        network.path = verified(network, wanted, tolerance, first_objection, self._gradients.trial)
         reshard(network)
         if "vision_cache" in network.path:
             network.images.store = open_store(network.base, spec, self.settings, network.dtype)
         self.data.use_collator(network.collator(), "packing" in network.path, "shared_prefix" in network.path)
-        kind = PartitionedGradients if isinstance(self.trainer.strategy, ZeRO3) else Gradients
-        self._gradients = kind(self, list(self.trainable().values()))
         self.peak_before_rehearsal_gb = peak_memory_gb(self.trainer.strategy.root_device)
         rehearse(self)
 
     def try_pass(self, batch: MicroBatch) -> None:
         """Forward and backward, as in a step. Its images are stored, and its gradients are thrown away."""
-        self._gradients.begin()
-        with self._passes(None):
+        with self._gradients.trial(), self._passes(None):
             self.network(batch).backward()
-        self._gradients.discard()
 
     def on_train_start(self) -> None:
         optimizer = self.trainer.optimizers[0]

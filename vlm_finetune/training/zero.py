@@ -140,11 +140,11 @@ class ZeRO3(DeepSpeedStrategy):
 class PartitionedGradients(Gradients):
     """The engine has averaged each pass's gradients over the ranks, and holds this rank's partition of their sum."""
 
-    def __init__(self, module: LightningModule, parameters: list[nn.Parameter]) -> None:
-        super().__init__(module, [])
+    def __init__(self, module: LightningModule, named: dict[str, nn.Parameter]) -> None:
+        super().__init__(module, {})
         strategy = module.trainer.strategy
         assert isinstance(strategy, ZeRO3)
-        self._partitioned, self._engine = parameters, strategy.engine
+        self._named, self._engine = named, strategy.engine
 
     def apply(self, factor: float) -> None:
         super().apply(factor)  # outside the engine the optimizer has no weights, so this only counts the step
@@ -154,6 +154,9 @@ class PartitionedGradients(Gradients):
         self._engine.optimizer.zero_grad()
 
     def _local_shards(self) -> list[Tensor]:
+        return list(map(self._local, self._named.values()))
+
+    def _local(self, parameter: nn.Parameter) -> Tensor:
         from deepspeed.utils import safe_get_local_grad
 
-        return [safe_get_local_grad(parameter) for parameter in self._partitioned]
+        return safe_get_local_grad(parameter)

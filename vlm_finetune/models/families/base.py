@@ -14,7 +14,10 @@ Pixels = dict[str, Tensor]
 """One image, as the processor prepares it."""
 
 Features = dict[str, Tensor]
-"""One image, as the tower and the connector encode it. Integer tensors stay on the CPU."""
+"""One image, as the tower and the connector encode it. Integer tensors stay on the CPU.
+
+The names say how the model laid its output out, which differs by family and by version of transformers.
+"""
 
 
 def joined(images: Sequence[Pixels]) -> Pixels:
@@ -69,7 +72,8 @@ class Family:
         """In one pass of the tower. The images' tensors differ in their first axis at most."""
         embeds = model.get_image_features(**joined(images), return_dict=True).pooler_output
         if isinstance(embeds, Tensor):
-            return [{"batched": own} for own in embeds.split([len(image["pixel_values"]) for image in images])]
+            tiles = [image["pixel_values"].shape[:-3].numel() for image in images]
+            return [{"batched": own} for own in embeds.split(tiles)]
         return [{"embeds": own} for own in embeds]
 
     def merged_inputs(
@@ -86,13 +90,15 @@ class Family:
         return {"inputs_embeds": merged, **self._token_type_inputs(model, input_ids)}
 
     def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
-        """The arguments that stand in for pixels. `images` is not empty, and in the order of `input_ids`."""
+        """The arguments that go with `image_output`. `images` is not empty, and in the order of `input_ids`."""
+        # Any pixels will do: they only make the model ask for its image features.
+        return {"pixel_values": input_ids.new_zeros(1), **self._token_type_inputs(model, input_ids)}
+
+    def image_output(self, images: Sequence[Features]) -> Any:
+        """What `get_image_features` would return for these images. None where `feature_inputs` holds them."""
         if "batched" in images[0]:
-            embeds: Any = torch.cat([image["batched"] for image in images])
-        else:
-            embeds = [image["embeds"] for image in images]
-        output = BaseModelOutputWithPooling(pooler_output=embeds)
-        return {"mm_encoder_outputs": {"image": output}, **self._token_type_inputs(model, input_ids)}
+            return BaseModelOutputWithPooling(pooler_output=torch.cat([image["batched"] for image in images]))
+        return BaseModelOutputWithPooling(pooler_output=[image["embeds"] for image in images])
 
     def _token_type_inputs(self, model: PreTrainedModel, input_ids: Tensor) -> dict[str, Tensor]:
         return {self.token_types: (input_ids == model.config.image_token_id).long()} if self.token_types else {}

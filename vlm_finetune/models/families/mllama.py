@@ -42,6 +42,9 @@ class Mllama(Family):
             "cross_attention_mask": torch.from_numpy(mask).to(input_ids.device),
         }
 
+    def image_output(self, images: Sequence[Features]) -> Any:
+        return None
+
     def why_no_packing(self, config: PreTrainedConfig) -> str | None:
         return "the model reads images through cross-attention"
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlm_finetune.models.families.base import Family, Features, Pixels, joined
 
@@ -44,11 +43,8 @@ class Qwen2VL(Family):
         return [{**self._from_output(output, number), "grid": grid} for number, grid in enumerate(grids.split(1))]
 
     def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
-        return {
-            "mm_encoder_outputs": {"image": self._to_output(images)},
-            "image_grid_thw": torch.cat([image["grid"] for image in images]).to(input_ids.device),
-            **self._token_type_inputs(model, input_ids),
-        }
+        grids = torch.cat([image["grid"] for image in images]).to(input_ids.device)
+        return super().feature_inputs(model, input_ids, images) | {"image_grid_thw": grids}
 
     def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:
         """The place in the text, then the three axes of M-RoPE."""
@@ -60,21 +56,22 @@ class Qwen2VL(Family):
     def _from_output(self, output: Any, number: int) -> Features:
         return {"embeds": output.pooler_output[number]}
 
-    def _to_output(self, images: Sequence[Features]) -> Any:
-        return BaseModelOutputWithPooling(pooler_output=[image["embeds"] for image in images])
-
 
 class Qwen3VL(Qwen2VL):
     """Adds DeepStack: features from inside the tower, which are added to the first layers' states."""
 
     only_embeds_images = False
 
-    def _from_output(self, output: Any, number: int) -> Features:
-        embeds = output.pooler_output[number]
-        return {"layers": torch.stack([embeds, *(layer[number] for layer in output.deepstack_features)])}
-
-    def _to_output(self, images: Sequence[Features]) -> Any:
+    def image_output(self, images: Sequence[Features]) -> Any:
         from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-        embeds, *deepstack = zip(*(image["layers"] for image in images), strict=True)
+        name = "batched_layers" if "batched_layers" in images[0] else "layers"
+        embeds, *layers = zip(*(image[name] for image in images), strict=True)
+        deepstack = layers if name == "layers" else [torch.cat(layer) for layer in layers]
         return BaseModelOutputWithDeepstackFeatures(pooler_output=embeds, deepstack_features=deepstack)
+
+    def _from_output(self, output: Any, number: int) -> Features:
+        embeds, layers = output.pooler_output, output.deepstack_features
+        if is_batched := any(isinstance(layer, Tensor) for layer in layers):
+            layers = [layer.split(list(map(len, embeds))) for layer in layers]
+        return {"batched_layers" if is_batched else "layers": torch.stack([each[number] for each in (embeds, *layers)])}
