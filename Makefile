@@ -3,9 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 NEMO_VENV := $(VENV)-nemo
+OLDEST_VENV := $(VENV)-oldest
+OLDEST_TESTS ?= tests/fast tests/families tests/end_to_end/test_strategies.py tests/evaluation/test_other_stack.py
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: install demo test test-nemo lint
+.PHONY: install demo test test-nemo test-oldest lint
 
 install: $(VENV)/.installed
 
@@ -22,6 +24,13 @@ $(NEMO_VENV)/.installed: $(VENV)/.installed
 	$(NEMO_VENV)/bin/python -m pip install --quiet --constraint $(NEMO_VENV)/constraints.txt --editable '.[nemo]'
 	touch $@
 
+# The tests read TRL's chat templates. Its own requirements are newer than this stack.
+$(OLDEST_VENV)/.installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable '.[liger]' pytest pytest-xdist
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --constraint constraints.txt --no-deps trl
+	touch $@
+
 demo: install
 	$(BIN)/python -m vlm_finetune
 
@@ -30,6 +39,9 @@ test: install
 
 test-nemo: $(NEMO_VENV)/.installed
 	OMP_NUM_THREADS=1 $(NEMO_VENV)/bin/python -m pytest $(PARALLEL) tests/nemo tests/end_to_end/test_strategies.py
+
+test-oldest: install $(OLDEST_VENV)/.installed
+	OMP_NUM_THREADS=1 OTHER_PYTHON=$(abspath $(BIN))/python $(OLDEST_VENV)/bin/python -m pytest $(PARALLEL) $(OLDEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -51,8 +51,6 @@ def test_missing_weights_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"lacks 1 of its weights, such as model\.connector"):
         load_base_model(load_spec(settings), settings, torch.float32)
 
-        load_base_model(load_spec(settings), settings, compute_dtype("fp32", "cpu"))
-
 
 def test_adapter_is_drawn_on_the_cpu_whatever_the_default_device(tiny_model, monkeypatch):
     """Lightning makes a rank's GPU the default device under some strategies."""

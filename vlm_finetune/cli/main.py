@@ -5,7 +5,7 @@ import signal
 import sys
 from types import ModuleType
 
-from vlm_finetune.cli import check, evaluate, export, predict, train
+from vlm_finetune.cli import check, doctor, evaluate, export, predict, train
 from vlm_finetune.cli.parser import Parser
 from vlm_finetune.errors import RunError, UserError, suggestion
 
@@ -16,6 +16,7 @@ COMMANDS: dict[str, ModuleType] = {
     "evaluate": evaluate,
     "predict": predict,
     "export": export,
+    "doctor": doctor,
 }
 
 

@@ -1,8 +1,5 @@
 """The `evaluate` command."""
 
-import json
-import os
-from contextlib import suppress
 from pathlib import Path
 
 from vlm_finetune.commands.saved_run import ChosenRows, SavedRun
@@ -12,7 +9,7 @@ from vlm_finetune.errors import UserError
 from vlm_finetune.evaluation.comparison import compare
 from vlm_finetune.evaluation.page import render_page
 from vlm_finetune.evaluation.report import build_report, report_json, show_scores
-from vlm_finetune.files import write_atomically, write_json
+from vlm_finetune.files import claim_json, write_atomically, write_json
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.terminal import say
 
@@ -53,24 +50,8 @@ def _rows(run: SavedRun, chosen: ChosenRows) -> tuple[Split, str]:
 
 
 def _claim(scores: Path) -> Path:
-    """Refuse, before the long part, paths that cannot be written or that hold something else. Returns the page's."""
-    if scores.suffix.lower() != ".json":
-        raise UserError(f"--output {scores} must end in .json. The page gets the same name with .html.")
-    page = scores.with_suffix(".html")
-    for path in (scores, page):
-        if path.exists() and not _is_report(path):
-            raise UserError(f"{path} exists, and is not an earlier evaluation. Choose another --output.")
-    with suppress(OSError):
-        scores.parent.mkdir(parents=True, exist_ok=True)
-    if not scores.parent.is_dir() or not os.access(scores.parent, os.W_OK):
-        raise UserError(f"Cannot write to the folder {scores.parent}. Choose another --output.")
+    """Returns the page's path."""
+    page = claim_json(scores, {"format_version", "scores", "answers"}, "evaluation").with_suffix(".html")
+    if page.exists() and not (page.is_file() and _PAGE_MARK in page.read_bytes()):
+        raise UserError(f"{page} exists, and is not an earlier evaluation. Choose another --output.")
     return page
-
-
-def _is_report(path: Path) -> bool:
-    with suppress(OSError, ValueError, TypeError):
-        content = path.read_bytes()
-        if path.suffix == ".html":
-            return _PAGE_MARK in content
-        return not content or {"format_version", "scores", "answers"} <= set(json.loads(content))
-    return False

@@ -19,6 +19,18 @@ from vlm_finetune.fast.varlen import has_varlen_kernel
 from vlm_finetune.models.anatomy import language_layers
 from vlm_finetune.models.families import Family
 
+SHORTCUTS = {
+    "fused_lora": "plain LoRA on unquantised layers",
+    "fused_layers": "packing, fp32 and Llama-like layers",
+    "last_layer": "packing",
+    "merged_inputs": "packing, and a family that only embeds its images",
+    "cpu_tuning": "a CPU and fp32",
+    "tower_batches": "a GPU, and a family whose tower takes batches",
+    "varlen_attention": "packing, 16 bits and an NVIDIA GPU of compute capability 8.0",
+    "compiled_layers": "--set fast.compile=true",
+}
+"""What each needs."""
+
 
 def candidate_shortcuts(
     model: PreTrainedModel, family: Family, settings: Settings, dtype: torch.dtype
@@ -39,7 +51,7 @@ def candidate_shortcuts(
         "varlen_attention": has_varlen_kernel(device, dtype),
         "compiled_layers": settings.fast.compile and not calls_every_module,
     }
-    return tuple(name for name, wanted in applies.items() if wanted)
+    return tuple(name for name in SHORTCUTS if applies[name])
 
 
 def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:

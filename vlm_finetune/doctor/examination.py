@@ -1,0 +1,93 @@
+"""Runs the trials in turn, and shows each finding as it comes."""
+
+import copy
+import math
+import platform
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from rich.table import Column, Table
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.parallel import core_count
+from vlm_finetune.doctor import modes, random_qwen
+from vlm_finetune.doctor.patient import Patient
+from vlm_finetune.errors import raise_together
+from vlm_finetune.fast.parts import STOCK, FastPath
+from vlm_finetune.models.precision import device_type, precision_name
+from vlm_finetune.terminal import console, counted, say, show_facts
+from vlm_finetune.training.strategies import device_problems
+
+IMAGES = 2
+CPU_IMAGE_TOKENS, GPU_IMAGE_TOKENS = 64, 256
+_MODES = {"4bit": "4-bit", "liger": "Liger", "two_processes": "2 ranks"}
+
+
+def examine(settings: Settings, model: str | None, report: dict[str, Any]) -> None:
+    """Fills `report`, which keeps the earlier findings if a trial raises. `right` comes last."""
+    report["devices"] = list(_devices())
+    show_facts(("Device", device) for device in report["devices"])
+    raise_together(device_problems(settings.trainer))
+    with TemporaryDirectory() as name:
+        built_in = _with_built_in_model(settings, Path(name))
+        with modes.two_processes(built_in, Path(name)) as two_processes:
+            chosen = copy.deepcopy(built_in)
+            chosen.model.name = model or built_in.model.name
+            path = _examine_model(patient := Patient(chosen), model, report)
+            findings = modes.four_bits(built_in), modes.liger(built_in), two_processes()
+        report["modes"] = dict(zip(_MODES, map(asdict, findings), strict=True))
+        show_facts((_MODES[mode], "{verdict}: {detail}".format(**found)) for mode, found in report["modes"].items())
+        fast, plain = patient.tokens_per_second(path), patient.tokens_per_second(STOCK)
+        report["tokens_per_second"] = {"fast": fast, "plain": plain}
+        rows = f"{counted(len(patient.rows), 'row')} about {counted(len(_images(patient)), 'new image')}"
+        show_facts([("Speed", f"{fast:,.0f} tokens a second, against {plain:,.0f} with --plain, over {rows}")])
+        loss, gradient = patient.step(path)
+    is_finite = math.isfinite(loss) and 0 < gradient.norm() < math.inf
+    if not is_finite:
+        say(f"A step has a loss of {loss:.4g} and a gradient norm of {gradient.norm():.4g}. Try --precision fp32.")
+    report["right"] = is_finite and all(finding.verdict != "wrong" for finding in findings)
+
+
+def _devices() -> Iterator[str]:
+    yield f"{platform.system()} on {platform.machine()}, {counted(core_count(), 'CPU core')}"
+    for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu, runtime = torch.cuda.get_device_properties(number), torch.version.cuda or torch.version.hip
+        yield f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB, capability {gpu.major}.{gpu.minor}, runtime {runtime}"
+    if torch.backends.mps.is_available():
+        yield "an Apple GPU"
+
+
+def _with_built_in_model(settings: Settings, folder: Path) -> Settings:
+    settings, on_cpu = copy.deepcopy(settings), device_type(settings.trainer.accelerator) == "cpu"
+    settings.model.name = str(random_qwen.save_model(folder / "model", random_qwen.SMALL))
+    settings.model.max_image_tokens = CPU_IMAGE_TOKENS if on_cpu else GPU_IMAGE_TOKENS
+    settings.data.dataset = str(random_qwen.write_rows(folder / "data", IMAGES))
+    settings.fast.cache_dir = str(folder / "cache")
+    return settings
+
+
+def _examine_model(patient: Patient, model: str | None, report: dict[str, Any]) -> FastPath:
+    network = patient.network
+    report["model"] = f"{model or 'built in, small and random'} ({network.encoder.spec.config.model_type})"
+    report["precision"], report["precision_reason"] = precision_name(network.dtype), patient.why_precision
+    precision = f"{report['precision']} on {network.device.type}: {patient.why_precision}"
+    show_facts([("Model", report["model"]), ("Precision", precision)])
+    path = patient.verified_path()
+    report |= {"fast_path": path.on, "shortcuts": path.taken, "verdicts": patient.verdicts(path)}
+    errors = (Column(f"{name} error", justify="right") for name in ("Logit", "Loss", "Gradient"))
+    table = Table("Part or shortcut", "Verdict", *errors)
+    for name, verdict in report["verdicts"].items():
+        measured = (f"{error:.1e}" for error in (verdict["errors"] or {}).values())
+        table.add_row(name, "on" if verdict["on"] else "off", *measured)
+    console.print(table)
+    off = {name: verdict for name, verdict in report["verdicts"].items() if not verdict["on"]}
+    show_facts(("Off", f"{name}: {verdict['reason']}. {verdict['mend']}") for name, verdict in off.items())
+    return path
+
+
+def _images(patient: Patient) -> set[str]:
+    return {image.digest for row in patient.rows for image in row.images}

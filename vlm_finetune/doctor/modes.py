@@ -1,0 +1,117 @@
+"""Tries 4-bit weights, Liger and two processes, each against a stock step of the built-in model."""
+
+import copy
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from vlm_finetune.config import Settings
+from vlm_finetune.doctor.patient import Patient
+from vlm_finetune.errors import first_line
+from vlm_finetune.fast.parts import STOCK
+from vlm_finetune.fast.verify import GRADIENT_TOLERANCES, TOLERANCES
+from vlm_finetune.models.precision import device_type
+from vlm_finetune.training.liger import LigerNetwork
+from vlm_finetune.training.run_folder import RunFolder
+
+FOUR_BIT_TOLERANCE = 0.5
+"""Rounding to 4 bits moves the built-in model's gradient by a quarter. A broken kernel moves it by all of its size."""
+TWO_PROCESS_TOLERANCE = 1e-3
+TWO_PROCESS_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["works", "off", "fails", "wrong"]
+    """What is `off` cannot be tried here. What `fails` would stop a run. What is `wrong` would not, and is worse."""
+    detail: str
+
+
+def four_bits(settings: Settings) -> Finding:
+    if not find_spec("bitsandbytes"):
+        return Finding("off", "bitsandbytes is missing: pip install bitsandbytes")
+
+    def attempt() -> Finding:
+        error = _gradient_error(settings, _patient_with(settings, "use_4bit"))
+        return _judged(error, FOUR_BIT_TOLERANCE, "the gradient is {:.1e} from that of unquantised weights")
+
+    return _tried(attempt, "pip install --upgrade bitsandbytes")
+
+
+def liger(settings: Settings) -> Finding:
+    if device_type(settings.trainer.accelerator) != "cuda":
+        return Finding("off", "it needs an NVIDIA or AMD GPU")
+    if not find_spec("liger_kernel"):
+        return Finding("off", "it is missing: pip install liger-kernel")
+
+    def attempt() -> Finding:
+        patient = _patient_with(settings, "use_liger")
+        assert isinstance(patient.network, LigerNetwork)
+        if missing := {"RMSNorm", "SwiGLU", "cross-entropy"} - patient.network.kernels:
+            raise RuntimeError(f"a run would leave out its {', '.join(sorted(missing))}")
+        tolerance = GRADIENT_TOLERANCES * TOLERANCES[patient.network.dtype]
+        return _judged(_gradient_error(settings, patient), tolerance, "the gradient is {:.1e} from the stock one")
+
+    return _tried(attempt, "pip install --upgrade liger-kernel triton, and install a C compiler")
+
+
+@contextmanager
+def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Finding]]:
+    """Starts a real run, which is mostly imports, in the background. What it gives waits for the run and judges it."""
+    settings = copy.deepcopy(settings)
+    has_two_gpus = device_type(settings.trainer.accelerator) == "cuda" and torch.cuda.device_count() > 1
+    settings.trainer.accelerator, settings.model.precision = "gpu" if has_two_gpus else "cpu", "fp32"
+    flags = {
+        **{"model": settings.model.name, "dataset": settings.data.dataset, "cache-dir": settings.fast.cache_dir},
+        **{"max-image-tokens": settings.model.max_image_tokens, "accelerator": settings.trainer.accelerator},
+        **{"precision": "fp32", "strategy": "fsdp2", "devices": 2, "max-steps": 1, "output-dir": folder / "run"},
+    }
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = ["--nproc-per-node=2", "-m", "vlm_finetune", *(f"--{name}={value}" for name, value in flags.items())]
+
+    def attempt() -> Finding:
+        loss, gradient = Patient(settings).step(STOCK)
+        if process.wait(TWO_PROCESS_SECONDS):
+            lines = (folder / "log").read_text(errors="replace").splitlines()
+            raise RuntimeError(next((line for line in lines if "Error" in line), f"status {process.returncode}"))
+        (step,) = RunFolder(folder / "run").read_metrics()
+        error = max(abs(step["loss"] / loss - 1), abs(step["grad_norm"] / gradient.norm().item() - 1))
+        where = "two GPUs" if has_two_gpus else "the CPU"
+        return _judged(error, TWO_PROCESS_TOLERANCE, f"FSDP2 on {where} is {{:.1e}} from one device")
+
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen([*launcher, *command], stdout=log, stderr=log)
+    try:
+        yield lambda: _tried(attempt, "NCCL_P2P_DISABLE=1, and a larger /dev/shm" if has_two_gpus else "--devices 1")
+    finally:
+        process.terminate()  # torchrun passes it on
+        process.wait()
+
+
+def _patient_with(settings: Settings, mode: str) -> Patient:
+    changed = copy.deepcopy(settings)
+    setattr(changed.model, mode, True)
+    return Patient(changed)
+
+
+def _gradient_error(settings: Settings, patient: Patient) -> float:
+    expected, found = Patient(settings).step(STOCK)[1], patient.step(patient.verified_path())[1]
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def _judged(error: float, tolerance: float, detail: str) -> Finding:
+    return Finding("works" if error <= tolerance else "wrong", detail.format(error))
+
+
+def _tried(attempt: Callable[[], Finding], mend: str) -> Finding:
+    try:
+        return attempt()
+    except Exception as failure:  # finding out what fails is the point
+        return Finding("fails", f"{type(failure).__name__}: {first_line(failure)}. Try: {mend}")

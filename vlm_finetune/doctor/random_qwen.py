@@ -1,0 +1,75 @@
+"""A Qwen2-VL with random weights and its real processor, and rows for it. Nothing is downloaded."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from PIL import Image
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+
+QUESTIONS_AN_IMAGE = 3
+SMALL: dict[str, dict[str, Any]] = {
+    "text": {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "tower": {"depth": 2, "embed_dim": 128, "num_heads": 2},
+}
+_IMAGE_SIDE = 448  # a token is 28 x 28 pixels
+_WORDS = [first + second for first in ("ba", "ko", "mi", "su", "te") for second in ("lan", "rim", "tos", "vek")]
+_MARKS = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+_TEMPLATE = (
+    "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\n' }}{% for part in turn.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{{ '<|im_end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+
+def save_model(folder: Path, shape: dict[str, dict[str, Any]], device: str = "cpu") -> Path:
+    tokenizer = make_tokenizer()
+    hf.Qwen2VLProcessor(
+        hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=_TEMPLATE
+    ).save_pretrained(folder)
+    config = model_config(tokenizer, shape)
+    torch.manual_seed(0)
+    with torch.device(device):
+        hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def model_config(tokenizer: hf.PreTrainedTokenizerFast, shape: dict[str, dict[str, Any]]) -> hf.Qwen2VLConfig:
+    return hf.Qwen2VLConfig(
+        text_config={
+            "vocab_size": len(tokenizer),
+            "num_key_value_heads": 2,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+            **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")},
+            **shape["text"],
+        },
+        vision_config={**shape["tower"], "hidden_size": shape["text"]["hidden_size"]},
+        tie_word_embeddings=True,
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in _MARKS.items()},
+    )
+
+
+def write_rows(folder: Path, images: int) -> Path:
+    chance = random.Random(0)
+    folder.mkdir(parents=True)
+    with (folder / "rows.jsonl").open("w") as file:
+        for number in range(images):
+            picture = Image.frombytes("RGB", (16, 16), chance.randbytes(768))
+            picture.resize((_IMAGE_SIDE, _IMAGE_SIDE)).save(folder / f"{number}.jpg")
+            for _ in range(QUESTIONS_AN_IMAGE):
+                question, answer = (" ".join(chance.choices(_WORDS, k=chance.randint(*n))) for n in ((8, 20), (2, 12)))
+                file.write(json.dumps({"image": f"{number}.jpg", "question": question, "answer": answer}) + "\n")
+    return folder / "rows.jsonl"
+
+
+def make_tokenizer() -> hf.PreTrainedTokenizerFast:
+    """Each word is one token."""
+    control = [f"<|{name}|>" for name in ("endoftext", "im_start", "im_end", *_MARKS.values())]
+    trained = ByteLevelBPETokenizer()
+    corpus = [prefix + word for word in (*_WORDS, "user", "assistant") for prefix in ("", " ")]
+    trained.train_from_iterator(corpus, min_frequency=1, special_tokens=control, show_progress=False)
+    core = Tokenizer.from_str(trained.to_str())
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>")
