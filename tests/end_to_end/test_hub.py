@@ -24,6 +24,15 @@ def test_uploads_the_adapter_and_its_processor(hub, flags, tmp_path, capsys, mor
     assert f"{hub.url}/me/tuned" in capsys.readouterr().out
 
 
+def test_an_upload_replaces_a_result_of_the_other_kind_and_nothing_else(hub, flags, tmp_path):
+    theirs = {"LICENSE": b"text", "first/adapter_model.safetensors": b"weights"}
+    hub.files["me/tuned"] = theirs | {"model-00001-of-00002.safetensors": b"old", "model.safetensors.index.json": b"{}"}
+    for number, (result, more) in enumerate([("adapter", []), ("model", ["--full"]), ("adapter", [])]):
+        run = tmp_path / str(number)
+        assert run_here(*flags(run, "--max-steps", 1, "--plain", "--push-to-hub", "tuned", *more)) == 0
+        assert hub.files["me/tuned"] == theirs | {path.name: path.read_bytes() for path in (run / result).iterdir()}
+
+
 def test_nothing_is_sent_unasked(hub, flags, tmp_path):
     assert run_here(*flags(tmp_path, "--max-steps", 1)) == 0
     assert hub.requests == []
@@ -50,6 +59,6 @@ def test_refused_before_training(hub, flags, tmp_path, monkeypatch, capsys, toke
 def test_failed_upload_keeps_the_result(hub, flags, tmp_path, capsys):
     hub.refuses_commits = True
     assert run_here(*flags(tmp_path, "--max-steps", 1, "--push-to-hub", "tuned")) == 1
-    assert f"hf upload me/tuned {tmp_path}/adapter" in capsys.readouterr().err
+    assert f"hf upload me/tuned {tmp_path}/adapter . --delete=adapter_config.json" in capsys.readouterr().err
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
     assert (tmp_path / "summary.json").exists()

@@ -29,6 +29,11 @@ class Hub(ThreadingHTTPServer):
                 return 200 if owner == USER else 403, {}
             case "GET", ["api", "models", owner, name] if f"{owner}/{name}" in self.private:
                 return 200, {"id": f"{owner}/{name}", "private": self.private[f"{owner}/{name}"]}
+            case "GET", ["api", "models", owner, name, "tree", "main"]:
+                files = self.files.get(f"{owner}/{name}", {})
+                return 200, [
+                    {"type": "file", "path": path, "size": len(files[path]), "oid": "0" * 40} for path in files
+                ]
             case "POST", ["api", "validate-yaml"]:
                 return 200, {}
             case "POST", ["api", "models", _, _, "preupload", "main"]:
@@ -60,6 +65,8 @@ class Hub(ThreadingHTTPServer):
                 file = line["value"]
                 content = self.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
                 self.files.setdefault(repo, {})[file["path"]] = content
+            elif line["key"] == "deletedFile":
+                del self.files[repo][line["value"]["path"]]
         return 200, {"commitUrl": f"{self.url}/{repo}/commit/{'0' * 40}", "commitOid": "0" * 40}
 
 

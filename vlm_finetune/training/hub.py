@@ -10,6 +10,19 @@ from huggingface_hub.utils import validate_repo_id
 from vlm_finetune.config.hub import HubSettings
 from vlm_finetune.errors import RunError, UserError, first_line
 
+# What an earlier upload of another kind may have left, and a loader would prefer or mix in.
+_REPLACED = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    "processor_config.json",
+    "chat_template.jinja",
+)
+
 
 def prepare_repository(settings: HubSettings) -> str:
     """Make the repository now, so that missing rights show before any time is spent. Returns its full id."""
@@ -37,10 +50,13 @@ def prepare_repository(settings: HubSettings) -> str:
 def upload(folder: Path, repo: str) -> str:
     """Returns the repository's address."""
     try:
-        commit = HfApi().upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload with vlm-finetune")
+        commit = HfApi().upload_folder(
+            repo_id=repo, folder_path=folder, commit_message="Upload with vlm-finetune", delete_patterns=list(_REPLACED)
+        )
     except Exception as error:
+        retry = ["hf", "upload", repo, str(folder), ".", *(f"--delete={pattern}" for pattern in _REPLACED)]
         raise RunError(
             f"The upload to {repo} failed: {first_line(error)}\nThe result is safe in {folder}. To try again:\n"
-            f"  {shlex.join(['hf', 'upload', repo, str(folder), '.'])}"
+            f"  {shlex.join(retry)}"
         ) from error
     return str(commit.repo_url)
