@@ -1,6 +1,7 @@
 """The real W&B client, offline."""
 
 import json
+import signal
 
 import psutil
 import pytest
@@ -63,6 +64,27 @@ def test_a_run_and_its_continuation(flags, tiny_model, unseen, tmp_path):
     models = [[each for each in of_kind(part, "artifact") if each.type == "model"] for part in (first, second)]
     assert models[0] == []
     assert "adapter_model.safetensors" in [entry.path for entry in models[1][0].manifest.contents]
+
+
+def test_sigterm_shows_as_preempted_and_a_deleted_run_gives_way_to_a_new_one(flags, tmp_path, monkeypatch, capsys):
+    run, init = tmp_path / "run", wandb.init
+    with monkeypatch.context() as patch:
+        patch.setattr(FinetuneModule, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert run_here(*flags, "--max-steps", 2) == 143
+    (records,) = read_records(run)
+    assert of_kind(records, "preempting") and [each.exit_code for each in of_kind(records, "exit")] == [143]
+    deleted = of_kind(records, "run")[0].run_id
+
+    def refuse_the_deleted(**options):
+        if options["id"] == deleted:
+            raise wandb.errors.CommError("Run initialization has timed out after 90.0 sec.")
+        return init(**options)
+
+    monkeypatch.setattr(wandb, "init", refuse_the_deleted)
+    assert run_here(*flags, "--max-steps", 2, "--resume") == 0
+    assert f"cannot continue the run {deleted}" in capsys.readouterr().err
+    started = {of_kind(records, "run")[0].run_id for records in read_records(run)}
+    assert started - {deleted} == {(run / "wandb/id.txt").read_text()}
 
 
 def test_only_rank_0_logs(flags, tmp_path):

@@ -1,5 +1,7 @@
 """Weights & Biases. It may refuse to start, and after that it cannot stop training."""
 
+import signal
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -33,9 +35,14 @@ class Dashboard(WandbLogger):
             super().log_metrics(metrics, step)
 
     def finalize(self, status: str) -> None:
-        if status != "success":
-            with self.surviving():
-                self.experiment.finish(exit_code=1)
+        if status == "success":
+            return
+        # Lightning calls this from its handler, and says "failed" for any exception. A stop by a signal has a status.
+        exit_code = getattr(sys.exception(), "exit_status", 1)
+        with self.surviving():
+            if exit_code == 128 + signal.SIGTERM:
+                self.experiment.mark_preempting()
+            self.experiment.finish(exit_code=exit_code)
 
     def close(self, summary: Mapping[str, Any], artifact: Path | None) -> None:
         import wandb
@@ -65,15 +72,14 @@ def open_dashboard(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -
 
     options, id_file = settings.wandb, run.path / "wandb" / "id.txt"
     continued = id_file.read_text(encoding="utf-8").strip() if settings.checkpoint.resume and id_file.exists() else None
-    try:
-        if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
-            raise UserError(f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_MEND}.")
-        experiment = wandb.init(
+
+    def start(run_id: str | None) -> wandb.Run:
+        return wandb.init(
             project=options.project,
             entity=options.entity,
             name=options.name or run_name(settings),
             tags=options.tags or None,
-            id=continued or None,
+            id=run_id,
             resume="allow",
             dir=run.path,
             config=recipe,
@@ -81,6 +87,17 @@ def open_dashboard(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True, finish_timeout=FINISH_SECONDS),
         )
+
+    try:
+        if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+            raise UserError(f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_MEND}.")
+        try:
+            experiment = start(continued or None)
+        except wandb.errors.CommError as error:  # a deleted run's id is refused for good, often by a mere timeout
+            if not continued:
+                raise
+            experiment = start(None)
+            warn(f"W&B cannot continue the run {continued} ({first_line(error)}). {id_file} now names a new one.")
     except (wandb.Error, ValueError, OSError) as error:
         raise UserError(
             f"W&B cannot start the run: {first_line(error)}\nCheck --wandb-project and your login, {_OFFLINE_MEND}."
