@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from vlm_finetune import UserError
 from vlm_finetune.models.precision import choose_precision
 
 
@@ -32,3 +33,14 @@ def test_auto_is_never_fp16_off_cuda(monkeypatch):
     config = AutoConfig.for_model("llama")
     assert choose_precision("auto", "cpu", config) == (torch.float32, "this CPU has no fast bf16")
     assert choose_precision("auto", "mps", config)[0] == torch.float32
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_driver_that_is_too_old_is_explained(monkeypatch, precision):
+    def start_cuda():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", start_cuda)
+    with pytest.raises(UserError, match=r"too old.*\n.*580 or newer"):
+        choose_precision(precision, "cuda", AutoConfig.for_model("llama"))

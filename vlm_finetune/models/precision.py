@@ -4,6 +4,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from vlm_finetune.config.model import Precision
+from vlm_finetune.errors import UserError, first_line
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -21,6 +22,8 @@ def device_type(accelerator: str) -> str:
 
 def choose_precision(precision: Precision, device: str, config: PreTrainedConfig) -> tuple[torch.dtype, str]:
     """The dtype that a model with this config computes in, and why, as a clause with no full stop."""
+    if device == "cuda" and torch.cuda.is_available():
+        _require_driver()
     if precision != "auto":
         return DTYPES[precision], "--precision asks for it"
     hardware = "this CPU" if device == "cpu" else "this GPU"
@@ -50,6 +53,18 @@ def bf16_is_fast(device: str) -> bool:
         capabilities = torch.cpu.get_capabilities()
         return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
     return False
+
+
+def _require_driver() -> None:
+    """Lightning has torch count GPUs without starting CUDA, so a driver that is too old shows only here."""
+    try:
+        torch.cuda.current_device()
+    except RuntimeError as error:
+        raise UserError(
+            f"torch sees a GPU and cannot use it: {first_line(error)}\nThis torch is built for CUDA "
+            f"{torch.version.cuda}. Update the driver (CUDA 13 needs 580 or newer), install a torch that is built for "
+            "an older CUDA, or pass --accelerator cpu."
+        ) from error
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
