@@ -35,7 +35,8 @@ def torchrun_variables(rank, count):
 
 def slurm_variables(rank, count):
     ranks = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_NODEID": 0}
-    return {"SLURM_JOB_NAME": "test", "SLURM_NTASKS": count, "SLURM_NTASKS_PER_NODE": count, **ranks}
+    counts = dict.fromkeys(["SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"], count)
+    return {"SLURM_JOB_NAME": "test", **counts, **ranks}
 
 
 def run_ranks(count, *words, launcher=torchrun_variables, timeout=300, **variables):

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.errors import UserError, first_line, raise_together
@@ -25,9 +25,9 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
     }
     if isinstance(settings.extra.get("val_check_interval"), int):
         arguments["check_val_every_n_epoch"] = None  # every N steps, across epochs
-    if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
-        arguments["plugins"] = [SLURMEnvironment(auto_requeue=False)]  # requeued jobs come back through --resume
     try:
+        if SLURMEnvironment.detect():
+            arguments |= _slurm_arguments()
         trainer = Trainer(
             accelerator=device_type(settings.accelerator),
             devices=settings.devices,
@@ -45,13 +45,29 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
     return trainer
 
 
+def _slurm_arguments() -> dict[str, Any]:
+    # Lightning would resume from any hpc_ckpt_*.ckpt in its root, which is otherwise the working directory.
+    arguments: dict[str, Any] = {"default_root_dir": "runs"}
+    if not TorchElasticEnvironment.detect():
+        # Requeued jobs come back through --resume.
+        arguments["plugins"] = [SLURMEnvironment(auto_requeue=False) if _srun_tasks() > 1 else LightningEnvironment()]
+    return arguments
+
+
+def _srun_tasks() -> int:
+    """0 without srun. Lightning goes by SLURM_NTASKS, which sbatch and salloc set too, for their one process."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", "0"))
+
+
 def _launcher_problems(settings: TrainerSettings) -> Iterator[str]:
     """Processes that the flags do not account for would each train alone, or wait for ever."""
     if TorchElasticEnvironment.detect():
         launcher, started = "torchrun", TorchElasticEnvironment().world_size()
-    elif SLURMEnvironment.detect():
-        launcher, started = "Slurm", int(os.environ["SLURM_NTASKS"])
+    elif SLURMEnvironment.detect() and _srun_tasks():
+        launcher, started = "Slurm", _srun_tasks()
     else:
+        if SLURMEnvironment.detect() and settings.num_nodes > 1 and "NODE_RANK" not in os.environ:
+            yield f"--num-nodes {settings.num_nodes} needs processes on the other nodes. Put srun before the command."
         return
     if started != settings.world_size:
         yield (
