@@ -32,8 +32,27 @@ def test_stock_transformers_gives_the_adapters_logits_and_stops_by_itself(
     found = [stock_answer(model, processor, row, dataset.parent, max_new_tokens=20) for row in rows[:4]]
     assert found == stock_answers(tiny_model, trained / "adapter", rows[:4], dataset.parent, 20)
     assert processor.tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id) == ["<end_of_utterance>"]
+    generation = json.loads((tmp_path / "generation_config.json").read_text())
+    assert (generation["do_sample"], generation["temperature"]) == (False, 0)  # vLLM and SGLang read only the second
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert not [path for path in tmp_path.iterdir() if path.name.startswith((".", "adapter"))]
+
+
+def test_an_export_can_be_trained_and_exported_again(trained, dataset, tmp_path):
+    assert run_here("export", trained, "--output", tmp_path / "first") == 0
+    flags = train_flags(tmp_path / "first", dataset, tmp_path / "run", "--full", "--plain", "--max-steps", 1)
+    assert run_here(*flags) == 0
+    assert run_here("export", tmp_path / "run", "--output", tmp_path / "second") == 0
+    assert json.loads((tmp_path / "second/generation_config.json").read_text())["temperature"] == 0
+
+
+def test_a_towers_rope_keeps_the_name_that_older_releases_know(dataset, tmp_path):
+    model, run = BUILDERS["gemma4"](tmp_path / "base"), tmp_path / "run"
+    assert run_here(*train_flags(model, dataset, run, "--full", "--plain", "--max-steps", 1, "--gbs", 1)) == 0
+    assert run_here("export", run, "--output", tmp_path / "merged") == 0
+    for folder in (run / "model", tmp_path / "merged"):
+        tower = json.loads((folder / "config.json").read_text())["vision_config"]
+        assert tower["rope_parameters"]["rope_type"] == "default"
 
 
 def test_it_writes_the_dtype_that_the_run_computed_in(tiny_model, dataset, tmp_path):

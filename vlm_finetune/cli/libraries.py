@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from vlm_finetune.bitsandbytes_import import import_bitsandbytes
+
 _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "torch", "huggingface_hub", "bitsandbytes")
 
 
@@ -17,6 +19,7 @@ def load_libraries(arguments: argparse.Namespace) -> None:
     with nullcontext() if "peft" in sys.modules else _never_collected():
         if not arguments.verbose:
             _load_quietly()
+        import_bitsandbytes()
         import lightning  # noqa: F401
         import peft  # noqa: F401
 

@@ -49,7 +49,6 @@ def _compare(module: FinetuneModule) -> None:
         return  # `evaluate` loads the base model afresh, and the closing text names it
     if not (rows := [row for row in validation.rows() if row.answer is not None]):
         return
-    module.to(module.trainer.strategy.root_device)
     limit, no_loss = answer_limit(module.data.encoder, rows, settings.evaluation), np.zeros((len(rows), 2))
     tuned = Outputs(answer_on_all_ranks(module, rows, limit), no_loss)
     with module.network.model.disable_adapter():

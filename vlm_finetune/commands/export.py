@@ -1,6 +1,7 @@
 """The `export` command."""
 
 import gc
+import json
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.probe import probe_rows
 from vlm_finetune.fast.verify import TOLERANCES
 from vlm_finetune.files import PARTIAL_SUFFIX
+from vlm_finetune.models.portable_config import make_config_portable
 from vlm_finetune.models.precision import DTYPES, compute_dtype, device_type, precision_name
 from vlm_finetune.models.quantisation import is_prequantised
 from vlm_finetune.models.spec import AUTO_CLASSES
@@ -93,7 +95,11 @@ def _write(model: PreTrainedModel, run: SavedRun, dtype: torch.dtype, folder: Pa
         if isinstance(module, PreTrainedModel):
             module.config.dtype = dtype
     model.save_pretrained(folder)
+    make_config_portable(folder, model.config)
     run.spec.processor.save_pretrained(folder)
+    # vLLM and SGLang read no `do_sample`, and would sample at a temperature of 1.
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"temperature": 0.0}, indent=2) + "\n", encoding="utf-8")
 
 
 def _reloaded(folder: Path, run: SavedRun) -> tuple[nn.Module, RowEncoder]:

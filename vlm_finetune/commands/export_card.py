@@ -33,6 +33,9 @@ def export_card(run: SavedRun, dtype: torch.dtype) -> ModelCard:
     start = "" if spec.kind == "seq2seq" else 'inputs["input_ids"].shape[1] '
     generation = _CHAT.format(content=content, start=start) if spec.processor.chat_template else _PLAIN
     loader, processor = AUTO_CLASSES[spec.kind], "AutoProcessor" if is_vision else "AutoTokenizer"
+    commit = spec.commit or (metadata.base_model and settings.model.revision)
+    revision = f", revision={commit!r}" if commit else ""
+    here = '"path/to/this/folder"' + ", trust_remote_code=True" * settings.model.trust_remote_code
     return ModelCard(f"""---
 {metadata.to_yaml()}
 ---
@@ -43,7 +46,7 @@ Trained with vlm-finetune. The chat template and any image budget are those of t
 base model's licence applies.
 
 ```text
-base model     {base!r}
+base model     {base!r}{revision}
 dataset        {settings.data.dataset!r}, split {settings.data.split!r}
 trained        {"full weights" if run.is_full else f"LoRA of rank {settings.lora.rank}, merged"}
 steps          {run.step or run.summary.get("steps")} of {settings.data.gbs} rows
@@ -53,8 +56,8 @@ weights        {precision_name(dtype)}
 ```python
 from transformers import {loader}, {processor}
 
-model = {loader}.from_pretrained("path/to/this/folder")
-processor = {processor}.from_pretrained("path/to/this/folder")
+model = {loader}.from_pretrained({here})
+processor = {processor}.from_pretrained({here})
 question = {settings.data.prompt or "Your question"!r}
 {generation}
 print(processor.decode(tokens, skip_special_tokens=True).strip())

@@ -104,6 +104,8 @@ def open_run(path: str, checkpoint: str | None, flags: Mapping[str, Any]) -> Sav
     _relocate(settings, Path(sources.working_directory) if sources else Path.cwd())
     settings.model.trust_remote_code, settings.trainer.accelerator, settings.trainer.devices = False, "auto", 1
     settings.model.gradient_checkpointing, settings.trainer.strategy, settings.trainer.num_nodes = False, "auto", 1
+    if sources and sources.base_commit and flags.get("model.name") is None:
+        settings.model.revision = sources.base_commit
     for name, value in flags.items():
         if value is not None:
             section, _, field = name.partition(".")

@@ -97,7 +97,7 @@ def _adapts_vision(network: Network) -> bool:
 
 
 def _check_base(run: SavedRun) -> None:
-    if run.sources and weights_signature(run.base_spec, run.settings.model) != run.sources.base_weights:
+    if run.sources and weights_signature(run.base_spec) != run.sources.base_weights:
         warn(f"The weights of {run.settings.model.name} are not those that the run started from. See --model.")
 
 

@@ -15,6 +15,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.models.loading import outline_model
+from vlm_finetune.recipe import saved_settings
 from vlm_finetune.terminal import error_console, say, show_facts
 from vlm_finetune.training.allocator import suit_allocator
 from vlm_finetune.training.efficiency import Efficiency
@@ -29,6 +30,7 @@ from vlm_finetune.training.ranks import AgreedFailure
 from vlm_finetune.training.recorder import RunRecorder, Stopped
 from vlm_finetune.training.resume import find_resume_point, has_unfitted_order, run_identity
 from vlm_finetune.training.run_folder import RunFolder, new_run_folder
+from vlm_finetune.training.sources import Sources
 from vlm_finetune.training.trainer import build_trainer
 
 
@@ -43,6 +45,8 @@ def train(settings: Settings, recipe: dict[str, Any]) -> int:
         if settings.checkpoint.resume and settings.data.fit_groups is None and has_unfitted_order(run):
             # Before the rows are checked, and so that the saved recipe still repeats the run.
             settings.data.fit_groups = recipe.setdefault("data", {})["fit_groups"] = False
+        if settings.checkpoint.resume:
+            settings.model.revision = _resumed_commit(run, settings) or settings.model.revision
         if trainer.is_global_zero:
             identity, checkpoint = _prepare(run, data, stack)
             repo = prepare_repository(settings.hub) if settings.hub.repo else None
@@ -89,6 +93,15 @@ def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:
     if settings.checkpoint.resume:
         raise UserError("--resume needs the run's folder. Pass --output-dir, or --recipe RUN/recipe.json.")
     return new_run_folder()
+
+
+def _resumed_commit(run: RunFolder, settings: Settings) -> str | None:
+    """The commit that the run started from, unless another model or revision is asked for now."""
+    sources = Sources.read(run)
+    if not (sources and sources.base_commit and run.recipe.is_file()):
+        return None
+    before, now = saved_settings(run.recipe).model, settings.model
+    return sources.base_commit if (before.name, before.revision) == (now.name, now.revision) else None
 
 
 def _prepare(run: RunFolder, data: FinetuneDataModule, stack: ExitStack) -> tuple[dict[str, Any], Path | None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from vlm_finetune.bitsandbytes_import import import_bitsandbytes
 from vlm_finetune.config.section import OpenSection, Section, setting
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
@@ -15,6 +16,7 @@ _LORA_WITH_ITS_OWN_LOOP = (
     "megatron_config",
     "monteclora_config",
 )
+_LORA_STARTS = ("gaussian", "mica", "nora", "olora", "orthogonal", "pissa")
 _LORA_STARTS_FROM_DATA = ("astra", "corda", "eva", "loftq", "lora_ga")
 
 
@@ -67,9 +69,13 @@ class LoraSettings(OpenSection):
     targets: list[str] | None = setting(None, "Globs over layer names; by default *_proj")
 
     def upstream(self) -> Callable[..., Any]:
+        import_bitsandbytes()
         from peft import LoraConfig
 
         return LoraConfig
+
+    def extra_annotations(self) -> dict[str, Any]:
+        return OpenSection.extra_annotations(self) | {"init_lora_weights": bool | str}  # `conflicts` has the choices
 
     def reserved(self) -> dict[str, str]:
         return {
@@ -86,3 +92,7 @@ class LoraSettings(OpenSection):
                 yield f"lora.{name} needs PEFT's own forward pass or an extra loss, which this trainer lacks. Drop it."
         if (start := self.extra.get("init_lora_weights")) in _LORA_STARTS_FROM_DATA:
             yield f"lora.init_lora_weights={start} needs a preparation step that this trainer lacks. Choose another."
+        elif str(start).startswith("pissa_niter"):
+            yield f"lora.init_lora_weights={start} is random, so loading would not repeat it. Use pissa."
+        elif isinstance(start, str) and start not in _LORA_STARTS:
+            yield f"lora.init_lora_weights must be true, false or one of {', '.join(_LORA_STARTS)}, not {start!r}."

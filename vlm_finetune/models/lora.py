@@ -15,6 +15,8 @@ from vlm_finetune.models.families import Family
 
 def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> PeftModel:
     lora, train_vision = settings.lora, settings.model.train_vision
+    if lora.extra.get("init_lora_weights") == "mica" and (flag := settings.model.quantisation_flag):
+        raise UserError(f"lora.init_lora_weights=mica decomposes weights that {flag} packs. Keep one.")
     if lora.targets is None:
         targets = default_targets(model, family, train_vision)
     else:
@@ -31,6 +33,11 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
         return get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"PEFT refuses the lora settings: {first_line(error)}") from error
+
+
+def is_tuned(name: str, parameter: nn.Parameter) -> bool:
+    """Whether it must be saved. MiCA freezes its B, and another device or dtype would not find the same one again."""
+    return parameter.requires_grad or ".lora_" in name
 
 
 def default_targets(model: PreTrainedModel, family: Family, train_vision: bool) -> list[str]:

@@ -2,23 +2,27 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from pathlib import Path
 
-from transformers.utils import cached_file
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.errors import UserError
-from vlm_finetune.models.spec import ModelSpec, loading_errors
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.models.spec import ModelSpec, known_mend
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
-def weights_signature(spec: ModelSpec, settings: ModelSettings) -> str:
+def weights_signature(spec: ModelSpec) -> str:
     """A hash of a megabyte from each weight file, spread evenly over it. It downloads the files if need be."""
     signature = hashlib.sha256()
-    for path in _weight_files(spec, settings):
+    for path in _weight_files(spec):
         size = path.stat().st_size
         signature.update(str(size).encode())
         with path.open("rb") as file:
@@ -28,17 +32,39 @@ def weights_signature(spec: ModelSpec, settings: ModelSettings) -> str:
     return signature.hexdigest()
 
 
-def _weight_files(spec: ModelSpec, settings: ModelSettings) -> list[Path]:
-    def fetch(name: str) -> Path:
-        return Path(cached_file(spec.name, name, revision=settings.revision))
+def _weight_files(spec: ModelSpec) -> list[Path]:
+    try:
+        files = _fetch_weights(spec)
+    except Exception as error:  # the client's network errors share no base class with its HTTP errors
+        mend = "Download or save it again." if spec.commit is None else "Check the connection, and try again."
+        raise UserError(
+            f"Cannot get the weights of {spec.name}: {first_line(error)}\n{known_mend(error, spec.name) or mend}"
+        ) from error
+    if not files:
+        raise UserError(f"Cannot find the weights of {spec.name}: there is no {_WEIGHT_FILES[0]}.")
+    return files
 
+
+def _fetch_weights(spec: ModelSpec) -> list[Path]:
+    """Empty if the model has none."""
+
+    def fetch(name: str) -> Path:
+        if spec.commit is None:
+            return Path(spec.name, name).resolve(strict=True)
+        return Path(hf_hub_download(spec.name, name, revision=spec.commit))
+
+    unreachable = None
     for name in _WEIGHT_FILES:
-        with suppress(OSError):
-            return [fetch(name)]
         try:
-            shards = json.loads(fetch(f"{name}.index.json").read_text(encoding="utf-8"))["weight_map"].values()
-        except OSError:
+            path = fetch(name)
+        except LocalEntryNotFoundError as error:  # without the Hub, the cache may still have one of the others
+            unreachable = error
+        except (RemoteEntryNotFoundError, FileNotFoundError):
             continue
-        with loading_errors(settings.name):
-            return [fetch(shard) for shard in sorted(set(shards))]
-    raise UserError(f"Cannot find or download the weights of {settings.name}: there is no {_WEIGHT_FILES[0]}.")
+        else:
+            if not name.endswith(".index.json"):
+                return [path]
+            return [fetch(shard) for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+    if unreachable:
+        raise unreachable
+    return []

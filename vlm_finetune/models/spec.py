@@ -1,14 +1,16 @@
 """A model without its weights: config, processor and family."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import transformers
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import GatedRepoError, HFValidationError
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file
 
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.errors import UserError, first_line
@@ -39,6 +41,8 @@ class ModelSpec:
     processor: Any
     """The tokenizer itself, for a text model."""
     family: Family
+    commit: str | None = None
+    """Where the revision pointed when the config was read. None for a folder."""
 
     @property
     def tokenizer(self) -> Any:
@@ -76,11 +80,13 @@ class ModelSpec:
 def load_spec(settings: ModelSettings) -> ModelSpec:
     name = _locate(settings.name)
     with loading_errors(settings.name):
+        commit = _resolve_commit(name, settings.revision)
+        settings = at_commit(settings, commit)
         config = AutoConfig.from_pretrained(name, **hub_options(settings))
         kind = _kind(config, settings.name)
         loader = AutoProcessor if kind == "vision" else AutoTokenizer
         processor = loader.from_pretrained(name, **hub_options(settings))
-    spec = ModelSpec(name, kind, config, processor, family_of(config.model_type, kind == "seq2seq"))
+    spec = ModelSpec(name, kind, config, processor, family_of(config.model_type, kind == "seq2seq"), commit)
     if kind == "vision":
         if not hasattr(processor, "image_processor"):
             raise UserError(f"The model {settings.name} has no image processor. Save its processor beside it.")
@@ -93,6 +99,10 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
     return spec
 
 
+def at_commit(settings: ModelSettings, commit: str | None) -> ModelSettings:
+    return replace(settings, revision=commit or settings.revision)
+
+
 def hub_options(settings: ModelSettings) -> dict[str, Any]:
     return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
 
@@ -102,11 +112,27 @@ def loading_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, HFValidationError) as error:
-        if "trust_remote_code" in str(error):
-            mend = "If you trust it, pass --set model.trust_remote_code=true."
-        else:
-            mend = "--model takes a folder or a Hub id; for a private or gated model, run `hf auth login` first."
-        raise UserError(f"Cannot load the model {name}: {first_line(error)}\n{mend}") from error
+        mend = "--model takes a folder or a Hub id; for a private or gated model, run `hf auth login` first."
+        raise UserError(
+            f"Cannot load the model {name}: {first_line(error)}\n{known_mend(error, name) or mend}"
+        ) from error
+
+
+def known_mend(error: BaseException, name: str) -> str | None:
+    """For a failure to download or load the model `name`."""
+    if "trust_remote_code" in str(error):
+        return "If you trust it, pass --set model.trust_remote_code=true."
+    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+        return f"Accept its licence at https://huggingface.co/{name}, and run `hf auth login` with that account."
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space, or set HF_HOME to a folder on a larger disk."
+    return None
+
+
+def _resolve_commit(name: str, revision: str | None) -> str | None:
+    """The Hub's cache keeps each file in a folder that is named after its commit."""
+    config = None if Path(name).is_dir() else cached_file(name, "config.json", revision=revision)
+    return Path(config).parent.name if config else None
 
 
 def _locate(name: str) -> str:

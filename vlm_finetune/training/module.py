@@ -25,7 +25,9 @@ from vlm_finetune.fast.verify import TOLERANCES, verified
 from vlm_finetune.fast.vision import open_store
 from vlm_finetune.files import fingerprint
 from vlm_finetune.models.loading import load_trainable_model, trains_vision
+from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.precision import compute_dtype
+from vlm_finetune.models.spec import at_commit
 from vlm_finetune.training.efficiency import peak_memory_gb
 from vlm_finetune.training.gradients import Gradients, LossScale
 from vlm_finetune.training.liger import LigerNetwork
@@ -69,12 +71,22 @@ class FinetuneModule(LightningModule):
 
     def save(self, folder: str | Path) -> None:
         """Write a stock PEFT adapter (with `full`, the model), the processor and a model card. On every rank."""
+        if not hasattr(self, "network"):
+            raise UserError(
+                "There is no model in this process to save. Call save after trainer.fit. With ddp_notebook or "
+                "ddp_spawn, which train in other processes, call it from a callback's on_train_end."
+            )
         save_result(self.network, self.settings, Path(folder), self.trainer)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """By their names in the model, which are the same under every strategy."""
         reshard(self.network)
         return {name: parameter for name, parameter in self.network.base.named_parameters() if parameter.requires_grad}
+
+    def tuned_weights(self) -> dict[str, nn.Parameter]:
+        """What a checkpoint holds, by the same names."""
+        reshard(self.network)
+        return {name: value for name, value in self.network.base.named_parameters() if is_tuned(name, value)}
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         with self._split_model_left_in_place():
@@ -106,10 +118,12 @@ class FinetuneModule(LightningModule):
         strategy = self.trainer.strategy
         dtype = compute_dtype(self.settings.model.precision, strategy.root_device.type, self.data.encoder.spec.config)
         self._loss_scale = LossScale.for_dtype(dtype)
+        commit = strategy.broadcast(self.data.encoder.spec.commit)  # a branch may move while the ranks start
+        settings = replace(self.settings, model=at_commit(self.settings.model, commit))
 
         def load() -> Network:
             encoder = self.data.encoder
-            model = load_trainable_model(encoder.spec, self.settings, dtype, strategy.root_device)
+            model = load_trainable_model(encoder.spec, settings, dtype, strategy.root_device)
             kind = LigerNetwork if self.settings.model.use_liger else Network
             network = kind(model, encoder, dtype, self.settings.model.attn_implementation)
             if isinstance(network, LigerNetwork):
@@ -266,7 +280,7 @@ class FinetuneModule(LightningModule):
         self._idle_since = time.perf_counter()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        kept = {name for name, parameter in self.named_parameters() if parameter.requires_grad} | set(self.trainable())
+        kept = set(self.tuned_weights()) | {name for name, value in self.named_parameters() if is_tuned(name, value)}
         checkpoint["state_dict"] = {name: value for name, value in checkpoint["state_dict"].items() if name in kept}
         checkpoint.pop("loops", None)  # the step alone gives the data position, on any number of devices
         checkpoint[STATE_KEY] = {

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from vlm_finetune.config import Settings
 from vlm_finetune.fast.network import Network
 from vlm_finetune.files import staged_folder
+from vlm_finetune.models.lora import is_tuned
+from vlm_finetune.models.portable_config import make_config_portable
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.models.spec import AUTO_CLASSES
 from vlm_finetune.training.sharding import reshard, whole_value
@@ -22,8 +24,8 @@ def save_result(network: Network, settings: Settings, folder: Path, trainer: Tra
     if full:
         weights = _gathered(model.state_dict(keep_vars=True), network.dtype, trainer)
     else:
-        trained = {name: value for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
-        weights = _gathered(dict(model.named_buffers()) | trained, torch.float32, trainer)
+        tuned = {name: value for name, value in model.named_parameters(remove_duplicate=False) if is_tuned(name, value)}
+        weights = _gathered(dict(model.named_buffers()) | tuned, torch.float32, trainer)
     if trainer.is_global_zero:
         with staged_folder(folder) as staged:
             if full:
@@ -51,6 +53,7 @@ def _save_model(network: Network, weights: dict[str, Tensor], folder: Path) -> N
     for part in filter(None, [config, *(getattr(config, name, None) for name in config.sub_configs)]):
         part.dtype = network.dtype
     config.save_pretrained(folder)
+    make_config_portable(folder, config)
 
 
 def _model_card(network: Network, settings: Settings, steps: int) -> ModelCard:
@@ -62,12 +65,14 @@ def _model_card(network: Network, settings: Settings, steps: int) -> ModelCard:
         tags=["vlm-finetune"] if model.full else ["lora", "vlm-finetune"],
     )
     loader, here = AUTO_CLASSES[spec.kind], '"path/to/this/folder"'
+    trust = ", trust_remote_code=True" * model.trust_remote_code
+    revision = f", revision={spec.commit!r}" if spec.commit else ""
     if model.full:
-        title, imports, loading = "Fine-tuned model", "", f"{loader}.from_pretrained({here})"
+        title, imports, loading = "Fine-tuned model", "", f"{loader}.from_pretrained({here}{trust})"
         trained = "the language model" if model.freeze_vision else "all weights"
     else:
         title, imports = "LoRA adapter", "from peft import PeftModel\n"
-        loading = f"PeftModel.from_pretrained({loader}.from_pretrained({spec.name!r}), {here})"
+        loading = f"PeftModel.from_pretrained({loader}.from_pretrained({spec.name!r}{revision}{trust}), {here})"
         trained = f"LoRA of rank {lora.rank}, alpha {lora.alpha}"
     if model.train_connector and (model.freeze_vision or not model.full):
         trained += ", and the connector"
@@ -81,7 +86,7 @@ def _model_card(network: Network, settings: Settings, steps: int) -> ModelCard:
 Trained with vlm-finetune. The processor in this folder has the image budget that it was trained with.
 
 ```text
-base model     {spec.name!r}
+base model     {spec.name!r}{revision}
 dataset        {settings.data.dataset!r}, split {settings.data.split!r}
 prompt         {settings.data.prompt!r}
 trained        {trained}
@@ -93,6 +98,6 @@ precision      {precision_name(network.dtype)}{frozen}
 {imports}from transformers import {loader}, AutoProcessor
 
 model = {loading}
-processor = AutoProcessor.from_pretrained({here})
+processor = AutoProcessor.from_pretrained({here}{trust})
 ```
 """)

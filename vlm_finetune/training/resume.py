@@ -10,6 +10,7 @@ from typing import Any
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.errors import UserError
+from vlm_finetune.files import fingerprint
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.terminal import warn
 from vlm_finetune.training.checkpoint_io import DamagedCheckpoint, read_manifest, verify_checkpoint
@@ -30,7 +31,8 @@ def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
     settings, (train, _) = data.settings, data.splits
     spec = data.encoder.spec
     return {
-        "--model": {"name": spec.name, "content": weights_signature(spec, settings.model)},
+        "--model": {"name": spec.name, "content": weights_signature(spec)},
+        "The chat template": {"name": f"that of {spec.name}", "content": fingerprint(spec.processor.chat_template)},
         "--dataset": {
             "name": f"{settings.data.dataset} ({len(train.index)} rows)",
             "content": train.index.summary["digest"],

@@ -26,13 +26,15 @@ class Sources:
     base_weights: str
     trained_on: list[str]
     """The subjects of the training rows."""
+    base_commit: str | None = None
+    """Of a base model from the Hub. Older runs did not record it."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
         path = run.path / FILE_NAME
         try:
             saved = json.loads(path.read_bytes())
-            return cls(saved["working_directory"], saved["base_weights"], saved["trained_on"])
+            return cls(saved["working_directory"], saved["base_weights"], saved["trained_on"], saved.get("base_commit"))
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -52,8 +54,8 @@ class SourcesWriter(Callback):
 
     def __init__(self, run: RunFolder, data: FinetuneDataModule) -> None:
         self._run = run
-        signature = weights_signature(data.encoder.spec, data.settings.model)
-        self._sources = Sources(str(Path.cwd()), signature, sorted(training_subjects(data.splits[0])))
+        spec, subjects = data.encoder.spec, sorted(training_subjects(data.splits[0]))
+        self._sources = Sources(str(Path.cwd()), weights_signature(spec), subjects, spec.commit)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         write_json(self._run.path / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self._sources)})

@@ -1,5 +1,6 @@
 """The strategy factory: Lightning's own strategies, with adapter-only checkpoints."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -20,14 +21,14 @@ from vlm_finetune.training.zero import ZeRO3
 
 
 class AdapterCheckpoints(Strategy):
-    """Saves and loads trainable weights and their optimizer state, by name. No frozen weight is touched."""
+    """Saves and loads tuned weights and their optimizer state, by name. No weight of the base model is touched."""
 
     @property
     def lightning_restore_optimizer(self) -> bool:
         return True
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {name: parameter.detach() for name, parameter in self._trainable().items()}
+        return {name: parameter.detach() for name, parameter in self._tuned().items()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         # The optimizer's own settings are left out: the recipe gives them.
@@ -41,13 +42,13 @@ class AdapterCheckpoints(Strategy):
         return self.checkpoint_io.load_checkpoint(self.broadcast(checkpoint_path))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        saved, trainable = checkpoint["state_dict"], self._trainable()
-        for name in sorted(saved.keys() | trainable.keys()):
-            if name not in saved or name not in trainable or not _is_shaped_like(saved[name], trainable[name]):
+        saved, tuned = checkpoint["state_dict"], self._tuned()
+        for name in sorted(saved.keys() | self._trainable().keys()):  # older checkpoints lack MiCA's frozen B
+            if name not in saved or name not in tuned or not _is_shaped_like(saved[name], tuned[name]):
                 raise UserError(f"The checkpoint and this run differ in the weight {name}. Use the run's own settings.")
         with torch.no_grad():
-            for name, parameter in trainable.items():
-                self._load_weight(saved[name], parameter)
+            for name, value in saved.items():
+                self._load_weight(value, tuned[name])
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         optimizer, saved, trainable = self.optimizers[0], checkpoint["optimizer_states"][0], self._trainable()
@@ -64,6 +65,10 @@ class AdapterCheckpoints(Strategy):
     def _trainable(self) -> dict[str, nn.Parameter]:
         assert isinstance(self.lightning_module, FinetuneModule)
         return self.lightning_module.trainable()
+
+    def _tuned(self) -> dict[str, nn.Parameter]:
+        assert isinstance(self.lightning_module, FinetuneModule)
+        return self.lightning_module.tuned_weights()
 
     def _names_in(self, optimizer: Optimizer) -> list[str]:
         names = {parameter: name for name, parameter in self._trainable().items()}
@@ -92,11 +97,23 @@ def _laid_out_like(saved: Any, parameter: Tensor) -> Any:
     )
 
 
-class SingleDevice(AdapterCheckpoints, SingleDeviceStrategy):
+class StaysOnDevice(Strategy):
+    """Lightning's teardown copies the model and the optimizer's state to host memory, on every rank.
+
+    That can get a run killed before its result is saved. Name this base last, so that it replaces only that part.
+    """
+
+    def teardown(self) -> None:
+        assert self.accelerator is not None
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+
+
+class SingleDevice(AdapterCheckpoints, SingleDeviceStrategy, StaysOnDevice):
     pass
 
 
-class DDP(AdapterCheckpoints, DDPStrategy):
+class DDP(AdapterCheckpoints, DDPStrategy, StaysOnDevice):
     def configure_ddp(self) -> None:
         assert isinstance(self.lightning_module, FinetuneModule)
         # `Gradients` does the syncing. With all weights trained, torch's idle buckets would be a second copy of them.
@@ -108,11 +125,11 @@ class FSDP2(AdapterCheckpoints, ModelParallelStrategy):
     pass
 
 
-class DeepSpeed(AdapterCheckpoints, ZeRO3):
+class DeepSpeed(AdapterCheckpoints, ZeRO3, StaysOnDevice):
     """ZeRO-3 cuts each flattened tensor into equal runs, padded at the end. They are saved as FSDP2's shards are."""
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {name: self._shard(local_part(parameter), parameter) for name, parameter in self._trainable().items()}
+        return {name: self._shard(local_part(parameter), parameter) for name, parameter in self._tuned().items()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self._trainable().items()}
@@ -179,6 +196,8 @@ def device_problems(settings: TrainerSettings) -> Iterator[str]:
             f"--devices {settings.devices} asks for more GPUs than the {torch.cuda.device_count()} that torch sees. "
             "Lower it, or pass --accelerator cpu."
         )
+    if sys.platform == "win32" and settings.world_size > 1:
+        yield "Several devices need Linux. Drop --devices and --num-nodes, or run under WSL."
     if device == "mps" and not torch.backends.mps.is_available():
         yield "--accelerator mps needs an Apple GPU, and torch sees none. Pass --accelerator cpu."
     elif device == "mps" and (settings.world_size > 1 or settings.strategy != "auto"):
