@@ -96,9 +96,9 @@ def test_the_memory_estimate_follows_the_flags(check, dataset):
     usual = memory()
     assert memory("--mbs", 1)["activations"] < usual["activations"] < memory("--plain")["activations"]
     assert memory("--precision", "bf16")["weights"] < usual["weights"]
-    assert (
-        memory("--strategy", "fsdp2", "--devices", 4)["gradients_and_optimizer"] == usual["gradients_and_optimizer"] / 4
-    )
+    state, sharded = "gradients_and_optimizer", ["--strategy", "fsdp2", "--devices", 4]
+    assert memory(*sharded)[state] == usual[state]  # an adapter stays whole
+    assert memory("--full", *sharded)[state] == memory("--full")[state] / 4
 
 
 def test_a_plan_for_gpus_can_be_checked_without_one(check, dataset):

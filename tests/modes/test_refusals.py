@@ -83,9 +83,9 @@ def test_resume_takes_another_name_for_the_optimizer_and_another_placement(flags
     [
         ({}, ["--use-4bit", "fsdp2", "device_map"], ["--freeze-vision"]),
         ({"model__full": True}, ["--freeze-vision", "paged_adamw_8bit", "fsdp2"], ["--use-4bit"]),
-        ({"model__full": True, "trainer__strategy": "fsdp2"}, ["more --devices"], ["8bit", "device_map"]),
+        ({"model__full": True, "trainer__strategy": "fsdp2"}, ["  --devices 2"], ["8bit", "device_map"]),
         ({"model__use_8bit": True}, ["--use-4bit in place of"], ["fsdp2"]),
-        ({"trainer__strategy": "deepspeed"}, ["more --devices"], ["--use-4bit", "fsdp2"]),
+        ({"trainer__strategy": "deepspeed", "trainer__devices": 8}, ["--num-nodes 2"], ["--use-4bit", "fsdp2"]),
     ],
 )
 def test_out_of_memory_advice_can_be_followed(values, offered, withheld):

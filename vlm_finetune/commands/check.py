@@ -24,17 +24,21 @@ from vlm_finetune.terminal import error_console, say, show_facts
 
 TERMINAL_ROWS = 3
 PAGE_ROWS = 20
+ASSUMED_PRECISION = "bf16, assumed, since there is no GPU here to ask"
 
 
-def check(settings: Settings, as_json: bool, report: Path | None, rows: int | None) -> int:
-    """Bad rows end it as they would end training, but only after all that can be shown has been."""
-    is_elsewhere = device_type(settings.trainer.accelerator) == "cuda" and not torch.cuda.is_available()
-    if is_elsewhere and settings.model.precision == "auto":
+def check(settings: Settings, as_json: bool, report: Path | None, rows: int | None, gpu_gb: float | None = None) -> int:
+    """Bad rows and too small a GPU end it with an error, but only after all that can be shown has been."""
+    device = "cuda" if gpu_gb else device_type(settings.trainer.accelerator)
+    assumes_bf16 = device == "cuda" and not torch.cuda.is_available() and settings.model.precision == "auto"
+    if assumes_bf16:
         settings.model.precision = "bf16"  # checked on a login node, for GPUs that cannot be asked
     data = FinetuneDataModule(settings)
     outline = outline_model(data.encoder.spec, settings)
     train, _ = data.splits = scan_splits(data.encoder, settings)
-    plan, figures = plan_facts(data, outline), gather_figures(data, outline)
+    plan, figures = plan_facts(data, outline, device), gather_figures(data, outline, device, gpu_gb)
+    if assumes_bf16:
+        plan = [(label, ASSUMED_PRECISION if label == "Precision" else text) for label, text in plan]
     found = list(figure_facts(figures))
     if report:
         shown = list(_samples(data, PAGE_ROWS if rows is None else rows))
@@ -49,6 +53,9 @@ def check(settings: Settings, as_json: bool, report: Path | None, rows: int | No
     if report:
         error_console.print(f"\nThe report is in {report}.")
     refuse_bad_rows([split for split in data.splits if split is not None], settings)
+    if (fit := figures["gpu_fit"]) and not fit["fits"]:
+        mend = f"Try {', '.join(fit['options'][0]['flags'])}" if fit["options"] else "No flags make it fit"
+        raise UserError(f"By this estimate, the run does not fit in --gpu-memory {gpu_gb:g}. {mend}.")
     return 0
 
 

@@ -9,17 +9,18 @@ from vlm_finetune.data.datamodule import SKIPPED_ROWS, FinetuneDataModule
 from vlm_finetune.data.sources import PARCELS
 from vlm_finetune.data.splits import Split
 from vlm_finetune.inspection.display import visible
-from vlm_finetune.models.precision import compute_dtype, device_type, precision_name
+from vlm_finetune.inspection.shapes import count_parameters
+from vlm_finetune.models.precision import choose_precision, device_type, precision_name
 from vlm_finetune.terminal import counted
 
 SLOW_ON_CPU_TOKENS = 256
 
 
-def plan_facts(data: FinetuneDataModule, outline: nn.Module) -> list[tuple[str, str]]:
+def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None = None) -> list[tuple[str, str]]:
     settings, spec, (train, validation) = data.settings, data.encoder.spec, data.splits
-    trainer, device = settings.trainer, device_type(settings.trainer.accelerator)
-    total = sum(parameter.numel() for parameter in outline.parameters())
-    trainable = sum(parameter.numel() for parameter in outline.parameters() if parameter.requires_grad)
+    trainer, device = settings.trainer, device or device_type(settings.trainer.accelerator)
+    total, trainable = count_parameters(outline)
+    dtype, reason = choose_precision(settings.model.precision, device, spec.config)
     strategy = trainer.strategy if trainer.strategy != "auto" else "ddp" if trainer.world_size > 1 else None
     epochs = data.total_steps / data.sampler.steps_per_epoch
     facts = [
@@ -37,7 +38,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module) -> list[tuple[str, 
             f"learning rate {settings.learning_rate:g}",
         ),
         ("Devices", f"{trainer.world_size} x {device}" + (f", {strategy}" if strategy else "")),
-        ("Precision", precision_name(compute_dtype(settings.model.precision, device, spec.config))),
+        ("Precision", f"{precision_name(dtype)}, since {reason}"),
     ]
     return facts + [("Note", note) for note in (*_data_notes(data), *_notes(data, device))]
 

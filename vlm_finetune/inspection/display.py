@@ -9,6 +9,7 @@ from rich.text import Text
 
 from vlm_finetune.inspection.samples import Sample
 from vlm_finetune.terminal import console, counted, say
+from vlm_finetune.training.rehearsal import USABLE_SHARE
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -40,11 +41,35 @@ def figure_facts(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
             store["bytes"] > store["cap_bytes"]
         )
         yield "Features", f"about {decimal(store['bytes'])} on disk for {counted(store['images'], 'image')}{over}"
-    memory = dict(figures["memory_bytes"])
-    total = decimal(memory.pop("total"))
-    parts = ", ".join(f"{name.replace('_', ' ')} {decimal(size)}" for name, size in memory.items())
-    yield "Memory", f"about {total} a device: {parts}"
-    yield "", "Leave a quarter more: on a CPU this has been a tenth too low, and on a GPU it is unmeasured."
+    yield from _memory_facts(figures["least_memory_bytes"], figures["memory_bytes"]["total"])
+    if fit := figures["gpu_fit"]:
+        yield from _fit_facts(fit, figures["least_memory_bytes"]["total"])
+
+
+def _memory_facts(least: dict[str, int], most: int) -> Iterator[tuple[str, str]]:
+    parts = ", ".join(f"{name.replace('_', ' ')} {decimal(size)}" for name, size in least.items() if name != "total")
+    yield "Memory", f"needs about {decimal(least['total'])} a device: {parts}"
+    if decimal(most) != decimal(least["total"]):
+        yield (
+            "",
+            f"That is with one row a pass. Where there is room, a run takes larger ones, and up to {decimal(most)}.",
+        )
+    yield "", f"Keep {1 - USABLE_SHARE:.0%} of the device free. On a GPU the error of this estimate is unmeasured."
+
+
+def _fit_facts(fit: dict[str, Any], need: int) -> Iterator[tuple[str, str]]:
+    room = f"{decimal(fit['usable_bytes'])} that can be used of {decimal(fit['gpu_bytes'])}"
+    yield "Fits", f"yes: {decimal(need)} of the {room}" if fit["fits"] else f"no: {decimal(need)} is over the {room}"
+    for number, option in enumerate(fit["options"]):
+        yield "Or" if number else "Would fit", _option(option)
+    if closest := fit["closest"]:
+        nearest = f" The closest is {_option(closest)}." if closest["flags"] else ""
+        yield "", f"No flags make it fit: choose a larger GPU, a smaller --model or shorter rows.{nearest}"
+
+
+def _option(option: dict[str, Any]) -> str:
+    harms = "; ".join(option["harms"]) or "the loss stays the same"
+    return f"{', '.join(option['flags'])}: {decimal(option['least_bytes'])} ({harms})"
 
 
 def show_samples(samples: Iterable[Sample]) -> None:

@@ -11,8 +11,9 @@ from vlm_finetune.data.splits import Split
 from vlm_finetune.fast.parts import candidate_parts
 from vlm_finetune.inspection.memory import estimate_memory
 from vlm_finetune.inspection.shapes import Shapes
+from vlm_finetune.inspection.sizing import size_up
 from vlm_finetune.inspection.workload import estimate_workload
-from vlm_finetune.models.precision import compute_dtype, device_type, precision_name
+from vlm_finetune.models.precision import compute_dtype, precision_name
 
 FORMAT_VERSION = 1
 EXAMPLES = 5
@@ -20,9 +21,8 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _RECOGNISED = ("source", "format", "layouts", "unread_columns", "image_roots")
 
 
-def gather_figures(data: FinetuneDataModule, outline: nn.Module) -> dict[str, Any]:
+def gather_figures(data: FinetuneDataModule, outline: nn.Module, device: str, gpu_gb: float | None) -> dict[str, Any]:
     settings, (train, validation) = data.settings, data.splits
-    device = device_type(settings.trainer.accelerator)
     dtype = compute_dtype(settings.model.precision, device, data.encoder.spec.config)
     shapes = Shapes(outline, data.encoder)
     path = candidate_parts(data.encoder.spec, settings.fast, shapes.trains_vision)
@@ -46,7 +46,9 @@ def gather_figures(data: FinetuneDataModule, outline: nn.Module) -> dict[str, An
             "image_encodings": {"stock": work.stock_images, "fast": work.images},
         },
         "feature_store": {"images": work.stored_images, "bytes": work.store_bytes, "cap_bytes": work.store_cap_bytes},
-        "memory_bytes": estimate_memory(settings, shapes, work, device, dtype.itemsize),
+        "memory_bytes": estimate_memory(data, shapes, device),
+        "least_memory_bytes": estimate_memory(data, shapes, device, least=True),
+        "gpu_fit": None if gpu_gb is None else size_up(data, shapes, gpu_gb),
         "bad_rows": [asdict(problem) for split in splits for problem in split.problems()],
     }
 

@@ -1,10 +1,15 @@
 """An estimate of one device's peak memory. docs/check.md states its error."""
 
+from dataclasses import replace
+
 from vlm_finetune.config import Settings
+from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.fast.head import CHUNK_LOGITS
-from vlm_finetune.fast.parts import FastPath
-from vlm_finetune.inspection.shapes import Shapes
-from vlm_finetune.inspection.workload import Pass, Workload
+from vlm_finetune.fast.parts import FastPath, candidate_parts
+from vlm_finetune.inspection.shapes import Shapes, count_parameters
+from vlm_finetune.inspection.workload import Pass, heaviest_passes
+from vlm_finetune.models.precision import compute_dtype
+from vlm_finetune.training.rehearsal import lowers_budget
 
 RUNTIME_BYTES = {"cpu": 10**9, "mps": 10**9, "cuda": 10**9}
 """Python and the libraries on a CPU; the context and its work space on a GPU."""
@@ -12,25 +17,43 @@ RUNTIME_BYTES = {"cpu": 10**9, "mps": 10**9, "cuda": 10**9}
 _FP32 = 4
 
 
-def estimate_memory(settings: Settings, shapes: Shapes, work: Workload, device: str, itemsize: int) -> dict[str, int]:
-    """Bytes, by what they hold."""
-    parameters = list(shapes.outline.parameters())
-    trainable = sum(each.numel() for each in parameters if each.requires_grad)
-    frozen = sum(each.numel() for each in parameters) - trainable
-    weights: float = frozen * itemsize + trainable * _FP32
-    if settings.model.quantisation_flag:
-        weights += shapes.language.weights * (_quantised_bytes(settings) - itemsize)
-    shards = settings.trainer.world_size if settings.trainer.shards else 1
-    replicated = 0 if shapes.trains_vision else shapes.vision.weights * itemsize
-    recomputes = settings.model.gradient_checkpointing
+def estimate_memory(data: FinetuneDataModule, shapes: Shapes, device: str, least: bool = False) -> dict[str, int]:
+    """Bytes, by what they hold: where there is room, or at the `least` to which the run would lower its budget."""
+    settings, spec = data.settings, data.encoder.spec
+    itemsize = compute_dtype(settings.model.precision, device, spec.config).itemsize
+    path = candidate_parts(spec, settings.fast, shapes.trains_vision)
+    limits = data.pass_limits(device, "packing" in path, "shared_prefix" in path)
+    if least and lowers_budget(settings.data, device):
+        limits = replace(limits, tokens=1)
+    passes = heaviest_passes(data, shapes, path, limits)
+    weights, trainable = _held(settings, shapes, itemsize)
     parts = {
-        "weights": replicated + (weights - replicated) / shards,
-        "gradients_and_optimizer": trainable * (_FP32 + _optimizer_bytes(settings.optimizer.name)) / shards,
-        "activations": max(_activations(each, shapes, work.path, itemsize, recomputes) for each in work.passes),
+        "weights": weights,
+        "gradients_and_optimizer": trainable * (_FP32 + _optimizer_bytes(settings.optimizer.name)),
+        "activations": max(_activations(each, shapes, path, itemsize, settings) for each in passes),
         "runtime": RUNTIME_BYTES[device],
     }
     rounded = {name: round(size) for name, size in parts.items()}
     return {"total": sum(rounded.values()), **rounded}
+
+
+def _held(settings: Settings, shapes: Shapes, itemsize: int) -> tuple[float, float]:
+    """The bytes of the weights on one device, with their copies, and how many of those weights it trains."""
+    model, trainer, language = settings.model, settings.trainer, shapes.language
+    total, trainable = count_parameters(shapes.outline)
+    body_itemsize = _quantised_bytes(settings) if model.quantisation_flag else itemsize
+    frozen = (total - trainable) * itemsize + language.weights * (body_itemsize - itemsize)
+    # Autocast rounds each trained weight, and the backward pass keeps the copy.
+    copies = trainable * itemsize * (itemsize < _FP32) / (language.layers if model.gradient_checkpointing else 1)
+    if not trainer.shards or trainer.world_size == 1:
+        return frozen + trainable * _FP32 + copies, trainable
+    own = trainable / trainer.world_size if model.full or trainer.strategy == "deepspeed" else trainable
+    tower = 0 if model.full and shapes.trains_vision else shapes.vision.weights
+    # A pass gathers the embeddings, the head and two layers whole. Trained ones have their gradients beside them.
+    root = total - language.weights - tower - (0 if model.full else trainable)
+    gathered = root * itemsize + 2 * language.weights / language.layers * body_itemsize
+    frozen = tower * itemsize + (frozen - tower * itemsize) / trainer.world_size
+    return frozen + own * _FP32 + (2 * gathered if model.full else gathered + copies), own
 
 
 def _quantised_bytes(settings: Settings) -> float:
@@ -44,16 +67,26 @@ def _optimizer_bytes(name: str) -> int:
     return moments * (1 if name.endswith("8bit") else _FP32)
 
 
-def _activations(work: Pass, shapes: Shapes, path: FastPath, itemsize: int, recomputes: bool) -> float:
-    language, vision = shapes.language, shapes.vision
+def _saved_per_value(settings: Settings, itemsize: int) -> float:
+    """The bytes kept for the backward pass, for each of a `Stack`'s values. docs/check.md has the measurements."""
+    if settings.model.full:
+        return itemsize * (1.2 if itemsize == _FP32 else 1.5)
+    return itemsize * ((1.15 if itemsize == _FP32 else 1.35) + 0.9 * bool(settings.lora.dropout))
+
+
+def _activations(work: Pass, shapes: Shapes, path: FastPath, itemsize: int, settings: Settings) -> float:
+    language, vision, saved = shapes.language, shapes.vision, _saved_per_value(settings, itemsize)
     per_token, per_patch = language.values / language.layers, vision.values / vision.layers
-    kept = per_token + language.layers * shapes.width if recomputes else language.values
+    token_bytes, patch_bytes = language.values * saved, vision.values * saved
+    if settings.model.gradient_checkpointing:  # one layer's values, and every layer's input
+        input_itemsize = _FP32 if settings.model.full else itemsize
+        token_bytes = per_token * saved + language.layers * shapes.width * input_itemsize
+        patch_bytes = per_patch * saved + vision.values / 18 * input_itemsize  # an input is 1/18 of a layer's values
     if "sparse_logits" in path:
         logits = min(work.labels * shapes.vocabulary, CHUNK_LOGITS) * 3 * _FP32
     else:
         logits = (work.tokens * itemsize + work.labels * 3 * _FP32) * shapes.vocabulary
-    language_bytes = work.tokens * (kept + per_token) * itemsize + logits
+    language_bytes = work.tokens * (token_bytes + per_token * itemsize) + logits
     if not shapes.trains_vision:
         return max(language_bytes, work.patches * per_patch * itemsize)  # a frozen tower is done before the rest starts
-    kept = per_patch + vision.values / 18 if recomputes else vision.values  # a layer's input is 1/18 of its values
-    return language_bytes + work.patches * kept * itemsize
+    return language_bytes + work.patches * patch_bytes

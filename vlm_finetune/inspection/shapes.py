@@ -38,6 +38,16 @@ class Stack:
         return cls(sum(map(torch.numel, weights)), values, layers, any(weight.requires_grad for weight in weights))
 
 
+def count_parameters(outline: nn.Module) -> tuple[int, int]:
+    """All, and those that are trained."""
+    parameters, base = list(outline.parameters()), unwrap(outline)
+    # T5's config ties the head whatever the checkpoint says. One that does not scale its output has its own head.
+    head = base.get_output_embeddings().weight
+    if not getattr(base.config, "scale_decoder_outputs", True) and head is base.get_input_embeddings().weight:
+        parameters.append(head)
+    return sum(map(torch.numel, parameters)), sum(each.numel() for each in parameters if each.requires_grad)
+
+
 class Shapes:
     def __init__(self, outline: nn.Module, encoder: RowEncoder) -> None:
         self.outline, self._encoder, base = outline, encoder, unwrap(outline)

@@ -7,6 +7,8 @@ import numpy as np
 
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.data.encoding import EncodedRow
+from vlm_finetune.data.largest_pass import largest_pass
+from vlm_finetune.data.partition import PassLimits
 from vlm_finetune.data.steps import share_out
 from vlm_finetune.fast.parts import STOCK, FastPath
 from vlm_finetune.fast.store import DEFAULT_CAP_BYTES
@@ -26,9 +28,6 @@ class Pass:
 
 @dataclass(frozen=True)
 class Workload:
-    path: FastPath
-    passes: list[Pass]
-    """Of the sampled steps, and one of the longest row alone."""
     stock_tokens: int
     tokens: int
     """Through the language model, over the whole run."""
@@ -82,10 +81,20 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
         )
 
     saved = 1 - operations(tokens, logits, images) / operations(stock_tokens, stock_tokens, stock_images)
-    longest = encoded_row(data, int(train.numbers[np.argmax(train.index.facts["tokens"][train.numbers])]))
-    passes = [*fast, _pass([longest], path, shapes, data)]
     store_bytes = round(stored * values * itemsize)
-    return Workload(path, passes, stock_tokens, tokens, stock_images, images, saved, stored, store_bytes, cap)
+    return Workload(stock_tokens, tokens, stock_images, images, saved, stored, store_bytes, cap)
+
+
+def heaviest_passes(data: FinetuneDataModule, shapes: Shapes, path: FastPath, limits: PassLimits) -> list[Pass]:
+    """The pass that a run rehearses, and alone the rows with the most tokens, labels and images."""
+    train, ranks = data.splits[0], data.settings.trainer.world_size
+    facts = train.index.facts
+    passes = [[train.numbers[np.argmax(facts[name][train.numbers])]] for name in ("tokens", "labels", "image_count")]
+    if 1 not in (limits.rows, limits.tokens):
+        passes.append(
+            [cost.number for cost in largest_pass(train.index, data.sampler, data.total_steps, ranks, limits)]
+        )
+    return [_pass([encoded_row(data, number) for number in numbers], path, shapes, data) for numbers in passes]
 
 
 def encoded_row(data: FinetuneDataModule, number: int) -> EncodedRow:

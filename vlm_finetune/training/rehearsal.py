@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.training.ranks import gather
 from vlm_finetune.training.sharding import local_part
 
@@ -43,6 +44,11 @@ def _bytes_to_come(parameter: Tensor, device: torch.device) -> int:
 GAUGES: dict[str, Gauge] = {"cuda": cuda_share}
 
 
+def lowers_budget(settings: DataSettings, device: str) -> bool:
+    """Whether a run sizes its passes to the memory that it finds, down to one row each."""
+    return device in GAUGES and settings.rehearse is not False and not (settings.mbs or settings.micro_batch_tokens)
+
+
 def rehearse(module: "FinetuneModule") -> None:
     """On every rank, each with the same pass. No weight changes.
 
@@ -53,7 +59,7 @@ def rehearse(module: "FinetuneModule") -> None:
     settings, gauge = module.settings.data, GAUGES.get(device)
     if not (gauge if settings.rehearse is None else settings.rehearse):
         return
-    if gauge is None or settings.mbs or settings.micro_batch_tokens:
+    if gauge is None or not lowers_budget(settings, device):
         module.try_pass(data.largest_pass()[0])
         return
     data.pass_tokens, tried = 1, 0
