@@ -43,7 +43,11 @@ def test_an_export_can_be_trained_and_exported_again(trained, dataset, tmp_path)
     flags = train_flags(tmp_path / "first", dataset, tmp_path / "run", "--full", "--plain", "--max-steps", 1)
     assert run_here(*flags) == 0
     assert run_here("export", tmp_path / "run", "--output", tmp_path / "second") == 0
-    assert json.loads((tmp_path / "second/generation_config.json").read_text())["temperature"] == 0
+    first, *later = (
+        json.loads((tmp_path / name / "generation_config.json").read_text())
+        for name in ("first", "run/model", "second")
+    )
+    assert later == [first, first]
 
 
 def test_a_towers_rope_keeps_the_name_that_older_releases_know(dataset, tmp_path):

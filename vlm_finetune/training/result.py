@@ -7,6 +7,7 @@ import torch
 from huggingface_hub import ModelCard, ModelCardData
 from lightning import Trainer
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from vlm_finetune.config import Settings
 from vlm_finetune.fast.network import Network
@@ -48,7 +49,13 @@ def _gathered(tensors: dict[str, Tensor], dtype: torch.dtype, trainer: Trainer) 
 
 
 def _save_model(network: Network, weights: dict[str, Tensor], folder: Path) -> None:
-    network.base.save_pretrained(folder, state_dict=weights)
+    # transformers loads generation configs that it refuses to save, and some releases count an export's among them.
+    generation, network.base.generation_config = network.base.generation_config, GenerationConfig()
+    try:
+        network.base.save_pretrained(folder, state_dict=weights)
+    finally:
+        network.base.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
     config = copy.deepcopy(network.base.config)  # it has the dtype of the master weights
     for part in filter(None, [config, *(getattr(config, name, None) for name in config.sub_configs)]):
         part.dtype = network.dtype
