@@ -1,7 +1,4 @@
-"""Gathers the wheels that `benchmarks.gpu` needs and a stock PyTorch image lacks, for a machine with no network.
-
-Such an image has torchvision, Lightning, transformers, accelerate, pyarrow, pandas, sacrebleu, absl-py and pytest.
-"""
+"""Gathers the wheels that `benchmarks.gpu` needs and a stock PyTorch image lacks, for a machine with no network."""
 
 import argparse
 import shutil

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from benchmarks import random_qwen, versus_trl
+from benchmarks import gpu, random_qwen, versus_trl
 from benchmarks.job import Job, Options
 from tests.support.data import read_jsonl
 
@@ -21,7 +21,9 @@ def job(tmp_path_factory):
 
 def test_both_sides_train_the_same_job(job):
     """It is one step over all rows, so the losses differ only by the newline that TRL trains after each answer."""
-    trl, ours = (dict(zip(versus_trl.COLUMNS, line, strict=True)) for line in versus_trl.table(job, [], [0]))
+    lines = versus_trl.table(job, [], [0], json=job.folder / "runs.json")
+    trl, ours = (dict(zip(versus_trl.COLUMNS, line, strict=True)) for line in lines)
+    assert f"That is {ours['Training speed-up']} on cpu." in gpu.against_target(job.folder / "runs.json", small=True)
     assert float(ours["Loss"]) == pytest.approx(float(trl["Loss"]), rel=0.02)
     assert float(ours["Memory share"][:-1]) == pytest.approx(
         100 * float(ours["Peak GB"]) / float(trl["Peak GB"]), abs=2
