@@ -8,7 +8,7 @@ from statistics import mean
 from typing import Any
 
 from vlm_finetune import FinetuneDataModule, Settings, UserError
-from vlm_finetune.data.conversation import IMAGE, Row, Turn
+from vlm_finetune.data.conversation import Row, Text, Turn
 from vlm_finetune.inspection.shapes import Shapes
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.precision import compute_dtype, device_type
@@ -108,5 +108,5 @@ class Job:
         return path
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        parts = [{"type": "image"} if part is IMAGE else {"type": "text", "text": part} for part in turn.parts]
+        parts = [{"type": "text", "text": p.text} if isinstance(p, Text) else {"type": "image"} for p in turn.parts]
         return {"role": turn.role, "content": parts if self.encoder.spec.kind == "vision" else turn.text}

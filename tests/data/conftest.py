@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.data import draw
 from vlm_finetune import Settings
+from vlm_finetune.data.conversation import Text
 from vlm_finetune.data.images import inspect_image
 from vlm_finetune.data.reading import read_rows
 
@@ -24,7 +25,7 @@ def read(folder):
         return [
             (turn.role if turn.trained else f"({turn.role})")
             + ": "
-            + "".join(next(images) if part is None else part for part in turn.parts)
+            + "".join(part.text if isinstance(part, Text) else next(images) for part in turn.parts)
             for turn in row.turns
         ]
 

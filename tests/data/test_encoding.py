@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.data import draw
+from tests.support.data import as_example, draw
 from tests.support.tiny import IDEFICS_TEMPLATE, make_tokenizer, save_tiny_idefics
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.collate import StockCollator
-from vlm_finetune.data.conversation import IMAGE, BadRow, Row, Turn
+from vlm_finetune.data.conversation import BadRow, Row, Turn
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image, load_image
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.spec import ModelSpec, load_spec
 
-END = "<end_of_utterance>"
+IMAGE, END = None, "<end_of_utterance>"
 
 
 def encoder_of(model, train_on="answers", **settings):
@@ -25,8 +25,7 @@ def encoder_of(model, train_on="answers", **settings):
 
 
 def make_row(*turns, images=()):
-    made = [Turn(("user", "assistant")[n % 2], (t,) if isinstance(t, str) else tuple(t)) for n, t in enumerate(turns)]
-    return Row("here", tuple(made), tuple(images))
+    return as_example(turns, images)
 
 
 def supervised_runs(encoder, encoded):

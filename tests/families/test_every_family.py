@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from tests.support.data import chat, write_jsonl
+from tests.support.data import as_example, chat, write_jsonl
 from tests.support.families import BUILDERS, CAUSAL_BUILDERS, SEQ2SEQ_BUILDERS, VISION_BUILDERS
 from tests.support.runs import make_settings
 from tests.support.steps import quiet_trainer
@@ -16,7 +16,6 @@ from tests.support.stock import FRAMES, Stock, step_equals_stock
 from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.commands.plan import plan_facts
 from vlm_finetune.data.collate import StockCollator
-from vlm_finetune.data.conversation import IMAGE, Row, Turn
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image
 from vlm_finetune.evaluation.generation import generate
@@ -52,8 +51,8 @@ def mixed_rows(name):
 
 
 def as_row(fields, folder):
-    turns = [Turn(each["role"], tuple(part.get("text") for part in each["content"])) for each in fields["messages"]]
-    return Row("row", tuple(turns), tuple(inspect_image(folder / name) for name in fields["images"]))
+    turns = [[part.get("text") for part in each["content"]] for each in fields["messages"]]
+    return as_example(turns, [inspect_image(folder / name) for name in fields["images"]])
 
 
 def encoder_of(model, train_on="answers", **values):
@@ -187,9 +186,7 @@ def test_image_budget_holds_after_reloading_or_the_plan_says_why_not(model_of, f
     reloaded = AutoProcessor.from_pretrained(folder / "saved")
     for size in [(5, 7), (17, 40), (64, 64), (333, 100), (90, 700)]:
         Image.new("RGB", size).save(folder / "sized.png")
-        row = Row(
-            "row", (Turn("user", (IMAGE, "one")), Turn("assistant", ("two",))), (inspect_image(folder / "sized.png"),)
-        )
+        row = as_example([[None, "one"], "two"], [inspect_image(folder / "sized.png")])
         tokens = data.encoder.encode(row).input_ids.tolist().count(spec.image_token_id)
         assert tokens == stock_tokens(reloaded, size)
         assert least or tokens <= budget

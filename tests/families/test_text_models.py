@@ -12,7 +12,7 @@ from tests.support.families import real_template, save_tiny_causal, save_tiny_t5
 from tests.support.runs import make_settings
 from tests.support.stock import FRAMES, step_equals_stock
 from vlm_finetune.data.collate import StockCollator
-from vlm_finetune.data.conversation import IMAGE, BadRow, Row, Turn
+from vlm_finetune.data.conversation import BadRow, Row, Turn
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image
 from vlm_finetune.fast.network import Network
@@ -27,7 +27,7 @@ def encoder_of(model, train_on="answers"):
 
 
 def row_of(**turns):
-    return Row("row", tuple(Turn(role.rstrip("_"), (text,)) for role, text in turns.items()))
+    return Row("row", tuple(Turn.of(role.rstrip("_"), text) for role, text in turns.items()))
 
 
 def sides(encoder, row):
@@ -61,7 +61,7 @@ def test_documents_have_the_stock_loss_with_one_end_token(model_of, name):
 def test_document_beside_an_image_row(model_of, tmp_path, name):
     encoder = encoder_of(model_of(name))
     image = inspect_image(draw(tmp_path / "0.png", 0))
-    shown = Row("row", (Turn("user", (IMAGE, "one")), Turn("assistant", ("two",))), (image,))
+    shown = Row("row", (Turn.of("user", image, "one"), Turn.of("assistant", "two")))
     batch = StockCollator(encoder, torch.float32)([encoder.encode(row_of(document="red")), encoder.encode(shown)])
     tokenizer = encoder.spec.tokenizer
     assert batch.rows[0].input_ids.tolist() == [*tokenizer.encode("red"), tokenizer.eos_token_id]

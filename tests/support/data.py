@@ -5,6 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
+from vlm_finetune.data.conversation import Row, Turn
+
 SIZES = [(64, 64), (90, 30), (30, 70), (50, 48)]
 
 
@@ -54,3 +56,10 @@ def mixed_dataset(folder, name="rows.jsonl"):
         chat("one", "two", "three", "yes"),
     ]
     return write_jsonl(folder / name, rows)
+
+
+def as_example(turns, images=()):
+    """Alternating user and assistant turns. In a turn that is a list, None is the next of `images`."""
+    files = iter(images)
+    parts = [[turn] if isinstance(turn, str) else [next(files) if p is None else p for p in turn] for turn in turns]
+    return Row("here", tuple(Turn.of(("user", "assistant")[n % 2], *own) for n, own in enumerate(parts)))

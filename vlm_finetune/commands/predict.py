@@ -9,9 +9,10 @@ from pathlib import Path
 from vlm_finetune.commands.prediction_file import PredictionFile
 from vlm_finetune.commands.saved_run import ChosenRows, SavedRun
 from vlm_finetune.commands.saved_weights import load_network, speed_up
-from vlm_finetune.data.conversation import IMAGE, BadRow, Row, Turn
+from vlm_finetune.data.conversation import BadRow, Row
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image, load_image
+from vlm_finetune.data.layouts import asking_about
 from vlm_finetune.data.reading import read_rows
 from vlm_finetune.data.sources import Record
 from vlm_finetune.errors import UserError
@@ -24,10 +25,9 @@ def predict_one(run: SavedRun, images: Sequence[str], limit: int | None) -> int:
     data, limit = run.settings.data, _limit(run, limit)
     if data.prompt is None:
         raise UserError("The run has no instruction of its own. Pass --prompt with the question.")
-    places = (IMAGE,) * len(images)
-    turn = Turn("user", (data.prompt, *places) if data.prompt_first else (*places, data.prompt))
     try:
-        row = Row("--image", (turn,), tuple(inspect_image(_image_path(name)) for name in images))
+        files = [inspect_image(_image_path(name)) for name in images]
+        row = Row("--image", (asking_about(files, data.prompt, data.prompt_first),))
         _check(run.encoder, row)
         for image in row.images:
             load_image(image)

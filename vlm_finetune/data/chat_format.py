@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
 
-from vlm_finetune.data.conversation import IMAGE, BadRow, Turn
+from vlm_finetune.data.conversation import BadRow, ImageReference, Text, Turn
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.spec import ModelSpec
 
@@ -17,8 +17,8 @@ Span = tuple[int, int]
 
 # Stands for an answer while we look at what the template puts around one.
 _MARK = "\ue000answer\ue000"
-_QUESTION = Turn("user", ("question",))
-_MARKED = Turn("assistant", (_MARK,))
+_QUESTION = Turn.of("user", "question")
+_MARKED = Turn.of("assistant", _MARK)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class ChatFormat:
 
     def without_and_with_image(self) -> tuple[str, str]:
         """A turn without an image and with one. The control tokens that only the second has are image markers."""
-        return self._apply([_QUESTION]), self._apply([replace(_QUESTION, parts=(IMAGE, *_QUESTION.parts))])
+        return self._apply([_QUESTION]), self._apply([Turn.of("user", ImageReference(), *_QUESTION.parts)])
 
     def _locate(self, text: str, frames: list[str]) -> list[Span]:
         end_token = re.compile("|".join(map(re.escape, self.end_tokens)))
@@ -112,10 +112,11 @@ class ChatFormat:
         return text
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        parts = (turn.text + self._appended,) if turn.role == "assistant" else turn.parts
+        if turn.role == "assistant":
+            turn = Turn.of(turn.role, turn.text + self._appended)
         if not self._takes_parts:
-            return {"role": turn.role, "content": "".join(filter(None, parts))}
-        content = [{"type": "image"} if part is IMAGE else {"type": "text", "text": part} for part in parts]
+            return {"role": turn.role, "content": turn.text}
+        content = [{"type": "text", "text": p.text} if isinstance(p, Text) else {"type": "image"} for p in turn.parts]
         return {"role": turn.role, "content": content}
 
 

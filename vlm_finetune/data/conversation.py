@@ -1,14 +1,11 @@
-"""The one form that every dataset layout is turned into."""
+"""The one form that every dataset is turned into: messages of typed parts."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 Role = Literal["system", "user", "assistant", "document"]
 """A document is plain text: it stands alone, is rendered without a chat template, and all of it is trained."""
-
-IMAGE = None
-Part = str | None
-"""Text, or `IMAGE` for the place of the row's next image."""
 
 
 class BadRow(Exception):
@@ -16,15 +13,18 @@ class BadRow(Exception):
 
 
 @dataclass(frozen=True)
-class Turn:
-    role: Role
-    parts: tuple[Part, ...]
-    trained: bool = True
-    """False for an assistant turn that is context only."""
+class Text:
+    text: str
 
-    @property
-    def text(self) -> str:
-        return "".join(part for part in self.parts if part is not IMAGE)
+
+@dataclass(frozen=True)
+class ImageReference:
+    """An image as the data names it. Reading a row turns each into an `ImageFile`."""
+
+    source: str | bytes | None = None
+    """A path, a URL or a file's bytes. None until the layout has taken it from the row's image column."""
+    number: int | None = None
+    """Its place in that column, where it is not the next one."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +37,41 @@ class ImageFile:
     """The size is the one after EXIF rotation."""
 
 
-@dataclass(frozen=True)
-class Conversation:
-    """A row as a layout reads it. Each image is a path, as written in the data, or a file's bytes."""
+Part = Text | ImageReference | ImageFile
 
-    turns: tuple[Turn, ...]
-    images: tuple[str | bytes, ...] = ()
+
+@dataclass(frozen=True)
+class Turn:
+    role: Role
+    parts: tuple[Part, ...]
+    trained: bool = True
+    """False for an assistant turn that is context only."""
+
+    @classmethod
+    def of(cls, role: Role, *parts: str | Part, trained: bool = True) -> Self:
+        return cls(role, tuple(Text(part) if isinstance(part, str) else part for part in parts), trained)
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def media(self) -> tuple[Part, ...]:
+        return tuple(part for part in self.parts if not isinstance(part, Text))
 
 
 @dataclass(frozen=True)
 class Row:
-    """A conversation whose images have been found."""
-
     location: str
     turns: tuple[Turn, ...]
-    images: tuple[ImageFile, ...] = ()
+
+    @property
+    def images(self) -> tuple[ImageFile, ...]:
+        return tuple(part for turn in self.turns for part in turn.parts if isinstance(part, ImageFile))
+
+    @property
+    def references(self) -> list[ImageReference]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageReference)]
 
     @property
     def answer(self) -> str | None:
@@ -59,10 +79,18 @@ class Row:
         return self.turns[-1].text if self.turns[-1].role == "assistant" else None
 
     @property
+    def prompt(self) -> tuple[Turn, ...]:
+        """All before that answer."""
+        return self.turns if self.answer is None else self.turns[:-1]
+
+    @property
     def question(self) -> str:
         return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), "")
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        turns = tuple(Turn(turn["role"], tuple(turn["parts"]), turn["trained"]) for turn in fields["turns"])
-        return cls(fields["location"], turns, tuple(ImageFile(**image) for image in fields["images"]))
+    def resolved(self, resolve: Callable[[ImageReference], Part]) -> Self:
+        """With each reference replaced, in order."""
+
+        def parts(turn: Turn) -> tuple[Part, ...]:
+            return tuple(resolve(part) if isinstance(part, ImageReference) else part for part in turn.parts)
+
+        return replace(self, turns=tuple(Turn(turn.role, parts(turn), turn.trained) for turn in self.turns))

@@ -18,9 +18,10 @@ from vlm_finetune.config import Settings
 from vlm_finetune.data.batch import Collator, MicroBatch
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.data.index import Numbers
 from vlm_finetune.data.largest_pass import largest_pass
 from vlm_finetune.data.partition import PassLimits
-from vlm_finetune.data.sampling import Numbers, StepSampler
+from vlm_finetune.data.sampling import StepSampler
 from vlm_finetune.data.splits import Limits, Split, load_splits
 from vlm_finetune.data.steps import Placement, StepDataset
 from vlm_finetune.errors import UserError

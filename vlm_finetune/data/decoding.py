@@ -9,9 +9,8 @@ from filelock import FileLock
 from vlm_finetune.data.bad_rows import Problem
 from vlm_finetune.data.conversation import BadRow, ImageFile
 from vlm_finetune.data.images import load_image
-from vlm_finetune.data.index import RowIndex
+from vlm_finetune.data.index import Numbers, RowIndex
 from vlm_finetune.data.parallel import map_in_order
-from vlm_finetune.data.sampling import Numbers
 from vlm_finetune.files import write_atomically
 from vlm_finetune.terminal import ProgressBar
 

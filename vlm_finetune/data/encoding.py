@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.data.chat_format import ChatFormat, Span
-from vlm_finetune.data.conversation import IMAGE, BadRow, ImageFile, Row
+from vlm_finetune.data.conversation import BadRow, ImageFile, Row
 from vlm_finetune.data.image_tokens import ImageTokens
 from vlm_finetune.data.seq2seq import Seq2SeqFormat
 from vlm_finetune.models.spec import ModelSpec
@@ -75,10 +75,9 @@ class RowEncoder:
     def encode_prompt(self, row: Row) -> EncodedRow:
         """The row up to where its closing answer begins, whether it has one or not."""
         self._check(row)
-        turns = row.turns if row.answer is None else row.turns[:-1]
         if self._seq2seq:
-            return self._join(row, self._seq2seq.source(turns), [])
-        return self._tokenize(row, self.chat.render_prompt(turns), (), everything=False)
+            return self._join(row, self._seq2seq.source(row.prompt), [])
+        return self._tokenize(row, self.chat.render_prompt(row.prompt), (), everything=False)
 
     def adds_special_tokens(self, text: str) -> bool:
         """The tokenizer adds its BOS unless the template wrote one, so there is never a second."""
@@ -86,10 +85,7 @@ class RowEncoder:
         return not (bos and text.startswith(bos))
 
     def _check(self, row: Row) -> None:
-        places = sum(turn.parts.count(IMAGE) for turn in row.turns)
-        if places != len(row.images):
-            raise BadRow(f"it has {len(row.images)} image(s), and its text has places for {places}.")
-        if any(IMAGE in turn.parts for turn in row.turns if turn.role == "assistant"):
+        if any(turn.media for turn in row.turns if turn.role == "assistant"):
             raise BadRow("an answer holds an image. Move it to a user turn.")
         if self.image_tokens:
             for turn in row.turns:

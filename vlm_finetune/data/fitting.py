@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vlm_finetune.data.conversation import IMAGE, BadRow, Row, Turn
+from vlm_finetune.data.conversation import BadRow, Row, Turn
 from vlm_finetune.data.encoding import EncodedRow, RowEncoder
 
 _MEND = "Raise --max-length or lower --max-image-tokens"
@@ -39,9 +39,9 @@ def _before_image(row: Row, number: int) -> Row | None:
     """The row up to the last trained answer before this image, if there is one."""
     images, shorter = 0, None
     for place, turn in enumerate(row.turns, 1):
-        images += turn.parts.count(IMAGE)
+        images += len(turn.media)
         if images <= number and _is_taught(turn):
-            shorter = replace(row, turns=row.turns[:place], images=row.images[:images])
+            shorter = replace(row, turns=row.turns[:place])
     return shorter
 
 

@@ -75,7 +75,7 @@ def save_embedded(image: str | bytes, folder: Path) -> Path:
     return path
 
 
-def is_relative(image: str | bytes) -> bool:
+def is_relative(image: str | bytes | None) -> bool:
     return isinstance(image, str) and not _scheme(image) and not Path(image.strip()).is_absolute()
 
 

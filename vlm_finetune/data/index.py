@@ -3,23 +3,22 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.data.bad_rows import Problem
-from vlm_finetune.data.conversation import Row
+from vlm_finetune.data.conversation import ImageFile, Part, Row, Text, Turn
+from vlm_finetune.data.encoding import EncodedRow
 
-if TYPE_CHECKING:
-    from vlm_finetune.data.encoding import EncodedRow
-
-INDEX_VERSION = 4
+INDEX_VERSION = 5
 NO_IMAGE = -1
+Numbers = NDArray[np.int64]
 
 _NAMES = ("offset", "tokens", "labels", "prefix_tokens", "prefix", "first_image", "image_count", "content", "truncated")
 _FACTS = np.dtype([(name, np.int64) for name in _NAMES])
@@ -62,7 +61,8 @@ class RowIndex:
     def row(self, number: int) -> Row:
         with (self.folder / "rows.jsonl").open("rb") as file:
             file.seek(self.facts["offset"][number])
-            return Row.from_dict(json.loads(file.readline()))
+            location, turns = json.loads(file.readline())
+        return Row(location, tuple(Turn(role, tuple(map(_part, parts)), trained) for role, parts, trained in turns))
 
     def problems(self) -> Iterator[Problem]:
         """The rows that the scan left out."""
@@ -98,15 +98,26 @@ class Entry:
     is_truncated: bool
 
     @classmethod
-    def of(cls, row: Row, encoded: "EncodedRow", is_truncated: bool) -> Self:
+    def of(cls, row: Row, encoded: EncodedRow, is_truncated: bool) -> Self:
         digests = tuple(image.digest for image in row.images)
-        turns = [[turn.role, turn.parts, turn.trained] for turn in row.turns]
+        turns = _as_json(row, lambda _: None)
         # Saved runs hold the digest of this content, so its form never changes.
         content = json.dumps([turns, digests, len(encoded)] if is_truncated else [turns, digests]).encode()
         end = encoded.image_spans[0][1] if encoded.images else 0
         prefix = _hash(encoded.input_ids[:end].tobytes() + "".join(digests[:1]).encode())
-        line = json.dumps(asdict(row)).encode() + b"\n"
+        line = json.dumps([row.location, _as_json(row, asdict)]).encode() + b"\n"
         return cls(line, content, len(encoded), int(encoded.supervised.sum()), end, prefix, digests, is_truncated)
+
+
+def _as_json(row: Row, media: Callable[[Any], Any]) -> list[Any]:
+    return [
+        [turn.role, [part.text if isinstance(part, Text) else media(part) for part in turn.parts], turn.trained]
+        for turn in row.turns
+    ]
+
+
+def _part(saved: Any) -> Part:
+    return Text(saved) if isinstance(saved, str) else ImageFile(**saved)
 
 
 def _hash(content: bytes) -> int:

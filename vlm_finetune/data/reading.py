@@ -15,7 +15,7 @@ from vlm_finetune.data.bad_rows import Problem, listing
 from vlm_finetune.data.column_names import IMAGE_ROOT
 from vlm_finetune.data.conversation import BadRow, Row
 from vlm_finetune.data.image_finder import ImageFinder, guess_root, is_relative, save_embedded
-from vlm_finetune.data.layouts import Reading, divided, read_conversation
+from vlm_finetune.data.layouts import Reading, divided, read_example
 from vlm_finetune.data.sources import Record, Source, open_source
 from vlm_finetune.errors import UserError
 from vlm_finetune.files import cache_root
@@ -39,10 +39,10 @@ class Reader:
             return self.given_root
         readings = ((record, each) for record in self.source.records() for _, each in self._read(record))
         images = (
-            image if not _own_root(record) else b""
+            image.source if not _own_root(record) else b""
             for record, each in readings
             if isinstance(each, Reading)
-            for image in each.conversation.images
+            for image in each.row.references
         )
         paths = [str(image) for image in islice(images, PROBED_IMAGES) if is_relative(image)]
         return guess_root(paths, self.source.image_roots) if paths else None
@@ -50,7 +50,7 @@ class Reader:
     def entries(self, record: Record) -> Iterator[tuple[Record, Reading | BadRow]]:
         """The rows that a record stands for. Each has its image root, if it needs one."""
         for part, reading in self._read(record):
-            if isinstance(reading, Reading) and any(map(is_relative, reading.conversation.images)):
+            if isinstance(reading, Reading) and any(is_relative(each.source) for each in reading.row.references):
                 folder, own = self.source.image_roots[0], _own_root(part)
                 root = self.given_root or (folder / own if own else self.image_root or folder)
                 part = replace(part, image_root=root)
@@ -68,7 +68,7 @@ class Reader:
         for number, fields in enumerate(rows[:1] if is_whole else rows, 1):
             part = record if is_whole else Record(f"{record.location} (part {number})", fields)
             try:
-                yield part, read_conversation(fields, self.settings, self.for_training)
+                yield part, read_example(fields, self.settings, self.for_training)
             except BadRow as problem:
                 yield part, problem
 
@@ -89,8 +89,8 @@ def open_reader(name: str, split: str | None, settings: Settings, image_root: st
 def find_images(record: Record, reading: Reading | BadRow, finder: ImageFinder) -> Row:
     if isinstance(reading, BadRow):
         raise reading
-    images = tuple(finder.find(image, record.image_root or Path.cwd()) for image in reading.conversation.images)
-    return Row(record.location, reading.conversation.turns, images)
+    row = Row(record.location, reading.row.turns)
+    return row.resolved(lambda image: finder.find(image.source or "", record.image_root or Path.cwd()))
 
 
 def read_rows(

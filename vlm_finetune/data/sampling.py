@@ -7,9 +7,7 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_finetune.data.index import NO_IMAGE
-
-Numbers = NDArray[np.int64]
+from vlm_finetune.data.index import NO_IMAGE, Numbers
 
 _LOOKAHEAD_GROUPS = 16
 

@@ -83,7 +83,7 @@ class _Scanner:
     def _entry(self, record: Record, reading: Reading | BadRow) -> Entry | Problem:
         try:
             if isinstance(reading, Reading):
-                require_answer(reading.conversation.turns)
+                require_answer(reading.row.turns)
             return Entry.of(*fit(find_images(record, reading, self.finder), self.encoder, self.limit, self.truncate))
         except BadRow as problem:
             return Problem(record.location, str(problem))
@@ -113,8 +113,8 @@ def _tasks(reader: Reader, recognition: Recognition) -> Iterator[_Task]:
             recognition.see(record, reading)
             task.rows.append((Record(record.location, {}, record.image_root), reading))
             if isinstance(reading, Reading):
-                conversation = reading.conversation
-                size += sum(map(len, conversation.images)) + sum(len(turn.text) for turn in conversation.turns)
+                size += sum(len(image.source or "") for image in reading.row.references)
+                size += sum(len(turn.text) for turn in reading.row.turns)
         if len(task.rows) >= TASK_ROWS or size >= TASK_BYTES:
             yield task
             task, size = _Task([]), 0

@@ -11,10 +11,10 @@ from vlm_finetune.data.bad_rows import Problem, listing
 from vlm_finetune.data.conversation import Row
 from vlm_finetune.data.decoding import damaged_rows
 from vlm_finetune.data.encoding import RowEncoder
-from vlm_finetune.data.index import RowIndex
+from vlm_finetune.data.index import Numbers, RowIndex
 from vlm_finetune.data.reading import no_rows, open_reader
 from vlm_finetune.data.recognition import require_chosen_columns
-from vlm_finetune.data.sampling import Numbers, StepSampler, hold_out
+from vlm_finetune.data.sampling import StepSampler, hold_out
 from vlm_finetune.data.scan import scan
 from vlm_finetune.data.sources.base import split_name
 from vlm_finetune.errors import UserError

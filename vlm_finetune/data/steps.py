@@ -10,12 +10,11 @@ from torch.utils.data import Dataset
 from vlm_finetune.data.batch import Collator, MicroBatch, StepBatch
 from vlm_finetune.data.conversation import Row, Turn
 from vlm_finetune.data.encoding import RowEncoder
-from vlm_finetune.data.index import RowIndex
+from vlm_finetune.data.index import Numbers, RowIndex
 from vlm_finetune.data.partition import PassLimits, RowCost, partition
-from vlm_finetune.data.sampling import Numbers
 from vlm_finetune.errors import RunError, UserError
 
-FILLER_ROW = Row("filler", (Turn("user", ("a",)), Turn("assistant", ("a",))))
+FILLER_ROW = Row("filler", (Turn.of("user", "a"), Turn.of("assistant", "a")))
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,7 @@ from vlm_finetune.files import fingerprint
 
 def subjects_of(row: Row) -> list[str]:
     """The digests of its images. For a row without any, the digest of its prompt."""
-    if row.images:
-        return [image.digest for image in row.images]
-    prompt = row.turns if row.answer is None else row.turns[:-1]
-    return [fingerprint([turn.text for turn in prompt])]
+    return [image.digest for image in row.images] or [fingerprint([turn.text for turn in row.prompt])]
 
 
 def by_subject(rows: Sequence[Row]) -> list[list[int]]:

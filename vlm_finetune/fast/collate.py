@@ -8,10 +8,11 @@ import torch
 from vlm_finetune.data.batch import Labels, MicroBatch
 from vlm_finetune.data.collate import Side, pad_rows, read_image
 from vlm_finetune.data.encoding import EncodedRow, RowEncoder
+from vlm_finetune.data.index import Numbers
 from vlm_finetune.fast.attention import TreeLayout
 from vlm_finetune.fast.parts import FastPath
 from vlm_finetune.fast.store import FeatureStore
-from vlm_finetune.fast.tree import Numbers, PrefixTree, build_tree
+from vlm_finetune.fast.tree import PrefixTree, build_tree
 from vlm_finetune.models.families import Features, Pixels
 
 

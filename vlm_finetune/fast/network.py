@@ -14,13 +14,14 @@ from transformers import PreTrainedModel
 from vlm_finetune.data.batch import Collator, MicroBatch, to_device
 from vlm_finetune.data.collate import Side, StockCollator
 from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.data.index import Numbers
 from vlm_finetune.fast.attention import TREE_ATTENTION, TreeLayout, without_cudnn_attention
 from vlm_finetune.fast.collate import FastBatch, FastCollator
 from vlm_finetune.fast.head import CHUNK_LOGITS, chunked_loss, weighted_loss
 from vlm_finetune.fast.overrides import Forwards, given_features, overridden
 from vlm_finetune.fast.parts import STOCK, FastPath
 from vlm_finetune.fast.shortcuts import shortcut_forwards
-from vlm_finetune.fast.tree import Numbers, PrefixTree
+from vlm_finetune.fast.tree import PrefixTree
 from vlm_finetune.fast.vision import ImageEncoder
 from vlm_finetune.models.families import Features
 from vlm_finetune.models.loading import unwrap

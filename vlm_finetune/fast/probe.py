@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_finetune.data.batch import MicroBatch, padded_places
-from vlm_finetune.data.conversation import IMAGE, ImageFile, Row, Turn
+from vlm_finetune.data.conversation import ImageFile, Row, Turn
 from vlm_finetune.data.encoding import EncodedRow, RowEncoder
 from vlm_finetune.data.images import inspect_image
 from vlm_finetune.fast.collate import FastBatch
@@ -137,7 +137,7 @@ def probe_rows(encoder: RowEncoder, folder: Path, second_image: bool = False) ->
     if second_image:
         chats.insert(2, (draw(1), "What is it?", "Many."))
     return [
-        encoder.encode(Row("probe", (Turn("user", (*[IMAGE] * len(shown), asked)), Turn("assistant", (said,))), shown))
+        encoder.encode(Row("probe", (Turn.of("user", *shown, asked), Turn.of("assistant", said))))
         for shown, asked, said in chats
     ]
 

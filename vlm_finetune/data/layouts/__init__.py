@@ -1,14 +1,15 @@
-"""From a record's columns to a Conversation. A new layout is one file and a line in this table."""
+"""From a record's columns to an Example. A new layout is one file and a line in this table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import CHATS, IMAGE_ROOT, IMAGES, PREDICTION, chosen_names, plain_name
-from vlm_finetune.data.conversation import BadRow, Conversation
+from vlm_finetune.data.conversation import BadRow, Part, Row, Text, Turn
 from vlm_finetune.data.layouts import alpaca, columns, completion, document
 from vlm_finetune.data.layouts.messages import TurnList
-from vlm_finetune.data.layouts.placing import Draft, place_images
+from vlm_finetune.data.layouts.placing import place_images
 from vlm_finetune.data.layouts.values import Cells, images_in, looks_like_image, text_of, unpacked
 
 # Each has matches(cells, settings) and read(cells, settings). The first that matches a row reads it.
@@ -24,7 +25,8 @@ _OTHER_MEDIA = ("video", "videos", "audio", "audios")
 
 @dataclass(frozen=True)
 class Reading:
-    conversation: Conversation
+    row: Row
+    """Its images are references still, and it has no location."""
     layout: str
     columns: tuple[str, ...]
     """Those that were read, as the data spells them."""
@@ -32,23 +34,22 @@ class Reading:
     """It has a `prediction` that differs from its answer."""
 
 
-def read_conversation(fields: dict[str, Any], settings: DataSettings, learns_predictions: bool = True) -> Reading:
+def read_example(fields: dict[str, Any], settings: DataSettings, learns_predictions: bool = True) -> Reading:
     cells = Cells(fields)
     layout = _layout_of(cells, settings)
-    drafts = LAYOUTS[layout].read(cells, settings)
-    if drafts[0].role == "document":
-        return Reading(
-            place_images(drafts, [] if layout == "text" else _images(cells, settings)), layout, (*cells.read,)
-        )
-    _refuse_what_cannot_be_trained(cells, drafts)
-    if drafts[0].role != "system" and (system := cells.take(cells.first(["system", "system_prompt"]))) is not None:
-        drafts.insert(0, Draft("system", (text_of(system, "system"),)))
-    drafts = _with_answer(drafts, cells, settings, learns_predictions)
+    turns = LAYOUTS[layout].read(cells, settings)
+    if turns[0].role == "document":
+        row = place_images(turns, [] if layout == "text" else _images(cells, settings))
+        return Reading(row, layout, (*cells.read,))
+    _refuse_what_cannot_be_trained(cells, turns)
+    if turns[0].role != "system" and (system := cells.take(cells.first(["system", "system_prompt"]))) is not None:
+        turns.insert(0, Turn.of("system", text_of(system, "system")))
+    turns = _with_answer(turns, cells, settings, learns_predictions)
     after_text = settings.prompt_first and layout not in ("messages", "conversations", "completion")
-    conversation = _with_question(place_images(drafts, _images(cells, settings), after_text), cells, layout, settings)
+    row = _with_question(place_images(turns, _images(cells, settings), after_text), cells, layout, settings)
     prediction = cells.peek(PREDICTION)
-    unused = prediction is not None and text_of(prediction, PREDICTION) != drafts[-1].text
-    return Reading(conversation, layout, tuple(dict.fromkeys(cells.read)), unused)
+    unused = prediction is not None and text_of(prediction, PREDICTION) != turns[-1].text
+    return Reading(row, layout, tuple(dict.fromkeys(cells.read)), unused)
 
 
 def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, Any]]:
@@ -81,46 +82,48 @@ def _layout_of(cells: Cells, settings: DataSettings) -> str:
     )
 
 
-def _refuse_what_cannot_be_trained(cells: Cells, drafts: list[Draft]) -> None:
+def _refuse_what_cannot_be_trained(cells: Cells, turns: list[Turn]) -> None:
     if column := next((name for name in _OTHER_MEDIA if name in cells and cells.peek(name)), None):
         raise BadRow(f"it has {column}, and only text and images can be trained.")
-    if cells.peek("objects") and any(tag in draft.text for draft in drafts for tag in ("<bbox>", "<ref-object>")):
+    if cells.peek("objects") and any(tag in turn.text for turn in turns for tag in ("<bbox>", "<ref-object>")):
         raise BadRow("it has <bbox> or <ref-object> tags to be filled from objects. Write the boxes into the text.")
-    if not any(draft.role == "user" for draft in drafts):
+    if not any(turn.role == "user" for turn in turns):
         raise BadRow("it has no user turn.")
 
 
-def _with_answer(drafts: list[Draft], cells: Cells, settings: DataSettings, learns_predictions: bool) -> list[Draft]:
+def _with_answer(turns: list[Turn], cells: Cells, settings: DataSettings, learns_predictions: bool) -> list[Turn]:
     """The closing answer may stand in a column of its own, whatever the layout."""
-    last = drafts[-1]
-    question = drafts[:-1] if last.role == "assistant" else drafts
-    is_answered = last.role == "assistant" and (last.text.strip() or last.parts != (last.text,))
+    last = turns[-1]
+    question = turns[:-1] if last.role == "assistant" else turns
+    is_answered = last.role == "assistant" and (last.text.strip() or last.parts != (Text(last.text),))
     names = [] if is_answered else ["answer", "response", *([PREDICTION] if learns_predictions else [])]
     taken = set(map(plain_name, cells.read))
     for name in [cells.first([settings.answer_column]), *names]:
         if name not in taken and cells.peek(name) is not None:
-            return [*question, Draft("assistant", (text_of(cells.take(name), "answer"),))]
-    return drafts if is_answered else question
+            return [*question, Turn.of("assistant", text_of(cells.take(name), "answer"))]
+    return turns if is_answered else question
 
 
-def _with_question(conversation: Conversation, cells: Cells, layout: str, settings: DataSettings) -> Conversation:
-    turns = list(conversation.turns)
+def _with_question(row: Row, cells: Cells, layout: str, settings: DataSettings) -> Row:
+    turns = list(row.turns)
     is_plain = layout in ("columns", "alpaca")
     asking = [number for number, turn in enumerate(turns) if turn.role == "user"]
     if any(turns[number].text.strip() for number in (asking[-1:] if is_plain else asking)):
-        return conversation
+        return row
     if settings.prompt is None:
-        if not is_plain and conversation.images and not any("" in turns[number].parts for number in asking):
-            return conversation  # the image is the whole question
+        if not is_plain and row.references and not any(Text("") in turns[number].parts for number in asking):
+            return row  # the image is the whole question
         raise BadRow(
             f"it has no question (its columns: {', '.join(cells.fields)[:300]}). "
             "Pass --prompt with the instruction for such rows, or --question-column."
         )
     turn = turns[number := asking[-1 if is_plain else 0]]
-    places = tuple(part for part in turn.parts if not isinstance(part, str))
-    parts = (settings.prompt, *places) if settings.prompt_first else (*places, settings.prompt)
-    turns[number] = replace(turn, parts=parts)
-    return replace(conversation, turns=tuple(turns))
+    turns[number] = asking_about(turn.media, settings.prompt, settings.prompt_first)
+    return replace(row, turns=tuple(turns))
+
+
+def asking_about(media: Sequence[Part], question: str, question_first: bool) -> Turn:
+    return Turn.of("user", *((question, *media) if question_first else (*media, question)))
 
 
 def _images(cells: Cells, settings: DataSettings) -> list[str | bytes]:

@@ -1,8 +1,8 @@
 """Alpaca: an instruction, an input that follows it on a new line, and an output."""
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.conversation import Turn
 from vlm_finetune.data.layouts.columns import exchange
-from vlm_finetune.data.layouts.placing import Draft
 from vlm_finetune.data.layouts.values import Cells, text_of
 
 
@@ -10,6 +10,6 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
     return "instruction" in cells and "question" not in cells and bool(cells.first(["input", "output", "context"]))
 
 
-def read(cells: Cells, settings: DataSettings) -> list[Draft]:
+def read(cells: Cells, settings: DataSettings) -> list[Turn]:
     pieces = [cells.take("instruction"), cells.take(cells.first(["input", "context"]))]
     return exchange(cells, settings, "\n".join(text_of(piece, "instruction") for piece in pieces if piece is not None))

@@ -5,8 +5,8 @@ from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import ANSWERS, ASKERS, CAPTIONS, QUESTIONS, known_names
+from vlm_finetune.data.conversation import Turn
 from vlm_finetune.data.layouts.messages import read_turns
-from vlm_finetune.data.layouts.placing import Draft
 from vlm_finetune.data.layouts.values import Cells, looks_like_image, text_of, unpacked
 
 
@@ -14,7 +14,7 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
     return bool(cells.first(known_names(settings))) or any(map(looks_like_image, cells.fields.values()))
 
 
-def read(cells: Cells, settings: DataSettings) -> list[Draft]:
+def read(cells: Cells, settings: DataSettings) -> list[Turn]:
     question = cells.take(column_roles(cells, settings)[0])
     return exchange(cells, settings, "" if question is None else text_of(question, "question"))
 
@@ -33,15 +33,15 @@ def column_roles(cells: Cells, settings: DataSettings) -> tuple[str | None, str 
     return question, answer
 
 
-def exchange(cells: Cells, settings: DataSettings, question: str) -> list[Draft]:
+def exchange(cells: Cells, settings: DataSettings, question: str) -> list[Turn]:
     """Any earlier turns, the question, and the answer if there is one."""
     history = unpacked(cells.take("history"), "history") if _is_history(cells.peek("history")) else None
-    drafts = [*(read_turns(history, "history") if history else []), Draft("user", (question,))]
+    turns = [*(read_turns(history, "history") if history else []), Turn.of("user", question)]
     column = column_roles(cells, settings)[1]
     answer = cells.take(column)
     if column == "answers":
         answer = _commonest(unpacked(answer, column, '["{]'))
-    return drafts if answer is None else [*drafts, Draft("assistant", (text_of(answer, "answer"),))]
+    return turns if answer is None else [*turns, Turn.of("assistant", text_of(answer, "answer"))]
 
 
 def _is_history(value: Any) -> bool:

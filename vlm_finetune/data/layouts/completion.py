@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.conversation import Turn
 from vlm_finetune.data.layouts.messages import read_turns
-from vlm_finetune.data.layouts.placing import Draft
 from vlm_finetune.data.layouts.values import Cells, text_of, unpacked
 
 _TURNS = r'\{\s*"(role|content)"'
@@ -14,10 +14,10 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
     return isinstance(unpacked(cells.peek("prompt"), "prompt", _TURNS), list)
 
 
-def read(cells: Cells, settings: DataSettings) -> list[Draft]:
+def read(cells: Cells, settings: DataSettings) -> list[Turn]:
     prompt = read_turns(unpacked(cells.take("prompt"), "prompt", _TURNS), "prompt")
-    drafts = [replace(draft, trained=draft.role != "assistant") for draft in prompt]
+    turns = [replace(turn, trained=turn.role != "assistant") for turn in prompt]
     completion = unpacked(cells.take("completion"), "completion", _TURNS)
     if isinstance(completion, list):
-        return drafts + (read_turns(completion, "completion") if completion else [])
-    return drafts if completion is None else [*drafts, Draft("assistant", (text_of(completion, "completion"),))]
+        return turns + (read_turns(completion, "completion") if completion else [])
+    return turns if completion is None else [*turns, Turn.of("assistant", text_of(completion, "completion"))]

@@ -2,8 +2,8 @@
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import IMAGES, chosen_names
+from vlm_finetune.data.conversation import Turn
 from vlm_finetune.data.layouts.columns import column_roles
-from vlm_finetune.data.layouts.placing import Draft
 from vlm_finetune.data.layouts.values import Cells, looks_like_image, text_of
 
 
@@ -17,6 +17,6 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
     return not any(map(cells.peek, named)) and not any(map(looks_like_image, others))
 
 
-def read(cells: Cells, settings: DataSettings) -> list[Draft]:
+def read(cells: Cells, settings: DataSettings) -> list[Turn]:
     text = cells.take(cells.first([settings.answer_column, "text"]))
-    return [Draft("document", ("" if text is None else text_of(text, "text"),))]
+    return [Turn.of("document", "" if text is None else text_of(text, "text"))]

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.conversation import BadRow, Role
-from vlm_finetune.data.layouts.placing import Draft, Place
+from vlm_finetune.data.conversation import BadRow, ImageReference, Role, Turn
 from vlm_finetune.data.layouts.values import Cells, image_of, text_of, unpacked
 
 ROLES: dict[str, Role] = {
@@ -30,21 +29,21 @@ class TurnList:
     def matches(self, cells: Cells, settings: DataSettings) -> bool:
         return bool(cells.peek(cells.first(self.columns)))
 
-    def read(self, cells: Cells, settings: DataSettings) -> list[Draft]:
+    def read(self, cells: Cells, settings: DataSettings) -> list[Turn]:
         column = cells.first(self.columns) or self.columns[0]
         value = unpacked(cells.take(column), column)
         if isinstance(value, str) and column == "messages":
-            return [Draft("document", (text_of(value, column),))]
+            return [Turn.of("document", text_of(value, column))]
         return read_turns(value, column)
 
 
-def read_turns(value: Any, column: str) -> list[Draft]:
+def read_turns(value: Any, column: str) -> list[Turn]:
     if not isinstance(value, list) or not value:
         raise BadRow(f"its {column} must be a list of turns.")
-    return [draft for item in value for draft in _turns(item, column)]
+    return [turn for item in value for turn in _turns(item, column)]
 
 
-def _turns(item: Any, column: str) -> list[Draft]:
+def _turns(item: Any, column: str) -> list[Turn]:
     if isinstance(item, list) and len(item) == 2:
         item = {"user": item[0], "assistant": item[1]}
     if not isinstance(item, dict):
@@ -57,14 +56,14 @@ def _turns(item: Any, column: str) -> list[Draft]:
         named = [(role, name) for name, role in ROLES.items() if cells.peek(name) is not None]
         if not named:
             raise BadRow(f"a turn of its {column} has no role: its keys are {', '.join(item) or 'none'}.")
-        return [Draft(role, _parts(cells.peek(name), role)) for role, name in named]
+        return [Turn.of(role, *_parts(cells.peek(name), role)) for role, name in named]
     if (role := ROLES.get(str(speaker).strip().lower())) is None:
         raise BadRow(f"a turn has the role {speaker!r}. The roles are system, user (or human) and assistant (or gpt).")
     keys = [key for key in ("content", "value", "text") if key in cells]
     if not keys:
         raise BadRow(f"a turn has no content: its keys are {', '.join(item)}.")
     content = next((value for key in keys if (value := cells.peek(key)) is not None), "")
-    return [Draft(role, _parts(content, role), role != "assistant" or _is_trained(cells))]
+    return [Turn.of(role, *_parts(content, role), trained=role != "assistant" or _is_trained(cells))]
 
 
 def _is_trained(cells: Cells) -> bool:
@@ -78,7 +77,7 @@ def _is_trained(cells: Cells) -> bool:
     return True
 
 
-def _parts(content: Any, role: Role) -> tuple[str | Place, ...]:
+def _parts(content: Any, role: Role) -> tuple[str | ImageReference, ...]:
     items = [content] if isinstance(content, dict) else content
     # An answer may itself be a JSON object or list.
     if not isinstance(items, list) or (role == "assistant" and not (items and all(map(_is_part, items)))):
@@ -95,7 +94,7 @@ def _is_part(item: Any) -> bool:
     return item.get("type") in _IMAGE_PARTS + _OTHER_PARTS
 
 
-def _part(item: Any) -> str | Place:
+def _part(item: Any) -> str | ImageReference:
     if not isinstance(item, dict):
         return text_of(item, "content")
     cells = Cells(item)
@@ -107,5 +106,5 @@ def _part(item: Any) -> str | Place:
         raise BadRow(f"a part of a turn has the type {kind!r}, and only text and images can be trained.")
     if isinstance(image, dict) and not any(image.values()):
         image = None
-    number = str(cells.peek("index"))
-    return Place(image_of(image) if image else None, int(number) if number.isdecimal() and len(number) < 9 else None)
+    source, number = image_of(image) if image else None, str(cells.peek("index"))
+    return ImageReference(source, int(number) if number.isdecimal() and len(number) < 9 else None)

@@ -1,9 +1,9 @@
 """Gives each image of a row its place in the text."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from vlm_finetune.data.conversation import IMAGE, BadRow, Conversation, Role, Turn
+from vlm_finetune.data.conversation import BadRow, ImageReference, Part, Row, Text, Turn
 from vlm_finetune.terminal import counted
 
 _TAG = r"<image>|<IMG_CONTEXT>|<img>([^<>\n]+)</img>"
@@ -11,74 +11,50 @@ _TAG = r"<image>|<IMG_CONTEXT>|<img>([^<>\n]+)</img>"
 _TAGS = re.compile(rf"(?:{_TAG})\n?|\n(?=(?:<image>|<IMG_CONTEXT>)\s*$)")
 
 
-@dataclass(frozen=True)
-class Place:
-    """Of an image: its own, the one with this number in the image column, or else that column's next."""
-
-    image: str | bytes | None = None
-    number: int | None = None
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A turn whose text may still hold tags."""
-
-    role: Role
-    parts: tuple[str | Place, ...]
-    trained: bool = True
-
-    @property
-    def text(self) -> str:
-        return "".join(part for part in self.parts if isinstance(part, str))
-
-
-def place_images(drafts: list[Draft], column: list[str | bytes], after_text: bool = False) -> Conversation:
-    drafts = [_without_tags(draft) for draft in drafts]
-    places = [part for draft in drafts for part in draft.parts if isinstance(part, Place)]
-    if column and not places:
-        first = next((number for number, draft in enumerate(drafts) if draft.role == "user"), None)
+def place_images(turns: list[Turn], column: list[str | bytes], after_text: bool = False) -> Row:
+    """The text of `turns` may still hold tags."""
+    turns = [_without_tags(turn) for turn in turns]
+    if column and not any(turn.media for turn in turns):
+        first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
         if first is None:
             raise BadRow("it has an image, and no user turn to show it in.")
-        places, parts = [Place()] * len(column), drafts[first].parts
-        drafts[first] = replace(drafts[first], parts=(*parts, *places) if after_text else (*places, *parts))
-    turns = (
-        Turn(draft.role, tuple(IMAGE if isinstance(part, Place) else part for part in draft.parts), draft.trained)
-        for draft in drafts
-    )
-    return Conversation(tuple(turns), tuple(_fill(places, column)))
+        places, parts = [ImageReference()] * len(column), turns[first].parts
+        turns[first] = replace(turns[first], parts=(*parts, *places) if after_text else (*places, *parts))
+    row = Row("", tuple(turns))
+    sources = iter(_fill(row.references, column))
+    return row.resolved(lambda _: ImageReference(next(sources)))
 
 
-def _without_tags(draft: Draft) -> Draft:
-    if draft.role == "document" or not any(isinstance(part, str) and _TAGS.search(part) for part in draft.parts):
-        return draft
-    if draft.role == "assistant":
-        if tag := re.search(_TAG, draft.text):
+def _without_tags(turn: Turn) -> Turn:
+    if turn.role == "document" or not any(isinstance(part, Text) and _TAGS.search(part.text) for part in turn.parts):
+        return turn
+    if turn.role == "assistant":
+        if tag := re.search(_TAG, turn.text):
             raise BadRow(f"an answer holds the image tag {tag[0][:80]}. Images belong in user turns.")
-        return draft
-    own = sum(isinstance(part, Place) for part in draft.parts)
-    repeats_parts = own == len(re.findall(_TAG, draft.text))  # some tools write a tag for each image part as well
-    parts: list[str | Place] = []
-    for part in draft.parts:
-        if isinstance(part, Place):
+        return turn
+    repeats_parts = len(turn.media) == len(re.findall(_TAG, turn.text))  # some tools write a tag for each part as well
+    parts: list[str | Part] = []
+    for part in turn.parts:
+        if not isinstance(part, Text):
             parts.append(part)
             continue
         end = 0
-        for tag in _TAGS.finditer(part):
-            parts.append(part[end : tag.start()])
+        for tag in _TAGS.finditer(part.text):
+            parts.append(part.text[end : tag.start()])
             end = tag.end()
             if tag[0] != "\n" and not repeats_parts:
-                parts.append(Place(tag[1]))
-        parts.append(part[end:])
-    return replace(draft, parts=tuple(part for part in parts if part != ""))
+                parts.append(ImageReference(tag[1]))
+        parts.append(part.text[end:])
+    return Turn.of(turn.role, *(part for part in parts if part != ""), trained=turn.trained)
 
 
-def _fill(places: list[Place], column: list[str | bytes]) -> list[str | bytes]:
-    own = [place.image for place in places if place.image is not None]
+def _fill(places: list[ImageReference], column: list[str | bytes]) -> list[str | bytes]:
+    own = [place.source for place in places if place.source is not None]
     if len(own) == len(places) and len(column) in (0, len(own)):
         return own  # a column beside them repeats them
     numbers = [
         turn if place.number is None else place.number
-        for turn, place in enumerate(place for place in places if place.image is None)
+        for turn, place in enumerate(place for place in places if place.source is None)
     ]
     if set(numbers) != set(range(len(column))):
         raise BadRow(
@@ -86,4 +62,4 @@ def _fill(places: list[Place], column: list[str | bytes]) -> list[str | bytes]:
             + (". Write one for each image." if len(set(numbers)) != len(column) else " with other index numbers.")
         )
     remaining = iter(numbers)
-    return [column[next(remaining)] if place.image is None else place.image for place in places]
+    return [column[next(remaining)] if place.source is None else place.source for place in places]
