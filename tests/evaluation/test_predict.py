@@ -7,7 +7,7 @@ import pytest
 from tests.support.answers import stock_answers
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import column, run_here, snapshot, train_flags
-from vlm_finetune.commands import predict as command
+from vlm_finetune.evaluation.generation import Generator
 
 
 def predict(run, dataset, output, *flags):
@@ -36,15 +36,15 @@ def test_one_image_prints_the_answer_alone(predicted, trained, dataset, capsys):
 
 
 def test_an_interrupted_job_continues(predicted, trained, dataset, tmp_path, monkeypatch):
-    output, asked, answer_rows = tmp_path / "out.jsonl", [], command.answer_rows
+    output, asked, generate = tmp_path / "out.jsonl", [], Generator.generate
 
-    def answer(network, rows, limit):
+    def answer(generator, rows, limit):
         asked.append(len(rows))
         if len(asked) == 3:
             raise KeyboardInterrupt
-        return answer_rows(network, rows, limit)
+        return generate(generator, rows, limit)
 
-    monkeypatch.setattr(command, "answer_rows", answer)
+    monkeypatch.setattr(Generator, "generate", answer)
     assert predict(trained, dataset, output, "--batch-size", 3) == 130
     assert len(read_jsonl(output)) == 6
     output.write_bytes(output.read_bytes()[:-9])

@@ -18,7 +18,7 @@ from vlm_finetune.commands.plan import plan_facts
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image
-from vlm_finetune.evaluation.generation import generate
+from vlm_finetune.evaluation.generation import Generator
 from vlm_finetune.fast.collate import FastCollator
 from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.parts import PARTS, FastPath, candidate_parts
@@ -109,7 +109,7 @@ def test_a_pass_over_stored_features_never_reads_from_the_device(model_of, folde
     network.images.begin_step(())
     monkeypatch.setattr("vlm_finetune.fast.network.autocast", lambda *_: nullcontext())
     with network.to("meta").passes():
-        network(batch).backward()
+        network(batch).sum().backward()
     assert all(each.grad.is_meta for each in network.parameters() if each.requires_grad)
 
 
@@ -139,7 +139,7 @@ def test_overfits_four_rows_and_answers_as_stock_generation_does(model_of, folde
     module.save(folder / "adapter")
 
     asked = rows + mixed_rows(name)[1::2] + mixed_rows(name)[-2:-1]
-    answers = generate(module.network, [as_row(each, folder) for each in asked], max_new_tokens=6)
+    answers = Generator(module.network).generate([as_row(each, folder) for each in asked], 6)
     assert [(answer.text, answer.finished) for answer in answers[:4]] == [(colour, True) for colour in colours]
     stock = Stock(model_of(name), folder / "adapter", FRAMES[name], folder)
     assert [answer.text for answer in answers] == [stock.answer(each, 6) for each in asked]
@@ -153,7 +153,7 @@ def test_loss_depends_on_the_image(model_of, folder, name):
     network.path = candidate_parts(encoder.spec, settings.fast, trains_vision=False)
     rows = [network.encoder.encode(as_row(IMAGE_ROWS[0] | {"images": [image]}, folder)) for image in ("0.png", "4.png")]
     with network.passes():
-        first, second = (network(network.collator()([row])).item() for row in rows)
+        first, second = (network(network.collator()([row])).sum().item() for row in rows)
     assert rows[0].input_ids.tolist() == rows[1].input_ids.tolist()
     assert first != pytest.approx(second, rel=1e-3)
 

@@ -15,11 +15,11 @@ from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.conversation import BadRow, Row, Turn
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image
+from vlm_finetune.fast.head import log_probs_of
 from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.parts import FastPath
 from vlm_finetune.models.loading import load_trainable_model, outline_model
 from vlm_finetune.models.spec import load_spec
-from vlm_finetune.training.liger import LigerNetwork
 
 
 def encoder_of(model, train_on="answers"):
@@ -50,7 +50,7 @@ def test_documents_have_the_stock_loss_with_one_end_token(model_of, name):
     network = Network(load_trainable_model(encoder.spec, settings, torch.float32), encoder, torch.float32)
     network.path = FastPath()
     with network.passes():
-        loss = network(network.collator()([encoder.encode(row_of(document=text)) for text in texts]))
+        loss = -network(network.collator()([encoder.encode(row_of(document=text)) for text in texts])).sum()
     stock = AutoModelForCausalLM.from_pretrained(model_of(name))
     rows = [torch.tensor([[*tokenizer.encode(text), tokenizer.eos_token_id]]) for text in texts]
     expected = sum(stock(input_ids=ids, labels=ids).loss * (ids.shape[1] - 1) for ids in rows)
@@ -142,24 +142,25 @@ def test_seq2seq_row_without_two_sides_is_refused(model_of, turns):
         encoder_of(model_of("t5")).encode(row_of(**turns))
 
 
-class LigerWithoutTriton(LigerNetwork):
+class LigerWithoutTriton:
     kernels = frozenset({"cross-entropy"})
 
-    def _fused_loss(self, states, head, targets, dtype):
-        return torch.nn.functional.cross_entropy(head(states.to(dtype)).float(), targets, reduction="sum")
+    def log_probs(self, states, head, targets, dtype):
+        return log_probs_of(head(states.to(dtype)), targets)
 
 
-@pytest.mark.parametrize("kind", [Network, LigerWithoutTriton])
-def test_t5_keeps_its_large_activations_out_of_fp16(model_of, kind):
+@pytest.mark.parametrize("liger", [None, LigerWithoutTriton()])
+def test_t5_keeps_its_large_activations_out_of_fp16(model_of, liger):
     encoder, losses = encoder_of(model_of("t5")), []
     for dtype in (torch.float32, torch.float16):
         model = load_trainable_model(encoder.spec, make_settings(model_of("t5"), "unused"), dtype)
         for name, weight in model.named_parameters():
             if name.endswith("wo.base_layer.weight"):
                 weight.data *= 1e5  # the published models' outputs there pass fp16's range too
-        network = kind(model, encoder, dtype)
+        network = Network(model, encoder, dtype)
+        network.liger = liger
         network.path = FastPath().without("packing", "seq2seq").without("vision_cache", "text")
-        losses.append(network(network.collator()([encoder.encode(row_of(user="one", assistant="two"))])).item())
+        losses.append(network(network.collator()([encoder.encode(row_of(user="one", assistant="two"))])).sum().item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
 
 

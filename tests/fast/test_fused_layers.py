@@ -72,7 +72,7 @@ def test_with_biases(threads):
 
 def test_with_checkpointed_layers(threads):
     model = adapted("llama")
-    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_equals_stock(model)
 
 

@@ -11,7 +11,7 @@ from tests.support.runs import make_settings
 from tests.support.steps import one_step, quiet_trainer
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import FinetuneDataModule, FinetuneModule
-from vlm_finetune.evaluation.generation import generate
+from vlm_finetune.evaluation.generation import Generator
 from vlm_finetune.fast import cpu_tuning, fused_layers, fused_lora, head, varlen
 from vlm_finetune.fast.overrides import is_stock
 from vlm_finetune.fast.verify import TOLERANCES, verified
@@ -129,7 +129,7 @@ def test_no_pass_may_take_cudnn_attention(tiny_model, dataset):
     layer.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     layer.register_full_backward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     module.try_pass(module.data.largest_pass()[0])
-    generate(module.network, rows, 1)
+    Generator(module.network).generate(rows, 1)
     assert allowed == [False] * 3
     assert torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -48,7 +48,7 @@ def test_stock_peft_reloads_what_was_trained(on_one_device, tiny_model, dataset,
     base = load_base_model(data.encoder.spec, data.settings.model, torch.float32)
     network = Network(PeftModel.from_pretrained(base, run / "adapter"), data.encoder, torch.float32)
     with torch.no_grad():
-        total = network(network.collator()([data.encoder.encode(row) for row in data.splits[0].rows()]))
+        total = -network(network.collator()([data.encoder.encode(row) for row in data.splits[0].rows()])).sum()
     assert total / column(run, "val_supervised_tokens")[-1] == pytest.approx(column(run, "val_loss")[-1], rel=1e-4)
 
 

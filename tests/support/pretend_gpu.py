@@ -6,10 +6,9 @@ from itertools import pairwise
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vlm_finetune.fast import varlen
+from vlm_finetune.fast import setup, varlen
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.families.qwen import Qwen2VL
-from vlm_finetune.training import module
 
 
 def varlen_by_hand(query, key, value, queries, keys, most_queries, most_keys, from_last_key=True, **options):
@@ -32,7 +31,7 @@ def varlen_by_hand(query, key, value, queries, keys, most_queries, most_keys, fr
 
 
 def take_gpu_shortcuts(monkeypatch):
-    calls, candidates = Counter(), module.candidate_shortcuts
+    calls, candidates = Counter(), setup.candidate_shortcuts
 
     def attend(*args, **kwargs):
         calls["varlen_attn"] += 1
@@ -49,6 +48,6 @@ def take_gpu_shortcuts(monkeypatch):
         monkeypatch.setattr(kind, "encode_images", counted(kind.encode_images))
     monkeypatch.setattr(varlen, "varlen_attn", attend)
     monkeypatch.setattr(
-        module, "candidate_shortcuts", lambda *args: (*candidates(*args), "tower_batches", "varlen_attention")
+        setup, "candidate_shortcuts", lambda *args: (*candidates(*args), "tower_batches", "varlen_attention")
     )
     return calls

@@ -31,10 +31,10 @@ class _Catch(Callback):
         }
 
 
-def one_step(settings):
+def one_step(settings, **arguments):
     """The module, whose weights the step left alone, and the gradient of each trainable weight."""
     settings.optimizer.lr, settings.trainer.gradient_clip_val = 0.0, None
-    module, catch = FinetuneModule(settings), _Catch()
+    module, catch = FinetuneModule(settings, **arguments), _Catch()
     trainer = quiet_trainer(max_steps=1, callbacks=[catch], accelerator=settings.trainer.accelerator, devices=1)
     trainer.fit(module, FinetuneDataModule(settings))
     return module, catch.gradients

@@ -25,11 +25,12 @@ def rows(tmp_path_factory):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The tokens of each pass that has a gradient."""
+    """The tokens of each pass after the start-up comparison."""
     sizes, forward = [], Network.forward
 
     def noted(network, batch, *more):
-        sizes.append(batch.inputs["input_ids"].numel())
+        if batch.rows[0].location != "probe":
+            sizes.append(batch.inputs["input_ids"].numel())
         return forward(network, batch, *more)
 
     monkeypatch.setattr(Network, "forward", noted)

@@ -7,8 +7,8 @@ import numpy as np
 
 from vlm_finetune.commands.summary import write_summary
 from vlm_finetune.data.sources import PARCELS
-from vlm_finetune.evaluation.answering import answer_limit
 from vlm_finetune.evaluation.comparison import Comparison, Outputs, adapter_switches_off
+from vlm_finetune.evaluation.generation import answer_limit
 from vlm_finetune.evaluation.report import build_report, show_answers, show_scores
 from vlm_finetune.evaluation.scores import formatted
 from vlm_finetune.terminal import counted, say

@@ -22,7 +22,7 @@ from vlm_finetune.commands.saved_run import SavedRun
 from vlm_finetune.commands.saved_weights import load_tuned_model
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.errors import RunError, UserError, first_line
-from vlm_finetune.evaluation.answering import OPEN_LIMIT
+from vlm_finetune.evaluation.generation import OPEN_LIMIT, greedy_options
 from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.probe import probe_rows
 from vlm_finetune.fast.verify import TOLERANCES
@@ -76,19 +76,9 @@ def export(run: SavedRun, output: Path, precision: str | None) -> int:
 
 
 def _write(model: PreTrainedModel, run: SavedRun, dtype: torch.dtype, folder: Path) -> None:
-    tokenizer, generation = run.spec.tokenizer, model.generation_config
-    ends = dict.fromkeys(filter(None, [*run.encoder.chat.end_tokens, tokenizer.eos_token]))
-    generation.update(
-        eos_token_id=tokenizer.convert_tokens_to_ids(list(ends)),
-        pad_token_id=tokenizer.pad_token_id,
-        max_new_tokens=OPEN_LIMIT,
-        # Greedy, as in evaluate and predict. transformers refuses to save sampling or beam options beside that.
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        use_cache=True,
-        **dict.fromkeys(["temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"]),
-    )
+    # transformers refuses to save sampling or beam options beside greedy ones.
+    unset = dict.fromkeys(["temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"])
+    model.generation_config.update(**greedy_options(run.encoder), max_new_tokens=OPEN_LIMIT, **unset)
     for parameter in model.parameters():  # and not the buffers
         parameter.data = parameter.data.to(dtype)
     for module in model.modules():

@@ -10,7 +10,7 @@ from vlm_finetune.errors import raise_together
 from vlm_finetune.evaluation.scores import tally_scores
 from vlm_finetune.training.dashboard import open_dashboard
 from vlm_finetune.training.run_folder import RunFolder
-from vlm_finetune.training.scoring import Patience, scored_rows
+from vlm_finetune.training.scoring import ResumableEarlyStopping, scored_rows
 from vlm_finetune.training.sources import SourcesWriter
 
 
@@ -19,7 +19,7 @@ def attach_observers(trainer: Trainer, data: FinetuneDataModule, run: RunFolder,
     settings, callbacks = data.settings, trainer.callbacks  # type: ignore[attr-defined]
     raise_together(validation_problems(data))
     if settings.evaluation.patience:
-        callbacks.append(Patience(settings.evaluation))
+        callbacks.append(ResumableEarlyStopping(settings.evaluation))
     if "log_every_n_steps" not in settings.trainer.extra:
         trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
     if trainer.is_global_zero:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlm_finetune.commands.prediction_file import PredictionFile
 from vlm_finetune.commands.saved_run import ChosenRows, SavedRun
-from vlm_finetune.commands.saved_weights import load_network, speed_up
+from vlm_finetune.commands.saved_weights import open_network
 from vlm_finetune.data.conversation import BadRow, Row
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.images import inspect_image, load_image
@@ -16,7 +16,8 @@ from vlm_finetune.data.layouts import asking_about
 from vlm_finetune.data.reading import read_rows
 from vlm_finetune.data.sources import Record
 from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.answering import OPEN_LIMIT, answer_rows
+from vlm_finetune.evaluation.generation import OPEN_LIMIT, Generator
+from vlm_finetune.fast.setup import speed_up
 from vlm_finetune.files import fingerprint
 from vlm_finetune.terminal import ProgressBar, counted, say, track, warn
 
@@ -33,7 +34,7 @@ def predict_one(run: SavedRun, images: Sequence[str], limit: int | None) -> int:
             load_image(image)
     except BadRow as problem:
         raise UserError(f"Cannot answer the question: {problem}") from problem
-    (answer,) = answer_rows(load_network(run), [row], limit)
+    (answer,) = Generator(open_network(run)).generate([row], limit)
     print(answer.text)
     _warn_of_cuts(not answer.finished, limit)
     return 0
@@ -72,12 +73,12 @@ def _answer(
     recurring: set[str],
     limit: int,
 ) -> None:
-    network, cut = load_network(run), 0
-    speed_up(network, run, with_loss=False)
+    network, cut = open_network(run), 0
+    speed_up(network, run.settings, "generation")
     with bar:
         while batch := list(islice(rows, run.settings.evaluation.batch_size)):
             network.images.begin_step(None if run.settings.fast.cache_dir else recurring)
-            answers = answer_rows(network, [row for _, row in batch], limit)
+            answers = Generator(network).generate([row for _, row in batch], limit)
             file.append([(record, answer.text) for (record, _), answer in zip(batch, answers, strict=True)])
             cut += sum(not answer.finished for answer in answers)
             bar.advance(len(batch))

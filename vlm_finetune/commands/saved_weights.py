@@ -14,12 +14,10 @@ from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.errors import UserError, first_line, raise_together
 from vlm_finetune.evaluation.comparison import Rivals, adapter_switches_off
 from vlm_finetune.fast.network import Network
-from vlm_finetune.fast.parts import candidate_parts
-from vlm_finetune.fast.verify import TOLERANCES, verified
-from vlm_finetune.fast.vision import open_store
+from vlm_finetune.fast.setup import adapts_vision, speed_up
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_base_model, load_trainable_model, unwrap
-from vlm_finetune.models.precision import compute_dtype, device_type
+from vlm_finetune.models.precision import compute_dtype, first_device
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.terminal import warn
 from vlm_finetune.training.checkpoint_io import AdapterCheckpointIO, DamagedCheckpoint, StoredTensor, verify_checkpoint
@@ -46,30 +44,28 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
         return PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
 
 
-def load_network(run: SavedRun) -> Network:
+def open_network(run: SavedRun) -> Network:
     """The tuned model on its device, with the stock forward pass."""
     raise_together(device_problems(run.settings.trainer))
-    dtype = compute_dtype(run.settings.model.precision, _device(run).type, run.spec.config)
-    return _network(load_tuned_model(run, run.settings.model, dtype, _device(run)), run, dtype)
-
-
-def speed_up(network: Network, run: SavedRun, with_loss: bool) -> None:
-    """Turn on the parts of the fast path that equal the stock pass. Nothing trains, so any tower is frozen."""
-    wanted = candidate_parts(run.spec, run.settings.fast, trains_vision=False)
-    if not with_loss:
-        wanted = wanted.without("packing", "generation").without("sparse_logits", "generation")
-    network.path = verified(network, wanted, TOLERANCES[network.dtype], lambda objection: objection)
-    if "vision_cache" in network.path and not _adapts_vision(network):
-        network.images.store = open_store(network.base, run.spec, run.settings, network.dtype)
+    dtype = compute_dtype(
+        run.settings.model.precision, first_device(run.settings.trainer.accelerator).type, run.spec.config
+    )
+    return _network(
+        load_tuned_model(run, run.settings.model, dtype, first_device(run.settings.trainer.accelerator)), run, dtype
+    )
 
 
 def load_rivals(run: SavedRun) -> Rivals:
-    tuned = load_network(run)
-    speed_up(tuned, run, with_loss=True)
+    tuned = open_network(run)
+    speed_up(tuned, run.settings, "scoring")
     if adapter_switches_off(run.settings):
-        return Rivals(tuned, share_features=not _adapts_vision(tuned))
+        return Rivals(tuned, share_features=not adapts_vision(tuned.base))
     _check_base(run)
-    base = _network(load_base_model(run.base_spec, run.settings.model, tuned.dtype, _device(run)), run, tuned.dtype)
+    base = _network(
+        load_base_model(run.base_spec, run.settings.model, tuned.dtype, first_device(run.settings.trainer.accelerator)),
+        run,
+        tuned.dtype,
+    )
     base.path = tuned.path
     before, after = vision_parameters(base.base), vision_parameters(tuned.base)
     same_tower = before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
@@ -78,22 +74,11 @@ def load_rivals(run: SavedRun) -> Rivals:
     return Rivals(tuned, base, share_features=same_tower)
 
 
-def _device(run: SavedRun) -> torch.device:
-    kind = device_type(run.settings.trainer.accelerator)
-    return torch.device(kind) if kind == "cpu" else torch.device(kind, 0)
-
-
 def _network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
     if all(parameter.device.type == "cpu" for parameter in model.parameters()):  # or loading has placed it
-        model.to(_device(run))
+        model.to(first_device(run.settings.trainer.accelerator))
     model.eval().requires_grad_(False)
     return Network(model, run.encoder, dtype, run.settings.model.attn_implementation)
-
-
-def _adapts_vision(network: Network) -> bool:
-    """Then the weights alone do not say what an image's features are: the adapter may be on or off."""
-    names = vision_parameters(network.base)
-    return any(mark in name for name in names for mark in (".lora_", ".modules_to_save."))
 
 
 def _check_base(run: SavedRun) -> None:

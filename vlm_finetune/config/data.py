@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vlm_finetune.config.section import Section, setting
+from vlm_finetune.errors import UserError
 
 Layout = Literal["auto", "messages", "conversations", "texts", "completion", "alpaca", "text", "columns"]
 
@@ -59,6 +60,12 @@ class DataSettings(Section):
     fit_groups: bool | None = setting(
         None, "End steps between images' groups where possible; by default on, and a resumed run keeps its order"
     )
+
+    def resumed_order(self, fits_groups: bool) -> bool:
+        if self.fit_groups not in (None, fits_groups):
+            was, now = str(fits_groups).lower(), str(not fits_groups).lower()
+            raise UserError(f"Cannot resume: data.fit_groups was {was}, and is now {now}. Leave it unset.")
+        return fits_groups
 
     def conflicts(self) -> Iterator[str]:
         if not self.dataset:

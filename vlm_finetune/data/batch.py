@@ -26,8 +26,10 @@ class Labels:
     positions: Tensor
     """Indices into the micro-batch's tokens, flattened."""
     targets: Tensor
-    counts: Tensor
-    """How many rows ask for this target at this position. More than one where rows share a prefix."""
+    shared: Tensor
+    """For each label of each row, its place in those two, which hold it once where rows share a prefix."""
+    sizes: list[int]
+    """How many labels each row has."""
 
     @classmethod
     def of(cls, rows: Sequence[EncodedRow], places: Sequence[NDArray[np.int64]]) -> Self:
@@ -36,17 +38,21 @@ class Labels:
         for row, place in zip(rows, places, strict=True):
             positions, targets = row.labels()
             pairs.append(np.stack([place[positions], targets]))
-        distinct, counts = np.unique(np.concatenate(pairs, axis=1), axis=1, return_counts=True)
-        return cls(torch.tensor(distinct[0]), torch.tensor(distinct[1]), torch.tensor(counts, dtype=torch.float32))
+        (positions, targets), shared = np.unique(np.concatenate(pairs, axis=1), axis=1, return_inverse=True)
+        sizes = [pair.shape[1] for pair in pairs]
+        return cls(torch.tensor(positions), torch.tensor(targets), torch.tensor(shared.ravel()), sizes)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From a value for each distinct label to one for each label of each row."""
+        return values.index_select(0, self.shared.to(values.device))
+
+    def by_row(self, values: Tensor) -> Sequence[Tensor]:
+        return values.split(self.sizes)
 
     @classmethod
     def of_padded(cls, rows: Sequence[EncodedRow], width: int) -> Self:
-        return cls.of(rows, padded_places(rows, width))
-
-
-def padded_places(rows: Sequence[EncodedRow], width: int) -> list[NDArray[np.int64]]:
-    """Where each token lies in a batch that is padded on the right. For a seq2seq model, in the decoder's batch."""
-    return [number * width + np.arange(len(row)) - row.source_length for number, row in enumerate(rows)]
+        """In a batch that is padded on the right. For a seq2seq model, in the decoder's batch."""
+        return cls.of(rows, [n * width + np.arange(len(row)) - row.source_length for n, row in enumerate(rows)])
 
 
 @dataclass
@@ -62,8 +68,8 @@ class MicroBatch:
 
     def map_tensors(self, function: TensorMap) -> None:
         self.inputs = {name: function(value) for name, value in self.inputs.items()}
-        labels = self.labels
-        self.labels = Labels(function(labels.positions), function(labels.targets), function(labels.counts))
+        own = self.labels
+        self.labels = Labels(function(own.positions), function(own.targets), function(own.shared), own.sizes)
 
     def to(self, device: torch.device) -> Self:
         self.map_tensors(lambda tensor: to_device(tensor, device))
@@ -97,3 +103,18 @@ class StepBatch:
     def to(self, *_: Any, **__: Any) -> Self:
         """Stays where it is: each micro-batch moves when its turn comes."""
         return self
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """The batches that a LightningModule asks for, once it knows its fast path, its memory and its checkpoint."""
+
+    collator: Collator | None = None
+    """None for the stock padded batches."""
+    packed: bool = False
+    shares_prefixes: bool = False
+    in_lockstep: bool = False
+    pass_tokens: int | None = None
+    """The token budget that has been found to fit the device."""
+    fits_groups: bool | None = None
+    """The order of a resumed run, whose epoch would otherwise repeat some rows and miss others."""

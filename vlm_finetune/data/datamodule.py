@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 from lightning import LightningDataModule
-from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import Collator, MicroBatch
+from vlm_finetune.data.batch import BatchPlan, Collator, MicroBatch
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding import RowEncoder
 from vlm_finetune.data.index import Numbers
@@ -42,10 +41,7 @@ class FinetuneDataModule(LightningDataModule):
         super().__init__()
         settings.validate()
         self.settings = settings
-        self.pass_tokens: int | None = None
-        """The token budget that the LightningModule has found to fit the device."""
-        self._collator: Collator | None = None
-        self._packing: dict[str, bool] = {}
+        self._own_plan = BatchPlan()
 
     @cached_property
     def encoder(self) -> RowEncoder:
@@ -56,9 +52,18 @@ class FinetuneDataModule(LightningDataModule):
         """The training rows, and the validation rows if there are any."""
         return load_splits(self.encoder, self.settings, self._limits)
 
-    @cached_property
+    @property
+    def plan(self) -> BatchPlan:
+        """That of the Trainer's module, if it has one."""
+        return getattr(self.trainer and self.trainer.lightning_module, "batch_plan", self._own_plan)
+
+    @property
+    def pass_tokens(self) -> int | None:
+        return self.plan.pass_tokens
+
+    @property
     def sampler(self) -> StepSampler:
-        return self.splits[0].sampler(self.settings)
+        return self.splits[0].sampler(self.settings, self.plan.fits_groups)
 
     @property
     def total_steps(self) -> int:
@@ -84,22 +89,17 @@ class FinetuneDataModule(LightningDataModule):
     def prepare_data(self) -> None:
         _ = self.splits
 
-    def setup(self, stage: str) -> None:
-        if self.trainer is not None:
-            # Each epoch's loader starts at the step that has been reached.
-            self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
-            if self.splits[1] is None:
-                self.trainer.limit_val_batches = 0
-
     def on_exception(self, exception: BaseException) -> None:
         # During validation Lightning would leave the training loader's processes, and Python wait for them at exit.
         if self.trainer is not None:
             self.trainer.fit_loop.teardown()
 
     def use_collator(self, collator: Collator, packed: bool, shares_prefixes: bool) -> None:
-        """Batches are the stock padded ones until the LightningModule has found which fast path is exact."""
-        self._collator = collator
-        self._packing = {"packed": packed, "shares_prefixes": shares_prefixes}
+        """For a module without a `batch_plan`, as is `keep_order`."""
+        self._own_plan = replace(self._own_plan, collator=collator, packed=packed, shares_prefixes=shares_prefixes)
+
+    def keep_order(self, fits_groups: bool) -> None:
+        self._own_plan = replace(self._own_plan, fits_groups=self.settings.data.resumed_order(fits_groups))
 
     def pass_limits(self, device: str, packed: bool = False, shares_prefixes: bool = False) -> PassLimits:
         data, mixes = self.settings.data, self.encoder.spec.family.mixes_image_and_text_rows
@@ -112,16 +112,9 @@ class FinetuneDataModule(LightningDataModule):
         long_row = int(np.quantile(train.index.facts["tokens"][train.numbers], _LONG_ROW_QUANTILE))
         return max(PASS_TOKENS[device], long_row + PASS_TOKENS[device] // 4)
 
-    def keep_order(self, fits_groups: bool) -> None:
-        """Take the order of a resumed run, whose epoch would otherwise repeat some rows and miss others."""
-        if self.settings.data.fit_groups not in (None, fits_groups):
-            was, now = str(fits_groups).lower(), str(not fits_groups).lower()
-            raise UserError(f"Cannot resume: data.fit_groups was {was}, and is now {now}. Leave it unset.")
-        self.sampler.fit_groups(fits_groups)
-
-    def largest_pass(self) -> tuple[MicroBatch, int]:
-        """Of all ranks, with the tokens that it counts against the budget."""
-        dataset = self._dataset(self.splits[0], self.sampler.rows_of)
+    def largest_pass(self, tokens: int | None = None) -> tuple[MicroBatch, int]:
+        """Of all ranks, under this budget or else the plan's, with the tokens that it counts against it."""
+        dataset = self._dataset(self.splits[0], self.sampler.rows_of, tokens)
         members = largest_pass(dataset.index, self.sampler, self.total_steps, dataset.placement.ranks, dataset.limits)
         rows = {cost.number: dataset.index.row(cost.number) for cost in members}
         return dataset.collate(members, rows), dataset.limits.cost(members)
@@ -159,14 +152,13 @@ class FinetuneDataModule(LightningDataModule):
             np.maximum.at(last_use, images[steps < self.total_steps], steps[steps < self.total_steps])
         return last_use
 
-    def _dataset(self, split: Split, rows_of: Any) -> StepDataset:
-        trainer, limits = self.trainer, self.pass_limits(self._device_type, **self._packing)
-        limits, placement = replace(limits, tokens=self.pass_tokens or limits.tokens), Placement()
-        if trainer is not None:
-            sharded = isinstance(trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
-            placement = Placement(trainer.global_rank, trainer.world_size, in_lockstep=sharded)
-        dtype = compute_dtype(self.settings.model.precision, self._device_type, self.encoder.spec.config)
-        collator = self._collator or StockCollator(self.encoder, dtype)
+    def _dataset(self, split: Split, rows_of: Any, tokens: int | None = None) -> StepDataset:
+        trainer, plan, device = self.trainer, self.plan, self._device_type
+        limits = self.pass_limits(device, plan.packed, plan.shares_prefixes)
+        limits = replace(limits, tokens=tokens or plan.pass_tokens or limits.tokens)
+        placement = Placement(trainer.global_rank, trainer.world_size, plan.in_lockstep) if trainer else Placement()
+        dtype = compute_dtype(self.settings.model.precision, device, self.encoder.spec.config)
+        collator = plan.collator or StockCollator(self.encoder, dtype)
         return StepDataset(split.index, rows_of, self.encoder, collator, limits, placement)
 
     def _loader(self, dataset: StepDataset, steps: range) -> DataLoader[Any]:

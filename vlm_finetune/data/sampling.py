@@ -79,9 +79,6 @@ class StepSampler:
             self._latest = epoch, self.rows[epoch_order(self._images, self._seed, epoch, self._group_size, fitted_to)]
         return self._latest[1]
 
-    def fit_groups(self, fits: bool) -> None:
-        self.fits_groups, self._latest = fits, None
-
     def rows_of(self, step: int) -> Numbers:
         epoch, within = divmod(step, self.steps_per_epoch)
         return self.order(epoch)[within * self.batch_size : (within + 1) * self.batch_size]

@@ -1,7 +1,7 @@
 """A run's training and validation rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -33,6 +33,7 @@ class Split:
     """Bad rows of its source that are not in the index. Of two splits of one index, the first counts them."""
     damaged: tuple[Problem, ...] = ()
     """Rows that the run would use, with an image that does not decode."""
+    _samplers: dict[object, StepSampler] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -46,9 +47,12 @@ class Split:
     def image_digests(self) -> set[str]:
         return set(self.index.image_digests[self.distinct_images()].astype(str).tolist())
 
-    def sampler(self, settings: Settings) -> StepSampler:
-        images, data = self.index.leading_images(self.numbers), settings.data
-        return StepSampler(self.numbers, images, settings.seed, data.gbs, data.group_size, data.fit_groups is not False)
+    def sampler(self, settings: Settings, fits: bool | None = None) -> StepSampler:
+        data = settings.data
+        key = settings.seed, data.gbs, data.group_size, data.fit_groups is not False if fits is None else fits
+        if key not in self._samplers:
+            self._samplers[key] = StepSampler(self.numbers, self.index.leading_images(self.numbers), *key)
+        return self._samplers[key]
 
     def problems(self) -> Iterator[Problem]:
         return chain(self.damaged, self.index.problems() if self.left_out else ())

@@ -1,7 +1,7 @@
 """The dataset whose items are whole steps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,10 +58,7 @@ class StepDataset(Dataset[StepBatch | UserError | RunError]):
         return self.collator([self.encoder.encode(rows[cost.number]).head(cost.tokens) for cost in members])
 
     def _filler(self) -> MicroBatch:
-        filler = self.collator([self.encoder.encode(FILLER_ROW)])
-        filler.labels.counts.zero_()
-        filler.is_filler = True
-        return filler
+        return replace(self.collator([self.encoder.encode(FILLER_ROW)]), is_filler=True)
 
     def _recurring(self, step: int, rows: dict[int, Row]) -> set[str]:
         digests = [image.digest for row in rows.values() for image in row.images]

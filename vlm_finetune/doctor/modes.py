@@ -18,7 +18,6 @@ from vlm_finetune.errors import first_line
 from vlm_finetune.fast.parts import STOCK
 from vlm_finetune.fast.verify import GRADIENT_TOLERANCES, TOLERANCES
 from vlm_finetune.models.precision import device_type
-from vlm_finetune.training.liger import LigerNetwork
 from vlm_finetune.training.run_folder import RunFolder
 
 FOUR_BIT_TOLERANCE = 0.5
@@ -53,8 +52,8 @@ def liger(settings: Settings) -> Finding:
 
     def attempt() -> Finding:
         patient = _patient_with(settings, "use_liger")
-        assert isinstance(patient.network, LigerNetwork)
-        if missing := {"RMSNorm", "SwiGLU", "cross-entropy"} - patient.network.kernels:
+        assert patient.network.liger
+        if missing := {"RMSNorm", "SwiGLU", "cross-entropy"} - patient.network.liger.kernels:
             raise RuntimeError(f"a run would leave out its {', '.join(sorted(missing))}")
         tolerance = GRADIENT_TOLERANCES * TOLERANCES[patient.network.dtype]
         return _judged(_gradient_error(settings, patient), tolerance, "the gradient is {:.1e} from the stock one")

@@ -11,14 +11,12 @@ from torch import Tensor
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.datamodule import FinetuneDataModule
-from vlm_finetune.fast.network import Network
-from vlm_finetune.fast.parts import PARTS, FastPath, candidate_parts
+from vlm_finetune.fast.parts import PARTS, FastPath
 from vlm_finetune.fast.probe import Probe, probing
-from vlm_finetune.fast.shortcuts import SHORTCUTS, candidate_shortcuts
-from vlm_finetune.fast.verify import TOLERANCES, up_to, verified
-from vlm_finetune.models.loading import load_trainable_model
-from vlm_finetune.models.precision import choose_precision, device_type
-from vlm_finetune.training.liger import LigerNetwork
+from vlm_finetune.fast.setup import load_network, speed_up, wanted_path
+from vlm_finetune.fast.shortcuts import SHORTCUTS
+from vlm_finetune.fast.verify import up_to
+from vlm_finetune.models.precision import choose_precision, first_device
 
 TIMED_SECONDS = 1.0
 _UPGRADE = "Try: pip install --upgrade torch transformers peft. If it stays off, please report it, with this output."
@@ -26,28 +24,23 @@ _UPGRADE = "Try: pip install --upgrade torch transformers peft. If it stays off,
 
 class Patient:
     def __init__(self, settings: Settings) -> None:
-        kind, data = device_type(settings.trainer.accelerator), FinetuneDataModule(settings)
+        data = FinetuneDataModule(settings)
         self.settings, spec = settings, data.encoder.spec
         if spec.kind != "vision":
             settings.data.image_column = ""
-        device = torch.device(kind, None if kind == "cpu" else 0)
-        dtype, self.why_precision = choose_precision(settings.model.precision, kind, spec.config)
-        model = load_trainable_model(spec, settings, dtype, device).to(device)
-        self.network = (LigerNetwork if settings.model.use_liger else Network)(model, data.encoder, dtype)
-        if isinstance(self.network, LigerNetwork):
-            self.network.install_kernels(device)
+        device = first_device(settings.trainer.accelerator)
+        dtype, self.why_precision = choose_precision(settings.model.precision, device.type, spec.config)
+        self.network = load_network(data.encoder, settings, dtype, device).to(device)
         self.rows = [data.encoder.encode(row) for row in data.splits[0].rows()]
-        shortcuts = candidate_shortcuts(self.network.base, spec.family, settings, dtype)
-        self.wanted = replace(candidate_parts(spec, settings.fast, trains_vision=False), shortcuts=shortcuts)
 
     def step(self, path: FastPath) -> tuple[float, Tensor]:
         """The loss and the gradient of a first step, whose images are all new."""
-        network, labels = self.network, sum(int(row.supervised.sum()) for row in self.rows)
+        network = self.network
         network.path = path
         network.images.begin_step(())
         scale = 128.0 if network.dtype == torch.float16 else 1.0
         with self._trial() as gradients, network.passes():
-            (loss := network(network.collator()(self.rows), scale / labels)).backward()
+            (loss := network(network.collator()(self.rows)).mean() * -scale).backward()
         return loss.item() / scale, torch.cat([each.flatten() for each in gradients.values()]) / scale
 
     def tokens_per_second(self, path: FastPath) -> float:
@@ -60,11 +53,12 @@ class Patient:
         return steps * sum(map(len, self.rows)) / seconds
 
     def verified_path(self) -> FastPath:
-        return verified(self.network, self.wanted, TOLERANCES[self.network.dtype], lambda own: own, self._trial)
+        speed_up(self.network, self.settings, "training", trial=self._trial)
+        return self.network.path
 
     def verdicts(self, path: FastPath) -> dict[str, dict[str, Any]]:
         """Each part is measured on top of those before it, and each shortcut alone on top of all parts."""
-        wanted, parts, found = self.wanted, replace(path, shortcuts=()), {}
+        wanted, parts, found = wanted_path(self.network, self.settings, "training"), replace(path, shortcuts=()), {}
         with probing(self.network, wanted.takes("tower_batches"), self._trial) as probe:
             for number, part in enumerate(PARTS):
                 before = FastPath({name: why for name, why in path.off.items() if name != part})

@@ -11,7 +11,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.conversation import Row
 from vlm_finetune.data.splits import Split
-from vlm_finetune.evaluation.answering import answer_limit, answer_rows
+from vlm_finetune.evaluation.generation import Generator, answer_limit
 from vlm_finetune.evaluation.scores import Tally
 from vlm_finetune.evaluation.subjects import batches_by_subject, by_subject
 from vlm_finetune.fast.network import Network
@@ -72,7 +72,7 @@ def compare(rivals: Rivals, split: Split, settings: EvaluationSettings) -> Compa
 
     def run(network: Network, places: list[int], outputs: Outputs) -> None:
         asked = [place for place in places if rows[place].answer is not None]
-        answers = answer_rows(network, [rows[place] for place in asked], limit)
+        answers = Generator(network).generate([rows[place] for place in asked], limit)
         for place, answer in zip(asked, answers, strict=True):
             outputs.answers[place] = answer.text
         for group in by_subject([rows[place] for place in places]):
@@ -95,4 +95,4 @@ def _loss(network: Network, rows: Sequence[tuple[Row, int]]) -> tuple[float, flo
     """The summed loss of rows, each cut to its length as in training, and the number of tokens that carry it."""
     batch = network.collator()([network.encoder.encode(row).head(length) for row, length in rows])
     with torch.no_grad(), network.evaluating(), network.passes():
-        return network(batch).item(), batch.labels.counts.sum().item()
+        return -network(batch).sum().item(), sum(batch.labels.sizes)

@@ -1,29 +1,25 @@
 """The model with its forward pass, stock or fast."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vlm_finetune.data.batch import Collator, MicroBatch, to_device
+from vlm_finetune.data.batch import Collator, MicroBatch
 from vlm_finetune.data.collate import Side, StockCollator
 from vlm_finetune.data.encoding import RowEncoder
-from vlm_finetune.data.index import Numbers
-from vlm_finetune.fast.attention import TREE_ATTENTION, TreeLayout, without_cudnn_attention
-from vlm_finetune.fast.collate import FastBatch, FastCollator
-from vlm_finetune.fast.head import CHUNK_LOGITS, chunked_loss, weighted_loss
-from vlm_finetune.fast.overrides import Forwards, given_features, overridden
+from vlm_finetune.fast.attention import TREE_ATTENTION, without_cudnn_attention
+from vlm_finetune.fast.collate import FastCollator
+from vlm_finetune.fast.head import CHUNK_LOGITS, chunked_log_probs, log_probs_of
+from vlm_finetune.fast.inputs import model_inputs
+from vlm_finetune.fast.liger import Liger
+from vlm_finetune.fast.overrides import Forwards, overridden
 from vlm_finetune.fast.parts import STOCK, FastPath
 from vlm_finetune.fast.shortcuts import shortcut_forwards
-from vlm_finetune.fast.tree import PrefixTree
 from vlm_finetune.fast.vision import ImageEncoder
-from vlm_finetune.models.families import Features
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.models.precision import autocast
 
@@ -38,6 +34,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.encoder, self.dtype = model, encoder, dtype
         self.path: FastPath = STOCK
+        self.liger: Liger | None = None
         self._forwards_of = self.path
         self._forwards: Forwards = {}
         self.images = ImageEncoder(self.base, encoder.spec.family)
@@ -90,20 +87,24 @@ class Network(nn.Module):
             for module, training in modes.items():
                 module.training = training
 
-    def forward(self, batch: MicroBatch, weight: float = 1.0) -> Tensor:
-        """`weight` times the loss summed over the batch's labels."""
+    def forward(self, batch: MicroBatch) -> Tensor:
+        """The log-probability of each label of each row, in order. It is the same on every path."""
         with self._autocast():
             if "sparse_logits" not in self.path:
-                return weighted_loss(self._dense_logits(batch), batch.labels.targets, batch.labels.counts * weight)
-            head = self.base.get_output_embeddings()
+                return batch.labels.spread(log_probs_of(self._dense_logits(batch), batch.labels.targets))
+            states, head = self._label_states(batch), self.base.get_output_embeddings()
+            if self.liger and "cross-entropy" in self.liger.kernels:
+                return batch.labels.spread(self.liger.log_probs(states, head, batch.labels.targets, self.dtype))
             chunk_rows = max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
             frozen = not any(parameter.requires_grad for parameter in head.parameters())
-            return chunked_loss(self._label_states(batch), self._head, batch.labels, weight, chunk_rows, frozen)
+            return batch.labels.spread(chunked_log_probs(states, self._head, batch.labels.targets, chunk_rows, frozen))
 
     def label_logits(self, batch: MicroBatch) -> Tensor:
-        """The logits behind `forward`'s loss, one row for each label."""
+        """The logits behind `forward`, in the same order."""
         with self._autocast():
-            return self._head(self._label_states(batch)) if "sparse_logits" in self.path else self._dense_logits(batch)
+            is_sparse = "sparse_logits" in self.path
+            logits = self._head(self._label_states(batch)) if is_sparse else self._dense_logits(batch)
+        return batch.labels.spread(logits)
 
     @torch.no_grad()
     def generate(self, batch: MicroBatch, **options: Any) -> Tensor:
@@ -130,48 +131,5 @@ class Network(nn.Module):
     def _head(self, states: Tensor) -> Tensor:
         return self.encoder.spec.family.finish_logits(self.base.config, self.base.get_output_embeddings()(states))
 
-    @contextmanager
-    def _inputs(self, batch: MicroBatch) -> Iterator[dict[str, Any]]:
-        inputs: dict[str, Any] = dict(batch.to(self.device).inputs)
-        if not isinstance(batch, FastBatch):
-            yield inputs
-            return
-        family, features = self.encoder.spec.family, self._features(batch)
-        images = [features[digest] for digest in batch.image_order]
-        if batch.tree is not None:
-            is_image = batch.tree.flatten([row.input_ids for row in batch.rows]) == self.encoder.spec.image_token_id
-            inputs |= self._tree_inputs(batch, batch.tree, features, is_image)
-            if images and self.path.takes("merged_inputs"):
-                places, input_ids = self._on_device(np.flatnonzero(is_image)), inputs.pop("input_ids")
-                inputs, images = inputs | family.merged_inputs(self.base, input_ids, places, images), []
-        with given_features(self.base, family.image_output(images) if images else None):
-            yield inputs | family.feature_inputs(self.base, inputs["input_ids"], images) if images else inputs
-
-    def _features(self, batch: FastBatch) -> dict[str, Features]:
-        in_batches = self.path.takes("tower_batches")
-        if "vision_cache" not in self.path:
-            return self.images.encode(batch.pixels, self.device, in_batches)
-        return self.images.frozen_features(batch.features, batch.pixels, self.device, in_batches)
-
-    def _tree_inputs(
-        self, batch: FastBatch, tree: PrefixTree, features: dict[str, Features], is_image: NDArray[np.bool_]
-    ) -> dict[str, Any]:
-        spec = self.encoder.spec
-        positions = [
-            spec.family.positions(
-                self.base, torch.from_numpy(row.input_ids)[None], [features[image.digest] for image in row.images]
-            ).numpy()
-            for row in batch.rows
-        ]
-        batch.layout = TreeLayout(
-            tree,
-            is_image,
-            partial(spec.family.sees_whole_image, spec.config),
-            self.device,
-            labelled=self._on_device(batch.labelled),
-            prefers_varlen=self.path.takes("varlen_attention"),
-        )
-        return {"position_ids": self._on_device(tree.flatten(positions)), "tree_layout": batch.layout}
-
-    def _on_device(self, numbers: Numbers) -> Tensor:
-        return to_device(torch.from_numpy(numbers), self.device)
+    def _inputs(self, batch: MicroBatch) -> AbstractContextManager[dict[str, Any]]:
+        return model_inputs(batch, self.base, self.encoder.spec, self.path, self.images)

@@ -1,6 +1,6 @@
 """Measures how far a forward and backward pass is from the stock one, on a few made-up rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +12,17 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vlm_finetune.data.batch import MicroBatch, padded_places
+from vlm_finetune.data.batch import MicroBatch
 from vlm_finetune.data.conversation import ImageFile, Row, Turn
 from vlm_finetune.data.encoding import EncodedRow, RowEncoder
 from vlm_finetune.data.images import inspect_image
 from vlm_finetune.fast.collate import FastBatch
 from vlm_finetune.fast.network import Network
 from vlm_finetune.fast.parts import STOCK, FastPath
-from vlm_finetune.fast.probe_gradients import Gradients, gradient_error, nonzero_adapters, sampled
+from vlm_finetune.fast.probe_gradients import NamedGradients, gradient_error, nonzero_adapters, sampled
 from vlm_finetune.fast.probe_tower import cheap_tower
 
-Trial = Callable[[], AbstractContextManager[Gradients]]
+Trial = Callable[[], AbstractContextManager[NamedGradients]]
 """Wraps backward passes. Afterwards, what it gave holds this rank's share of their gradients."""
 
 
@@ -40,7 +40,7 @@ class Outcome:
     logits: list[Tensor]
     """For each row, at its labels."""
     loss: float | None = None
-    gradients: Gradients | None = None
+    gradients: NamedGradients | None = None
 
     def errors(self, expected: "Outcome") -> Errors:
         # A fault moves a whole row. One position can jump by rounding alone, as when a router picks another expert.
@@ -82,26 +82,24 @@ class Probe:
         batches = [network.collator()(rows) for rows in passes]
         with network.passes():
             with torch.no_grad():
-                logits = [row for batch, rows in zip(batches, passes, strict=True) for row in self._logits(batch, rows)]
+                logits = [row for batch in batches for row in self._logits(batch)]
             if self._trial is None or not backward:
                 return Outcome(logits)
             loss = 0.0
             with self._trial() as gradients:
                 for batch in batches:
-                    (share := network(batch)).backward()
+                    (share := -network(batch).sum()).backward()
                     loss += share.item()
         return Outcome(logits, loss, sampled(gradients))
 
-    def _logits(self, batch: MicroBatch, rows: list[EncodedRow]) -> list[Tensor]:
+    def _logits(self, batch: MicroBatch) -> Sequence[Tensor]:
         logits = self._network.label_logits(batch).float().cpu()
-        places = padded_places(rows, batch.inputs.get("decoder_input_ids", batch.inputs["input_ids"]).shape[1])
-        if isinstance(batch, FastBatch) and batch.tree and batch.layout:
+        if isinstance(batch, FastBatch) and batch.layout:
             # Such a layer mixes the rows, by so little at their labels that 16 bits could hide it.
-            places, layers = batch.tree.paths, self._network.base.config.get_text_config().num_hidden_layers
+            layers = self._network.base.config.get_text_config().num_hidden_layers
             if (others := layers - batch.layout.uses) > 0:
                 raise NotImplementedError(f"{others} of its {layers} layers take no other attention")
-        labelled = batch.labels.positions.cpu().numpy()
-        return [logits[np.searchsorted(labelled, own[row.labels()[0]])] for row, own in zip(rows, places, strict=True)]
+        return batch.labels.by_row(logits)
 
 
 @contextmanager

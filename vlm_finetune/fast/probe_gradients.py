@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-Gradients = dict[str, Tensor]
+NamedGradients = dict[str, Tensor]
 
 _SAMPLED_VALUES = 4096
 _ADAPTER_SHARE = 0.1  # about how much an adapter adds to its layer's output, beside the size of the input
@@ -33,7 +33,7 @@ def nonzero_adapters(network: nn.Module) -> Iterator[None]:
             weight.data.zero_()
 
 
-def sampled(gradients: Gradients) -> Gradients:
+def sampled(gradients: NamedGradients) -> NamedGradients:
     """Evenly spaced values of each. The stride is odd, so that it meets every column."""
     return {
         name: each.flatten()[:: each.numel() // _SAMPLED_VALUES | 1].to("cpu", torch.float64, copy=True)
@@ -41,7 +41,7 @@ def sampled(gradients: Gradients) -> Gradients:
     }
 
 
-def gradient_error(found: Gradients, expected: Gradients) -> float:
+def gradient_error(found: NamedGradients, expected: NamedGradients) -> float:
     """Of the worst kind of weight, such as `q_proj`'s A in all layers, which a sum over all kinds could hide."""
     kinds: dict[str, Tensor] = {}
     for name in found.keys() | expected.keys():

@@ -9,11 +9,11 @@ from vlm_finetune.fast.parts import FastPath, candidate_parts
 from vlm_finetune.inspection.shapes import Shapes, count_parameters
 from vlm_finetune.inspection.workload import Pass, heaviest_passes
 from vlm_finetune.models.precision import compute_dtype
-from vlm_finetune.training.rehearsal import lowers_budget
 
 RUNTIME_BYTES = {"cpu": 10**9, "mps": 10**9, "cuda": 10**9}
 """Python and the libraries on a CPU; the context and its work space on a GPU."""
 
+USABLE_SHARE = 0.85  # the rest is for fragmentation, and for passes of the same size with more labels
 _FP32 = 4
 
 
@@ -23,7 +23,8 @@ def estimate_memory(data: FinetuneDataModule, shapes: Shapes, device: str, least
     itemsize = compute_dtype(settings.model.precision, device, spec.config).itemsize
     path = candidate_parts(spec, settings.fast, shapes.trains_vision)
     limits = data.pass_limits(device, "packing" in path, "shared_prefix" in path)
-    if least and lowers_budget(settings.data, device):
+    is_open = settings.data.rehearse is not False and not (settings.data.mbs or settings.data.micro_batch_tokens)
+    if least and device == "cuda" and is_open:
         limits = replace(limits, tokens=1)
     passes = heaviest_passes(data, shapes, path, limits)
     weights, trainable = _held(settings, shapes, itemsize)

@@ -10,12 +10,11 @@ import torch
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.data.splits import scan_splits
 from vlm_finetune.errors import UserError
-from vlm_finetune.inspection.memory import estimate_memory
+from vlm_finetune.inspection.memory import USABLE_SHARE, estimate_memory
 from vlm_finetune.inspection.shapes import Shapes
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
 from vlm_finetune.training.failures import Remedy, memory_remedies
-from vlm_finetune.training.rehearsal import USABLE_SHARE
 
 MOST_OPTIONS = 3
 _GPU_COUNTS = {"trainer.devices", "trainer.num_nodes"}
@@ -103,7 +102,7 @@ class _Estimates:
             data.splits = scan_splits(data.encoder, settings)
             self._scanned[budget] = data
         scanned = self._scanned[budget]
-        data.encoder, data.splits, data.sampler = scanned.encoder, scanned.splits, scanned.sampler
+        data.encoder, data.splits = scanned.encoder, scanned.splits
         key = " ".join(f"{path}={value}" for path, value in changes.items() if not path.startswith(_LEAVE_THE_OUTLINE))
         if key not in self._outlines:
             self._outlines[key] = outline_model(data.encoder.spec, settings)

@@ -20,6 +20,10 @@ def device_type(accelerator: str) -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
+def first_device(accelerator: str) -> torch.device:
+    return torch.device(kind) if (kind := device_type(accelerator)) == "cpu" else torch.device(kind, 0)
+
+
 def choose_precision(precision: Precision, device: str, config: PreTrainedConfig) -> tuple[torch.dtype, str]:
     """The dtype that a model with this config computes in, and why, as a clause with no full stop."""
     if device == "cuda" and torch.cuda.is_available():

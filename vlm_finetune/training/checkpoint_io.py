@@ -27,6 +27,7 @@ from vlm_finetune.files import partial_folder, publish_folder
 from vlm_finetune.training.ranks import AgreedFailure, first_objection, gather
 
 FORMAT_VERSION = 1
+STATE_KEY = "vlm_finetune"
 MANIFEST = "checkpoint.json"
 _TENSOR_KEY = "$tensor"
 

@@ -1,7 +1,7 @@
 """Sends a run's figures to the Trainer's loggers, whichever they are."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -9,9 +9,7 @@ from lightning.pytorch.loggers import WandbLogger
 from vlm_finetune.training.dashboard import log_answers
 from vlm_finetune.training.efficiency import peak_memory_gb
 from vlm_finetune.training.scoring import ValidationScores
-
-if TYPE_CHECKING:
-    from vlm_finetune.training.module import FinetuneModule
+from vlm_finetune.training.watched import Watched
 
 _TRAINING = ("loss", "lr", "grad_norm", "epoch", "supervised_tokens")
 _SPEED = ("rows_per_second", "tokens_per_second", "step_seconds", "data_wait_seconds")
@@ -23,13 +21,13 @@ class FigureLogger(Callback):
     def __init__(self, scores: ValidationScores) -> None:
         self._scores = scores
 
-    def on_train_batch_end(self, trainer: Trainer, module: "FinetuneModule", *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if trainer.loggers and every and (trainer.global_step % every == 0 or trainer.should_stop):
             peak = peak_memory_gb(trainer.strategy.root_device)
             _log(trainer, step_metrics(module.figures) | ({"perf/peak_memory_gb": peak} if peak else {}))
 
-    def on_validation_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
+    def on_validation_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
         if trainer.sanity_checking or not trainer.is_global_zero:
             return
         _log(trainer, {f"val/{name[4:]}": value for name, value in module.figures.items() if name.startswith("val_")})

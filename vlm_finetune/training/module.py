@@ -3,56 +3,54 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from lightning import Callback, LightningModule
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import MicroBatch, StepBatch
+from vlm_finetune.data.batch import BatchPlan, MicroBatch, StepBatch
 from vlm_finetune.data.datamodule import FinetuneDataModule
 from vlm_finetune.errors import RunError, UserError
 from vlm_finetune.fast.network import Network
-from vlm_finetune.fast.parts import candidate_parts
-from vlm_finetune.fast.shortcuts import candidate_shortcuts
-from vlm_finetune.fast.verify import TOLERANCES, verified
-from vlm_finetune.fast.vision import open_store
+from vlm_finetune.fast.setup import load_network, speed_up
 from vlm_finetune.files import fingerprint
-from vlm_finetune.models.loading import load_trainable_model, trains_vision
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.spec import at_commit
+from vlm_finetune.objectives import Objective
+from vlm_finetune.objectives.supervised import Supervised
+from vlm_finetune.training.checkpoint_io import STATE_KEY
 from vlm_finetune.training.efficiency import peak_memory_gb
-from vlm_finetune.training.gradients import Gradients, LossScale
-from vlm_finetune.training.liger import LigerNetwork
+from vlm_finetune.training.gradients import LossScale
 from vlm_finetune.training.loggers import FigureLogger
 from vlm_finetune.training.optimization import build_optimizer, build_schedule, fast_forward
+from vlm_finetune.training.parallelism import Parallelism, parallelism_of
 from vlm_finetune.training.ranks import AgreedFailure, first_objection, sum_over_ranks
-from vlm_finetune.training.rehearsal import rehearse
+from vlm_finetune.training.rehearsal import probe_memory
 from vlm_finetune.training.result import save_result
 from vlm_finetune.training.scoring import ValidationScores
-from vlm_finetune.training.sharding import load_sharded, reshard
-from vlm_finetune.training.zero import PartitionedGradients, ZeRO3
-
-STATE_KEY = "vlm_finetune"
-INT8_TOLERANCE = 0.15
+from vlm_finetune.training.sharding import reshard
 
 
 class FinetuneModule(LightningModule):
     """Fit it with a `FinetuneDataModule`. It handles precision, accumulation and clipping itself, by `settings`."""
 
     network: Network
+    parallelism: Parallelism
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, objective: Objective | None = None) -> None:
         super().__init__()
         settings.validate()
-        self.settings = settings
+        self.settings, self.objective = settings, objective or Supervised()
+        self.batch_plan = BatchPlan()
+        """The data module reads it."""
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold no frozen weights
         self.figures: dict[str, float] = {}
@@ -110,6 +108,10 @@ class FinetuneModule(LightningModule):
         finally:
             self.network = network
 
+    def setup(self, stage: str) -> None:
+        # Each epoch's loader starts at the step that has been reached.
+        self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+
     def configure_model(self) -> None:
         if hasattr(self, "network"):
             return
@@ -120,28 +122,9 @@ class FinetuneModule(LightningModule):
         self._loss_scale = LossScale.for_dtype(dtype)
         commit = strategy.broadcast(self.data.encoder.spec.commit)  # a branch may move while the ranks start
         settings = replace(self.settings, model=at_commit(self.settings.model, commit))
-
-        def load() -> Network:
-            encoder = self.data.encoder
-            model = load_trainable_model(encoder.spec, settings, dtype, strategy.root_device)
-            kind = LigerNetwork if self.settings.model.use_liger else Network
-            network = kind(model, encoder, dtype, self.settings.model.attn_implementation)
-            if isinstance(network, LigerNetwork):
-                network.install_kernels(strategy.root_device)
-            return network
-
-        if isinstance(strategy, ModelParallelStrategy):
-            if strategy.device_mesh["tensor_parallel"].size() > 1:  # its default, which would never sync gradients
-                raise UserError(
-                    "Give ModelParallelStrategy tensor_parallel_size=1, and all ranks as data_parallel_size."
-                )
-            self.network = load_sharded(load, self.trainer, strategy.device_mesh["data_parallel"])
-        elif isinstance(strategy, ZeRO3):
-            self.network = strategy.load_partitioned(load, self.trainer)
-        elif isinstance(strategy, DeepSpeedStrategy):
-            raise UserError("Lightning's own DeepSpeedStrategy cannot run this module. Use --strategy deepspeed.")
-        else:
-            self.network = load()
+        self.parallelism = parallelism_of(self.trainer)
+        load = partial(load_network, self.data.encoder, settings, dtype, strategy.root_device)
+        self.network = self.parallelism.place(load)
 
     def configure_callbacks(self) -> list[Callback]:
         scores = ValidationScores()
@@ -151,25 +134,22 @@ class FinetuneModule(LightningModule):
         return build_optimizer(list(self.trainable().values()), self.settings)
 
     def on_fit_start(self) -> None:
-        network, spec = self.network, self.data.encoder.spec
-        wanted = candidate_parts(spec, self.settings.fast, trains_vision(network.base))
-        wanted = replace(wanted, shortcuts=candidate_shortcuts(network.base, spec.family, self.settings, network.dtype))
-        # int8 rounds activations too, and picks its outliers from the whole batch.
-        tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
-        kind = PartitionedGradients if isinstance(self.trainer.strategy, ZeRO3) else Gradients
-        self._gradients = kind(self, self.trainable())
-        network.path = verified(network, wanted, tolerance, first_objection, self._gradients.trial)
+        network, device = self.network, self.trainer.strategy.root_device
+        self._gradients = self.parallelism.gradients(self, self.trainable())
+        speed_up(network, self.settings, "training", first_objection, self._gradients.trial)
         reshard(network)
-        if "vision_cache" in network.path:
-            network.images.store = open_store(network.base, spec, self.settings, network.dtype)
-        self.data.use_collator(network.collator(), "packing" in network.path, "shared_prefix" in network.path)
-        self.peak_before_rehearsal_gb = peak_memory_gb(self.trainer.strategy.root_device)
-        rehearse(self)
+        packing = "packing" in network.path, "shared_prefix" in network.path, self.parallelism.in_lockstep
+        self.batch_plan = BatchPlan(network.collator(), *packing, fits_groups=self.batch_plan.fits_groups)
+        self.peak_before_rehearsal_gb = peak_memory_gb(device)
+        self.batch_plan = replace(self.batch_plan, pass_tokens=probe_memory(self.data, network, self.try_pass, device))
 
     def try_pass(self, batch: MicroBatch) -> None:
         """Forward and backward, as in a step. Its images are stored, and its gradients are thrown away."""
         with self._gradients.trial(), self._passes(None):
-            self.network(batch).backward()
+            self._loss(batch).backward()
+
+    def _loss(self, batch: MicroBatch) -> Tensor:
+        return self.objective.loss(self.network(batch), batch) * (not batch.is_filler)
 
     def on_train_start(self) -> None:
         optimizer = self.trainer.optimizers[0]
@@ -190,12 +170,12 @@ class FinetuneModule(LightningModule):
         torch.manual_seed(int(fingerprint(self.settings.seed, step, self.global_rank)[:15], 16))
         images, scale = self.network.images, self._loss_scale.value
         counted_before = images.encoded, images.reused
-        weight = ranks * scale / batch.supervised_tokens
+        weight = ranks * scale / self.objective.denominator(batch)
         loss = torch.zeros((), device=self.device)
         self._gradients.begin()
         with self._passes(batch.recurring_images):
             for micro_batch in batch.micro_batches:
-                share = self.network(micro_batch, weight)
+                share = self._loss(micro_batch) * weight
                 self._gradients.backward(share)
                 loss += share.detach().to(self.device) / (ranks * scale)
         totals = sum_over_ranks(
@@ -255,25 +235,24 @@ class FinetuneModule(LightningModule):
     @contextmanager
     def _passes(self, recurring_images: set[str] | None) -> Iterator[None]:
         self.network.images.begin_step(None if self.settings.fast.cache_dir else recurring_images)
-        with ExitStack() as stack:
-            stack.enter_context(self.network.passes())
-            if isinstance(self.trainer.strategy, DDPStrategy):
-                stack.enter_context(self.trainer.strategy.block_backward_sync())  # `Gradients` syncs, once a step
+        with self.network.passes(), self.parallelism.passes():
             yield
 
     def on_validation_epoch_start(self) -> None:
-        self._validation_loss, self._validation_tokens = torch.zeros((), device=self.device), 0
+        self._validation_loss = torch.zeros((), device=self.device)
+        self._validation_tokens = self._validation_denominator = 0
 
     def validation_step(self, batch: StepBatch | UserError | RunError, batch_index: int) -> None:
         if isinstance(batch, Exception):
             raise batch
         with self._passes(batch.recurring_images):
             for micro_batch in batch.micro_batches:
-                self._validation_loss += self.network(micro_batch).to(self.device)
+                self._validation_loss += self._loss(micro_batch).to(self.device)
         self._validation_tokens += batch.supervised_tokens
+        self._validation_denominator += self.objective.denominator(batch)
 
     def on_validation_epoch_end(self) -> None:
-        loss = sum_over_ranks(self.device, loss=self._validation_loss)["loss"] / self._validation_tokens
+        loss = sum_over_ranks(self.device, loss=self._validation_loss)["loss"] / self._validation_denominator
         if not self.trainer.sanity_checking:
             self.figures |= {"val_loss": loss, "val_supervised_tokens": self._validation_tokens}
             self.log("val_loss", loss, prog_bar=True, logger=False)
@@ -293,7 +272,8 @@ class FinetuneModule(LightningModule):
         saved_scale = LossScale(**checkpoint[STATE_KEY]["loss_scale"])
         if saved_scale.is_dynamic == self._loss_scale.is_dynamic:
             self._loss_scale = saved_scale
-        self.data.keep_order(checkpoint[STATE_KEY].get("fit_groups", False))
+        order = self.settings.data.resumed_order(checkpoint[STATE_KEY].get("fit_groups", False))
+        self.batch_plan = replace(self.batch_plan, fits_groups=order)
         step, loop = checkpoint["global_step"], self.trainer.fit_loop
         epoch = step // self.data.sampler.steps_per_epoch
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step

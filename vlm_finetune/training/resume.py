@@ -13,8 +13,7 @@ from vlm_finetune.errors import UserError
 from vlm_finetune.files import fingerprint
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.terminal import warn
-from vlm_finetune.training.checkpoint_io import DamagedCheckpoint, read_manifest, verify_checkpoint
-from vlm_finetune.training.module import STATE_KEY
+from vlm_finetune.training.checkpoint_io import STATE_KEY, DamagedCheckpoint, read_manifest, verify_checkpoint
 from vlm_finetune.training.run_folder import RunFolder
 
 IDENTITY_KEY = "vlm_finetune_identity"

@@ -1,13 +1,11 @@
 """Scores by generation during validation, and the early stop that a score can drive."""
 
-from contextlib import nullcontext
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.evaluation import EvaluationSettings
@@ -15,26 +13,18 @@ from vlm_finetune.data.conversation import Row
 from vlm_finetune.data.index import NO_IMAGE
 from vlm_finetune.data.sampling import random_state
 from vlm_finetune.data.splits import Split
-from vlm_finetune.data.steps import FILLER_ROW
-from vlm_finetune.evaluation.answering import answer_limit, generation_calls
-from vlm_finetune.evaluation.generation import generate_answers
+from vlm_finetune.evaluation.generation import Generator, answer_limit
 from vlm_finetune.evaluation.scores import FIELD, ratio, tally_scores
 from vlm_finetune.evaluation.subjects import batches_by_subject
-from vlm_finetune.terminal import ProgressBar
+from vlm_finetune.terminal import track
 from vlm_finetune.training.ranks import gather
-
-if TYPE_CHECKING:
-    from vlm_finetune.training.module import FinetuneModule
+from vlm_finetune.training.watched import Watched
 
 
 def wants_scores(settings: Settings) -> bool:
     evaluation = settings.evaluation
     implied = bool(settings.wandb.project) or evaluation.monitor != "loss"
     return implied if evaluation.scores is None else evaluation.scores
-
-
-def is_sharded(trainer: Trainer) -> bool:
-    return trainer.world_size > 1 and isinstance(trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
 
 
 def scored_rows(split: Split, settings: Settings) -> list[Row]:
@@ -53,7 +43,7 @@ class ValidationScores(Callback):
         self.answered: list[tuple[Row, str]] = []
         """Of the newest validation."""
 
-    def on_validation_epoch_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
+    def on_validation_epoch_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
         validation = module.data.splits[1]
         if trainer.sanity_checking or validation is None or not wants_scores(module.settings):
             return
@@ -67,36 +57,21 @@ class ValidationScores(Callback):
                 module.log(f"val_{name}", ratio(tally), logger=False)  # for Lightning's own callbacks to monitor
 
 
-def answer_on_all_ranks(module: "FinetuneModule", rows: list[Row], limit: int) -> list[str]:
+def answer_on_all_ranks(module: Watched, rows: list[Row], limit: int) -> list[str]:
     """The ranks share the rows out, and each gets all answers back."""
-    found = {place: answer for own in gather(_answer_share(module, rows, limit)) for place, answer in own.items()}
+    trainer, generator = module.trainer, Generator(module.network, module.parallelism.in_lockstep)
+    ranks, own = trainer.world_size, dict[int, str]()
+    batches = batches_by_subject(rows, min(module.settings.evaluation.batch_size, ceil(len(rows) / ranks)))
+    shares = (batches + [[]] * (-len(batches) % ranks))[trainer.global_rank :: ranks]
+    for places in track(shares, "Answering", len(shares)) if trainer.is_global_zero else shares:
+        module.network.images.begin_step(None)
+        answers = generator.generate([rows[place] for place in places], limit)
+        own |= {place: answer.text for place, answer in zip(places, answers, strict=True)}
+    found = {place: answer for each in gather(own) for place, answer in each.items()}
     return [found[place] for place in range(len(rows))]
 
 
-def _answer_share(module: "FinetuneModule", rows: list[Row], limit: int) -> dict[int, str]:
-    trainer, network, settings = module.trainer, module.network, module.settings.evaluation
-    ranks, in_lockstep = trainer.world_size, is_sharded(trainer)
-    batches = batches_by_subject(rows, min(settings.batch_size, ceil(len(rows) / ranks)))
-    calls = [
-        ([batch[number] for number in numbers], own_limit)
-        for batch in batches[trainer.global_rank :: ranks]
-        for numbers, own_limit in generation_calls(network.encoder, [rows[place] for place in batch], limit)
-    ]
-    fillers = max(gather(len(calls))) - len(calls) if in_lockstep else 0
-    answers: dict[int, str] = {}
-    with ProgressBar("Answering", len(calls)) if trainer.is_global_zero else nullcontext() as bar:
-        for places, own_limit in calls:
-            network.images.begin_step(None)
-            texts = generate_answers(network, [rows[place] for place in places], own_limit, synced=in_lockstep)
-            answers.update(zip(places, texts, strict=True))
-            if bar:
-                bar.advance()
-        for _ in range(fillers):
-            generate_answers(network, [FILLER_ROW], 1, synced=True)
-    return answers
-
-
-class Patience(EarlyStopping):
+class ResumableEarlyStopping(EarlyStopping):
     """A run that stopped early stays stopped when it is resumed, unless it is given more patience."""
 
     def __init__(self, settings: EvaluationSettings) -> None:
@@ -104,6 +79,10 @@ class Patience(EarlyStopping):
         super().__init__(
             settings.monitored, patience=settings.patience, mode=settings.mode, check_on_train_epoch_end=False
         )
+
+    @property
+    def state_key(self) -> str:
+        return f"Patience{dict(monitor=self.monitor, mode=self.mode)}"  # noqa: C408  As checkpoints have it.
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"patience": self.patience})

@@ -15,7 +15,7 @@ from vlm_finetune.models.anatomy import language_layers, vision_parameters
 from vlm_finetune.training.ranks import in_turns
 
 
-def load_sharded(load: Callable[[], Network], trainer: Trainer, mesh: DeviceMesh) -> Network:
+def load_sharded(trainer: Trainer, mesh: DeviceMesh, load: Callable[[], Network]) -> Network:
     """No device ever holds the whole model."""
 
     def load_and_shard() -> Network:
@@ -75,7 +75,7 @@ def _reach_in_every_pass(network: Network, parameters: set[nn.Parameter]) -> Non
         if parameter in parameters
     ]
     if places:  # looked up in each pass, since FSDP2 swaps the parameters
-        network.register_forward_hook(lambda _, __, loss: loss + ZeroGradient.apply(*(getattr(*p) for p in places)))
+        network.register_forward_hook(lambda _, __, out: out + ZeroGradient.apply(*(getattr(*p) for p in places)))
 
 
 def reshard(network: nn.Module) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.errors import UserError
-from vlm_finetune.models.precision import device_type
+from vlm_finetune.models.precision import device_type, first_device
 from vlm_finetune.training.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor
 from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.sharding import local_part, whole_shape
@@ -184,7 +184,7 @@ def build_strategy(settings: TrainerSettings) -> Strategy:
         # Ranks load the same weights from the same seed, so nothing needs to be sent at the start.
         strategy = DDP(timeout=timeout, broadcast_buffers=False, init_sync=False)
     else:
-        strategy = SingleDevice(torch.device("cpu") if device == "cpu" else torch.device(device, 0))
+        strategy = SingleDevice(first_device(settings.accelerator))
     strategy.checkpoint_io = AdapterCheckpointIO()
     return strategy
 

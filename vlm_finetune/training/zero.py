@@ -97,7 +97,7 @@ class ZeRO3(DeepSpeedStrategy):
     def model_sharded_context(self) -> Iterator[None]:
         yield  # under `zero.Init`, every weight would be partitioned, and the adapter would start wrong
 
-    def load_partitioned(self, load: Callable[[], Network], trainer: Trainer) -> Network:
+    def load_partitioned(self, trainer: Trainer, load: Callable[[], Network]) -> Network:
         """Only rank 0, which goes last, keeps the weights, and hands them out."""
         import deepspeed
 

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from vlm_finetune.data.batch import MicroBatch
 from vlm_finetune.errors import first_line
-from vlm_finetune.fast.head import CHUNK_LOGITS, weighted_loss
-from vlm_finetune.fast.network import Network
+from vlm_finetune.fast.head import CHUNK_LOGITS, log_probs_of
 from vlm_finetune.models.anatomy import language_modules
+from vlm_finetune.models.families.base import Family
 from vlm_finetune.terminal import warn
 
 Forward = Callable[[Any, Tensor], Tensor]
@@ -29,13 +29,13 @@ _PROBE_WIDTH = 16
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-class LigerNetwork(Network):
-    def install_kernels(self, device: torch.device) -> None:
-        """Before the weights are sharded. `device` is where the kernels will run."""
+class Liger:
+    def __init__(self, model: PreTrainedModel, family: Family, device: torch.device) -> None:
+        """Installs the kernels, before the weights are sharded. `device` is where they will run."""
         self.kernels: set[str] = set()
         self._failures: dict[str, str] = {}
-        language = language_modules(self.base)
-        for module in [module for module in self.base.modules() if module in language]:
+        language = language_modules(model)
+        for module in [module for module in model.modules() if module in language]:
             for name, forward, stand_in in _candidates(module):
                 stand_in.to(device, torch.float32)
                 # Small enough for a norm's epsilon to matter, and large enough for an activation's bend to.
@@ -45,39 +45,24 @@ class LigerNetwork(Network):
                 if self._agrees(name, partial(forward, stand_in, probe), type(module).forward(stand_in, probe)):
                     module.forward = MethodType(forward, module)
                     break
-        self._soft_cap = getattr(self.base.config.get_text_config(), "final_logit_softcapping", None)
-        if type(self.base.get_output_embeddings()) is nn.Linear:
+        self._soft_cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        if type(model.get_output_embeddings()) is nn.Linear:
             head, targets = nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH, device=device), torch.arange(4, device=device)
             states = 30 * torch.randn(4, _PROBE_WIDTH, device=device)
-            logits = self.encoder.spec.family.finish_logits(self.base.config, head(states))
-            expected = weighted_loss(logits, targets, torch.ones_like(targets))
-            self._agrees("cross-entropy", partial(self._fused_loss, states, head, targets, torch.float32), expected)
+            expected = log_probs_of(family.finish_logits(model.config, head(states)), targets)
+            self._agrees("cross-entropy", partial(self.log_probs, states, head, targets, torch.float32), expected)
         for name, failure in self._failures.items():
             rank_zero_only(warn)(f"Liger's {name} kernel is left out: it fails here ({failure}).")
 
-    def forward(self, batch: MicroBatch, weight: float = 1.0) -> Tensor:
-        total = int(batch.labels.counts.sum())  # while the batch is still on the CPU
-        if "cross-entropy" not in self.kernels or "sparse_logits" not in self.path or not total:
-            return super().forward(batch, weight)
-        with self._autocast():
-            head, states = self.base.get_output_embeddings(), self._label_states(batch)
-            # A label in a shared prefix counts once for each of its rows.
-            counts = batch.labels.counts.to(head.weight.device).long()
-            states, targets = (
-                each.to(counts.device).repeat_interleave(counts, dim=0, output_size=total)
-                for each in (states, batch.labels.targets)
-            )
-            return self._fused_loss(states, head, targets, self.dtype) * weight
-
-    def _fused_loss(self, states: Tensor, head: nn.Linear, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    def log_probs(self, states: Tensor, head: nn.Linear, targets: Tensor, dtype: torch.dtype) -> Tensor:
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        return liger_fused_linear_cross_entropy(
-            states.to(dtype),
+        return -liger_fused_linear_cross_entropy(
+            states.to(head.weight.device, dtype),
             head.weight.to(dtype),
-            targets,
+            targets.to(head.weight.device),
             None if head.bias is None else head.bias.to(dtype),
-            reduction="sum",
+            reduction="none",
             softcap=self._soft_cap,
             accum_dtype=torch.float32,
             chunk_mem_const=ceil(CHUNK_LOGITS / states.numel()),  # or few labels would be cut into very many chunks
