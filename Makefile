@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 NEMO_VENV := $(VENV)-nemo
 OLDEST_VENV := $(VENV)-oldest
-OLDEST_TESTS ?= tests/fast tests/families tests/end_to_end/test_strategies.py tests/evaluation/test_other_stack.py
+OLDEST_TESTS ?= tests/forward tests/families tests/end_to_end/test_strategies.py tests/evaluation/test_other_stack.py
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo test test-nemo test-oldest lint

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from benchmarks import versus_trl
 from benchmarks.random_qwen import IMAGE_TOKENS, save_model, write_rows
 from vlm_finetune.cli.main import main as run_command
-from vlm_finetune.models.precision import device_type
+from vlm_finetune.models.devices import device_type
 
 MOST_ERROR = 2
 """How many times the stock bf16 gradient's error the fast path may have."""

@@ -8,10 +8,11 @@ from statistics import mean
 from typing import Any
 
 from vlm_finetune import FinetuneDataModule, Settings, UserError
-from vlm_finetune.data.conversation import Row, Text, Turn
+from vlm_finetune.data.row import Row, Text, Turn
 from vlm_finetune.inspection.shapes import Shapes
+from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.loading import outline_model
-from vlm_finetune.models.precision import compute_dtype, device_type
+from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.spec import AUTO_CLASSES
 
 

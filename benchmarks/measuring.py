@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.job import Job
 from vlm_finetune.files import write_json
-from vlm_finetune.training.run_folder import RunFolder
+from vlm_finetune.saved_runs.run_folder import RunFolder
 
 RATE_SECONDS = 1.5
 

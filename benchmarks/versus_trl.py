@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.job import Job, Options
 from benchmarks.measuring import Measured, Record, run_ours, run_trl
 from vlm_finetune import Settings, UserError
-from vlm_finetune.fast.parts import PARTS
+from vlm_finetune.forward.parts import PARTS
 
 # Our side again, against the same run of TRL.
 VARIANTS = {

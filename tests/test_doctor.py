@@ -10,8 +10,8 @@ from packaging.requirements import Requirement
 
 from tests.support.families import BUILDERS
 from tests.support.runs import ROOT, run_here, run_process
-from vlm_finetune.doctor import modes, patient
-from vlm_finetune.fast.parts import PARTS
+from vlm_finetune.doctor import modes, trial_model
+from vlm_finetune.forward.parts import PARTS
 from vlm_finetune.models.families.qwen import Qwen2VL
 
 
@@ -19,7 +19,7 @@ from vlm_finetune.models.families.qwen import Qwen2VL
 def examined(tmp_path, monkeypatch):
     """Without the two processes, which take most of the time."""
     monkeypatch.setattr(modes, "two_processes", lambda *_: nullcontext(lambda: modes.Finding("off", "not tried")))
-    monkeypatch.setattr(patient, "TIMED_SECONDS", 0.01)
+    monkeypatch.setattr(trial_model, "TIMED_SECONDS", 0.01)
 
     def run(*flags):
         status = run_here("doctor", "--accelerator=cpu", "--precision=fp32", "--output", tmp_path / "d.json", *flags)

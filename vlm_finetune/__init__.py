@@ -8,7 +8,7 @@ __all__ = ["FinetuneDataModule", "FinetuneModule", "Settings", "UserError", "def
 
 # Resolved on first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "FinetuneDataModule": "data.datamodule",
+    "FinetuneDataModule": "data.batching.datamodule",
     "FinetuneModule": "training.module",
     "Settings": "config",
     "UserError": "errors",

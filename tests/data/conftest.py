@@ -2,9 +2,9 @@ import pytest
 
 from tests.support.data import draw
 from vlm_finetune import Settings
-from vlm_finetune.data.conversation import Text
-from vlm_finetune.data.images import inspect_image
-from vlm_finetune.data.reading import read_rows
+from vlm_finetune.data.index.reading import read_rows
+from vlm_finetune.data.media.images import inspect_image
+from vlm_finetune.data.row import Text
 
 
 @pytest.fixture

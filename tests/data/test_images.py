@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
-from vlm_finetune.data import images
-from vlm_finetune.data.conversation import BadRow
-from vlm_finetune.data.images import inspect_image, load_image
+from vlm_finetune.data.media import images
+from vlm_finetune.data.media.images import inspect_image, load_image
+from vlm_finetune.data.row import BadRow
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 # What a camera did to the upright picture, for each orientation that it then records.

@@ -4,9 +4,9 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from vlm_finetune.data.index import NO_IMAGE
-from vlm_finetune.data.partition import PassLimits, RowCost, partition
-from vlm_finetune.data.sampling import StepSampler, epoch_order, hold_out
+from vlm_finetune.data.batching.partition import PassLimits, RowCost, partition
+from vlm_finetune.data.batching.sampling import StepSampler, epoch_order, hold_out
+from vlm_finetune.data.index.row_index import NO_IMAGE
 
 
 def random_images(seed):

@@ -11,9 +11,9 @@ from tests.support.data import chat, draw, read_jsonl, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.runs import make_settings, run_process
 from vlm_finetune import FinetuneDataModule, UserError
-from vlm_finetune.data import decoding, parallel, scan
-from vlm_finetune.data.images import inspect_image
-from vlm_finetune.data.reading import json_line, read_rows
+from vlm_finetune.data.index import damaged_images, parallel, scan
+from vlm_finetune.data.index.reading import json_line, read_rows
+from vlm_finetune.data.media.images import inspect_image
 
 GOOD = [{"image": f"{name}.png", "question": "What is it?", "answer": "red"} for name in "ab"]
 
@@ -86,7 +86,7 @@ def test_the_digest_that_saved_runs_hold_never_changes(folder, module):
 def test_a_trial_decodes_only_its_own_images_and_only_once(folder, module, monkeypatch):
     rows = [GOOD[0] | {"image": draw(folder / f"{seed}.png", seed).name} for seed in range(12)]
     path, decoded = write_jsonl(folder / "a.jsonl", rows), []
-    monkeypatch.setattr(decoding, "load_image", decoded.append)
+    monkeypatch.setattr(damaged_images, "load_image", decoded.append)
     for steps in (2, 2, 3):
         data = module(path, data__gbs=2, trainer__max_steps=steps)
         used = {data.splits[0].index.row(row).images[0] for step in range(steps) for row in data.sampler.rows_of(step)}
@@ -126,7 +126,7 @@ def test_processes_give_the_same_index(flawed, tmp_path, module, monkeypatch):
 
 def test_workers_do_not_outlive_a_killed_scan():
     script = (
-        "import os, time; from vlm_finetune.data import parallel\n"
+        "import os, time; from vlm_finetune.data.index import parallel\n"
         "parallel.SERIAL_SECONDS, parallel.core_count = 0, lambda: 2\n"
         "for _ in parallel.map_in_order(time.sleep, [0, 60, 60]): os.kill(os.getpid(), 9)"
     )

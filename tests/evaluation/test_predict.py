@@ -7,7 +7,7 @@ import pytest
 from tests.support.answers import stock_answers
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import column, run_here, snapshot, train_flags
-from vlm_finetune.evaluation.generation import Generator
+from vlm_finetune.generation.generator import Generator
 
 
 def predict(run, dataset, output, *flags):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from torchmetrics.functional.text import char_error_rate, chrf_score
 
-from vlm_finetune.evaluation.bootstrap import intervals
-from vlm_finetune.evaluation.scores import anls, exact_match, leading_scores, ratio, tally_scores
+from vlm_finetune.scores.bootstrap import intervals
+from vlm_finetune.scores.tallies import anls, exact_match, leading_scores, ratio, tally_scores
 
 
 def scores(answers, references):

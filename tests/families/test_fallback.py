@@ -7,10 +7,10 @@ from tests.support.data import chat
 from tests.support.families import VISION_BUILDERS, save_tiny_causal, save_tiny_gemma4
 from tests.support.runs import make_settings
 from tests.support.stock import FRAMES, step_equals_stock
-from vlm_finetune.data.encoding import RowEncoder
-from vlm_finetune.fast.network import Network
-from vlm_finetune.fast.parts import PARTS, candidate_parts
-from vlm_finetune.fast.verify import TOLERANCES, verified
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
+from vlm_finetune.forward.network import Network
+from vlm_finetune.forward.parts import PARTS, candidate_parts
 from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.families.masks import HONOURED_WINDOWS
 from vlm_finetune.models.loading import load_trainable_model
@@ -74,8 +74,8 @@ def bf16_network(model):
     return network, candidate_parts(spec, settings.fast, trains_vision=False)
 
 
-def alone(objection):
-    return objection
+def alone(mismatch):
+    return mismatch
 
 
 @pytest.mark.parametrize("name", [*VISION_BUILDERS, "llama", "t5"])

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from vlm_finetune.data.conversation import Row, Turn
+from vlm_finetune.data.row import Row, Turn
 
 SIZES = [(64, 64), (90, 30), (30, 70), (50, 48)]
 

@@ -6,9 +6,8 @@ from importlib.util import find_spec
 import bitsandbytes  # noqa: F401
 import transformers
 
-import vlm_finetune.commands.train
-import vlm_finetune.recipe  # noqa: F401
-
+for name in ("training.run", "recipe"):
+    import_module(f"vlm_finetune.{name}")
 for name in ("AutoProcessor", "AutoModelForImageTextToText", "Idefics3ForConditionalGeneration", "Idefics3Processor"):
     getattr(transformers, name)
 if find_spec("nemo"):

@@ -6,7 +6,8 @@ from itertools import pairwise
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vlm_finetune.fast import setup, varlen
+from vlm_finetune.forward import setup
+from vlm_finetune.forward.tree import varlen
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.families.qwen import Qwen2VL
 

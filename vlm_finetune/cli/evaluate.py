@@ -19,6 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     saved = opened_run(arguments)
-    from vlm_finetune.commands.evaluate import evaluate
+    from vlm_finetune.evaluation.evaluate import evaluate
 
     return evaluate(saved, chosen_rows(arguments), arguments.output)

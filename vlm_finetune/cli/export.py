@@ -15,6 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     saved = opened_run(arguments)
-    from vlm_finetune.commands.export import export
+    from vlm_finetune.exporters.merged import export
 
     return export(saved, Path(arguments.output).expanduser(), getattr(arguments, "model.precision"))

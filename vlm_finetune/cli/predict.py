@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.dataset or arguments.image or getattr(arguments, "data.prompt")):
         raise UserError("There is nothing to answer. Pass --dataset and --output, or --image, or --prompt.")
     saved, limit = opened_run(arguments), getattr(arguments, "evaluation.max_new_tokens")
-    from vlm_finetune.commands.predict import predict_one, predict_rows
+    from vlm_finetune.inference.predict import predict_one, predict_rows
 
     if not arguments.dataset:
         return predict_one(saved, arguments.image, limit)

@@ -9,7 +9,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.model import Precision
 
 if TYPE_CHECKING:
-    from vlm_finetune.commands.saved_run import ChosenRows, SavedRun
+    from vlm_finetune.saved_runs.saved_run import ChosenRows, SavedRun
 
 _READING_FLAGS = (
     "--layout",
@@ -78,13 +78,13 @@ def positive(text: str) -> int:
 
 def opened_run(arguments: argparse.Namespace) -> "SavedRun":
     load_libraries(arguments)
-    from vlm_finetune.commands.saved_run import open_run
+    from vlm_finetune.saved_runs.saved_run import open_run
 
     settings = {name: value for name, value in vars(arguments).items() if "." in name}
     return open_run(arguments.run, arguments.checkpoint, settings)
 
 
 def chosen_rows(arguments: argparse.Namespace) -> "ChosenRows":
-    from vlm_finetune.commands.saved_run import ChosenRows
+    from vlm_finetune.saved_runs.saved_run import ChosenRows
 
     return ChosenRows(arguments.dataset, arguments.dataset_config, arguments.split, arguments.image_root)

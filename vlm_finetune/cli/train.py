@@ -20,6 +20,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(to_json(recipe), indent=2, ensure_ascii=False))
         return 0
     load_libraries(arguments)
-    from vlm_finetune.commands.train import train
+    from vlm_finetune.training.run import train
 
     return train(settings, to_json(recipe))

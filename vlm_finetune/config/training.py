@@ -69,6 +69,11 @@ class TrainerSettings(OpenSection):
         return self.devices * self.num_nodes
 
     @property
+    def strategy_name(self) -> str | None:
+        """What `auto` stands for. None for one device."""
+        return self.strategy if self.strategy != "auto" else "ddp" if self.world_size > 1 else None
+
+    @property
     def shards(self) -> bool:
         return self.strategy in ("fsdp2", "deepspeed")
 

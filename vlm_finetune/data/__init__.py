@@ -1,1 +1,1 @@
-"""Source -> record -> Conversation -> encoded row -> batch."""
+"""From a user's files to batches: media, sources, layouts, encoding, index, batching, in that order."""

@@ -13,14 +13,14 @@ import torch
 from rich.table import Column, Table
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.parallel import core_count
+from vlm_finetune.data.index.parallel import core_count
 from vlm_finetune.doctor import modes, random_qwen
-from vlm_finetune.doctor.patient import Patient
+from vlm_finetune.doctor.trial_model import TrialModel
 from vlm_finetune.errors import raise_together
-from vlm_finetune.fast.parts import STOCK, FastPath
-from vlm_finetune.models.precision import device_type, precision_name
+from vlm_finetune.forward.parts import STOCK, FastPath
+from vlm_finetune.models.devices import device_problems, device_type
+from vlm_finetune.models.precision import precision_name
 from vlm_finetune.terminal import console, counted, say, show_facts
-from vlm_finetune.training.strategies import device_problems
 
 IMAGES = 2
 CPU_IMAGE_TOKENS, GPU_IMAGE_TOKENS = 64, 256
@@ -37,15 +37,15 @@ def examine(settings: Settings, model: str | None, report: dict[str, Any]) -> No
         with modes.two_processes(built_in, Path(name)) as two_processes:
             chosen = copy.deepcopy(built_in)
             chosen.model.name = model or built_in.model.name
-            path = _examine_model(patient := Patient(chosen), model, report)
+            path = _examine_model(loaded := TrialModel(chosen), model, report)
             findings = modes.four_bits(built_in), modes.liger(built_in), two_processes()
         report["modes"] = dict(zip(_MODES, map(asdict, findings), strict=True))
         show_facts((_MODES[mode], "{verdict}: {detail}".format(**found)) for mode, found in report["modes"].items())
-        fast, plain = patient.tokens_per_second(path), patient.tokens_per_second(STOCK)
+        fast, plain = loaded.tokens_per_second(path), loaded.tokens_per_second(STOCK)
         report["tokens_per_second"] = {"fast": fast, "plain": plain}
-        rows = f"{counted(len(patient.rows), 'row')} about {counted(len(_images(patient)), 'new image')}"
+        rows = f"{counted(len(loaded.rows), 'row')} about {counted(len(_images(loaded)), 'new image')}"
         show_facts([("Speed", f"{fast:,.0f} tokens a second, against {plain:,.0f} with --plain, over {rows}")])
-        loss, gradient = patient.step(path)
+        loss, gradient = loaded.step(path)
     is_finite = math.isfinite(loss) and 0 < gradient.norm() < math.inf
     if not is_finite:
         say(f"A step has a loss of {loss:.4g} and a gradient norm of {gradient.norm():.4g}. Try --precision fp32.")
@@ -70,14 +70,14 @@ def _with_built_in_model(settings: Settings, folder: Path) -> Settings:
     return settings
 
 
-def _examine_model(patient: Patient, model: str | None, report: dict[str, Any]) -> FastPath:
-    network = patient.network
+def _examine_model(loaded: TrialModel, model: str | None, report: dict[str, Any]) -> FastPath:
+    network = loaded.network
     report["model"] = f"{model or 'built in, small and random'} ({network.encoder.spec.config.model_type})"
-    report["precision"], report["precision_reason"] = precision_name(network.dtype), patient.why_precision
-    precision = f"{report['precision']} on {network.device.type}: {patient.why_precision}"
+    report["precision"], report["precision_reason"] = precision_name(network.dtype), loaded.why_precision
+    precision = f"{report['precision']} on {network.device.type}: {loaded.why_precision}"
     show_facts([("Model", report["model"]), ("Precision", precision)])
-    path = patient.verified_path()
-    report |= {"fast_path": path.on, "shortcuts": path.taken, "verdicts": patient.verdicts(path)}
+    path = loaded.verified_path()
+    report |= {"fast_path": path.on, "shortcuts": path.taken, "verdicts": loaded.verdicts(path)}
     errors = (Column(f"{name} error", justify="right") for name in ("Logit", "Loss", "Gradient"))
     table = Table("Part or shortcut", "Verdict", *errors)
     for name, verdict in report["verdicts"].items():
@@ -89,5 +89,5 @@ def _examine_model(patient: Patient, model: str | None, report: dict[str, Any]) 
     return path
 
 
-def _images(patient: Patient) -> set[str]:
-    return {image.digest for row in patient.rows for image in row.images}
+def _images(loaded: TrialModel) -> set[str]:
+    return {image.digest for row in loaded.rows for image in row.images}

@@ -13,12 +13,12 @@ from typing import Literal
 import torch
 
 from vlm_finetune.config import Settings
-from vlm_finetune.doctor.patient import Patient
+from vlm_finetune.doctor.trial_model import TrialModel
 from vlm_finetune.errors import first_line
-from vlm_finetune.fast.parts import STOCK
-from vlm_finetune.fast.verify import GRADIENT_TOLERANCES, TOLERANCES
-from vlm_finetune.models.precision import device_type
-from vlm_finetune.training.run_folder import RunFolder
+from vlm_finetune.forward.comparison.verify import GRADIENT_TOLERANCES, TOLERANCES
+from vlm_finetune.forward.parts import STOCK
+from vlm_finetune.models.devices import device_type
+from vlm_finetune.saved_runs.run_folder import RunFolder
 
 FOUR_BIT_TOLERANCE = 0.5
 """Rounding to 4 bits moves the built-in model's gradient by a quarter. A broken kernel moves it by all of its size."""
@@ -38,7 +38,7 @@ def four_bits(settings: Settings) -> Finding:
         return Finding("off", "bitsandbytes is missing: pip install bitsandbytes")
 
     def attempt() -> Finding:
-        error = _gradient_error(settings, _patient_with(settings, "use_4bit"))
+        error = _gradient_error(settings, _model_with(settings, "use_4bit"))
         return _judged(error, FOUR_BIT_TOLERANCE, "the gradient is {:.1e} from that of unquantised weights")
 
     return _tried(attempt, "pip install --upgrade bitsandbytes")
@@ -51,12 +51,12 @@ def liger(settings: Settings) -> Finding:
         return Finding("off", "it is missing: pip install liger-kernel")
 
     def attempt() -> Finding:
-        patient = _patient_with(settings, "use_liger")
-        assert patient.network.liger
-        if missing := {"RMSNorm", "SwiGLU", "cross-entropy"} - patient.network.liger.kernels:
+        loaded = _model_with(settings, "use_liger")
+        assert loaded.network.liger
+        if missing := {"RMSNorm", "SwiGLU", "cross-entropy"} - loaded.network.liger.kernels:
             raise RuntimeError(f"a run would leave out its {', '.join(sorted(missing))}")
-        tolerance = GRADIENT_TOLERANCES * TOLERANCES[patient.network.dtype]
-        return _judged(_gradient_error(settings, patient), tolerance, "the gradient is {:.1e} from the stock one")
+        tolerance = GRADIENT_TOLERANCES * TOLERANCES[loaded.network.dtype]
+        return _judged(_gradient_error(settings, loaded), tolerance, "the gradient is {:.1e} from the stock one")
 
     return _tried(attempt, "pip install --upgrade liger-kernel triton, and install a C compiler")
 
@@ -76,7 +76,7 @@ def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Fin
     command = ["--nproc-per-node=2", "-m", "vlm_finetune", *(f"--{name}={value}" for name, value in flags.items())]
 
     def attempt() -> Finding:
-        loss, gradient = Patient(settings).step(STOCK)
+        loss, gradient = TrialModel(settings).step(STOCK)
         if process.wait(TWO_PROCESS_SECONDS):
             lines = (folder / "log").read_text(errors="replace").splitlines()
             raise RuntimeError(next((line for line in lines if "Error" in line), f"status {process.returncode}"))
@@ -94,14 +94,14 @@ def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Fin
         process.wait()
 
 
-def _patient_with(settings: Settings, mode: str) -> Patient:
+def _model_with(settings: Settings, mode: str) -> TrialModel:
     changed = copy.deepcopy(settings)
     setattr(changed.model, mode, True)
-    return Patient(changed)
+    return TrialModel(changed)
 
 
-def _gradient_error(settings: Settings, patient: Patient) -> float:
-    expected, found = Patient(settings).step(STOCK)[1], patient.step(patient.verified_path())[1]
+def _gradient_error(settings: Settings, loaded: TrialModel) -> float:
+    expected, found = TrialModel(settings).step(STOCK)[1], loaded.step(loaded.verified_path())[1]
     return ((found - expected).norm() / expected.norm()).item()
 
 

@@ -1,1 +1,1 @@
-"""Scores a model by what it generates."""
+"""The base model against the tuned one."""

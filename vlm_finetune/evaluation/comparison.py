@@ -7,19 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vlm_finetune.config import Settings
 from vlm_finetune.config.evaluation import EvaluationSettings
-from vlm_finetune.data.conversation import Row
-from vlm_finetune.data.splits import Split
-from vlm_finetune.evaluation.generation import Generator, answer_limit
-from vlm_finetune.evaluation.scores import Tally
-from vlm_finetune.evaluation.subjects import batches_by_subject, by_subject
-from vlm_finetune.fast.network import Network
+from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.row import Row
+from vlm_finetune.data.subjects import batches_by_subject, by_subject
+from vlm_finetune.forward.network import Network
+from vlm_finetune.generation.generator import Generator, answer_limit
+from vlm_finetune.scores.tallies import Tally
 from vlm_finetune.terminal import ProgressBar
 
 
 @dataclass(frozen=True)
-class Rivals:
+class BaseAndTuned:
     tuned: Network
     base: Network | None = None
     """None where the base model is the tuned one with its adapter switched off."""
@@ -53,21 +52,10 @@ class Comparison:
     max_new_tokens: int
 
 
-def adapter_switches_off(settings: Settings) -> bool:
-    """Whether the base model is still whole beneath the adapter. PiSSA, for one, moves part of it into the adapter."""
-    extra = settings.lora.extra
-    untouched = extra.get("bias", "none") == "none" and extra.get("init_lora_weights", True) in (
-        True,
-        False,
-        "gaussian",
-    )
-    return untouched and not settings.model.full
-
-
-def compare(rivals: Rivals, split: Split, settings: EvaluationSettings) -> Comparison:
+def compare(models: BaseAndTuned, split: Split, settings: EvaluationSettings) -> Comparison:
     """Both models finish with a batch's images before the next batch, so that each image is encoded once."""
     rows, lengths = split.rows(), split.index.facts["tokens"][split.numbers].tolist()
-    limit = answer_limit(rivals.tuned.encoder, rows, settings)
+    limit = answer_limit(models.tuned.encoder, rows, settings)
     base, tuned = (Outputs([""] * len(rows), np.zeros((len(rows), 2))) for _ in range(2))
 
     def run(network: Network, places: list[int], outputs: Outputs) -> None:
@@ -81,10 +69,10 @@ def compare(rivals: Rivals, split: Split, settings: EvaluationSettings) -> Compa
 
     with ProgressBar("Answering", len(rows)) as bar:
         for places in batches_by_subject(rows, settings.batch_size):
-            rivals.tuned.images.begin_step(None)  # once stored, an image is not even decoded for its other passes
-            run(rivals.tuned, places, tuned)
-            with rivals.base_network() as network:
-                if not rivals.share_features:
+            models.tuned.images.begin_step(None)  # once stored, an image is not even decoded for its other passes
+            run(models.tuned, places, tuned)
+            with models.base_network() as network:
+                if not models.share_features:
                     network.images.begin_step(None)
                 run(network, places, base)
             bar.advance(len(places))

@@ -1,24 +1,20 @@
 """A report as one HTML file, with no script and nothing to fetch."""
 
-from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from io import BytesIO
 from itertools import count
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 
-from vlm_finetune.data.conversation import ImageFile, Row
-from vlm_finetune.data.images import load_image
+from vlm_finetune.data.media.thumbnails import thumbnail_address
+from vlm_finetune.data.row import Row
 from vlm_finetune.evaluation.report import Report
-from vlm_finetune.evaluation.scores import exact_match, similarity, tally_scores
+from vlm_finetune.scores.tallies import exact_match, similarity, tally_scores
 
 EXAMPLES = 8
-THUMBNAIL_PIXELS = 720
 CURVE_POINTS = 400
 CURVE_WIDTH, CURVE_HEIGHT = 800, 220
 
@@ -47,20 +43,8 @@ def render_page(report: Report, facts: dict[str, Any], metrics: Sequence[dict[st
         facts=facts,
         curve=_curve(metrics),
         galleries={"Worst answers": _varied(worst), "Most improved": _varied(improved)} if examples else {},
-        thumbnail=cache(_data_address),
+        thumbnail=cache(thumbnail_address),
     )
-
-
-def thumbnail(file: ImageFile) -> Image.Image:
-    image = load_image(file)
-    image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
-    return image
-
-
-def _data_address(file: ImageFile) -> str:
-    content = BytesIO()
-    thumbnail(file).save(content, "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{b64encode(content.getvalue()).decode()}"
 
 
 def _examples(report: Report) -> list[Example]:

@@ -9,10 +9,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
-from vlm_finetune.evaluation.bootstrap import Interval, intervals
+from vlm_finetune.data.subjects import subjects_of
 from vlm_finetune.evaluation.comparison import Comparison, Outputs
-from vlm_finetune.evaluation.scores import FIELD, Tally, formatted, label, leading_scores, ratio, tally_scores
-from vlm_finetune.evaluation.subjects import subjects_of
+from vlm_finetune.scores.bootstrap import Interval, intervals
+from vlm_finetune.scores.tallies import FIELD, Tally, formatted, label, leading_scores, ratio, tally_scores
 from vlm_finetune.terminal import console, counted, say, warn
 
 FORMAT_VERSION = 1

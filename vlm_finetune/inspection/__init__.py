@@ -1,1 +1,1 @@
-"""What `check` finds out about the data and the run, without loading weights."""
+"""`check` and the plan: what is known about the data and the run without loading weights."""

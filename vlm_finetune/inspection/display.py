@@ -1,4 +1,4 @@
-"""The figures in words, and rows on the terminal."""
+"""The statistics in words, and rows on the terminal."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,14 +14,14 @@ from vlm_finetune.terminal import console, counted, say
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def figure_facts(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    train, fast, store = figures["train"], figures["fast_path"], figures["feature_store"]
+def statistics_facts(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    train, fast, store = statistics["train"], statistics["fast_path"], statistics["feature_store"]
     yield "Tokens", f"{_spread(train['tokens'])} ({train['longest_row']})"
     yield "Supervised", f"{_spread(train['supervised_tokens'])}; {train['supervised_tokens']['total']:,} an epoch"
     duplicates = train["duplicates"]
     examples = [f", such as {each['location']}, which repeats {each['repeats']}" for each in duplicates["examples"][:1]]
     yield "Duplicates", counted(duplicates["rows"], "row") + "".join(examples)
-    if both := figures["images_in_both"]:
+    if both := statistics["images_in_both"]:
         overlap = f"{counted(both['images'], 'image')} in both training and validation"
         if both["images"]:
             overlap += (
@@ -41,9 +41,9 @@ def figure_facts(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
             store["bytes"] > store["cap_bytes"]
         )
         yield "Features", f"about {decimal(store['bytes'])} on disk for {counted(store['images'], 'image')}{over}"
-    yield from _memory_facts(figures["least_memory_bytes"], figures["memory_bytes"]["total"])
-    if fit := figures["gpu_fit"]:
-        yield from _fit_facts(fit, figures["least_memory_bytes"]["total"])
+    yield from _memory_facts(statistics["least_memory_bytes"], statistics["memory_bytes"]["total"])
+    if fit := statistics["gpu_fit"]:
+        yield from _fit_facts(fit, statistics["least_memory_bytes"]["total"])
 
 
 def _memory_facts(least: dict[str, int], most: int) -> Iterator[tuple[str, str]]:

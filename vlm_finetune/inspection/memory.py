@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.datamodule import FinetuneDataModule
-from vlm_finetune.fast.head import CHUNK_LOGITS
-from vlm_finetune.fast.parts import FastPath, candidate_parts
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.forward.head import CHUNK_LOGITS
+from vlm_finetune.forward.parts import FastPath, candidate_parts
 from vlm_finetune.inspection.shapes import Shapes, count_parameters
 from vlm_finetune.inspection.workload import Pass, heaviest_passes
 from vlm_finetune.models.precision import compute_dtype

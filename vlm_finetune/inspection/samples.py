@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vlm_finetune.data.conversation import ImageFile
-from vlm_finetune.data.encoding import EncodedRow, RowEncoder
-from vlm_finetune.data.splits import Split
+from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.row import ImageFile
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def samples(split: Split, name: str, encoder: RowEncoder, count: int | None) -> 
     """Evenly spaced from the first row to the last, or all of them."""
     places = np.linspace(0, len(split) - 1, len(split) if count is None else min(count, len(split)))
     for number in split.numbers[places.round().astype(int)]:
-        row = encoder.encode(split.index.row(number)).head(int(split.index.facts["tokens"][number]))
+        row = split.index.encoded(number, encoder)
         is_truncated = bool(split.index.facts["truncated"][number])
         yield Sample(name, row.location, list(_pieces(row, encoder)), row.images, is_truncated)
 

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from vlm_finetune.data.conversation import ImageFile
-from vlm_finetune.data.encoding import RowEncoder
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.row import ImageFile
 from vlm_finetune.models.anatomy import language_modules, vision_tower
 from vlm_finetune.models.loading import trains_vision, unwrap
 
@@ -51,7 +51,7 @@ def count_parameters(outline: nn.Module) -> tuple[int, int]:
 class Shapes:
     def __init__(self, outline: nn.Module, encoder: RowEncoder) -> None:
         self.outline, self._encoder, base = outline, encoder, unwrap(outline)
-        self._tower = vision_tower(base) if encoder.spec.kind == "vision" else None
+        self._tower = vision_tower(base) if encoder.spec.reads_images else None
         self.head, self.width = base.get_output_embeddings(), base.get_input_embeddings().embedding_dim
         self.language = Stack.of(language_modules(base) - {self.head}, base)
         self.vision = Stack.of(set(self._tower.modules()) if self._tower else set(), base)

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from vlm_finetune.data.datamodule import FinetuneDataModule
-from vlm_finetune.data.splits import scan_splits
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.data.batching.splits import scan_splits
 from vlm_finetune.errors import UserError
 from vlm_finetune.inspection.memory import USABLE_SHARE, estimate_memory
+from vlm_finetune.inspection.remedies import Remedy, memory_remedies
 from vlm_finetune.inspection.shapes import Shapes
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
-from vlm_finetune.training.failures import Remedy, memory_remedies
 
 MOST_OPTIONS = 3
 _GPU_COUNTS = {"trainer.devices", "trainer.num_nodes"}
@@ -22,7 +22,7 @@ _LEAVE_THE_OUTLINE = ("data.", "fast.", "optimizer.", "trainer.devices", "model.
 
 
 def size_up(data: FinetuneDataModule, shapes: Shapes, gigabytes: float) -> dict[str, Any]:
-    """The figures of `gpu_fit`."""
+    """The statistics of `gpu_fit`."""
     settings, usable = data.settings, round(gigabytes * 10**9 * USABLE_SHARE)
     estimates, half = _Estimates(data, shapes), None
     if compute_dtype(settings.model.precision, "cuda", data.encoder.spec.config) == torch.float32:

@@ -5,14 +5,14 @@ from math import ceil
 
 import numpy as np
 
-from vlm_finetune.data.datamodule import FinetuneDataModule
-from vlm_finetune.data.encoding import EncodedRow
-from vlm_finetune.data.largest_pass import largest_pass
-from vlm_finetune.data.partition import PassLimits
-from vlm_finetune.data.steps import share_out
-from vlm_finetune.fast.parts import STOCK, FastPath
-from vlm_finetune.fast.store import DEFAULT_CAP_BYTES
-from vlm_finetune.fast.tree import build_tree
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.data.batching.largest_pass import largest_pass
+from vlm_finetune.data.batching.partition import PassLimits
+from vlm_finetune.data.batching.steps import share_out
+from vlm_finetune.data.encoding.encoder import EncodedRow
+from vlm_finetune.forward.parts import STOCK, FastPath
+from vlm_finetune.forward.tree.collate import tree_of
+from vlm_finetune.forward.vision.store import DEFAULT_CAP_BYTES
 from vlm_finetune.inspection.shapes import Shapes
 
 SAMPLED_ROWS = 2000
@@ -52,7 +52,7 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
     ]
     for step in steps.tolist():
         numbers = data.sampler.rows_of(step)
-        rows = {number: encoded_row(data, number) for number in numbers.tolist()}
+        rows = {number: train.index.encoded(number, data.encoder) for number in numbers.tolist()}
         sampled_rows += len(rows)
         for image in (image for row in rows.values() for image in row.images):
             image_sizes[image.digest] = shapes.patches(image), shapes.feature_values(image)
@@ -94,12 +94,10 @@ def heaviest_passes(data: FinetuneDataModule, shapes: Shapes, path: FastPath, li
         passes.append(
             [cost.number for cost in largest_pass(train.index, data.sampler, data.total_steps, ranks, limits)]
         )
-    return [_pass([encoded_row(data, number) for number in numbers], path, shapes, data) for numbers in passes]
-
-
-def encoded_row(data: FinetuneDataModule, number: int) -> EncodedRow:
-    index = data.splits[0].index
-    return data.encoder.encode(index.row(number)).head(int(index.facts["tokens"][number]))
+    return [
+        _pass([train.index.encoded(number, data.encoder) for number in numbers], path, shapes, data)
+        for numbers in passes
+    ]
 
 
 def _pass(rows: list[EncodedRow], path: FastPath, shapes: Shapes, data: FinetuneDataModule) -> Pass:
@@ -108,15 +106,8 @@ def _pass(rows: list[EncodedRow], path: FastPath, shapes: Shapes, data: Finetune
     labels = sum(int(row.supervised.sum()) for row in rows)
     if "packing" not in path:
         return Pass(len(rows) * max(map(len, rows)), labels, at_once)
-    numbers: dict[str, int] = {}
-    keys = []
-    for row in rows:
-        ids = row.input_ids.copy()
-        for image, (start, stop) in zip(row.images, row.image_spans, strict=True):
-            is_image = ids[start:stop] == data.encoder.spec.image_token_id
-            ids[start:stop][is_image] = -1 - numbers.setdefault(image.digest, len(numbers))
-        keys.append(ids[: row.labels()[0][-1] + 1])
-    return Pass(len(build_tree(keys, "shared_prefix" in path)), labels, at_once)
+    _, tree = tree_of(rows, data.encoder.spec.image_token_id, "shared_prefix" in path)
+    return Pass(len(tree), labels, at_once)
 
 
 def _image_counts(data: FinetuneDataModule, room: float) -> tuple[int, int, int]:

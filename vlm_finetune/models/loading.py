@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
@@ -21,7 +20,7 @@ from vlm_finetune.models.quantisation import (
     quantisation_config,
     quantising_device,
 )
-from vlm_finetune.models.spec import AUTO_CLASSES, ModelSpec, hub_options, loading_errors
+from vlm_finetune.models.spec import ModelSpec, hub_options, loading_errors
 from vlm_finetune.models.trainable import make_trainable
 
 CPU = torch.device("cpu")
@@ -41,7 +40,7 @@ def load_base_model(
     if settings.device_map and device.type == "cuda":
         options["device_map"] = settings.device_map
     with loading_errors(settings.name):
-        model, report = getattr(transformers, AUTO_CLASSES[spec.kind]).from_pretrained(
+        model, report = spec.auto_class.from_pretrained(
             spec.name,
             dtype=dtype,
             attn_implementation=settings.attn_implementation,
@@ -105,9 +104,7 @@ def trains_vision(model: PreTrainedModel) -> bool:
 
 def _outline_base(spec: ModelSpec, settings: ModelSettings) -> PreTrainedModel:
     with torch.device("meta"), loading_errors(settings.name):
-        return getattr(transformers, AUTO_CLASSES[spec.kind]).from_config(
-            copy.deepcopy(spec.config), trust_remote_code=settings.trust_remote_code
-        )
+        return spec.auto_class.from_config(copy.deepcopy(spec.config), trust_remote_code=settings.trust_remote_code)
 
 
 def _quantisation_problems(spec: ModelSpec, base: PreTrainedModel, settings: Settings) -> Iterator[str]:

@@ -93,3 +93,14 @@ def _matches(name: str, glob: str) -> bool:
 
 def _kinds(names: list[str]) -> str:
     return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+
+
+def adapter_switches_off(settings: Settings) -> bool:
+    """Whether the base model is still whole beneath the adapter. PiSSA, for one, moves part of it into the adapter."""
+    extra = settings.lora.extra
+    untouched = extra.get("bias", "none") == "none" and extra.get("init_lora_weights", True) in (
+        True,
+        False,
+        "gaussian",
+    )
+    return untouched and not settings.model.full

@@ -1,4 +1,4 @@
-"""The device and the dtype that a run computes in."""
+"""The dtype that a run computes in."""
 
 import torch
 from transformers import PreTrainedConfig
@@ -10,18 +10,6 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 # Parts of the names of model types whose activations or gradients are reported to pass fp16's largest number.
 _OVERFLOW_FP16 = ("gemma", "glm4", "gpt_oss", "qwen3_5", "qwen3_moe", "qwen3_next", "qwen3_vl_moe", "t5")
-
-
-def device_type(accelerator: str) -> str:
-    if accelerator == "gpu":
-        return "mps" if torch.backends.mps.is_available() else "cuda"
-    if accelerator != "auto":
-        return accelerator
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-
-
-def first_device(accelerator: str) -> torch.device:
-    return torch.device(kind) if (kind := device_type(accelerator)) == "cpu" else torch.device(kind, 0)
 
 
 def choose_precision(precision: Precision, device: str, config: PreTrainedConfig) -> tuple[torch.dtype, str]:

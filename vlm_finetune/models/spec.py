@@ -45,6 +45,22 @@ class ModelSpec:
     """Where the revision pointed when the config was read. None for a folder."""
 
     @property
+    def reads_images(self) -> bool:
+        return self.kind == "vision"
+
+    @property
+    def is_seq2seq(self) -> bool:
+        return self.kind == "seq2seq"
+
+    @property
+    def auto_class(self) -> Any:
+        return getattr(transformers, AUTO_CLASSES[self.kind])
+
+    @property
+    def processor_class(self) -> Any:
+        return AutoProcessor if self.reads_images else AutoTokenizer
+
+    @property
     def tokenizer(self) -> Any:
         return getattr(self.processor, "tokenizer", self.processor)
 

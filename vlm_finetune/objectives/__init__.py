@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from vlm_finetune.data.batch import MicroBatch, StepBatch
+from vlm_finetune.data.batching.batch import MicroBatch, StepBatch
 
 
 class Objective(Protocol):

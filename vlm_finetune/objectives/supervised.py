@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vlm_finetune.data.batch import MicroBatch, StepBatch
+from vlm_finetune.data.batching.batch import MicroBatch, StepBatch
 
 
 class Supervised:

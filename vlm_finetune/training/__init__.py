@@ -1,1 +1,1 @@
-"""The LightningModule, strategies, checkpoints and callbacks."""
+"""The Lightning loop, and a whole run around it."""

@@ -4,7 +4,7 @@ import ctypes
 import platform
 
 from vlm_finetune.config.training import TrainerSettings
-from vlm_finetune.models.precision import device_type
+from vlm_finetune.models.devices import device_type
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _NEVER = -1

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from vlm_finetune.config import Settings
-from vlm_finetune.models.precision import device_type
-from vlm_finetune.training.strategies import device_problems
+from vlm_finetune.models.devices import device_problems, device_type
 
 
 def machine_problems(settings: Settings) -> Iterator[str]:

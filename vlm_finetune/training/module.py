@@ -15,28 +15,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import BatchPlan, MicroBatch, StepBatch
-from vlm_finetune.data.datamodule import FinetuneDataModule
+from vlm_finetune.data.batching.batch import BatchPlan, MicroBatch, StepBatch
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.distributed.gradients import LossScale
+from vlm_finetune.distributed.parallelism import Parallelism, parallelism_of
+from vlm_finetune.distributed.ranks import AgreedFailure, first_problem, sum_over_ranks
+from vlm_finetune.distributed.sharding import reshard
 from vlm_finetune.errors import RunError, UserError
-from vlm_finetune.fast.network import Network
-from vlm_finetune.fast.setup import load_network, speed_up
 from vlm_finetune.files import fingerprint
+from vlm_finetune.forward.network import Network
+from vlm_finetune.forward.setup import load_network, speed_up
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.spec import at_commit
 from vlm_finetune.objectives import Objective
 from vlm_finetune.objectives.supervised import Supervised
-from vlm_finetune.training.checkpoint_io import STATE_KEY
-from vlm_finetune.training.efficiency import peak_memory_gb
-from vlm_finetune.training.gradients import LossScale
-from vlm_finetune.training.loggers import FigureLogger
+from vlm_finetune.saved_runs.checkpoint_io import STATE_KEY
+from vlm_finetune.saved_runs.result import save_result
+from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
+from vlm_finetune.training.callbacks.loggers import MetricLogger
+from vlm_finetune.training.callbacks.scoring import ValidationScores
+from vlm_finetune.training.memory_probe import probe_memory
 from vlm_finetune.training.optimization import build_optimizer, build_schedule, fast_forward
-from vlm_finetune.training.parallelism import Parallelism, parallelism_of
-from vlm_finetune.training.ranks import AgreedFailure, first_objection, sum_over_ranks
-from vlm_finetune.training.rehearsal import probe_memory
-from vlm_finetune.training.result import save_result
-from vlm_finetune.training.scoring import ValidationScores
-from vlm_finetune.training.sharding import reshard
 
 
 class FinetuneModule(LightningModule):
@@ -128,7 +128,7 @@ class FinetuneModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         scores = ValidationScores()
-        return [scores, FigureLogger(scores)]
+        return [scores, MetricLogger(scores)]
 
     def configure_optimizers(self) -> Optimizer:
         return build_optimizer(list(self.trainable().values()), self.settings)
@@ -136,7 +136,7 @@ class FinetuneModule(LightningModule):
     def on_fit_start(self) -> None:
         network, device = self.network, self.trainer.strategy.root_device
         self._gradients = self.parallelism.gradients(self, self.trainable())
-        speed_up(network, self.settings, "training", first_objection, self._gradients.trial)
+        speed_up(network, self.settings, "training", first_problem, self._gradients.trial)
         reshard(network)
         packing = "packing" in network.path, "shared_prefix" in network.path, self.parallelism.in_lockstep
         self.batch_plan = BatchPlan(network.collator(), *packing, fits_groups=self.batch_plan.fits_groups)

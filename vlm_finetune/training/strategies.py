@@ -1,7 +1,6 @@
 """The strategy factory: Lightning's own strategies, with adapter-only checkpoints."""
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -12,12 +11,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from vlm_finetune.config.training import TrainerSettings
+from vlm_finetune.distributed.sharding import local_part, whole_shape
+from vlm_finetune.distributed.zero import ZeRO3
 from vlm_finetune.errors import UserError
-from vlm_finetune.models.precision import device_type, first_device
-from vlm_finetune.training.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor
+from vlm_finetune.models.devices import device_type, first_device
+from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor
 from vlm_finetune.training.module import FinetuneModule
-from vlm_finetune.training.sharding import local_part, whole_shape
-from vlm_finetune.training.zero import ZeRO3
 
 
 class AdapterCheckpoints(Strategy):
@@ -180,25 +179,10 @@ def build_strategy(settings: TrainerSettings) -> Strategy:
         strategy = FSDP2(data_parallel_size=settings.world_size, tensor_parallel_size=1, timeout=timeout)
     elif settings.strategy == "deepspeed":
         strategy = DeepSpeed(device, timeout)
-    elif settings.strategy == "ddp" or settings.world_size > 1:
+    elif settings.strategy_name == "ddp":
         # Ranks load the same weights from the same seed, so nothing needs to be sent at the start.
         strategy = DDP(timeout=timeout, broadcast_buffers=False, init_sync=False)
     else:
         strategy = SingleDevice(first_device(settings.accelerator))
     strategy.checkpoint_io = AdapterCheckpointIO()
     return strategy
-
-
-def device_problems(settings: TrainerSettings) -> Iterator[str]:
-    device = device_type(settings.accelerator)
-    if device == "cuda" and torch.cuda.device_count() < settings.devices:
-        yield (
-            f"--devices {settings.devices} asks for more GPUs than the {torch.cuda.device_count()} that torch sees. "
-            "Lower it, or pass --accelerator cpu."
-        )
-    if sys.platform == "win32" and settings.world_size > 1:
-        yield "Several devices need Linux. Drop --devices and --num-nodes, or run under WSL."
-    if device == "mps" and not torch.backends.mps.is_available():
-        yield "--accelerator mps needs an Apple GPU, and torch sees none. Pass --accelerator cpu."
-    elif device == "mps" and (settings.world_size > 1 or settings.strategy != "auto"):
-        yield "An Apple GPU is one device. Drop --strategy and --devices, or pass --accelerator cpu."

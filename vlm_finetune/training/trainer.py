@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.errors import UserError, first_line, raise_together
-from vlm_finetune.models.precision import device_type
+from vlm_finetune.models.devices import device_type
 from vlm_finetune.training.strategies import build_strategy
 
 

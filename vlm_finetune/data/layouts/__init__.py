@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.column_names import CHATS, IMAGE_ROOT, IMAGES, PREDICTION, chosen_names, plain_name
-from vlm_finetune.data.conversation import BadRow, Part, Row, Text, Turn
 from vlm_finetune.data.layouts import alpaca, columns, completion, document
 from vlm_finetune.data.layouts.messages import TurnList
 from vlm_finetune.data.layouts.placing import place_images
 from vlm_finetune.data.layouts.values import Cells, images_in, looks_like_image, text_of, unpacked
+from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
+from vlm_finetune.data.sources.column_names import CHATS, IMAGE_ROOT, IMAGES, PREDICTION, chosen_names, plain_name
 
 # Each has matches(cells, settings) and read(cells, settings). The first that matches a row reads it.
 LAYOUTS: dict[str, Any] = {

@@ -1,9 +1,9 @@
 """Alpaca: an instruction, an input that follows it on a new line, and an output."""
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.conversation import Turn
 from vlm_finetune.data.layouts.columns import exchange
 from vlm_finetune.data.layouts.values import Cells, text_of
+from vlm_finetune.data.row import Turn
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:

@@ -4,10 +4,10 @@ from collections import Counter
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.column_names import ANSWERS, ASKERS, CAPTIONS, QUESTIONS, known_names
-from vlm_finetune.data.conversation import Turn
 from vlm_finetune.data.layouts.messages import read_turns
 from vlm_finetune.data.layouts.values import Cells, looks_like_image, text_of, unpacked
+from vlm_finetune.data.row import Turn
+from vlm_finetune.data.sources.column_names import ANSWERS, ASKERS, CAPTIONS, QUESTIONS, known_names
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.conversation import Turn
 from vlm_finetune.data.layouts.messages import read_turns
 from vlm_finetune.data.layouts.values import Cells, text_of, unpacked
+from vlm_finetune.data.row import Turn
 
 _TURNS = r'\{\s*"(role|content)"'
 

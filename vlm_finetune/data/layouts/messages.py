@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.conversation import BadRow, ImageReference, Role, Turn
 from vlm_finetune.data.layouts.values import Cells, image_of, text_of, unpacked
+from vlm_finetune.data.row import BadRow, ImageReference, Role, Turn
 
 ROLES: dict[str, Role] = {
     "system": "system",

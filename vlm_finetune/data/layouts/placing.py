@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from vlm_finetune.data.conversation import BadRow, ImageReference, Part, Row, Text, Turn
+from vlm_finetune.data.row import BadRow, ImageReference, Part, Row, Text, Turn
 from vlm_finetune.terminal import counted
 
 _TAG = r"<image>|<IMG_CONTEXT>|<img>([^<>\n]+)</img>"

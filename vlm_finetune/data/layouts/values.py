@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from vlm_finetune.data import exact_json
-from vlm_finetune.data.column_names import plain_name
-from vlm_finetune.data.conversation import BadRow
-from vlm_finetune.data.images import IMAGE_SUFFIXES
+from vlm_finetune.data.media.images import IMAGE_SUFFIXES
+from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.sources import exact_json
+from vlm_finetune.data.sources.column_names import plain_name
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

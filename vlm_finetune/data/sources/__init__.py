@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.images import IMAGE_SUFFIXES
+from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.sources.base import Record, Source, sliced
 from vlm_finetune.data.sources.files import TABLES, open_files
 from vlm_finetune.data.sources.folders import open_folder

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vlm_finetune.data import exact_json
-from vlm_finetune.data.conversation import BadRow
+from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.sources import exact_json
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
 from vlm_finetune.errors import UserError, first_line
 

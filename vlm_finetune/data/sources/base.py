@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.data.conversation import BadRow
+from vlm_finetune.data.row import BadRow
 from vlm_finetune.errors import UserError
 
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)\s*(?P<slice>\[\s*(?P<start>-?\d+%?)?\s*:\s*(?P<stop>-?\d+%?)?\s*\])?")

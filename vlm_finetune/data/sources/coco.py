@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.data.conversation import BadRow
+from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.base import Record
 from vlm_finetune.errors import UserError
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from vlm_finetune.data.column_names import plain_name
-from vlm_finetune.data.conversation import BadRow
+from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record
+from vlm_finetune.data.sources.column_names import plain_name
 from vlm_finetune.errors import UserError
 
 HEADER_LINES = 30

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.column_names import known_names
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.arrow import count_parquet, read_parquet
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
+from vlm_finetune.data.sources.column_names import known_names
 from vlm_finetune.data.sources.delimited import read_delimited
 from vlm_finetune.data.sources.json_files import read_json
 from vlm_finetune.errors import UserError

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.images import IMAGE_SUFFIXES
+from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.sources.arrow import dataset_source
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Source, choose_split, sliced, split_name
 from vlm_finetune.data.sources.files import TABLES, open_files

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from vlm_finetune.data.conversation import BadRow
-from vlm_finetune.data.images import IMAGE_SUFFIXES
+from vlm_finetune.data.media.images import IMAGE_SUFFIXES
+from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
 from vlm_finetune.errors import UserError

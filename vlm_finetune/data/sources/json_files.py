@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from vlm_finetune.data import exact_json
-from vlm_finetune.data.conversation import BadRow
-from vlm_finetune.data.sources import text
+from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.sources import exact_json, text
 from vlm_finetune.data.sources.base import Record
 from vlm_finetune.data.sources.coco import coco_records
 from vlm_finetune.errors import UserError

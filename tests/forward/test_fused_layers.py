@@ -1,0 +1,100 @@
+"""Fused and split layers, and the CPU's tuning, equal the stock modules with every weight random, norms included."""
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.activations import GELUTanh
+
+from tests.support.reference import relative_error
+from vlm_finetune.forward.kernels import cpu_tuning, split_mlp
+from vlm_finetune.forward.kernels.fused_layers import fused_layer_forwards
+from vlm_finetune.forward.overrides import overridden
+from vlm_finetune.forward.tree.attention import TreeLayout
+from vlm_finetune.forward.tree.prefix_tree import build_tree
+
+TOKENS = np.arange(3, 14)
+
+
+@pytest.fixture(params=[1, 2, 3], ids=lambda count: f"{count} threads")
+def threads(request, monkeypatch):
+    monkeypatch.setattr(split_mlp, "FEWEST_UNITS", 8)
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
+def adapted(model_type, config=None, **options):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(model_type, vocab_size=20, num_hidden_layers=3, **shape, **(config or {}))
+    lora = LoraConfig(**{"r": 4, "target_modules": ".*_proj"} | options)
+    model = get_peft_model(AutoModelForCausalLM.from_config(config), lora)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, mean=parameter.ndim == 1, std=0.2)
+    return model.train()
+
+
+def fused(model):
+    return fused_layer_forwards(list(model.get_decoder().layers))
+
+
+def results(model, forwards):
+    """Through stock attention, but for the modules in `forwards`."""
+    layout = TreeLayout(build_tree([TOKENS]), np.zeros(len(TOKENS), bool), lambda _: False, torch.device("cpu"))
+    with overridden(forwards):
+        logits = model(input_ids=torch.tensor(TOKENS)[None], use_cache=False, tree_layout=layout).logits
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return logits, *(torch.autograd.grad(logits.sin().sum(), trained) if trained else ())
+
+
+def assert_equals_stock(model):
+    for found, expected in zip(results(model, fused(model)), results(model, {}), strict=True):
+        assert relative_error(found, expected) < 2e-5
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2"])
+def test_equals_stock(model_type, threads):
+    model = adapted(model_type, rank_pattern={"k_proj": 2}, alpha_pattern={"up_proj": 3, "v_proj": 5})
+    forwards = fused(model)
+    assert len(forwards) == 3 * 4 - 1
+    splits = threads > 1 and torch.backends.mkl.is_available()
+    assert (forwards[model.get_decoder().layers[0].mlp].func is split_mlp.split_mlp) == splits
+    assert_equals_stock(model)
+
+
+def test_with_biases(threads):
+    assert_equals_stock(adapted("llama", {"mlp_bias": True, "attention_bias": True}))
+
+
+def test_with_checkpointed_layers(threads):
+    model = adapted("llama")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_equals_stock(model)
+
+
+def test_adapter_that_is_switched_off(threads):
+    model = adapted("llama")
+    with model.disable_adapter():
+        assert_equals_stock(model)
+
+
+@pytest.mark.parametrize(
+    "options", [{"lora_dropout": 0.1}, {"use_dora": True}, {"target_modules": ["q_proj", "up_proj"]}]
+)
+def test_other_adapters_leave_only_the_norms_fused(options, threads):
+    assert {type(module).__name__ for module in fused(adapted("llama", **options))} == {"LlamaRMSNorm"}
+
+
+def test_trained_norms_and_other_families_are_left_alone():
+    assert not fused(adapted("llama").requires_grad_())
+    assert not fused(adapted("granite"))
+
+
+def test_gelu_by_sigmoid():
+    states = torch.cat([torch.linspace(-12, 12, 10**6), torch.tensor([-1e30, -1e4, 1e4, 1e30])])
+    expected = GELUTanh()(states.double())
+    torch.testing.assert_close(cpu_tuning.gelu_in_place(GELUTanh(), states).double(), expected, rtol=1e-6, atol=1e-7)

@@ -1,0 +1,175 @@
+"""A part that disagrees with the stock forward pass is switched off, and the loss stays right."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.pretend_gpu import varlen_by_hand
+from tests.support.reference import relative_error
+from tests.support.runs import make_settings
+from tests.support.steps import one_step, quiet_trainer
+from tests.support.tiny import save_tiny_idefics
+from vlm_finetune import FinetuneDataModule, FinetuneModule
+from vlm_finetune.forward import head
+from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
+from vlm_finetune.forward.kernels import cpu_tuning, fused_layers, fused_lora
+from vlm_finetune.forward.overrides import is_stock
+from vlm_finetune.forward.tree import varlen
+from vlm_finetune.generation.generator import Generator
+from vlm_finetune.models.anatomy import tower_layers
+from vlm_finetune.models.families import FAMILIES
+from vlm_finetune.models.families.idefics import Idefics
+
+
+class RenamedArgument(Idefics):
+    def feature_inputs(self, model, input_ids, images):
+        return {"renamed_pixel_values": input_ids.new_zeros(1)}
+
+
+class WrongPositions(Idefics):
+    def positions(self, model, input_ids, images):
+        return 2 * super().positions(model, input_ids, images)
+
+
+class WrongLogitScale(Idefics):
+    def finish_logits(self, config, logits):
+        return 1.01 * logits
+
+
+class Raises(Idefics):
+    def positions(self, model, input_ids, images):
+        raise KeyError("grid")
+
+
+@pytest.mark.parametrize(
+    ("family", "left_on", "reason"),
+    [
+        (RenamedArgument, ["sparse_logits"], "differ from the stock forward pass"),
+        (WrongPositions, ["vision_cache", "sparse_logits"], "differ from the stock forward pass"),
+        (WrongLogitScale, ["vision_cache", "packing", "shared_prefix"], "differ from the stock forward pass"),
+        (Raises, ["vision_cache", "sparse_logits"], "KeyError"),
+    ],
+)
+def test_wrong_part_is_switched_off(tiny_model, dataset, monkeypatch, family, left_on, reason):
+    stock, _ = one_step(make_settings(tiny_model, dataset, fast__plain=True))
+    monkeypatch.setitem(FAMILIES, "idefics3", family)
+    module, _ = one_step(make_settings(tiny_model, dataset))
+    assert module.network.path.on == left_on
+    assert all(reason in why for why in module.network.path.off.values())
+    assert module.figures["loss"] == pytest.approx(stock.figures["loss"], rel=1e-4)
+
+
+class WrongMerge(Idefics):
+    def merged_inputs(self, model, input_ids, places, images):
+        return super().merged_inputs(model, input_ids, places.flip(0), images)
+
+
+def test_wrong_shortcut_is_dropped_alone(tiny_model, dataset, monkeypatch):
+    stock, _ = one_step(make_settings(tiny_model, dataset, fast__plain=True))
+    monkeypatch.setitem(FAMILIES, "idefics3", WrongMerge)
+    module, _ = one_step(make_settings(tiny_model, dataset))
+    path = module.network.path
+    assert (path.off, list(path.dropped)) == ({}, ["merged_inputs"])
+    assert path.taken == ["fused_lora", "fused_layers", "last_layer", "cpu_tuning"]
+    assert module.figures["loss"] == pytest.approx(stock.figures["loss"], rel=1e-4)
+
+
+def test_kernel_that_aligns_its_mask_to_the_first_key_is_dropped(tiny_model, dataset, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(varlen, "varlen_attn", partial(varlen_by_hand, from_last_key=False))
+    assert list(one_step(make_settings(tiny_model, dataset))[0].network.path.dropped) == ["varlen_attention"]
+
+
+def skewed(function, output):
+    """Its backward pass gives one gradient that is a twentieth too large."""
+    backward = function.backward
+
+    def wrong(ctx, *upstreams):
+        gradients = list(backward(ctx, *upstreams))
+        gradients[output] = None if gradients[output] is None else 1.05 * gradients[output]
+        return tuple(gradients)
+
+    return staticmethod(wrong)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "output", "dropped"),
+    [
+        (fused_lora, "_LoraLinears", 5, ["fused_lora", "fused_layers"]),  # of an A, which is zero in a fresh adapter
+        (fused_lora, "_LoraLinears", 0, ["fused_lora", "fused_layers"]),
+        (fused_layers, "_RmsNorm", 0, ["fused_layers"]),
+        (fused_layers, "_Rotation", 3, ["fused_layers"]),
+        (head, "_KnownGradient", 0, ["sparse_logits"]),
+    ],
+)
+def test_wrong_backward_pass_is_dropped(tiny_model, dataset, monkeypatch, source, name, output, dropped):
+    _, expected = one_step(make_settings(tiny_model, dataset, fast__plain=True))
+    monkeypatch.setattr(getattr(source, name), "backward", skewed(getattr(source, name), output))
+    module, gradients = one_step(make_settings(tiny_model, dataset))
+    reasons = module.network.path.off | module.network.path.dropped
+    assert list(reasons) == dropped
+    assert all("gradients differ" in reason for reason in reasons.values())
+    assert max(relative_error(gradients[name], expected[name]) for name in expected) < 1e-4
+
+
+def test_fault_that_a_fresh_adapter_hides_is_caught_and_the_adapter_stays_fresh(tiny_model, dataset, monkeypatch):
+    apply = fused_lora._LoraLinears.apply  # noqa: SLF001
+
+    def unscaled(rows, dropped, frozen, biases, scales, *adapters):
+        return apply(rows, dropped, frozen, biases, [1.0] * len(scales), *adapters)
+
+    monkeypatch.setattr(fused_lora._LoraLinears, "apply", unscaled)  # noqa: SLF001
+    settings = make_settings(tiny_model, dataset, optimizer__lr=0.0)
+    quiet_trainer(max_steps=1).fit(module := FinetuneModule(settings), FinetuneDataModule(settings))
+    assert "logits differ" in module.network.path.dropped["fused_lora"]
+    assert not any(weight.any() for name, weight in module.trainable().items() if "lora_B" in name)
+
+
+def test_no_pass_may_take_cudnn_attention(tiny_model, dataset):
+    module, allowed = one_step(make_settings(tiny_model, dataset, fast__plain=True))[0], []
+    layer, rows = module.network.base.get_decoder().layers[0], module.data.splits[0].rows()[:1]
+    layer.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    layer.register_full_backward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    module.try_pass(module.data.largest_pass()[0])
+    Generator(module.network).generate(rows, 1)
+    assert allowed == [False] * 3
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.fixture
+def deep_tower(tmp_path):
+    return save_tiny_idefics(tmp_path / "deep", tower_layers=3)
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("fp32", [0, 0]), ("bf16", [0, 1, 2])])
+def test_comparison_spares_the_tower_and_leaves_the_modules_as_they_were(deep_tower, dataset, precision, expected):
+    network, passes = one_step(make_settings(deep_tower, dataset, model__precision=precision))[0].network, []
+    for number, layer in enumerate(tower_layers(network.base)):
+        layer.mlp.register_forward_hook(lambda *_, number=number: passes.append(number))
+    assert verified(network, network.path, TOLERANCES[network.dtype], lambda mismatch: mismatch) == network.path
+    assert passes == expected
+    assert all(map(is_stock, network.modules()))
+
+
+class WrongTowerLayer(Idefics):
+    def encode_image(self, model, pixels):
+        with tower_layers(model)[-1].register_forward_hook(lambda _, inputs, __: inputs[0]):
+            # Nudged, or the comparison would remember the tower's output for these pixels.
+            return super().encode_image(model, pixels | {"pixel_values": pixels["pixel_values"] + 1e-7})
+
+
+def test_features_from_the_wrong_layer_are_caught(deep_tower, dataset, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "idefics3", WrongTowerLayer)
+    assert "differ" in one_step(make_settings(deep_tower, dataset))[0].network.path.off["vision_cache"]
+
+
+def test_wrong_tower_activation_is_dropped(deep_tower, dataset, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "_GELU_SLOPE", 1.0)
+    assert list(one_step(make_settings(deep_tower, dataset))[0].network.path.dropped) == ["cpu_tuning"]
+
+
+def test_dropout_does_not_disturb_the_comparison(tiny_model, dataset):
+    module, _ = one_step(make_settings(tiny_model, dataset, lora__dropout=0.5))
+    assert not module.network.path.off
+    assert module.network.base.get_decoder().training
+    assert not module.network.base.model.vision_model.training

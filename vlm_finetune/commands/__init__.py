@@ -1,1 +1,0 @@
-"""One function a command. They only wire the other packages together."""

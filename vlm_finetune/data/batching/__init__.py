@@ -1,0 +1,1 @@
+"""Rows to steps, ranks and forward passes."""

@@ -1,0 +1,87 @@
+"""The stock batch: the processor's own output, padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from vlm_finetune.data.batching.batch import Labels, MicroBatch
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.encoding.image_tokens import cast_pixels
+from vlm_finetune.data.media.images import load_image
+from vlm_finetune.data.row import BadRow, ImageFile
+from vlm_finetune.errors import RunError, UserError
+
+Side = Literal["left", "right"]
+
+
+@dataclass
+class StockCollator:
+    encoder: RowEncoder
+    dtype: torch.dtype
+    padding_side: Side = "right"
+
+    def __call__(self, rows: list[EncodedRow]) -> MicroBatch:
+        if self.encoder.spec.is_seq2seq:
+            return self._two_sided(rows)
+        inputs = pad_rows(rows, self.encoder.spec.tokenizer.pad_token_id, self.padding_side)
+        if any(row.images for row in rows):
+            inputs = self._process(rows, inputs)
+        return MicroBatch(rows, inputs, Labels.of_padded(rows, inputs["input_ids"].shape[1]))
+
+    def _two_sided(self, rows: list[EncodedRow]) -> MicroBatch:
+        """An encoder is padded on the right even for generation, as its positions may be absolute."""
+        pad = self.encoder.spec.tokenizer.pad_token_id
+        inputs = _pad([row.input_ids[: row.source_length] for row in rows], pad, "right")
+        decoder = _pad([row.input_ids[row.source_length :] for row in rows], pad, "right")
+        if width := decoder["input_ids"].shape[1]:
+            inputs |= {f"decoder_{name}": value for name, value in decoder.items()}
+        return MicroBatch(rows, inputs, Labels.of_padded(rows, width))
+
+    def _process(self, rows: list[EncodedRow], padded: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The processor's own tensors, whose tokens must be the ones that the labels were made for."""
+        assert self.encoder.image_tokens is not None
+        fitted = self.encoder.image_tokens.fitted
+        processed = self.encoder.spec.processor(
+            text=[row.text for row in rows],
+            images=[[fitted(read_image(image, row)) for image in row.images] for row in rows],
+            add_special_tokens=self.encoder.adds_special_tokens(next(row.text for row in rows if row.images)),
+            padding=True,
+            padding_side=self.padding_side,
+            return_tensors="pt",
+        )
+        full_shape, width = processed["input_ids"].shape, padded["input_ids"].shape[1]
+        # A truncated row is shorter than its text.
+        inputs = {
+            name: value[:, :width] if value.shape[:2] == full_shape else value for name, value in processed.items()
+        }
+        real = padded["attention_mask"].bool()
+        if full_shape[1] < width or not torch.equal(inputs["input_ids"][real], padded["input_ids"][real]):
+            places = ", ".join(row.location for row in rows)
+            raise RunError(f"The processor's tokens differ from those that the labels were made for, in: {places}.")
+        return cast_pixels(inputs | padded, self.dtype)
+
+
+def pad_rows(rows: Sequence[EncodedRow], pad_token_id: int, side: Side = "right") -> dict[str, Tensor]:
+    return _pad([row.input_ids for row in rows], pad_token_id, side)
+
+
+def _pad(rows: Sequence[NDArray[np.int64]], pad_token_id: int, side: Side) -> dict[str, Tensor]:
+    ids = [torch.from_numpy(row) for row in rows]
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_token_id, padding_side=side),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side=side),
+    }
+
+
+def read_image(image: ImageFile, row: EncodedRow) -> Image.Image:
+    try:
+        return load_image(image)
+    except BadRow as error:
+        raise UserError(f"{row.location}: {error}") from error

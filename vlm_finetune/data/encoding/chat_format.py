@@ -1,0 +1,124 @@
+"""Renders turns with the model's chat template, and finds the answers in the result."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+from vlm_finetune.data.row import BadRow, ImageReference, Text, Turn
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.models.spec import ModelSpec
+
+Span = tuple[int, int]
+
+# Stands for an answer while we look at what the template puts around one.
+_MARK = "\ue000answer\ue000"
+_QUESTION = Turn.of("user", "question")
+_MARKED = Turn.of("assistant", _MARK)
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    answers: tuple[Span, ...]
+    """The characters of each trained answer, with its end-of-turn token."""
+
+
+class ChatFormat:
+    """Needs no generation markers: it renders a chat twice, once with its answers blanked, and compares."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._processor, self._name = spec.processor, spec.name
+        self._takes_parts = spec.reads_images
+        self._eos: str = spec.tokenizer.eos_token or ""
+        self._appended = self._lead = self._document_start = ""
+        self.end_tokens: tuple[str, ...] = (self._eos,)
+        if self._processor.chat_template:
+            self._study_template(list(spec.tokenizer.get_added_vocab()))
+            bos = spec.tokenizer.bos_token
+            if spec.reads_images and bos and self._apply([_QUESTION]).startswith(bos):
+                self._document_start = bos  # the processor adds a BOS to all rows of a batch, or to none
+
+    def _study_template(self, control_tokens: list[str]) -> None:
+        before, *after_answers = self._apply([_QUESTION, _MARKED, _QUESTION, _MARKED]).split(_MARK)
+        longest_first = sorted((token for token in control_tokens if token.strip()), key=len, reverse=True)
+        closers = [next((t for t in longest_first if text.lstrip().startswith(t)), None) for text in after_answers]
+        if closers and all(closers):
+            self.end_tokens = tuple(dict.fromkeys(filter(None, closers)))
+        elif self._eos:
+            self._appended = self._eos  # the template closes no answer, so the model would never learn to stop
+        else:
+            raise UserError(f"The model {self._name} has no token that ends an answer. Give its tokenizer an EOS.")
+        # White space between the generation prompt and the answer is the model's to write, so it is trained.
+        prompt = self._apply([_QUESTION], add_generation_prompt=True)
+        if before.startswith(prompt) and before[len(prompt) :].isspace():
+            self._lead = before[len(prompt) :]
+
+    def render(self, turns: Sequence[Turn]) -> Rendered:
+        if turns[0].role == "document":
+            text = self.render_prompt(turns) + self._eos
+            return Rendered(text, ((0, len(text)),))
+        answers = [turn for turn in turns if turn.role == "assistant"]
+        for turn in turns:
+            self.refuse_end_tokens(turn.text)
+        text = self._apply(turns)
+        frames = self._apply([_MARKED if turn.role == "assistant" else turn for turn in turns]).split(_MARK)
+        if len(frames) != len(answers) + 1:
+            raise BadRow("the model's chat template leaves out or repeats one of its answers.")
+        spans = self._locate(text, frames)
+        return Rendered(text, tuple(span for span, turn in zip(spans, answers, strict=True) if turn.trained))
+
+    def render_prompt(self, turns: Sequence[Turn]) -> str:
+        """The text before the answer that follows `turns`, exactly as training renders it."""
+        if turns[0].role == "document":
+            return self._document_start + turns[0].text.removeprefix(self._document_start)
+        return self._apply([*turns, _MARKED]).rpartition(_MARK)[0].removesuffix(self._lead)
+
+    def refuse_end_tokens(self, text: str) -> None:
+        for token in self.end_tokens:
+            if token in text:
+                raise BadRow(f"the text holds {token}, which ends a turn for this model. Remove it.")
+
+    def without_and_with_image(self) -> tuple[str, str]:
+        """A turn without an image and with one. The control tokens that only the second has are image markers."""
+        return self._apply([_QUESTION]), self._apply([Turn.of("user", ImageReference(), *_QUESTION.parts)])
+
+    def _locate(self, text: str, frames: list[str]) -> list[Span]:
+        end_token = re.compile("|".join(map(re.escape, self.end_tokens)))
+        spans, cursor = [], 0
+        for frame, next_frame in pairwise(frames):
+            # Not simply the frame's length: a template may move part of an answer, such as reasoning, into it.
+            start = cursor + len(commonprefix([text[cursor:], frame]))  # noqa: RUF071  These are not paths.
+            end, framed_end = end_token.search(text, start), end_token.search(next_frame)
+            if end is None or framed_end is None or start - cursor < _through_last(end_token, frame):
+                raise BadRow("the model's chat template renders it so that its answer cannot be found.")
+            spans.append((start - len(self._lead) * text.endswith(self._lead, 0, start), end.end()))
+            cursor = end.end() - framed_end.end()
+        return spans
+
+    def _apply(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
+        if not self._processor.chat_template:
+            raise UserError(f"The model {self._name} has no chat template. Choose its instruction-tuned version.")
+        try:
+            text: str = self._processor.apply_chat_template(
+                [self._message(turn) for turn in turns], tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        except TemplateError as error:
+            raise BadRow(f"the model's chat template refuses it: {first_line(error)}") from error
+        return text
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        if turn.role == "assistant":
+            turn = Turn.of(turn.role, turn.text + self._appended)
+        if not self._takes_parts:
+            return {"role": turn.role, "content": turn.text}
+        content = [{"type": "text", "text": p.text} if isinstance(p, Text) else {"type": "image"} for p in turn.parts]
+        return {"role": turn.role, "content": content}
+
+
+def _through_last(pattern: re.Pattern[str], text: str) -> int:
+    return max((match.end() for match in pattern.finditer(text)), default=0)

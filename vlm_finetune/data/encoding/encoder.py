@@ -1,0 +1,144 @@
+"""From a row to tokens and labels: the one path that training, checking and prediction share."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_finetune.data.encoding.chat_format import ChatFormat, Span
+from vlm_finetune.data.encoding.image_tokens import ImageTokens
+from vlm_finetune.data.encoding.seq2seq import Seq2SeqFormat
+from vlm_finetune.data.row import BadRow, ImageFile, Row
+from vlm_finetune.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class EncodedRow:
+    location: str
+    text: str
+    """As the chat template renders it, with one placeholder for each image."""
+    input_ids: NDArray[np.int64]
+    supervised: NDArray[np.bool_]
+    """True for each token that the model is taught to write."""
+    images: tuple[ImageFile, ...]
+    image_spans: tuple[Span, ...]
+    """The tokens that each image expands to, markers included."""
+    source_length: int = 0
+    """For a seq2seq model, the tokens that the encoder reads. The rest are the decoder's, from its start token."""
+    is_document: bool = False
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    def labels(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The positions whose output carries loss, and the token that each must predict.
+
+        This is the only place where labels are shifted.
+        """
+        positions = np.flatnonzero(self.supervised[1:])
+        return positions, self.input_ids[positions + 1]
+
+    def head(self, length: int) -> "EncodedRow":
+        """The first `length` tokens. The cut must not fall inside an image."""
+        # The halves of a document give way equally, and the text that is left still runs on from one to the other.
+        start = min(self.source_length - length // 2, len(self) - length) if self.is_document else 0
+        start = max(start, 0)
+        tokens, kept = slice(start, start + length), sum(end <= length for _, end in self.image_spans)
+        return replace(
+            self,
+            input_ids=self.input_ids[tokens],
+            supervised=self.supervised[tokens],
+            images=self.images[:kept],
+            image_spans=self.image_spans[:kept],
+            source_length=min(self.source_length - start, length),
+        )
+
+
+class RowEncoder:
+    """Pickles, and holds no weights. It reads no image: sizes are enough to count tokens."""
+
+    def __init__(self, spec: ModelSpec, train_on: Literal["answers", "all"] = "answers") -> None:
+        self.spec, self.train_on = spec, train_on
+        self.chat = ChatFormat(spec)
+        self.image_tokens = ImageTokens(spec, self.chat) if spec.reads_images else None
+        self._seq2seq = Seq2SeqFormat(spec, self.chat) if spec.is_seq2seq else None
+
+    def encode(self, row: Row) -> EncodedRow:
+        self._check(row)
+        if self._seq2seq:
+            source, target = self._seq2seq.source_and_target(row.turns)
+            return self._join(row, source, self._seq2seq.decoder_ids(target))
+        rendered = self.chat.render(row.turns)
+        return self._tokenize(row, rendered.text, rendered.answers, everything=self.train_on == "all")
+
+    def encode_prompt(self, row: Row) -> EncodedRow:
+        """The row up to where its closing answer begins, whether it has one or not."""
+        self._check(row)
+        if self._seq2seq:
+            return self._join(row, self._seq2seq.source(row.prompt), [])
+        return self._tokenize(row, self.chat.render_prompt(row.prompt), (), everything=False)
+
+    def adds_special_tokens(self, text: str) -> bool:
+        """The tokenizer adds its BOS unless the template wrote one, so there is never a second."""
+        bos = self.spec.tokenizer.bos_token
+        return not (bos and text.startswith(bos))
+
+    def _check(self, row: Row) -> None:
+        if any(turn.media for turn in row.turns if turn.role == "assistant"):
+            raise BadRow("an answer holds an image. Move it to a user turn.")
+        if self.image_tokens:
+            for turn in row.turns:
+                self.image_tokens.refuse_typed_markers(turn.text)
+        elif row.images:
+            raise BadRow(f"it has an image, and {self.spec.name} reads only text. Choose a vision --model.")
+
+    def _join(self, row: Row, source: str, decoder_ids: list[int]) -> EncodedRow:
+        assert self._seq2seq is not None
+        source_ids = self._seq2seq.source_ids(source, self.adds_special_tokens(source))
+        input_ids = np.array(source_ids + decoder_ids, dtype=np.int64)
+        supervised = np.arange(len(input_ids)) > len(source_ids)
+        is_document = row.turns[0].role == "document"
+        return EncodedRow(row.location, source, input_ids, supervised, (), (), len(source_ids), is_document)
+
+    def _tokenize(self, row: Row, text: str, answers: tuple[Span, ...], everything: bool) -> EncodedRow:
+        expanded, answers, image_characters = self._expand_images(row, text, answers)
+        # A tokenizer's `apply_chat_template` adds nothing to its template's text, though a processor's does.
+        specials = self.adds_special_tokens(text) and (self.spec.reads_images or row.turns[0].role == "document")
+        tokens = self.spec.tokenizer(expanded, add_special_tokens=specials, return_offsets_mapping=True, verbose=False)
+        input_ids = np.array(tokens["input_ids"], dtype=np.int64)
+        starts, ends = np.array(tokens["offset_mapping"]).reshape(-1, 2).T
+
+        def touching(span: Span) -> NDArray[np.bool_]:
+            return (ends > span[0]) & (starts < span[1])
+
+        supervised = np.full(len(input_ids), everything)
+        for span in answers:
+            supervised |= touching(span)
+        image_spans = []
+        for span in image_characters:
+            inside = np.flatnonzero(touching(span))
+            supervised[inside] = False
+            image_spans.append((int(inside[0]), int(inside[-1]) + 1))
+        if self.image_tokens:
+            supervised &= ~np.isin(input_ids, list(self.image_tokens.marker_ids))
+        supervised[:1] = False  # nothing comes before it to predict it from
+        return EncodedRow(row.location, text, input_ids, supervised, row.images, tuple(image_spans))
+
+    def _expand_images(
+        self, row: Row, text: str, answers: tuple[Span, ...]
+    ) -> tuple[str, tuple[Span, ...], list[Span]]:
+        if self.image_tokens is None:
+            return text, answers, []
+        placeholder = self.image_tokens.placeholder
+        expanded, *tails = text.split(placeholder)
+        if len(tails) != len(row.images):
+            raise BadRow(f"it has {len(row.images)} image(s), and the model's chat template shows {len(tails)}.")
+        images = []
+        for image, tail in zip(row.images, tails, strict=True):
+            expansion, at = self.image_tokens.expansion(image.width, image.height), len(expanded)
+            growth = len(expansion) - len(placeholder)
+            answers = tuple((start + growth, end + growth) if start > at else (start, end) for start, end in answers)
+            images.append((at, at + len(expansion)))
+            expanded += expansion + tail
+        return expanded, answers, images

@@ -1,0 +1,57 @@
+"""What an encoder reads of a row, and what its decoder writes."""
+
+import re
+from collections.abc import Sequence
+
+from vlm_finetune.data.encoding.chat_format import ChatFormat
+from vlm_finetune.data.row import BadRow, Turn
+from vlm_finetune.errors import UserError
+from vlm_finetune.models.spec import ModelSpec
+
+
+class Seq2SeqFormat:
+    def __init__(self, spec: ModelSpec, chat: ChatFormat) -> None:
+        self._tokenizer, self._chat = spec.tokenizer, chat
+        start = getattr(spec.config, "decoder_start_token_id", None)
+        if start is None:
+            start = getattr(spec.config.get_text_config(decoder=True), "bos_token_id", None)
+        if start is None:
+            raise UserError(f"The config of {spec.name} has no decoder_start_token_id. Add it to config.json.")
+        self._start: int = start
+
+    def source_and_target(self, turns: Sequence[Turn]) -> tuple[str, str]:
+        """The target is never part of the source, or the model would learn to copy."""
+        if turns[0].role == "document":
+            return _halves(turns[0].text)
+        answers = [number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+        if not answers or answers[-1] == 0:
+            raise BadRow("it needs an input and then an answer, since the model has an encoder and a decoder.")
+        return self.source(turns[: answers[-1]]), turns[answers[-1]].text
+
+    def source(self, turns: Sequence[Turn]) -> str:
+        if turns[0].role == "document" or self._tokenizer.chat_template:
+            return self._chat.render_prompt(turns)
+        if all(turn.role != "assistant" for turn in turns):
+            return "\n\n".join(turn.text for turn in turns)
+        return "".join(f"{turn.role.capitalize()}: {turn.text}\n" for turn in turns) + "Assistant:"
+
+    def source_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+
+    def decoder_ids(self, text: str) -> list[int]:
+        """The start token, then the target with one end token."""
+        self._chat.refuse_end_tokens(text)
+        ids = list(self._tokenizer(text_target=text, verbose=False)["input_ids"])
+        end = self._tokenizer.convert_tokens_to_ids(self._chat.end_tokens[-1])
+        return [self._start, *(ids[1:] if ids[:1] == [self._start] else ids), *([] if ids[-1:] == [end] else [end])]
+
+
+def _halves(text: str) -> tuple[str, str]:
+    """Plain text teaches continuation. It is cut at the first space after its middle, or else in the middle."""
+    text = text.strip()
+    middle = len(text) // 2
+    if middle == 0:
+        raise BadRow("its text is too short to part into an input and a continuation.")
+    space = re.compile(r"\s").search(text, middle, middle + middle // 2 + 1)
+    cut = space.start() if space else middle
+    return text[:cut].rstrip(), text[cut:].lstrip()

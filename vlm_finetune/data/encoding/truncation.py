@@ -1,0 +1,49 @@
+"""Whether a row can be trained, and how much of it fits the token limit."""
+
+from dataclasses import replace
+
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.row import BadRow, Row, Turn
+
+_MEND = "Raise --max-length or lower --max-image-tokens"
+
+
+def require_answer(turns: tuple[Turn, ...]) -> None:
+    answers = [turn for turn in turns if _is_taught(turn)]
+    if not answers and any(turn.role == "assistant" for turn in turns):
+        raise BadRow("none of its answers is marked to be trained.")
+    if not answers or not all(turn.text.strip() for turn in answers):
+        raise BadRow("it has no answer to learn from.")
+
+
+def fit(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool) -> tuple[Row, EncodedRow, bool]:
+    """The row, its tokens, and whether it was cut. An image that does not fit whole goes with its turn."""
+    encoded = encoder.encode(row)
+    length = len(encoded)
+    if not limit or length <= limit:
+        return row, encoded, False
+    over = f"it has {length} tokens, over the limit of {limit}"
+    if not truncate:
+        raise BadRow(f"{over}. {_MEND}, or pass --truncate.")
+    while (fitting := sum(end <= limit for _, end in encoded.image_spans)) < len(row.images):
+        if (shorter := _before_image(row, fitting)) is None:
+            break
+        row, encoded = shorter, encoder.encode(shorter)
+    else:
+        if (head := encoded.head(limit)).supervised.any():
+            return row, head, True
+    raise BadRow(f"{over}, and cut there it would keep none of its answer. {_MEND}.")
+
+
+def _before_image(row: Row, number: int) -> Row | None:
+    """The row up to the last trained answer before this image, if there is one."""
+    images, shorter = 0, None
+    for place, turn in enumerate(row.turns, 1):
+        images += len(turn.media)
+        if images <= number and _is_taught(turn):
+            shorter = replace(row, turns=row.turns[:place])
+    return shorter
+
+
+def _is_taught(turn: Turn) -> bool:
+    return turn.role in ("assistant", "document") and turn.trained

@@ -1,0 +1,1 @@
+"""The scan of a dataset, and its index on disk."""

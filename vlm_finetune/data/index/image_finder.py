@@ -1,0 +1,108 @@
+"""From an image as the data names it to a file."""
+
+import base64
+import binascii
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.media.images import content_digest, inspect_image, load_image, suffix_of
+from vlm_finetune.data.media.urls import fetch
+from vlm_finetune.data.row import BadRow, ImageFile
+from vlm_finetune.data.sources.base import file_stamp
+from vlm_finetune.errors import UserError
+from vlm_finetune.files import write_atomically
+
+REMEMBERED_IMAGES = 50_000
+_SCHEME = re.compile(r"\s*(data(?=:[\w/+.-]*[;,])|[a-z][a-z0-9]+(?=://))", re.IGNORECASE)
+
+
+class ImageFinder:
+    def __init__(self, settings: DataSettings, cache: Path, decodes: bool = False) -> None:
+        self._settings, self._cache, self._decodes = settings, cache.absolute(), decodes
+        self._known: dict[Path, ImageFile] = {}
+        self.stamps: list[tuple[str, list[int] | None]] = []
+        """Of the files that were looked at, missing ones too. The caller empties it."""
+
+    def find(self, image: str | bytes, root: Path) -> ImageFile:
+        path = self._path(image, root)
+        if path not in self._known:
+            if len(self._known) >= REMEMBERED_IMAGES:
+                self._known.clear()
+            self.stamps.append((str(path), file_stamp(path)))
+            file = inspect_image(path)
+            if self._decodes:
+                load_image(file)
+            self._known[path] = file
+        return self._known[path]
+
+    def _path(self, image: str | bytes, root: Path) -> Path:
+        scheme = _scheme(image)
+        if isinstance(image, bytes) or scheme == "data":
+            return save_embedded(image, self._cache / "images")  # a file of its own, so that rows stay small
+        if scheme in ("http", "https"):
+            return fetch(image.strip(), self._settings, self._cache)
+        if scheme == "file":
+            address = urlsplit(image.strip())
+            return locate(url2pathname(address.netloc + address.path), root)
+        if scheme:
+            raise BadRow(f"its image is {image[:200]}, and only http and https can be fetched. Download it first.")
+        if len(image) > 4096:
+            raise BadRow("its image is too long to be a path. Base64 starts with data:image/png;base64,")
+        return locate(image, root)
+
+
+def save_embedded(image: str | bytes, folder: Path) -> Path:
+    if isinstance(image, str):
+        try:
+            image = base64.b64decode(re.sub(r"\s", "", image.partition(";base64,")[2]) + "==", validate=False)
+        except (binascii.Error, ValueError) as error:
+            raise BadRow(f"its data URI is not valid base64: {error}.") from error
+    if (suffix := suffix_of(image)) is None:
+        raise BadRow("the bytes or the data URI that it holds are no image that can be read.")
+    path = folder / (content_digest(image) + suffix)
+    if not path.is_file() or path.stat().st_size != len(image):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, image)
+        except OSError as error:
+            raise UserError(f"Cannot write images to {folder}: {error.strerror}.") from error
+    return path
+
+
+def is_relative(image: str | bytes | None) -> bool:
+    return isinstance(image, str) and not _scheme(image) and not Path(image.strip()).is_absolute()
+
+
+def locate(written: str, root: Path) -> Path:
+    """As written, or else as Windows, macOS or a stray space would have changed it."""
+    if os.path.exists(path := root / written):  # noqa: PTH110  Path.exists raises for a name that is too long.
+        return path
+    tidy = os.path.expanduser(written.strip().replace("\\", "/"))  # noqa: PTH111  Path's raises for ~a.png.
+    spellings = (root / unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))
+    return next(filter(os.path.exists, spellings), root / tidy)
+
+
+def guess_root(paths: Sequence[str], candidates: Sequence[Path]) -> Path:
+    """The one folder under which most of these paths exist. The first candidate wins a tie."""
+    found = {
+        root: {path: file.resolve() for path in paths if os.path.isfile(file := locate(path, root))}  # noqa: PTH113
+        for root in candidates
+    }
+    best = max(found, key=lambda root: len(found[root]))
+    rivals = [root for root, files in found.items() if len(files) == len(found[best]) and files != found[best]]
+    if rivals and best != candidates[0]:
+        raise UserError(
+            f"The images, such as {next(iter(found[best]))}, could be in {best} or in {rivals[0]}. Pass --image-root."
+        )
+    return best
+
+
+def _scheme(image: str | bytes) -> str | None:
+    match = _SCHEME.match(image) if isinstance(image, str) else None
+    return match[1].lower() if match else None

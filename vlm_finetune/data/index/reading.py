@@ -1,0 +1,157 @@
+"""A dataset's rows in order, without a model: the first half of the scan, and all that prediction needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from vlm_finetune.config import Settings
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.index.bad_rows import Problem, listing
+from vlm_finetune.data.index.image_finder import ImageFinder, guess_root, is_relative, save_embedded
+from vlm_finetune.data.layouts import Reading, divided, read_example
+from vlm_finetune.data.row import BadRow, Row
+from vlm_finetune.data.sources import Record, Source, exact_json, open_source
+from vlm_finetune.data.sources.column_names import IMAGE_ROOT
+from vlm_finetune.errors import UserError
+from vlm_finetune.files import cache_root
+from vlm_finetune.terminal import warn
+
+PROBED_IMAGES = 50
+
+
+@dataclass
+class Reader:
+    source: Source
+    settings: DataSettings
+    given_root: Path | None = None
+    for_training: bool = True
+    """Otherwise a record is one row, and its `prediction` is no answer."""
+
+    @cached_property
+    def image_root(self) -> Path | None:
+        """One folder for the whole source, so that a missing image is never taken from some other place."""
+        if self.given_root:
+            return self.given_root
+        readings = ((record, each) for record in self.source.records() for _, each in self._read(record))
+        images = (
+            image.source if not _own_root(record) else b""
+            for record, each in readings
+            if isinstance(each, Reading)
+            for image in each.row.references
+        )
+        paths = [str(image) for image in islice(images, PROBED_IMAGES) if is_relative(image)]
+        return guess_root(paths, self.source.image_roots) if paths else None
+
+    def entries(self, record: Record) -> Iterator[tuple[Record, Reading | BadRow]]:
+        """The rows that a record stands for. Each has its image root, if it needs one."""
+        for part, reading in self._read(record):
+            if isinstance(reading, Reading) and any(is_relative(each.source) for each in reading.row.references):
+                folder, own = self.source.image_roots[0], _own_root(part)
+                root = self.given_root or (folder / own if own else self.image_root or folder)
+                part = replace(part, image_root=root)
+            yield part, reading
+
+    def _read(self, record: Record) -> Iterator[tuple[Record, Reading | BadRow]]:
+        try:
+            if isinstance(record.fields, BadRow):
+                raise record.fields
+            rows = divided(record.fields, self.settings)
+        except BadRow as problem:
+            yield record, problem
+            return
+        is_whole = len(rows) == 1 or not (self.for_training or self.settings.one_row_per_question)
+        for number, fields in enumerate(rows[:1] if is_whole else rows, 1):
+            part = record if is_whole else Record(f"{record.location} (part {number})", fields)
+            try:
+                yield part, read_example(fields, self.settings, self.for_training)
+            except BadRow as problem:
+                yield part, problem
+
+
+def open_reader(name: str, split: str | None, settings: Settings, image_root: str | None = None) -> Reader:
+    """--image-root binds the dataset that it was given for. For another, it is one more place to look."""
+    data = settings.data
+    source = open_source(name, split, data, cache_root(settings.fast.cache_dir))
+    image_root = image_root or (data.eval_image_root if name == data.eval_dataset else None)
+    image_root = image_root or (data.image_root if name == data.dataset else None)
+    given = Path(image_root).expanduser().absolute() if image_root else None
+    if given and not given.is_dir():
+        raise UserError(f"The image root {image_root} is not a folder. Mend --image-root.")
+    others = [Path(data.image_root).expanduser().absolute()] if data.image_root else []
+    return Reader(replace(source, image_roots=(*source.image_roots, *others, Path.cwd())), data, given)
+
+
+def find_images(record: Record, reading: Reading | BadRow, finder: ImageFinder) -> Row:
+    if isinstance(reading, BadRow):
+        raise reading
+    row = Row(record.location, reading.row.turns)
+    return row.resolved(lambda image: finder.find(image.source or "", record.image_root or Path.cwd()))
+
+
+def read_rows(
+    name: str,
+    split: str | None,
+    settings: Settings,
+    *,
+    check: Callable[[Row], object] | None = None,
+    decode: bool = False,
+    image_root: str | None = None,
+) -> Iterator[tuple[Record, Row]]:
+    """The good rows, with or without answers. The bad ones, by `check` too, are raised together at the end."""
+    reader = replace(open_reader(name, split, settings, image_root), for_training=False)
+    finder = ImageFinder(settings.data, cache_root(settings.fast.cache_dir), decode)
+    problems, count = [], 0
+    for record, reading in (entry for whole in reader.source.records() for entry in reader.entries(whole)):
+        try:
+            row = find_images(record, reading, finder)
+            if check:
+                check(row)
+        except BadRow as problem:
+            problems.append(Problem(record.location, str(problem)))
+        else:
+            count += 1
+            yield record, row
+        finder.stamps.clear()
+    if problems and not (count and settings.data.skip_bad_rows):
+        raise UserError(listing(reader.source.name, problems, len(problems)))
+    if problems:
+        warn(listing(reader.source.name, problems, len(problems)) + "\nThey were skipped.")
+    if not count:
+        raise no_rows(reader.source)
+
+
+def no_rows(source: Source) -> UserError:
+    return UserError(f"The dataset {source.name} has no rows. Check the file, and any slice in --split.")
+
+
+def json_line(record: Record, output: Path, **added: Any) -> str:
+    """The record's own columns and these, as a line of the file `output` that can be read back as a dataset."""
+    assert isinstance(record.fields, dict), "a record that was read has fields"
+    output = output.absolute()
+    fields = _without_embedded(record.fields, output.with_name(f"{output.stem}_images"))
+    if record.image_root and (IMAGE_ROOT in fields or record.image_root.resolve() != output.parent.resolve()):
+        fields[IMAGE_ROOT] = str(record.image_root.resolve())
+    # An unread column may hold half of a character, which only its JSON escape can carry.
+    return exact_json.dump(fields | added).encode(errors="backslashreplace").decode() + "\n"
+
+
+def _without_embedded(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        if value.keys() == {"bytes", "path"}:
+            return _without_embedded(value["bytes"] or value["path"], folder)
+        return {name: _without_embedded(item, folder) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_embedded(item, folder) for item in value]
+    if isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/")):
+        with suppress(BadRow):
+            return str(save_embedded(value, folder))
+    return value
+
+
+def _own_root(record: Record) -> str | None:
+    root = record.fields.get(IMAGE_ROOT) if isinstance(record.fields, dict) else None
+    return root if isinstance(root, str) else None

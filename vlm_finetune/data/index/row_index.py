@@ -1,0 +1,152 @@
+"""A scanned dataset on disk. It is memory-mapped, so ranks and loader processes share one copy."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.index.bad_rows import Problem
+from vlm_finetune.data.row import ImageFile, Part, Row, Text, Turn
+
+INDEX_VERSION = 5
+NO_IMAGE = -1
+Numbers = NDArray[np.int64]
+
+_NAMES = ("offset", "tokens", "labels", "prefix_tokens", "prefix", "first_image", "image_count", "content", "truncated")
+_FACTS = np.dtype([(name, np.int64) for name in _NAMES])
+
+
+class RowIndex:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowIndex, (self.folder,)
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    @cached_property
+    def facts(self) -> NDArray[Any]:
+        """For each row: its `tokens`, its `labels`, its `prefix_tokens` up to the end of its first image,
+        a hash of that `prefix`, a hash of its `content`, and whether it is `truncated`."""
+        return np.load(self.folder / "facts.npy", mmap_mode="r")
+
+    @cached_property
+    def image_numbers(self) -> NDArray[np.int64]:
+        """The images of all rows, in order. Images with the same content have the same number."""
+        return np.load(self.folder / "images.npy", mmap_mode="r")
+
+    @cached_property
+    def image_digests(self) -> NDArray[np.bytes_]:
+        """By image number."""
+        return np.load(self.folder / "digests.npy", mmap_mode="r")
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """`images`: how many are distinct. `digest`: of the rows' text and images, wherever the files lie.
+
+        Also how many rows are bad or truncated, and what the scan recognised.
+        """
+        return dict(json.loads((self.folder / "summary.json").read_text(encoding="utf-8")))
+
+    def row(self, number: int) -> Row:
+        with (self.folder / "rows.jsonl").open("rb") as file:
+            file.seek(self.facts["offset"][number])
+            location, turns = json.loads(file.readline())
+        return Row(location, tuple(Turn(role, tuple(map(_part, parts)), trained) for role, parts, trained in turns))
+
+    def encoded(self, number: int, encoder: RowEncoder) -> EncodedRow:
+        """As it is trained, which may be cut short."""
+        return encoder.encode(self.row(number)).head(int(self.facts["tokens"][number]))
+
+    def problems(self) -> Iterator[Problem]:
+        """The rows that the scan left out."""
+        with (self.folder / "bad_rows.jsonl").open(encoding="utf-8") as file:
+            yield from (Problem(**json.loads(line)) for line in file)
+
+    def images_of(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each image of these rows, and the place in `rows` of the row that has it."""
+        counts, firsts = self.facts["image_count"][rows], self.facts["first_image"][rows]
+        owners = np.repeat(np.arange(len(rows)), counts)
+        within_row = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        return self.image_numbers[firsts[owners] + within_row], owners
+
+    def leading_images(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Each row's first image, or `NO_IMAGE`."""
+        leading = np.full(len(rows), NO_IMAGE)
+        has_image = self.facts["image_count"][rows] > 0
+        leading[has_image] = self.image_numbers[self.facts["first_image"][rows][has_image]]
+        return leading
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row as the index keeps it."""
+
+    line: bytes
+    content: bytes
+    tokens: int
+    labels: int
+    prefix_tokens: int
+    prefix: int
+    image_digests: tuple[str, ...]
+    is_truncated: bool
+
+    @classmethod
+    def of(cls, row: Row, encoded: EncodedRow, is_truncated: bool) -> Self:
+        digests = tuple(image.digest for image in row.images)
+        turns = _as_json(row, lambda _: None)
+        # Saved runs hold the digest of this content, so its form never changes.
+        content = json.dumps([turns, digests, len(encoded)] if is_truncated else [turns, digests]).encode()
+        end = encoded.image_spans[0][1] if encoded.images else 0
+        prefix = _hash(encoded.input_ids[:end].tobytes() + "".join(digests[:1]).encode())
+        line = json.dumps([row.location, _as_json(row, asdict)]).encode() + b"\n"
+        return cls(line, content, len(encoded), int(encoded.supervised.sum()), end, prefix, digests, is_truncated)
+
+
+def _as_json(row: Row, media: Callable[[Any], Any]) -> list[Any]:
+    return [
+        [turn.role, [part.text if isinstance(part, Text) else media(part) for part in turn.parts], turn.trained]
+        for turn in row.turns
+    ]
+
+
+def _part(saved: Any) -> Part:
+    return Text(saved) if isinstance(saved, str) else ImageFile(**saved)
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, Any]:
+    """All but the summary, whose figures it returns."""
+    facts, image_numbers = array("q"), array("q")
+    number_of: dict[str, int] = {}
+    content, bad, truncated = hashlib.sha256(), 0, 0
+    with (folder / "rows.jsonl").open("wb") as file, (folder / "bad_rows.jsonl").open("w") as bad_rows:
+        for entry in entries:
+            if isinstance(entry, Problem):
+                bad += 1
+                bad_rows.write(json.dumps(asdict(entry)) + "\n")
+                continue
+            own, prefix = _hash(entry.content), (entry.prefix_tokens, entry.prefix)
+            images = len(image_numbers), len(entry.image_digests)
+            facts.extend([file.tell(), entry.tokens, entry.labels, *prefix, *images, own, entry.is_truncated])
+            image_numbers.extend(number_of.setdefault(digest, len(number_of)) for digest in entry.image_digests)
+            content.update(entry.content)
+            truncated += entry.is_truncated
+            file.write(entry.line)
+    np.save(folder / "facts.npy", np.frombuffer(facts, dtype=_FACTS))
+    np.save(folder / "images.npy", np.frombuffer(image_numbers, dtype=np.int64))
+    np.save(folder / "digests.npy", np.array(list(number_of), dtype="S32"))
+    return {"images": len(number_of), "digest": content.hexdigest(), "bad_rows": bad, "truncated_rows": truncated}

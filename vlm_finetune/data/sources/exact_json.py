@@ -1,0 +1,58 @@
+"""JSON in which a number stays as it was typed: an answer of 1.50 is not 1.5."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from vlm_finetune.data.row import BadRow
+
+MAX_NESTING = 100
+TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limit."
+
+
+class Number(str):
+    __slots__ = ()
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise BadRow(f"it has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice. Keep one.")
+    return fields
+
+
+DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number, object_pairs_hook=_object)
+
+
+def parse(text: str) -> Any:
+    try:
+        return within_nesting(DECODER.decode(text))
+    except json.JSONDecodeError as error:
+        raise BadRow(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}.") from error
+    except RecursionError as error:
+        raise BadRow(TOO_DEEP) from error
+
+
+def within_nesting(value: Any) -> Any:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            item
+            for each in level
+            for item in (each.values() if isinstance(each, dict) else each)
+            if isinstance(item, dict | list)
+        ]
+        if not level:
+            return value
+    raise BadRow(TOO_DEEP)
+
+
+def dump(value: Any) -> str:
+    """As `json.dumps` spaces it, with no letter escaped. What JSON has no type for, such as a date, becomes text."""
+    if isinstance(value, Number):
+        return str(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{dump(str(key))}: {dump(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(dump, value)) + "]"
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,31 @@
+"""What a row is about, which decides what is resampled together and what counts as seen in training."""
+
+from collections.abc import Sequence
+
+from vlm_finetune.data.row import Row
+from vlm_finetune.files import fingerprint
+
+
+def subjects_of(row: Row) -> list[str]:
+    """The digests of its images. For a row without any, the digest of its prompt."""
+    return [image.digest for image in row.images] or [fingerprint([turn.text for turn in row.prompt])]
+
+
+def by_subject(rows: Sequence[Row]) -> list[list[int]]:
+    """The places of the rows about each first image, in order of appearance."""
+    groups: dict[str, list[int]] = {}
+    for place, row in enumerate(rows):
+        groups.setdefault(subjects_of(row)[0], []).append(place)
+    return list(groups.values())
+
+
+def batches_by_subject(rows: Sequence[Row], size: int) -> list[list[int]]:
+    """Places in `rows`, at most `size` together. An image's rows are divided only if they outnumber a batch."""
+    batches: list[list[int]] = []
+    for group in by_subject(rows):
+        for piece in (group[start : start + size] for start in range(0, len(group), size)):
+            if batches and len(batches[-1]) + len(piece) <= size:
+                batches[-1] += piece
+            else:
+                batches.append(piece)
+    return batches

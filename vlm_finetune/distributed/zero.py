@@ -1,0 +1,162 @@
+"""DeepSpeed's ZeRO-3. It partitions weights, gradients and optimizer state; precision and clipping stay ours."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from torch import Tensor, nn
+
+from vlm_finetune.distributed.gradients import Gradients
+from vlm_finetune.distributed.ranks import in_turns
+from vlm_finetune.distributed.sharding import ZeroGradient, image_only_parameters
+from vlm_finetune.forward.network import Network
+from vlm_finetune.models.anatomy import language_layers
+
+_CONFIG = {
+    "train_micro_batch_size_per_gpu": 1,
+    "managed_gradient_accumulation": False,  # steps differ in their number of passes
+    "gradient_clipping": 0.0,
+    "zero_allow_untested_optimizer": True,
+    "zero_optimization": {"stage": 3, "sub_group_size": 10**8, "reduce_bucket_size": 10**8},
+}
+
+
+class ZeroRoot(nn.Module):
+    """All that DeepSpeed sees of a network: the layers that every pass runs, and the other weights as its own.
+
+    Those are gathered and reduced in every pass, with or without an image, so ranks never differ in their
+    collectives. What is frozen and only images reach is left out, and stays whole on each rank.
+    """
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        image_only = image_only_parameters(network)
+        layers = language_layers(network.base)
+        self.layers = nn.ModuleList(layer for layer in layers if not set(layer.parameters()) <= image_only)
+        in_layers = set(self.layers.parameters())
+        for number, parameter in enumerate(network.parameters()):
+            if parameter not in in_layers and (parameter.requires_grad or parameter not in image_only):
+                self.register_parameter(f"weight_{number}", parameter)
+        self._not_always_reached = [p for p in self.parameters(recurse=False) if p in image_only]
+        if self._not_always_reached:
+            # Otherwise backward would enter the first frozen layers only on the ranks that have an image.
+            network.base.get_input_embeddings().register_forward_hook(_with_gradient)
+
+    def forward(self, call: Callable[[], Tensor]) -> Tensor:
+        if not (self._not_always_reached and torch.is_grad_enabled()):
+            return call()
+        # Made first, so that its backward comes last and these gradients are ready in one order on all ranks.
+        zero: Tensor = ZeroGradient.apply(*self._not_always_reached)
+        return call() + zero
+
+
+def _with_gradient(module: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
+    return embeddings + embeddings.new_zeros((), requires_grad=True)
+
+
+class ZeRO3(DeepSpeedStrategy):
+    """Lightning's strategy, with an engine around a `ZeroRoot` in place of the whole module. It runs on CPUs too."""
+
+    engine: Any
+
+    def __init__(self, device_type: str, timeout: timedelta) -> None:
+        os.environ["DS_ACCELERATOR"] = device_type
+        super().__init__(config=_CONFIG, precision_plugin=Precision(), timeout=timeout)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    def setup_environment(self) -> None:
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self) -> None:
+        import deepspeed
+
+        DDPStrategy.setup_distributed(self)
+        ranks = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank, "WORLD_SIZE": self.world_size}
+        os.environ.update({name: str(value) for name, value in ranks.items()})
+        if self.root_device.type != "cpu":
+            deepspeed.init_distributed(torch.distributed.get_backend())
+            return
+        # gloo needs none of its ops, which take a compiler and minutes to build. It has no option to leave them out.
+        deepspeed.ops.__compatible_ops__ = {}
+        try:
+            deepspeed.init_distributed(torch.distributed.get_backend())
+        finally:
+            del deepspeed.ops.__compatible_ops__  # found anew if anyone asks
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        yield  # under `zero.Init`, every weight would be partitioned, and the adapter would start wrong
+
+    def load_partitioned(self, trainer: Trainer, load: Callable[[], Network]) -> Network:
+        """Only rank 0, which goes last, keeps the weights, and hands them out."""
+        import deepspeed
+
+        def load_root() -> Network:
+            self._root = ZeroRoot(network := load())
+            for parameter in [] if self.is_global_zero else self._root.parameters():
+                parameter.data = torch.empty_like(parameter)  # its pages cost nothing until they are written
+            return network
+
+        network = in_turns(trainer, load_root)
+        parameters: list[Any] = list(self._root.parameters())
+        for parameter in parameters:
+            parameter.data = parameter.data.to(self.root_device)
+            if parameter is parameters[0]:
+                deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=_CONFIG)
+            else:
+                parameters[0].convert_to_zero_parameters([parameter])
+        self._network = network.to(self.root_device)
+        return network
+
+    def init_deepspeed(self) -> None:
+        import deepspeed
+
+        assert self.lightning_module is not None
+        optimizer: Any = self.lightning_module.configure_optimizers()
+        self.engine, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=_CONFIG)
+        self.optimizers = [self.engine.optimizer.optimizer]
+        for name in ("forward", *Network.ENTRY_POINTS):
+            setattr(self._network, name, partial(self._through_engine, getattr(self._network, name)))
+
+    def _through_engine(self, method: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+        return self.engine(partial(method, *args, **kwargs))
+
+    def flat_groups(self) -> list[tuple[Tensor, list[Any]]]:
+        """The tensors that the optimizer updates, each with the parameters whose partitions it joins."""
+        zero = self.engine.optimizer
+        return list(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True))
+
+
+class PartitionedGradients(Gradients):
+    """The engine has averaged each pass's gradients over the ranks, and holds this rank's partition of their sum."""
+
+    def __init__(self, module: LightningModule, named: dict[str, nn.Parameter]) -> None:
+        super().__init__(module, {})
+        strategy = module.trainer.strategy
+        assert isinstance(strategy, ZeRO3)
+        self._named, self._engine = named, strategy.engine
+
+    def apply(self, factor: float) -> None:
+        super().apply(factor)  # outside the engine the optimizer has no weights, so this only counts the step
+        self._engine.step()
+
+    def discard(self) -> None:
+        self._engine.optimizer.zero_grad()
+
+    def _local_shards(self) -> list[Tensor]:
+        return list(map(self._local, self._named.values()))
+
+    def _local(self, parameter: nn.Parameter) -> Tensor:
+        from deepspeed.utils import safe_get_local_grad
+
+        return safe_get_local_grad(parameter)

@@ -1,1 +1,0 @@
-"""The fast path: the stock loss and gradients, with nothing computed twice."""

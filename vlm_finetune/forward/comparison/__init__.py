@@ -1,0 +1,1 @@
+"""The start-up comparison of the fast path with the stock pass."""

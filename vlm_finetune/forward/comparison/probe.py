@@ -1,0 +1,145 @@
+"""Measures how far a forward and backward pass is from the stock one, on a few made-up rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from vlm_finetune.data.batching.batch import MicroBatch
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.media.images import inspect_image
+from vlm_finetune.data.row import ImageFile, Row, Turn
+from vlm_finetune.forward.comparison.cheap_tower import cheap_tower
+from vlm_finetune.forward.comparison.gradients import NamedGradients, gradient_error, nonzero_adapters, sampled
+from vlm_finetune.forward.network import Network
+from vlm_finetune.forward.parts import STOCK, FastPath
+from vlm_finetune.forward.tree.collate import FastBatch
+
+Trial = Callable[[], AbstractContextManager[NamedGradients]]
+"""Wraps backward passes. Afterwards, what it gave holds this rank's share of their gradients."""
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Each is relative. The last two are zero where no backward pass was made."""
+
+    logits: float
+    loss: float = 0.0
+    gradient: float = 0.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    logits: list[Tensor]
+    """For each row, at its labels."""
+    loss: float | None = None
+    gradients: NamedGradients | None = None
+
+    def errors(self, expected: "Outcome") -> Errors:
+        # A fault moves a whole row. One position can jump by rounding alone, as when a router picks another expert.
+        rows = [_relative_error(*pair).mean() for pair in zip(self.logits, expected.logits, strict=True)]
+        logits = torch.stack(rows).max().item()
+        if self.loss is None or not expected.loss or self.gradients is None or expected.gradients is None:
+            return Errors(logits)
+        return Errors(logits, abs(self.loss / expected.loss - 1), gradient_error(self.gradients, expected.gradients))
+
+
+class Probe:
+    def __init__(self, network: Network, rows: list[EncodedRow], trial: Trial | None) -> None:
+        self._network, self._rows, self._trial = network, rows, trial
+        self.stock = self._outcome(STOCK, [[row] for row in rows], backward=True)
+
+    def errors(self, path: FastPath, backward: bool = True) -> Errors:
+        mixes = self._network.encoder.spec.family.mixes_image_and_text_rows
+        passes = [self._rows] if mixes else [self._rows[:-1], self._rows[-1:]]
+        return self._outcome(path, passes, backward).errors(self.stock)
+
+    def rounding_noise(self) -> Errors:
+        """How far the stock pass moves when the embeddings are off by one rounding."""
+        network, chance = self._network, torch.Generator().manual_seed(0)
+
+        def nudge(_: nn.Module, __: object, embeds: Tensor) -> Tensor:
+            steps = torch.randint(-1, 2, embeds.shape, generator=chance).to(embeds)
+            return embeds * (1 + steps * torch.finfo(network.dtype).eps)
+
+        with ExitStack() as hooks:
+            for module in network.modules():
+                if isinstance(module, nn.Embedding):
+                    hooks.enter_context(module.register_forward_hook(nudge))
+            return self._outcome(STOCK, [[row] for row in self._rows], backward=True).errors(self.stock)
+
+    def _outcome(self, path: FastPath, passes: list[list[EncodedRow]], backward: bool) -> Outcome:
+        network = self._network
+        network.path = path
+        network.images.begin_step(())  # or a trial would take its features from the one before
+        batches = [network.collator()(rows) for rows in passes]
+        with network.passes():
+            with torch.no_grad():
+                logits = [row for batch in batches for row in self._logits(batch)]
+            if self._trial is None or not backward:
+                return Outcome(logits)
+            loss = 0.0
+            with self._trial() as gradients:
+                for batch in batches:
+                    (share := -network(batch).sum()).backward()
+                    loss += share.item()
+        return Outcome(logits, loss, sampled(gradients))
+
+    def _logits(self, batch: MicroBatch) -> Sequence[Tensor]:
+        logits = self._network.label_logits(batch).float().cpu()
+        if isinstance(batch, FastBatch) and batch.layout:
+            # Such a layer mixes the rows, by so little at their labels that 16 bits could hide it.
+            layers = self._network.base.config.get_text_config().num_hidden_layers
+            if (others := layers - batch.layout.uses) > 0:
+                raise NotImplementedError(f"{others} of its {layers} layers take no other attention")
+        return batch.labels.by_row(logits)
+
+
+@contextmanager
+def probing(network: Network, in_batches: bool, trial: Trial | None) -> Iterator[Probe]:
+    """No dropout and no stored features. Afterwards the network is as it was."""
+    path, store = network.path, network.images.store
+    network.images.store = None
+    try:
+        with TemporaryDirectory() as folder, network.evaluating(), cheap_tower(network, in_batches):
+            if network.encoder.spec.reads_images:  # an image's tokens may not fit without checkpointing
+                for module in network.modules():
+                    module.training = isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
+            with nonzero_adapters(network), torch.enable_grad():
+                yield Probe(network, probe_rows(network.encoder, Path(folder), in_batches), trial)
+    finally:
+        network.path, network.images.store = path, store
+        network.images.begin_step(())
+        network.images.encoded = network.images.reused = 0
+
+
+def probe_rows(encoder: RowEncoder, folder: Path, second_image: bool = False) -> list[EncodedRow]:
+    """Two short rows that share an image, and last one without."""
+
+    def draw(seed: int) -> tuple[ImageFile, ...]:
+        if not encoder.spec.reads_images:
+            return ()
+        colours = np.random.RandomState(seed).randint(0, 256, (4, 12, 3), dtype=np.uint8)
+        Image.fromarray(colours).resize((336, 112), Image.Resampling.NEAREST).save(folder / f"{seed}.png")  # few tiles
+        return (inspect_image(folder / f"{seed}.png"),)
+
+    images = draw(0)
+    chats = [(images, "What is it?", "A grid of squares."), (images, "What colour?", "Many."), ((), "Say hi.", "Hi!")]
+    if second_image:
+        chats.insert(2, (draw(1), "What is it?", "Many."))
+    return [
+        encoder.encode(Row("probe", (Turn.of("user", *shown, asked), Turn.of("assistant", said))))
+        for shown, asked, said in chats
+    ]
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
+    found, expected = found - found.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True)
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1)

@@ -1,0 +1,81 @@
+"""Decides which of the fast path equals the stock pass, on the user's own model, before the first step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from vlm_finetune.errors import first_line
+from vlm_finetune.forward.comparison.probe import Errors, Probe, Trial, probing
+from vlm_finetune.forward.network import Network
+from vlm_finetune.forward.parts import FastPath
+
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+"""The most that one row's logits may differ from the stock ones, relative to their spread. The loss has the same."""
+GRADIENT_TOLERANCES = 3
+"""A gradient has the rounding of both passes in it, and is allowed this many tolerances."""
+
+# A model that amplifies rounding is allowed this many times its own noise, and at most this many tolerances.
+_NOISE_MARGIN = 3
+
+
+def verified(
+    network: Network,
+    wanted: FastPath,
+    tolerance: float,
+    agree: Callable[[str | None], str | None],
+    trial: Trial | None = None,
+) -> FastPath:
+    """`wanted`, less each part and each shortcut that disagrees with the stock pass.
+
+    `agree` turns this rank's mismatch into that of any rank, so that all of them run the same trials.
+    Without `trial`, only the forward pass is compared.
+    """
+    if not wanted.on and not wanted.taken:
+        return wanted
+    limits = Errors(tolerance, tolerance, GRADIENT_TOLERANCES * tolerance)
+    with probing(network, wanted.takes("tower_batches"), trial) as probe:
+
+        def mismatch(path: FastPath, backward: bool = True) -> str | None:
+            return agree(_mismatch(probe, path, backward, limits))
+
+        path = replace(wanted, shortcuts=())  # generation takes none, so the parts must hold without them too
+        if mismatch(wanted) is None and (not wanted.taken or mismatch(path, backward=False) is None):
+            return wanted
+        limits = _widened(limits, probe.rounding_noise())
+        for number, part in enumerate(wanted.on):
+            if part in path and (reason := mismatch(up_to(path, wanted.on[number + 1 :]))):
+                path = path.without(part, reason)
+        for shortcut in wanted.shortcuts:
+            longer = replace(path, shortcuts=(*path.shortcuts, shortcut))
+            reason = mismatch(longer) if longer.takes(shortcut) else None
+            path = replace(path, dropped=path.dropped | {shortcut: reason}) if reason else longer
+        return path
+
+
+def up_to(path: FastPath, untried: list[str]) -> FastPath:
+    return FastPath(dict.fromkeys(untried, "not tried yet") | path.off)
+
+
+def _mismatch(probe: Probe, path: FastPath, backward: bool, limits: Errors) -> str | None:
+    try:
+        errors = probe.errors(path, backward)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # whatever it is, the stock pass did not have it
+        return f"it fails on this model ({type(failure).__name__}: {first_line(failure)})"
+    if not errors.logits <= limits.logits:
+        return f"its logits differ from the stock forward pass by {errors.logits:.1e}"
+    if not errors.loss <= limits.loss:
+        return f"its loss differs from the stock one by {errors.loss:.1e}"
+    if not errors.gradient <= limits.gradient:
+        return f"its gradients differ from the stock backward pass by {errors.gradient:.1e}"
+    return None
+
+
+def _widened(limits: Errors, noise: Errors) -> Errors:
+    def widen(limit: float, own: float) -> float:
+        return _NOISE_MARGIN * min(max(limit / _NOISE_MARGIN, own), limit)
+
+    logits = widen(limits.logits, noise.logits)
+    return Errors(logits, logits, widen(limits.gradient, noise.gradient))

@@ -1,0 +1,53 @@
+"""From a batch to the model's arguments: features in place of pixels, and the tree in place of padding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from vlm_finetune.data.batching.batch import MicroBatch, to_device
+from vlm_finetune.data.index.row_index import Numbers
+from vlm_finetune.forward.overrides import given_features
+from vlm_finetune.forward.parts import FastPath
+from vlm_finetune.forward.tree.attention import TreeLayout
+from vlm_finetune.forward.tree.collate import FastBatch
+from vlm_finetune.forward.vision.encoder import ImageEncoder
+from vlm_finetune.models.spec import ModelSpec
+
+
+@contextmanager
+def model_inputs(
+    batch: MicroBatch, model: PreTrainedModel, spec: ModelSpec, path: FastPath, tower: ImageEncoder
+) -> Iterator[dict[str, Any]]:
+    """They hold inside the block."""
+    family, device = spec.family, model.get_input_embeddings().weight.device
+    inputs: dict[str, Any] = dict(batch.to(device).inputs)
+    if not isinstance(batch, FastBatch):
+        yield inputs
+        return
+
+    def on_device(numbers: Numbers) -> torch.Tensor:
+        return to_device(torch.from_numpy(numbers), device)
+
+    encode = partial(tower.frozen_features, batch.features) if "vision_cache" in path else tower.encode
+    features = encode(batch.pixels, device, path.takes("tower_batches"))
+    images = [features[digest] for digest in batch.image_order]
+    if (tree := batch.tree) is not None:
+        is_image = tree.flatten([row.input_ids for row in batch.rows]) == spec.image_token_id
+        positions = [
+            family.positions(model, torch.from_numpy(row.input_ids)[None], [features[i.digest] for i in row.images])
+            for row in batch.rows
+        ]
+        inputs["position_ids"] = on_device(tree.flatten([each.numpy() for each in positions]))
+        sees_whole_image, labelled = partial(family.sees_whole_image, spec.config), on_device(batch.labelled)
+        batch.layout = TreeLayout(tree, is_image, sees_whole_image, device, labelled, path.takes("varlen_attention"))
+        inputs["tree_layout"] = batch.layout
+        if images and path.takes("merged_inputs"):
+            inputs |= family.merged_inputs(model, inputs.pop("input_ids"), on_device(np.flatnonzero(is_image)), images)
+            images = []
+    with given_features(model, family.image_output(images) if images else None):
+        yield inputs | family.feature_inputs(model, inputs["input_ids"], images) if images else inputs

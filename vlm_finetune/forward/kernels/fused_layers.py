@@ -1,0 +1,128 @@
+"""A Llama-like layer in fp32 with far fewer operations, each of which would be a pass over memory."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlm_finetune.forward.kernels.fused_lora import project, shared_adapter
+from vlm_finetune.forward.kernels.split_mlp import can_split, split_mlp
+from vlm_finetune.forward.overrides import Forwards, is_stock
+from vlm_finetune.forward.tree.attention import tree_attention
+
+# By name, since a short comparison would miss a layer that differs only in training, or far into a long row.
+_SOURCES = {
+    f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen2_vl", "qwen2_5_vl")
+}
+_PARTS = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
+
+_Projections = Callable[[Tensor], list[Tensor]]
+
+
+def fused_layer_forwards(layers: Sequence[Any]) -> Forwards:
+    """The last layer keeps its attention module, whose queries `last_layer` narrows."""
+    forwards: dict[nn.Module, Any] = {}
+    for layer in filter(_is_llama_like, layers):
+        for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+            if not norm.weight.requires_grad:
+                forwards[norm] = partial(_norm, norm)
+        mlp, attention = layer.mlp, layer.self_attn
+        if can_split(mlp):
+            forwards[mlp] = partial(split_mlp, mlp, torch.get_num_threads())
+        elif name := shared_adapter(inputs := [mlp.gate_proj, mlp.up_proj]):
+            forwards[mlp] = partial(_mlp, mlp, partial(project, inputs, name))
+        inputs = [attention.q_proj, attention.k_proj, attention.v_proj]
+        if layer is not layers[-1] and (name := shared_adapter(inputs)):
+            forwards[attention] = partial(_attention, attention, partial(project, inputs, name))
+    return {module: forward for module, forward in forwards.items() if is_stock(module)}
+
+
+def _is_llama_like(layer: nn.Module) -> bool:
+    parts = dict(layer.named_children())
+    return parts.keys() == _PARTS and all(type(part).__module__ in _SOURCES for part in parts.values())
+
+
+def _norm(norm: Any, states: Tensor) -> Any:
+    return _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)
+
+
+def _mlp(mlp: Any, projections: _Projections, states: Tensor) -> Any:
+    gate, up = projections(states)
+    return mlp.down_proj(mlp.act_fn(gate) * up)
+
+
+def _attention(
+    attention: Any,
+    projections: _Projections,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (states.unflatten(2, (-1, attention.head_dim)) for states in projections(hidden_states))
+    query, key = _Rotation.apply(*(_one_axis(attention, each) for each in position_embeddings), query, key)
+    output, _ = tree_attention(
+        attention,
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        attention_mask,
+        dropout=attention.attention_dropout if attention.training else 0.0,
+        scaling=attention.scaling,
+        # Qwen's layers each have their own window. Mistral's share one, whatever the config's layer types say.
+        sliding_window=getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)),
+        **options,
+    )
+    return attention.o_proj(output.flatten(2)), None
+
+
+def _one_axis(attention: Any, angles: Tensor) -> Tensor:
+    """Under M-RoPE, the layer may be handed all three axes, of which each section of a head takes one."""
+    if angles.ndim == 3:
+        return angles
+    sections = angles.split(2 * attention.config.rope_parameters["mrope_section"], -1)
+    return torch.cat([section[number % 3] for number, section in enumerate(sections)], -1)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+        factor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+        normed = states * factor
+        ctx.save_for_backward(normed, factor, weight)
+        return normed * weight
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        normed, factor, weight = ctx.saved_tensors
+        of_normed = upstream * weight
+        along = torch.linalg.vecdot(of_normed, normed)[..., None]
+        return of_normed.addcmul_(normed, along, value=-1 / normed.shape[-1]).mul_(factor), None, None
+
+
+class _Rotation(torch.autograd.Function):
+    """The rotary embedding, for tensors of (1, nodes, heads, head size). Its gradient is the opposite rotation."""
+
+    @staticmethod
+    def forward(ctx: Any, cos: Tensor, sin: Tensor, *heads: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return None, None, *_rotated(upstreams, cos, sin, -1)
+
+
+def _rotated(heads: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, ...]:
+    half = cos.shape[-1] // 2
+    cos, sin = cos[:, :, None], sin[:, :, None, :half]  # both halves hold the same angles
+    outputs = tuple(states * cos for states in heads)
+    for states, output in zip(heads, outputs, strict=True):
+        (first, second), (new_first, new_second) = states.chunk(2, -1), output.chunk(2, -1)
+        new_first.addcmul_(second, sin, value=-direction)
+        new_second.addcmul_(first, sin, value=direction)
+    return outputs

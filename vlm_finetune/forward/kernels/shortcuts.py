@@ -1,0 +1,79 @@
+"""Cheaper ways to compute what the fast path's parts leave to do. The start-up comparison checks each."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from vlm_finetune.config import Settings
+from vlm_finetune.forward.kernels.cpu_tuning import cpu_forwards
+from vlm_finetune.forward.kernels.fused_layers import fused_layer_forwards
+from vlm_finetune.forward.kernels.fused_lora import fused_lora_forwards
+from vlm_finetune.forward.kernels.last_layer import LastLayer
+from vlm_finetune.forward.overrides import Forwards, is_stock
+from vlm_finetune.forward.parts import FastPath
+from vlm_finetune.forward.tree.varlen import has_varlen_kernel
+from vlm_finetune.models.anatomy import language_layers
+from vlm_finetune.models.families import Family
+
+SHORTCUTS = {
+    "fused_lora": "plain LoRA on unquantised layers",
+    "fused_layers": "packing, fp32 and Llama-like layers",
+    "last_layer": "packing",
+    "merged_inputs": "packing, and a family that only embeds its images",
+    "cpu_tuning": "a CPU and fp32",
+    "tower_batches": "a GPU, and a family whose tower takes batches",
+    "varlen_attention": "packing, 16 bits and an NVIDIA GPU of compute capability 8.0",
+    "compiled_layers": "--set fast.compile=true",
+}
+"""What each needs."""
+
+
+def candidate_shortcuts(
+    model: PreTrainedModel, family: Family, settings: Settings, dtype: torch.dtype
+) -> tuple[str, ...]:
+    if settings.fast.plain or not settings.fast.shortcuts:
+        return ()
+    # ZeRO-3 gathers a weight when its own module is called, which these would not do.
+    calls_every_module = settings.trainer.strategy == "deepspeed"
+    device = model.get_input_embeddings().weight.device
+    fuses_layers = dtype == torch.float32 and not calls_every_module and not settings.fast.compile
+    applies = {
+        "fused_lora": not calls_every_module and bool(fused_lora_forwards(model.modules())),
+        "fused_layers": fuses_layers and bool(fused_layer_forwards(language_layers(model))),
+        "last_layer": True,
+        "merged_inputs": family.only_embeds_images,
+        "cpu_tuning": device.type == "cpu" and dtype == torch.float32 and not calls_every_module,
+        "tower_batches": family.batches_images and device.type == "cuda",
+        "varlen_attention": has_varlen_kernel(device, dtype),
+        "compiled_layers": settings.fast.compile and not calls_every_module,
+    }
+    return tuple(name for name in SHORTCUTS if applies[name])
+
+
+def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
+    forwards: dict[nn.Module, Any] = {}
+    layers = language_layers(model)
+    if path.takes("compiled_layers"):
+        for name, module in (child for layer in layers for child in layer.named_children()):
+            if (name == "mlp" or "norm" in name) and is_stock(module):
+                forwards[module] = partial(_compiled(type(module).forward), module)
+    if path.takes("fused_lora"):
+        compiled = {inner for module in forwards for inner in module.modules()}
+        forwards |= fused_lora_forwards(module for module in model.modules() if module not in compiled)
+    if path.takes("fused_layers"):
+        forwards |= fused_layer_forwards(layers)
+    if path.takes("cpu_tuning"):
+        forwards |= cpu_forwards(model)
+    if path.takes("last_layer") and layers:
+        forwards |= LastLayer(layers[-1]).forwards(forwards)
+    return forwards
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Any:
+    """Its graphs serve every layer and every length."""
+    return torch.compile(forward, dynamic=True)

@@ -1,0 +1,135 @@
+"""The model with its forward pass, stock or fast."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from vlm_finetune.data.batching.batch import Collator, MicroBatch
+from vlm_finetune.data.batching.collate import Side, StockCollator
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.forward.head import CHUNK_LOGITS, chunked_log_probs, log_probs_of
+from vlm_finetune.forward.inputs import model_inputs
+from vlm_finetune.forward.kernels.liger import Liger
+from vlm_finetune.forward.kernels.shortcuts import shortcut_forwards
+from vlm_finetune.forward.overrides import Forwards, overridden
+from vlm_finetune.forward.parts import STOCK, FastPath
+from vlm_finetune.forward.tree.attention import TREE_ATTENTION, without_cudnn_attention
+from vlm_finetune.forward.tree.collate import FastCollator
+from vlm_finetune.forward.vision.encoder import ImageEncoder
+from vlm_finetune.models.loading import unwrap
+from vlm_finetune.models.precision import autocast
+
+
+class Network(nn.Module):
+    """Under FSDP2 this is the root, and `ENTRY_POINTS` are the other methods that gather its weights."""
+
+    ENTRY_POINTS = ("label_logits", "generate")
+    model: Any
+
+    def __init__(self, model: nn.Module, encoder: RowEncoder, dtype: torch.dtype, attention: str | None = None) -> None:
+        super().__init__()
+        self.model, self.encoder, self.dtype = model, encoder, dtype
+        self.path: FastPath = STOCK
+        self.liger: Liger | None = None
+        self._forwards_of = self.path
+        self._forwards: Forwards = {}
+        self.images = ImageEncoder(self.base, encoder.spec.family)
+        self._stock_attention = self.base.get_decoder().get_correct_attn_implementation(attention)
+
+    @property
+    def base(self) -> PreTrainedModel:
+        return unwrap(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.get_input_embeddings().weight.device
+
+    def collator(self) -> Collator:
+        """Makes the batches that `forward` takes on the current path."""
+        return self._collator(self.path, "right")
+
+    def prompt_collator(self) -> Collator:
+        """Makes the batches that `generate` takes."""
+        from_features = self.encoder.spec.family.generates_from_features
+        return self._collator(self.path.without("packing", "generation") if from_features else STOCK, "left")
+
+    def _collator(self, path: FastPath, side: Side) -> Collator:
+        if "packing" in path or "vision_cache" in path:
+            return FastCollator(self.encoder, self.dtype, path, self.images.store, side)
+        return StockCollator(self.encoder, self.dtype, side)
+
+    @contextmanager
+    def passes(self) -> Iterator[None]:
+        """Wraps forward and backward passes alike, since checkpointed layers run again during backward."""
+        if self._forwards_of is not self.path:
+            self._forwards_of, self._forwards = self.path, shortcut_forwards(self.base, self.path)
+        with ExitStack() as stack:
+            stack.enter_context(overridden(self._forwards))
+            stack.enter_context(without_cudnn_attention())
+            if "packing" in self.path:
+                decoder = self.base.get_decoder()
+                stack.callback(decoder.set_attn_implementation, self._stock_attention)
+                decoder.set_attn_implementation(TREE_ATTENTION)
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode. Afterwards each module has its own mode back, so a frozen tower stays in eval."""
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        """The log-probability of each label of each row, in order. It is the same on every path."""
+        with self._autocast():
+            if "sparse_logits" not in self.path:
+                return batch.labels.spread(log_probs_of(self._dense_logits(batch), batch.labels.targets))
+            states, head = self._label_states(batch), self.base.get_output_embeddings()
+            if self.liger and "cross-entropy" in self.liger.kernels:
+                return batch.labels.spread(self.liger.log_probs(states, head, batch.labels.targets, self.dtype))
+            chunk_rows = max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
+            frozen = not any(parameter.requires_grad for parameter in head.parameters())
+            return batch.labels.spread(chunked_log_probs(states, self._head, batch.labels.targets, chunk_rows, frozen))
+
+    def label_logits(self, batch: MicroBatch) -> Tensor:
+        """The logits behind `forward`, in the same order."""
+        with self._autocast():
+            is_sparse = "sparse_logits" in self.path
+            logits = self._head(self._label_states(batch)) if is_sparse else self._dense_logits(batch)
+        return batch.labels.spread(logits)
+
+    @torch.no_grad()
+    def generate(self, batch: MicroBatch, **options: Any) -> Tensor:
+        """The tokens that follow each prompt."""
+        with self._autocast(), without_cudnn_attention(), self._inputs(batch) as inputs:
+            tokens: Tensor = self.base.generate(**inputs, **options)
+        return tokens[:, 1 if self.encoder.spec.is_seq2seq else inputs["input_ids"].shape[1] :]
+
+    def _autocast(self) -> torch.autocast:
+        # T5 overflows fp16 unless some layers stay in fp32, as transformers loads them. Autocast would undo that.
+        as_loaded = self.dtype == torch.float16 and self.encoder.spec.is_seq2seq
+        return autocast(self.device, torch.float32 if as_loaded else self.dtype)
+
+    def _dense_logits(self, batch: MicroBatch) -> Tensor:
+        with self._inputs(batch) as inputs:
+            logits: Tensor = self.base(**inputs, use_cache=False).logits
+        return logits.flatten(0, 1)[batch.labels.positions.to(logits.device)]
+
+    def _label_states(self, batch: MicroBatch) -> Tensor:
+        with self._inputs(batch) as inputs:
+            states = self.encoder.spec.family.final_states(self.base, inputs)
+        return states.flatten(0, 1)[batch.labels.positions.to(states.device)]
+
+    def _head(self, states: Tensor) -> Tensor:
+        return self.encoder.spec.family.finish_logits(self.base.config, self.base.get_output_embeddings()(states))
+
+    def _inputs(self, batch: MicroBatch) -> AbstractContextManager[dict[str, Any]]:
+        return model_inputs(batch, self.base, self.encoder.spec, self.path, self.images)

@@ -1,0 +1,60 @@
+"""The four parts of the fast path, and which of them a run uses."""
+
+from dataclasses import dataclass, field, replace
+
+from vlm_finetune.config.fast import FastSettings
+from vlm_finetune.models.spec import ModelSpec
+
+PARTS = ("vision_cache", "packing", "shared_prefix", "sparse_logits")
+_SHORTCUTS_ON_THE_TREE = ("fused_layers", "last_layer", "merged_inputs", "varlen_attention")
+
+
+@dataclass(frozen=True)
+class FastPath:
+    off: dict[str, str] = field(default_factory=dict)
+    """The parts that are off, each with the reason."""
+    shortcuts: tuple[str, ...] = ()
+    dropped: dict[str, str] = field(default_factory=dict)
+    """The shortcuts that the start-up comparison has ruled out, each with the reason."""
+
+    def __contains__(self, part: str) -> bool:
+        return part not in self.off
+
+    @property
+    def on(self) -> list[str]:
+        return [part for part in PARTS if part in self]
+
+    def takes(self, shortcut: str) -> bool:
+        return shortcut in self.shortcuts and ("packing" in self or shortcut not in _SHORTCUTS_ON_THE_TREE)
+
+    @property
+    def taken(self) -> list[str]:
+        return [shortcut for shortcut in self.shortcuts if self.takes(shortcut)]
+
+    def without(self, part: str, reason: str) -> "FastPath":
+        off = {part: reason} | self.off
+        if "packing" in off:
+            off.setdefault("shared_prefix", off["packing"])
+        return replace(self, off=off)
+
+
+STOCK = FastPath(dict.fromkeys(PARTS, "--plain"))
+
+
+def candidate_parts(spec: ModelSpec, settings: FastSettings, trains_vision: bool) -> FastPath:
+    """The parts that are wanted and can be exact for this model. They have yet to be compared with the stock pass."""
+    if settings.plain:
+        return STOCK
+    path = FastPath()
+    if not spec.reads_images:
+        path = path.without("vision_cache", "the model reads no images")
+    elif trains_vision:
+        path = path.without("vision_cache", "the vision side is trained, so its output changes")
+    if spec.reads_images and (reason := spec.family.why_no_features(spec.processor)):
+        path = path.without("vision_cache", reason).without("packing", reason)
+    if reason := spec.family.why_no_packing(spec.config):
+        path = path.without("packing", reason)
+    for part in PARTS:
+        if not getattr(settings, part):
+            path = path.without(part, f"fast.{part} is false")
+    return path

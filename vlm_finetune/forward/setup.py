@@ -1,0 +1,61 @@
+"""The one place where a model becomes a network, and gets its fast path."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import nn
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.forward.comparison.probe import Trial
+from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
+from vlm_finetune.forward.kernels.liger import Liger
+from vlm_finetune.forward.kernels.shortcuts import candidate_shortcuts
+from vlm_finetune.forward.network import Network
+from vlm_finetune.forward.parts import FastPath, candidate_parts
+from vlm_finetune.forward.vision.encoder import open_store
+from vlm_finetune.models.anatomy import vision_parameters
+from vlm_finetune.models.loading import load_trainable_model, trains_vision
+
+Purpose = Literal["training", "scoring", "generation"]
+
+INT8_TOLERANCE = 0.15
+"""int8 rounds activations too, and picks its outliers from the whole batch."""
+
+
+def load_network(encoder: RowEncoder, settings: Settings, dtype: torch.dtype, device: torch.device) -> Network:
+    """Ready to train, with the stock forward pass. `device` is where it will run, once it is moved or sharded."""
+    model = load_trainable_model(encoder.spec, settings, dtype, device)
+    network = Network(model, encoder, dtype, settings.model.attn_implementation)
+    if settings.model.use_liger:
+        network.liger = Liger(network.base, encoder.spec.family, device)
+    return network
+
+
+def wanted_path(network: Network, settings: Settings, purpose: Purpose) -> FastPath:
+    spec = network.encoder.spec
+    path = candidate_parts(spec, settings.fast, trains_vision(network.base))
+    if purpose == "training":
+        return replace(path, shortcuts=candidate_shortcuts(network.base, spec.family, settings, network.dtype))
+    return path if purpose == "scoring" else path.without("packing", purpose).without("sparse_logits", purpose)
+
+
+def speed_up(
+    network: Network,
+    settings: Settings,
+    purpose: Purpose,
+    agree: Callable[[str | None], str | None] = lambda own: own,
+    trial: Trial | None = None,
+) -> None:
+    """Turn on all that equals the stock pass on this model. The last two arguments are those of `verified`."""
+    tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
+    network.path = verified(network, wanted_path(network, settings, purpose), tolerance, agree, trial)
+    if "vision_cache" in network.path and not adapts_vision(network.base):
+        network.images.store = open_store(network.base, network.encoder.spec, settings, network.dtype)
+
+
+def adapts_vision(model: nn.Module) -> bool:
+    """Then the weights alone do not say what an image's features are: the adapter may be on or off."""
+    return any(mark in name for name in vision_parameters(model) for mark in (".lora_", ".modules_to_save."))

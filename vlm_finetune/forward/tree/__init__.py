@@ -1,0 +1,1 @@
+"""The prefix tree, and attention over it."""

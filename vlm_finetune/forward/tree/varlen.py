@@ -1,0 +1,69 @@
+"""Tree attention as one call to FlashAttention's variable-length kernel, which needs no mask and no compiling.
+
+Each branch is a sequence whose queries are its own nodes, and whose keys are its ancestors and then those nodes. The
+kernel aligns its causal mask to a sequence's last key, which gives exactly the tree's mask.
+"""
+
+import inspect
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from vlm_finetune.data.batching.batch import to_device
+from vlm_finetune.forward.tree.prefix_tree import Branch
+
+_LARGEST_HEAD = 256
+_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+
+
+@dataclass(frozen=True)
+class Sequences:
+    keys: Tensor
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, branches: list[Branch], device: torch.device) -> "Sequences":
+        keys = [branch.keys for branch in branches]
+        counts = [branch.stop - branch.start for branch in branches], [len(nodes) for nodes in keys]
+        arrays = np.concatenate(keys), *(np.cumsum([0, *each], dtype=np.int32) for each in counts)
+        nodes, query_bounds, key_bounds = (to_device(torch.from_numpy(array), device) for array in arrays)
+        return cls(nodes, query_bounds, key_bounds, max(counts[0]), max(counts[1]))
+
+
+def has_varlen_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def takes_heads(query: Tensor, value: Tensor) -> bool:
+    size = query.shape[-1]
+    return size == value.shape[-1] and size % 8 == 0 and size <= _LARGEST_HEAD
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scaling: float | None, window: int | None
+) -> Tensor:
+    """From (1, heads, nodes, head size) to (1, nodes, heads, head size)."""
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    key, value = (states.index_select(0, sequences.keys.to(query.device)) for states in (key, value))
+    if not _TAKES_GROUPED_HEADS:
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+    output = varlen_attn(
+        query.contiguous(),
+        key,
+        value,
+        sequences.query_bounds.to(query.device),
+        sequences.key_bounds.to(query.device),
+        sequences.most_queries,
+        sequences.most_keys,
+        scale=scaling,
+        window_size=(-1 if window is None else window - 1, 0),
+        **({"enable_gqa": True} if _TAKES_GROUPED_HEADS else {}),  # type: ignore[arg-type]
+    )
+    assert isinstance(output, Tensor)
+    return output[None]

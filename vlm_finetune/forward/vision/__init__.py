@@ -1,0 +1,1 @@
+"""Image features, computed once and stored."""

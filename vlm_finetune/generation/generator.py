@@ -1,0 +1,96 @@
+"""Greedy answers, from the same tokens and pixels as training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vlm_finetune.config.evaluation import EvaluationSettings
+from vlm_finetune.data.batching.steps import FILLER_ROW
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.row import Row
+from vlm_finetune.errors import RunError, first_line
+from vlm_finetune.forward.network import Network
+
+SPARE_TOKENS = 16
+OPEN_LIMIT = 512
+"""For answers that have no reference to go by."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    token_ids: list[int]
+    """Without the end token."""
+    text: str
+    finished: bool
+    """False where the token limit came before an end token."""
+
+
+class Generator:
+    """With `in_lockstep`, weights are sharded: all ranks call `generate` equally often, with no rows if need be."""
+
+    def __init__(self, network: Network, in_lockstep: bool = False) -> None:
+        self._network, self._encoder, self._in_lockstep = network, network.encoder, in_lockstep
+
+    def generate(self, rows: Sequence[Row], limit: int) -> list[Generation]:
+        """One batch, each answer as it would be alone. Its images stay encoded until `network.images.begin_step`."""
+        prompts, calls = list(map(self._encoder.encode_prompt, rows)), dict[tuple[int, int], list[int]]()
+        for place, prompt in enumerate(prompts):
+            calls.setdefault(self._kind(prompt, limit), []).append(place)
+        fillers = self._most_on_any_rank(len(calls)) - len(calls)
+        answers: dict[int, Generation] = {}
+        for (own_limit, _), places in calls.items():
+            answers.update(zip(places, self._call([prompts[place] for place in places], own_limit), strict=True))
+        for _ in range(fillers):
+            self._call([self._encoder.encode_prompt(FILLER_ROW)], 1)
+        return [answers[place] for place in range(len(rows))]
+
+    def _kind(self, prompt: EncodedRow, limit: int) -> tuple[int, int]:
+        """Equal for prompts that can go together. One near the context's end must not cut its neighbours' answers."""
+        spec = self._encoder.spec
+        if spec.context_length:
+            limit = max(min(limit, spec.context_length - (1 if spec.is_seq2seq else len(prompt))), 1)
+        return limit, 0 if spec.family.mixes_image_and_text_rows else len(prompt.images)
+
+    def _most_on_any_rank(self, count: int) -> int:
+        if not self._in_lockstep:
+            return count
+        dist.all_reduce(most := torch.tensor(count, device=self._network.device), dist.ReduceOp.MAX)
+        return int(most)
+
+    def _call(self, prompts: list[EncodedRow], limit: int) -> list[Generation]:
+        network, tokenizer = self._network, self._encoder.spec.tokenizer
+        options: dict[str, Any] = greedy_options(self._encoder) | {
+            "max_new_tokens": limit,
+            "synced_gpus": self._in_lockstep,
+        }
+        try:
+            with network.evaluating():
+                written = network.generate(network.prompt_collator()(prompts), **options)
+        except torch.OutOfMemoryError as error:
+            mend = f"Try a --batch-size (evaluation.batch_size) below {len(prompts)}."
+            raise RunError(f"Out of memory: {first_line(error)}\n{mend}") from error
+        answers = []
+        for tokens in written.tolist():
+            # Cut here, since not every tokenizer counts its end-of-turn token among the special ones.
+            end = next((place for place, token in enumerate(tokens) if token in options["eos_token_id"]), None)
+            text = tokenizer.decode(tokens[:end], skip_special_tokens=True).strip()
+            answers.append(Generation(tokens[:end], text, end is not None))
+        return answers
+
+
+def greedy_options(encoder: RowEncoder) -> dict[str, Any]:
+    tokenizer = encoder.spec.tokenizer
+    ends = list(dict.fromkeys(filter(None, [*encoder.chat.end_tokens, tokenizer.eos_token])))
+    tokens = {"eos_token_id": tokenizer.convert_tokens_to_ids(ends), "pad_token_id": tokenizer.pad_token_id}
+    return {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True, **tokens}
+
+
+def answer_limit(encoder: RowEncoder, rows: Sequence[Row], settings: EvaluationSettings) -> int:
+    """An answer much longer than every reference is wrong already, and a base model may go on for pages."""
+    if settings.max_new_tokens:
+        return settings.max_new_tokens
+    references = encoder.spec.tokenizer([row.answer or "" for row in rows], add_special_tokens=False, verbose=False)
+    return max(map(len, references["input_ids"])) * 5 // 4 + SPARE_TOKENS

@@ -1,0 +1,81 @@
+"""The `check` command."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.data.batching.splits import refuse_bad_rows, scan_splits
+from vlm_finetune.errors import UserError
+from vlm_finetune.files import write_atomically
+from vlm_finetune.inspection.display import show_samples, statistics_facts
+from vlm_finetune.inspection.page import render_page
+from vlm_finetune.inspection.plan import plan_facts
+from vlm_finetune.inspection.samples import Sample, samples
+from vlm_finetune.inspection.statistics import gather_statistics
+from vlm_finetune.models.devices import device_type
+from vlm_finetune.models.loading import outline_model
+from vlm_finetune.terminal import error_console, say, show_facts
+
+TERMINAL_ROWS = 3
+PAGE_ROWS = 20
+ASSUMED_PRECISION = "bf16, assumed, since there is no GPU here to ask"
+
+
+def check(settings: Settings, as_json: bool, report: Path | None, rows: int | None, gpu_gb: float | None = None) -> int:
+    """Bad rows and too small a GPU end it with an error, but only after all that can be shown has been."""
+    device = "cuda" if gpu_gb else device_type(settings.trainer.accelerator)
+    assumes_bf16 = device == "cuda" and not torch.cuda.is_available() and settings.model.precision == "auto"
+    if assumes_bf16:
+        settings.model.precision = "bf16"  # checked on a login node, for GPUs that cannot be asked
+    data = FinetuneDataModule(settings)
+    outline = outline_model(data.encoder.spec, settings)
+    train, _ = data.splits = scan_splits(data.encoder, settings)
+    plan, statistics = plan_facts(data, outline, device), gather_statistics(data, outline, device, gpu_gb)
+    if assumes_bf16:
+        plan = [(label, ASSUMED_PRECISION if label == "Precision" else text) for label, text in plan]
+    found = list(statistics_facts(statistics))
+    if report:
+        shown = list(_samples(data, PAGE_ROWS if rows is None else rows))
+        _write(report, render_page(statistics, plan + found, train.index.facts["tokens"][train.numbers], shown))
+    if as_json:
+        _print_json(statistics, _samples(data, rows))
+    else:
+        for title, facts in (("Plan", plan), ("Check", found)):
+            say(title, "bold")
+            show_facts(facts)
+        show_samples(samples(train, "train", data.encoder, TERMINAL_ROWS if rows is None else rows))
+    if report:
+        error_console.print(f"\nThe report is in {report}.")
+    refuse_bad_rows([split for split in data.splits if split is not None], settings)
+    if (fit := statistics["gpu_fit"]) and not fit["fits"]:
+        mend = f"Try {', '.join(fit['options'][0]['flags'])}" if fit["options"] else "No flags make it fit"
+        raise UserError(f"By this estimate, the run does not fit in --gpu-memory {gpu_gb:g}. {mend}.")
+    return 0
+
+
+def _samples(data: FinetuneDataModule, count: int | None) -> Iterator[Sample]:
+    for name, split in zip(("train", "validation"), data.splits, strict=True):
+        if split is not None:
+            yield from samples(split, name, data.encoder, count)
+
+
+def _print_json(statistics: dict[str, Any], rows: Iterator[Sample]) -> None:
+    """One object, with its rows written one at a time, since there may be a million."""
+    sys.stdout.write(json.dumps(statistics, indent=2).removesuffix("\n}") + ',\n  "rows": [')
+    for number, row in enumerate(rows):
+        sys.stdout.write(f"{',' if number else ''}\n    {json.dumps(row.to_json())}")
+    sys.stdout.write("\n  ]\n}\n")
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, page.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise UserError(f"Cannot write the report {path}: {error.strerror}. Choose another --report.") from error

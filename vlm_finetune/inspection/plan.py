@@ -1,0 +1,114 @@
+"""What a run is about to do, worked out without loading weights."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.batching.datamodule import SKIPPED_ROWS, FinetuneDataModule
+from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.sources import PARCELS
+from vlm_finetune.inspection.display import visible
+from vlm_finetune.inspection.shapes import count_parameters
+from vlm_finetune.models.devices import device_type
+from vlm_finetune.models.precision import choose_precision, precision_name
+from vlm_finetune.terminal import counted
+
+SLOW_ON_CPU_TOKENS = 256
+
+
+def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None = None) -> list[tuple[str, str]]:
+    settings, spec, (train, validation) = data.settings, data.encoder.spec, data.splits
+    trainer, device = settings.trainer, device or device_type(settings.trainer.accelerator)
+    total, trainable = count_parameters(outline)
+    dtype, reason = choose_precision(settings.model.precision, device, spec.config)
+    epochs = data.total_steps / data.sampler.steps_per_epoch
+    facts = [
+        ("Model", f"{settings.model.name} ({spec.config.model_type})"),
+        ("Rows", f"{_size(train)} from {_origin(train, settings.data.dataset)}"),
+        *_recognised(train),
+        *(_validation(validation, train) if validation else []),
+        (
+            "Trainable",
+            f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}), {_method(settings)}",
+        ),
+        (
+            "Steps",
+            f"{data.total_steps:,} of {counted(settings.data.gbs, 'row')}, {epochs:.3g} epoch(s), "
+            f"learning rate {settings.learning_rate:g}",
+        ),
+        (
+            "Devices",
+            f"{trainer.world_size} x {device}" + (f", {trainer.strategy_name}" if trainer.strategy_name else ""),
+        ),
+        ("Precision", f"{precision_name(dtype)}, since {reason}"),
+    ]
+    return facts + [("Note", note) for note in (*_data_notes(data), *_notes(data, device))]
+
+
+def _size(split: Split) -> str:
+    return f"{counted(len(split), 'row')} about {counted(len(split.distinct_images()), 'image')}"
+
+
+def _origin(split: Split, name: str | None) -> str:
+    summary = split.index.summary
+    return f"{name}" if name == PARCELS else f"{summary['source']} ({summary['format']})"
+
+
+def _recognised(split: Split) -> Iterator[tuple[str, str]]:
+    summary = split.index.summary
+    layouts = [
+        f"{name} ({', '.join(layout['columns'])})"
+        + (f" in {counted(layout['rows'], 'row')}" * (len(summary["layouts"]) > 1))
+        for name, layout in summary["layouts"].items()
+    ]
+    unread = [f"not read: {', '.join(summary['unread_columns'])}"] if summary["unread_columns"] else []
+    yield "Layout", visible("; ".join(layouts + unread))
+    if summary["image_roots"]:
+        yield "Image root", ", ".join(summary["image_roots"])
+
+
+def _validation(validation: Split, train: Split) -> Iterator[tuple[str, str]]:
+    if validation.index.folder == train.index.folder:
+        yield "Validation", _size(validation)
+        return
+    yield "Validation", f"{_size(validation)} from {_origin(validation, None)}"
+    yield from (fact for fact in _recognised(validation) if fact not in set(_recognised(train)))
+
+
+def _method(settings: Settings) -> str:
+    model = settings.model
+    if model.full:
+        return "no adapter"
+    base = f" on {model.quant_type} weights" if model.use_4bit else " on int8 weights" if model.use_8bit else ""
+    return f"LoRA rank {settings.lora.rank}{base}"
+
+
+def _data_notes(data: FinetuneDataModule) -> Iterator[str]:
+    summaries = {split.index.folder: split.index.summary for split in data.splits if split is not None}
+    for summary in summaries.values():
+        source = summary["source"]
+        if summary["bad_rows"] and data.settings.data.skip_bad_rows:
+            yield f"Skipped: {counted(summary['bad_rows'], 'bad row')} of {source}. A run lists them in {SKIPPED_ROWS}."
+        if summary["truncated_rows"]:
+            yield f"Truncated: {counted(summary['truncated_rows'], 'row')} of {source}."
+        if summary["unused_predictions"]:
+            yield (
+                f"In {counted(summary['unused_predictions'], 'row')} of {source}, the prediction differs from the "
+                "answer. The answer is used; to use the prediction, pass --answer-column prediction."
+            )
+
+
+def _notes(data: FinetuneDataModule, device: str) -> Iterator[str]:
+    settings, train = data.settings, data.splits[0]
+    ranks, rows = settings.trainer.world_size, min(settings.data.gbs, len(train))
+    if rows < ranks:
+        yield f"A step has {counted(rows, 'row')}, so {ranks - rows} of the {ranks} devices will idle. Raise --gbs."
+    images, budget = data.encoder.image_tokens, settings.model.max_image_tokens
+    if images is None or not len(train.distinct_images()):
+        return
+    largest = images.most_per_image()
+    if largest > budget:
+        yield f"This model cannot go below {largest} tokens an image, which is over --max-image-tokens {budget}."
+    elif device == "cpu" and largest > SLOW_ON_CPU_TOKENS:
+        yield f"An image takes up to {largest} tokens, which is slow on a CPU. Try --max-image-tokens 64."

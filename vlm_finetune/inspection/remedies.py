@@ -1,0 +1,77 @@
+"""The flags that save memory, for `check` to try and for a failed run to name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vlm_finetune.config import Settings
+
+FEWEST_IMAGE_TOKENS = 64
+NODE_DEVICES = 8
+
+
+@dataclass(frozen=True)
+class Remedy:
+    flags: str
+    settings: dict[str, Any]
+    """What the flags set, by path."""
+    harm: str | None = None
+    """Why the loss changes. None where it stays the same."""
+
+    def __str__(self) -> str:
+        return f"{self.flags} ({self.harm or 'the loss stays the same'})"
+
+
+def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remedy]]:
+    """The least harmful first, each from its mildest form to its strongest. `half` is a precision to offer."""
+    model, trainer, optimizer, mbs = settings.model, settings.trainer, settings.optimizer.kind, settings.data.mbs
+    if settings.fast.plain:
+        yield [Remedy("dropping --plain", {"fast.plain": False})]
+    if mbs != 1:
+        yield [Remedy(f"--mbs {rows}", {"data.mbs": rows}) for rows in _halves(mbs or 2, 1)]
+    if not model.gradient_checkpointing:
+        yield [Remedy("--gradient-checkpointing", {"model.gradient_checkpointing": True})]
+    if not (model.use_8bit or model.device_map) and optimizer.works_on_shards:
+        yield _sharding(settings)
+    if half:
+        harm = "arithmetic is in 16 bits" + ", in which some models overflow" * (half == "fp16")
+        yield [Remedy(f"--precision {half}", {"model.precision": half}, harm)]
+    if model.full and not trainer.shards and not optimizer.needs_bitsandbytes:
+        name = "paged_adamw_8bit"
+        yield [Remedy(f"--set optimizer.name={name}", {"optimizer.name": name}, "the optimizer's state is rounded")]
+    if model.full and not model.freeze_vision and not model.train_vision:
+        yield [Remedy("--freeze-vision", {"model.freeze_vision": True}, "the vision side is not trained")]
+    if model.train_vision and not model.full:
+        yield [Remedy("dropping --train-vision", {"model.train_vision": False}, "the tower is not trained")]
+    if smaller := list(_smaller_weights(settings)):
+        yield smaller
+    if budgets := _halves(model.max_image_tokens, FEWEST_IMAGE_TOKENS):
+        harm = "images lose detail"
+        yield [Remedy(f"--max-image-tokens {each}", {"model.max_image_tokens": each}, harm) for each in budgets]
+
+
+def _sharding(settings: Settings) -> list[Remedy]:
+    trainer = settings.trainer
+    flag, strategy = ("", {}) if trainer.shards else ("--strategy fsdp2 ", {"trainer.strategy": "fsdp2"})
+    first = trainer.devices * (2 if trainer.shards or trainer.world_size == 1 else 1)
+    counts = [first << doublings for doublings in range(3) if first << doublings <= NODE_DEVICES]
+    if not counts:
+        nodes = trainer.num_nodes * (2 if trainer.shards else 1)
+        return [Remedy(f"{flag}--num-nodes {nodes}", strategy | {"trainer.num_nodes": nodes})]
+    return [Remedy(f"{flag}--devices {count}", strategy | {"trainer.devices": count}) for count in counts]
+
+
+def _smaller_weights(settings: Settings) -> Iterator[Remedy]:
+    model = settings.model
+    if model.full:
+        yield Remedy("dropping --full", {"model.full": False}, "only a LoRA adapter is trained")
+    if not model.use_4bit and settings.trainer.strategy != "deepspeed":
+        old = "--full" if model.full else model.quantisation_flag
+        changes = {"model.use_4bit": True} | ({"model.full": False, "model.use_8bit": False} if old else {})
+        harm = "only a LoRA adapter is trained, and " * model.full + "the frozen weights are rounded"
+        yield Remedy("--use-4bit" + (f" in place of {old}" if old else ""), changes, harm)
+
+
+def _halves(number: int, least: int) -> list[int]:
+    half = max(number // 2, least)
+    return [half, *_halves(half, least)] if number > least else []

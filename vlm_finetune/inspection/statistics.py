@@ -1,0 +1,94 @@
+"""The statistics that `check` prints, as JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.forward.parts import candidate_parts
+from vlm_finetune.inspection.memory import estimate_memory
+from vlm_finetune.inspection.shapes import Shapes
+from vlm_finetune.inspection.sizing import size_up
+from vlm_finetune.inspection.workload import estimate_workload
+from vlm_finetune.models.precision import compute_dtype, precision_name
+
+FORMAT_VERSION = 1
+EXAMPLES = 5
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_RECOGNISED = ("source", "format", "layouts", "unread_columns", "image_roots")
+
+
+def gather_statistics(
+    data: FinetuneDataModule, outline: nn.Module, device: str, gpu_gb: float | None
+) -> dict[str, Any]:
+    settings, (train, validation) = data.settings, data.splits
+    dtype = compute_dtype(settings.model.precision, device, data.encoder.spec.config)
+    shapes = Shapes(outline, data.encoder)
+    path = candidate_parts(data.encoder.spec, settings.fast, shapes.trains_vision)
+    work = estimate_workload(data, shapes, path, device, dtype.itemsize)
+    splits = [split for split in data.splits if split is not None]
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": settings.model.name,
+        "device": device,
+        "precision": precision_name(dtype),
+        "steps": data.total_steps,
+        "train": _split_statistics(train),
+        "validation": None if validation is None else _split_statistics(validation),
+        "images_in_both": None if validation is None else _images_in_both(train, validation),
+        "truncated_rows": sum({each.index.folder: each.index.summary["truncated_rows"] for each in splits}.values()),
+        "fast_path": {
+            "on": path.on,
+            "off": path.off,
+            "saved_share": work.saved_share,
+            "tokens": {"stock": work.stock_tokens, "fast": work.tokens},
+            "image_encodings": {"stock": work.stock_images, "fast": work.images},
+        },
+        "feature_store": {"images": work.stored_images, "bytes": work.store_bytes, "cap_bytes": work.store_cap_bytes},
+        "memory_bytes": estimate_memory(data, shapes, device),
+        "least_memory_bytes": estimate_memory(data, shapes, device, least=True),
+        "gpu_fit": None if gpu_gb is None else size_up(data, shapes, gpu_gb),
+        "bad_rows": [asdict(problem) for split in splits for problem in split.problems()],
+    }
+
+
+def _split_statistics(split: Split) -> dict[str, Any]:
+    facts = split.index.facts[split.numbers]
+
+    def place(number: int) -> str:
+        return split.index.row(split.numbers[number]).location
+
+    _, firsts, kinds = np.unique(facts["content"], return_index=True, return_inverse=True)
+    repeats = np.flatnonzero(firsts[kinds] != np.arange(len(facts)))
+    return {
+        **{name: split.index.summary[name] for name in _RECOGNISED},
+        "rows": len(split),
+        "images": len(split.distinct_images()),
+        "tokens": _spread(facts["tokens"]),
+        "supervised_tokens": _spread(facts["labels"]),
+        "longest_row": place(int(np.argmax(facts["tokens"]))),
+        "duplicates": {
+            "rows": len(repeats),
+            "examples": [{"location": place(row), "repeats": place(firsts[kinds[row]])} for row in repeats[:EXAMPLES]],
+        },
+    }
+
+
+def _spread(values: Any) -> dict[str, int]:
+    found = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
+    return {**dict(zip(_PERCENTILES, map(int, found), strict=True)), "total": int(values.sum())}
+
+
+def _images_in_both(train: Split, validation: Split) -> dict[str, Any]:
+    images, owners = validation.index.images_of(validation.numbers)
+    digests = validation.index.image_digests[images]
+    is_shared = np.isin(digests, train.index.image_digests[train.distinct_images()])
+    shared, firsts = np.unique(digests[is_shared], return_index=True)
+    examples = []
+    for first in np.sort(firsts)[:EXAMPLES]:
+        row = validation.index.row(validation.numbers[owners[is_shared][first]])
+        examples.append(next(each.path for each in row.images if each.digest.encode() == digests[is_shared][first]))
+    return {"images": len(shared), "validation_rows": len(np.unique(owners[is_shared])), "examples": examples}

@@ -1,0 +1,35 @@
+"""The device that a run computes on."""
+
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from vlm_finetune.config.training import TrainerSettings
+
+
+def device_type(accelerator: str) -> str:
+    if accelerator == "gpu":
+        return "mps" if torch.backends.mps.is_available() else "cuda"
+    if accelerator != "auto":
+        return accelerator
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def first_device(accelerator: str) -> torch.device:
+    return torch.device(kind) if (kind := device_type(accelerator)) == "cpu" else torch.device(kind, 0)
+
+
+def device_problems(settings: TrainerSettings) -> Iterator[str]:
+    device = device_type(settings.accelerator)
+    if device == "cuda" and torch.cuda.device_count() < settings.devices:
+        yield (
+            f"--devices {settings.devices} asks for more GPUs than the {torch.cuda.device_count()} that torch sees. "
+            "Lower it, or pass --accelerator cpu."
+        )
+    if sys.platform == "win32" and settings.world_size > 1:
+        yield "Several devices need Linux. Drop --devices and --num-nodes, or run under WSL."
+    if device == "mps" and not torch.backends.mps.is_available():
+        yield "--accelerator mps needs an Apple GPU, and torch sees none. Pass --accelerator cpu."
+    elif device == "mps" and (settings.world_size > 1 or settings.strategy != "auto"):
+        yield "An Apple GPU is one device. Drop --strategy and --devices, or pass --accelerator cpu."

@@ -1,0 +1,61 @@
+"""`sources.json`: where a run's inputs were and what it was trained on, for the commands that open it later."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from lightning import Callback, LightningModule, Trainer
+
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.subjects import subjects_of
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.files import write_json
+from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION, RunFolder
+
+FILE_NAME = "sources.json"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    working_directory: str
+    """What the relative paths in `recipe.json` start from."""
+    base_weights: str
+    trained_on: list[str]
+    """The subjects of the training rows."""
+    base_commit: str | None = None
+    """Of a base model from the Hub. Older runs did not record it."""
+
+    @classmethod
+    def read(cls, run: RunFolder) -> Self | None:
+        path = run.path / FILE_NAME
+        try:
+            saved = json.loads(path.read_bytes())
+            return cls(saved["working_directory"], saved["base_weights"], saved["trained_on"], saved.get("base_commit"))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged ({first_line(error)}). Delete it: the run works without.") from error
+
+
+def training_subjects(split: Split) -> set[str]:
+    """Of the rows about one image, only the first is read."""
+    images, owners = split.index.images_of(split.numbers)
+    needed = split.index.facts["image_count"][split.numbers] == 0
+    needed[owners[np.unique(images, return_index=True)[1]]] = True
+    return {subject for number in split.numbers[needed] for subject in subjects_of(split.index.row(number))}
+
+
+class ProvenanceWriter(Callback):
+    """For rank 0 only."""
+
+    def __init__(self, run: RunFolder, data: FinetuneDataModule) -> None:
+        self._run = run
+        spec, subjects = data.encoder.spec, sorted(training_subjects(data.splits[0]))
+        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        write_json(self._run.path / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self._sources)})

@@ -1,0 +1,179 @@
+"""Opens a run folder for evaluate, predict and export. No code that the folder names is run."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.models.spec import ModelSpec, load_spec
+from vlm_finetune.recipe import saved_settings
+from vlm_finetune.saved_runs.provenance import Provenance
+from vlm_finetune.saved_runs.run_folder import RunFolder
+
+TRUST_MEND = "If you trust whoever made the run, pass --trust-remote-code."
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    settings: Settings
+    """The run's own, with paths that hold from here, and the command's flags on top."""
+    provenance: Provenance | None
+    step: int | None
+    """The checkpoint whose weights are wanted. None for the run's result."""
+
+    @property
+    def is_full(self) -> bool:
+        return self.settings.model.full
+
+    @property
+    def result(self) -> Path:
+        return self.folder.model if self.is_full else self.folder.adapter
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has finished."""
+        return read_object(self.folder.summary) if self.folder.summary.exists() else {}
+
+    @cached_property
+    def base_spec(self) -> ModelSpec:
+        return self._spec(self.settings.model.name)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """Of the tuned model. Full weights need no base model."""
+        return self._spec(str(self.result.absolute())) if self.is_full and self.step is None else self.base_spec
+
+    @cached_property
+    def encoder(self) -> RowEncoder:
+        return RowEncoder(self.spec, self.settings.data.train_on)
+
+    def _spec(self, name: str) -> ModelSpec:
+        model = self.settings.model
+        if not model.trust_remote_code and (Path(name) / "config.json").is_file():
+            refuse_named_code(Path(name) / "config.json")
+        try:
+            spec = load_spec(replace(model, name=name))
+        except UserError as error:
+            if "trust_remote_code" in str(error):
+                raise UserError(f"The model {name} ships Python code of its own. {TRUST_MEND}") from error
+            raise
+        if not self.result.is_dir():
+            return spec
+        try:
+            processor = spec.processor_class.from_pretrained(self.result, trust_remote_code=model.trust_remote_code)
+        except (OSError, ValueError, ImportError) as error:
+            mend = TRUST_MEND if "trust_remote_code" in str(error) else "Copy the run folder again."
+            raise UserError(f"Cannot load the processor in {self.result}: {first_line(error)}\n{mend}") from error
+        return replace(spec, processor=processor)
+
+
+@dataclass(frozen=True)
+class ChosenRows:
+    """The flags that say which rows a command reads."""
+
+    dataset: str | None
+    config: str | None
+    split: str | None
+    image_root: str | None
+
+    def settings(self, run: SavedRun) -> Settings:
+        """The run's, less what holds only for its own dataset."""
+        data = run.settings.data
+        if self.dataset not in (None, data.dataset, data.eval_dataset):
+            data = replace(data, config=None, revision=None, max_length=None, folder_layout="auto")
+        if self.image_root:
+            data = replace(data, eval_dataset=self.dataset or data.eval_dataset, eval_image_root=self.image_root)
+            data = data if self.dataset else replace(data, image_root=self.image_root)
+        return replace(run.settings, data=replace(data, config=self.config or data.config))
+
+
+def open_run(path: str, checkpoint: str | None, flags: Mapping[str, Any]) -> SavedRun:
+    """`flags` holds settings by their dotted paths. None leaves the run's own value."""
+    folder = _find_folder(Path(path).expanduser())
+    settings, provenance = saved_settings(folder.recipe), Provenance.read(folder)
+    _relocate(settings, Path(provenance.working_directory) if provenance else Path.cwd())
+    settings.model.trust_remote_code, settings.trainer.accelerator, settings.trainer.devices = False, "auto", 1
+    settings.model.gradient_checkpointing, settings.trainer.strategy, settings.trainer.num_nodes = False, "auto", 1
+    if provenance and provenance.base_commit and flags.get("model.name") is None:
+        settings.model.revision = provenance.base_commit
+    for name, value in flags.items():
+        if value is not None:
+            section, _, field = name.partition(".")
+            setattr(getattr(settings, section), field, value)
+    if not settings.model.trust_remote_code:
+        _refuse_code_in(
+            folder.recipe, {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
+        )
+    run = SavedRun(folder, settings, provenance, None)
+    if checkpoint is not None:
+        return replace(run, step=_checkpoint_step(run, checkpoint))
+    if not run.result.is_dir():
+        steps = folder.checkpoint_steps()
+        other = f", or pass --checkpoint {steps[-1]}" if steps else ""
+        raise UserError(f"{folder.path} has no {run.result.name}/, so it has not finished. Use --resume on it{other}.")
+    return run
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Copy the run folder again.") from error
+
+
+def refuse_named_code(config: Path) -> None:
+    _refuse_code_in(config, read_object(config))
+
+
+def _refuse_code_in(path: Path, values: dict[str, Any], inside: str = "") -> None:
+    """Names that the libraries import without asking: kernels on the Hub, and PEFT's Megatron module."""
+    for key, value in values.items():
+        is_kernel = "_implementation" in inside + key and isinstance(value, str) and "/" in value
+        if is_kernel or (key == "megatron_config" and value):
+            raise UserError(f"{path} sets {key}, which would load the code that it names. {TRUST_MEND}")
+        if isinstance(value, dict):
+            _refuse_code_in(path, value, inside + key)
+
+
+def _find_folder(path: Path) -> RunFolder:
+    if RunFolder(path).recipe.is_file():
+        return RunFolder(path)
+    if path.name in ("adapter", "model") and path.is_dir() and RunFolder(path.parent).recipe.is_file():
+        return RunFolder(path.parent)
+    problem = "has no recipe.json" if path.exists() else "does not exist"
+    raise UserError(f"The run folder {path} {problem}. Pass the --output-dir of a training run.")
+
+
+def _relocate(settings: Settings, trained_in: Path) -> None:
+    """A relative path means what it meant in training. Where that is gone, it starts from here."""
+
+    def found(name: Any) -> Any:
+        with suppress(OSError):
+            if name and trained_in != Path.cwd() and (path := trained_in / Path(name).expanduser()).exists():
+                return str(path)
+        return name
+
+    model, data, fast = settings.model, settings.data, settings.fast
+    model.name, data.dataset, data.eval_dataset = found(model.name), found(data.dataset), found(data.eval_dataset)
+    data.image_root, data.eval_image_root = found(data.image_root), found(data.eval_image_root)
+    cache = found(fast.cache_dir)
+    fast.cache_dir = cache if cache and Path(cache).expanduser().is_dir() else None
+
+
+def _checkpoint_step(run: SavedRun, wanted: str) -> int:
+    steps, path = run.folder.checkpoint_steps(), run.folder.path
+    if wanted == "best":
+        if not run.summary.get("best"):
+            raise UserError(f"{path} has no best checkpoint: that needs a finished run with validation rows.")
+        wanted = str(run.summary["best"]["step"])
+    if not wanted.isdecimal() or int(wanted) not in steps:
+        kept = f"It has those of steps {', '.join(map(str, steps))}." if steps else "It has none."
+        raise UserError(f"{path} has no checkpoint of step {wanted}. {kept}")
+    return int(wanted)

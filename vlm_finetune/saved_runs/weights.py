@@ -1,0 +1,95 @@
+"""Loads a saved run's weights, ready to answer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from torch import nn
+
+from vlm_finetune.config.model import ModelSettings
+from vlm_finetune.errors import UserError, first_line, raise_together
+from vlm_finetune.forward.network import Network
+from vlm_finetune.models.devices import device_problems, first_device
+from vlm_finetune.models.loading import load_base_model, load_trainable_model, unwrap
+from vlm_finetune.models.precision import compute_dtype
+from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.saved_runs.checkpoint_io import (
+    AdapterCheckpointIO,
+    DamagedCheckpoint,
+    StoredTensor,
+    verify_checkpoint,
+)
+from vlm_finetune.saved_runs.saved_run import SavedRun, refuse_named_code
+from vlm_finetune.terminal import warn
+
+
+def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """`model` is the run's settings, or those without quantisation."""
+    if run.step is not None:
+        check_base(run)
+        return _with_checkpoint(
+            load_trainable_model(run.spec, replace(run.settings, model=model), dtype, device), run, run.step
+        )
+    if run.is_full:
+        with _damage_reported(run):
+            return load_base_model(run.spec, replace(model, name=run.spec.name), dtype, device)
+    if not (run.result / "adapter_model.safetensors").is_file():
+        raise UserError(f"{run.result} has no adapter_model.safetensors. Copy the run folder again.")
+    if not model.trust_remote_code:
+        refuse_named_code(run.result / "adapter_config.json")
+    check_base(run)
+    base = load_base_model(run.spec, model, dtype, device)
+    with _damage_reported(run):
+        return PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
+
+
+def open_network(run: SavedRun) -> Network:
+    """The tuned model on its device, with the stock forward pass."""
+    raise_together(device_problems(run.settings.trainer))
+    dtype = compute_dtype(
+        run.settings.model.precision, first_device(run.settings.trainer.accelerator).type, run.spec.config
+    )
+    return answering_network(
+        load_tuned_model(run, run.settings.model, dtype, first_device(run.settings.trainer.accelerator)), run, dtype
+    )
+
+
+def answering_network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
+    if all(parameter.device.type == "cpu" for parameter in model.parameters()):  # or loading has placed it
+        model.to(first_device(run.settings.trainer.accelerator))
+    model.eval().requires_grad_(False)
+    return Network(model, run.encoder, dtype, run.settings.model.attn_implementation)
+
+
+def check_base(run: SavedRun) -> None:
+    if run.provenance and weights_signature(run.base_spec) != run.provenance.base_weights:
+        warn(f"The weights of {run.settings.model.name} are not those that the run started from. See --model.")
+
+
+def _with_checkpoint(model: nn.Module, run: SavedRun, step: int) -> nn.Module:
+    path = run.folder.checkpoint(step)
+    try:
+        verify_checkpoint(path)
+    except DamagedCheckpoint as damage:
+        raise UserError(f"The checkpoint {path} is damaged ({damage}). Choose another --checkpoint.") from damage
+    parameters = dict(unwrap(model).named_parameters())
+    for name, saved in AdapterCheckpointIO().load_checkpoint(path)["state_dict"].items():
+        if name not in parameters or parameters[name].shape != tuple(saved.shape):
+            raise UserError(f"The checkpoint {path} does not fit {run.settings.model.name}, at {name}. See --model.")
+        parameters[name].data.copy_(saved.read().view(saved.shape) if isinstance(saved, StoredTensor) else saved)
+    return model
+
+
+@contextmanager
+def _damage_reported(run: SavedRun) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (SafetensorError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"The weights in {run.result} are damaged, or belong to another --model: {first_line(error)}"
+        ) from error

@@ -1,0 +1,65 @@
+"""The callback that shows the fast path's verdict and the progress bars."""
+
+from contextlib import ExitStack
+from typing import Any, get_args
+
+from lightning import Callback, LightningModule, Trainer
+
+from vlm_finetune.config.evaluation import ScoreName
+from vlm_finetune.forward.parts import PARTS, FastPath
+from vlm_finetune.scores.tallies import formatted
+from vlm_finetune.terminal import ProgressBar, say, show_facts
+from vlm_finetune.training.callbacks.watched import Watched
+
+
+def fast_path_facts(path: FastPath) -> list[tuple[str, str]]:
+    facts = [("Fast path", f"{', '.join(path.on)}; equal to the stock pass on this model" if path.on else "off")]
+    for reason in dict.fromkeys(path.off[part] for part in PARTS if part not in path):
+        facts.append(("Off", f"{', '.join(part for part in PARTS if path.off.get(part) == reason)}: {reason}"))
+    if path.taken:
+        facts.append(("Shortcuts", ", ".join(path.taken)))
+    return facts + [("Off", f"{shortcut}: {reason}") for shortcut, reason in path.dropped.items()]
+
+
+class Progress(Callback):
+    """For rank 0 only."""
+
+    def __init__(self) -> None:
+        self._open = ExitStack()
+        self._validating = ExitStack()
+        self._said_store_is_full = False
+
+    def on_train_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+        show_facts(fast_path_facts(module.network.path))
+        if tokens := module.data.pass_tokens:
+            show_facts([("Passes", f"up to {tokens:,} tokens each; the largest has been tried")])
+        say()
+        self._steps = self._open.enter_context(ProgressBar("Step", module.data.total_steps, trainer.global_step))
+
+    def on_train_batch_end(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
+        figures, store = module.figures, module.network.images.store
+        self._steps.advance(note=f"loss {figures['loss']:.4f}  {figures['rows_per_second']:.1f} rows/s")
+        if store and store.is_full and not self._said_store_is_full:
+            self._said_store_is_full = True
+            say("The feature store is full: further images are encoded each time. fast.cache_gb sets its cap.")
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._batches = self._validating.enter_context(ProgressBar("Validating", int(sum(batches))))
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._batches.advance()
+
+    def on_validation_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+        self._validating.close()
+        if "val_loss" in (figures := module.figures):
+            scores = [name for name in get_args(ScoreName) if name != "loss" and f"val_{name}" in figures]
+            listing = "".join(f", {name} {formatted(name, figures[f'val_{name}'])}" for name in scores)
+            say(f"Step {trainer.global_step}: validation loss {figures['val_loss']:.4f}{listing}")
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._open.close()
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self._validating.close()
+        self._open.close()

@@ -1,0 +1,113 @@
+"""The callback that writes a run's metrics and checkpoints, and stops it on a signal."""
+
+import math
+import os
+import signal
+import time
+from types import FrameType
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from vlm_finetune.config.training import CheckpointSettings
+from vlm_finetune.errors import RunError
+from vlm_finetune.files import write_json
+from vlm_finetune.saved_runs.resume import IDENTITY_KEY
+from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.training.callbacks.watched import Watched
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopped(RunError):
+    """A signal ended the run. Every rank raises it, after the same step."""
+
+    def __init__(self, number: int, step: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name} after step {step}.")
+        self.exit_status = 128 + number
+
+
+class RunRecorder(Callback):
+    """A step is recorded once its validation, if it has one, is over."""
+
+    def __init__(
+        self, run: RunFolder, settings: CheckpointSettings, identity: dict[str, Any], recipe: dict[str, Any]
+    ) -> None:
+        self.run, self._settings, self._identity, self._recipe = run, settings, identity, recipe
+        self.train_seconds = 0.0
+        self._best: dict[str, float] = {}
+        self._recorded_step = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "train_seconds": self.train_seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._best, self.train_seconds = state_dict["best"], state_dict["train_seconds"]
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[IDENTITY_KEY] = self._identity
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self.run = trainer.strategy.broadcast(self.run)
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._clock, self._saved_at = time.monotonic(), 0.0
+
+    def on_train_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+        self._recorded_step = trainer.global_step
+        if trainer.is_global_zero:  # only now, so that a run that is refused leaves the folder as it was
+            write_json(self.run.recipe, self._recipe)
+            self.run.rewind(trainer.global_step)
+
+        def ask_to_stop(number: int, _: FrameType | None) -> None:
+            if module.stop_signal and number == signal.SIGINT:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
+            module.stop_signal = number
+            if trainer.is_global_zero:
+                os.write(2, b"\nStopping after this step.\n")
+
+        # In place of Lightning's handler, which runs a collective from inside the signal. It restores both afterwards.
+        for number in _STOP_SIGNALS:
+            signal.signal(number, ask_to_stop)
+
+    def on_train_batch_start(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
+        self._record(trainer, module, force_save=bool(module.agreed_stop_signal))
+        if module.agreed_stop_signal:
+            raise Stopped(module.agreed_stop_signal, trainer.global_step)
+
+    def on_train_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+        self._record(trainer, module, force_save=True)
+
+    def _record(self, trainer: Trainer, module: Watched, force_save: bool = False) -> None:
+        step, figures, now = trainer.global_step, module.figures, time.monotonic()
+        if step == self._recorded_step:
+            return
+        self._recorded_step = step
+        self.train_seconds, self._clock = self.train_seconds + now - self._clock, now
+        if trainer.is_global_zero:
+            self.run.append_metrics(figures)
+        evaluation = module.settings.evaluation
+        key, worst = evaluation.monitored, math.inf if evaluation.mode == "min" else -math.inf
+        score, best = figures.get(key, worst), self._best.get(key, worst)
+        is_best = score < best if evaluation.mode == "min" else score > best
+        if is_best:
+            self._best = {"step": step, key: score}
+        if not self._settings.disabled and (force_save or is_best or self._is_due(step, module.agreed_seconds)):
+            self._saved_at = module.agreed_seconds
+            self._save(trainer)
+
+    def _is_due(self, step: int, seconds: float) -> bool:
+        steps, minutes = self._settings.every_steps, self._settings.every_minutes
+        return bool((steps and step % steps == 0) or (minutes and seconds - self._saved_at >= 60 * minutes))
+
+    def _save(self, trainer: Trainer) -> None:
+        trainer.save_checkpoint(self.run.checkpoint(trainer.global_step), weights_only=False)
+        if trainer.is_global_zero:
+            for step in self.run.checkpoint_steps()[: -self._settings.keep]:
+                if step != self._best.get("step"):
+                    trainer.strategy.checkpoint_io.remove_checkpoint(self.run.checkpoint(step))
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The `step` and the monitored score of the best validation so far. Empty without one."""
+        return dict(self._best)

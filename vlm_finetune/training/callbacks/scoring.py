@@ -1,0 +1,91 @@
+"""Scores by generation during validation, and the early stop that a score can drive."""
+
+from math import ceil
+from typing import Any
+
+import numpy as np
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+
+from vlm_finetune.config import Settings
+from vlm_finetune.config.evaluation import EvaluationSettings
+from vlm_finetune.data.batching.sampling import random_state
+from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.index.row_index import NO_IMAGE
+from vlm_finetune.data.row import Row
+from vlm_finetune.data.subjects import batches_by_subject
+from vlm_finetune.distributed.ranks import gather
+from vlm_finetune.generation.generator import Generator, answer_limit
+from vlm_finetune.scores.tallies import FIELD, ratio, tally_scores
+from vlm_finetune.terminal import track
+from vlm_finetune.training.callbacks.watched import Watched
+
+
+def wants_scores(settings: Settings) -> bool:
+    evaluation = settings.evaluation
+    implied = bool(settings.wandb.project) or evaluation.monitor != "loss"
+    return implied if evaluation.scores is None else evaluation.scores
+
+
+def scored_rows(split: Split, settings: Settings) -> list[Row]:
+    """The same rows at every validation. They are drawn by image, since a file's first rows are often alike."""
+    images = split.index.leading_images(split.numbers)
+    distinct, subjects = np.unique(np.where(images == NO_IMAGE, -1 - split.numbers, images), return_inverse=True)
+    order = np.argsort(random_state(settings.seed).permutation(len(distinct))[subjects], kind="stable")
+    rows = map(split.index.row, split.numbers[order[: settings.evaluation.max_rows]])
+    return [row for row in rows if row.answer is not None]
+
+
+class ValidationScores(Callback):
+    """Every rank has all answers, and so the same scores."""
+
+    def __init__(self) -> None:
+        self.answered: list[tuple[Row, str]] = []
+        """Of the newest validation."""
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+        validation = module.data.splits[1]
+        if trainer.sanity_checking or validation is None or not wants_scores(module.settings):
+            return
+        if not (rows := scored_rows(validation, module.settings)):
+            return
+        answers = answer_on_all_ranks(module, rows, answer_limit(module.data.encoder, rows, module.settings.evaluation))
+        self.answered = list(zip(rows, answers, strict=True))
+        for name, tally in tally_scores(answers, [row.answer or "" for row in rows]).items():
+            module.figures[f"val_{name}"] = ratio(tally)
+            if not name.startswith(FIELD):
+                module.log(f"val_{name}", ratio(tally), logger=False)  # for Lightning's own callbacks to monitor
+
+
+def answer_on_all_ranks(module: Watched, rows: list[Row], limit: int) -> list[str]:
+    """The ranks share the rows out, and each gets all answers back."""
+    trainer, generator = module.trainer, Generator(module.network, module.parallelism.in_lockstep)
+    ranks, own = trainer.world_size, dict[int, str]()
+    batches = batches_by_subject(rows, min(module.settings.evaluation.batch_size, ceil(len(rows) / ranks)))
+    shares = (batches + [[]] * (-len(batches) % ranks))[trainer.global_rank :: ranks]
+    for places in track(shares, "Answering", len(shares)) if trainer.is_global_zero else shares:
+        module.network.images.begin_step(None)
+        answers = generator.generate([rows[place] for place in places], limit)
+        own |= {place: answer.text for place, answer in zip(places, answers, strict=True)}
+    found = {place: answer for each in gather(own) for place, answer in each.items()}
+    return [found[place] for place in range(len(rows))]
+
+
+class ResumableEarlyStopping(EarlyStopping):
+    """A run that stopped early stays stopped when it is resumed, unless it is given more patience."""
+
+    def __init__(self, settings: EvaluationSettings) -> None:
+        assert settings.patience
+        super().__init__(
+            settings.monitored, patience=settings.patience, mode=settings.mode, check_on_train_epoch_end=False
+        )
+
+    @property
+    def state_key(self) -> str:
+        return f"Patience{dict(monitor=self.monitor, mode=self.mode)}"  # noqa: C408  As checkpoints have it.
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"patience": self.patience})
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.should_stop |= self.wait_count >= self.patience

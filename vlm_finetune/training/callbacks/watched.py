@@ -1,0 +1,28 @@
+"""What a callback sees of the module."""
+
+from typing import Protocol
+
+from lightning import Trainer
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.distributed.parallelism import Parallelism
+from vlm_finetune.forward.network import Network
+
+
+class Watched(Protocol):
+    settings: Settings
+    network: Network
+    parallelism: Parallelism
+    figures: dict[str, float]
+    stop_signal: int
+    agreed_stop_signal: int
+    agreed_seconds: float
+
+    def log(self, name: str, value: float, *, logger: bool) -> None: ...
+
+    @property
+    def trainer(self) -> Trainer: ...
+
+    @property
+    def data(self) -> FinetuneDataModule: ...

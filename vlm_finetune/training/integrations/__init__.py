@@ -1,0 +1,1 @@
+"""W&B, the Hub and NeMo."""

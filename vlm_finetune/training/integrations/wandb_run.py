@@ -1,0 +1,131 @@
+"""Weights & Biases. It may refuse to start, and after that it cannot stop training."""
+
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import WandbLogger
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.media.thumbnails import thumbnail
+from vlm_finetune.data.row import Row
+from vlm_finetune.data.subjects import by_subject
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.models.devices import device_type
+from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.scores.tallies import exact_match
+from vlm_finetune.terminal import warn
+
+STEP = "trainer/global_step"
+FINISH_SECONDS = 900
+"""The longest that a finished job holds its devices for uploads. `wandb sync` sends what is left."""
+_OFFLINE_MEND = "or set WANDB_MODE=offline to keep the logs in the run folder"
+
+
+class WandbRun(WandbLogger):
+    """For rank 0 only. The W&B run outlives `fit`, so that the result can be added to it."""
+
+    _has_warned = False
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with self.surviving():
+            super().log_metrics(metrics, step)
+
+    def finalize(self, status: str) -> None:
+        if status == "success":
+            return
+        # Lightning calls this from its handler, and says "failed" for any exception. A stop by a signal has a status.
+        exit_code = getattr(sys.exception(), "exit_status", 1)
+        with self.surviving():
+            if exit_code == 128 + signal.SIGTERM:
+                self.experiment.mark_preempting()
+            self.experiment.finish(exit_code=exit_code)
+
+    def close(self, summary: Mapping[str, Any], artifact: Path | None) -> None:
+        import wandb
+
+        self._has_warned = False  # a lost artifact deserves a warning of its own
+        with self.surviving():
+            self.experiment.summary.update({name: summary[name] for name in ("best", "train_seconds", "fast_path")})
+            if artifact:
+                self.experiment.log_artifact(str(artifact), name=f"{artifact.name}-{self.experiment.id}", type="model")
+        with self.surviving():
+            self.experiment.finish()
+        with self.surviving():
+            wandb.teardown()  # left to the interpreter's exit, a dead service would print a traceback
+
+    @contextmanager
+    def surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the client raises all kinds, and none is worth the run
+            if not self._has_warned:
+                warn(f"W&B failed ({first_line(error)}). The run goes on, and its folder has all figures and results.")
+            self._has_warned = True
+
+
+def open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -> WandbRun:
+    import wandb
+
+    options, id_file = settings.wandb, run.path / "wandb" / "id.txt"
+    continued = id_file.read_text(encoding="utf-8").strip() if settings.checkpoint.resume and id_file.exists() else None
+
+    def start(run_id: str | None) -> wandb.Run:
+        return wandb.init(
+            project=options.project,
+            entity=options.entity,
+            name=options.name or run_name(settings),
+            tags=options.tags or None,
+            id=run_id,
+            resume="allow",
+            dir=run.path,
+            config=recipe,
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", quiet=True, finish_timeout=FINISH_SECONDS),
+        )
+
+    try:
+        if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+            raise UserError(f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_MEND}.")
+        try:
+            experiment = start(continued or None)
+        except wandb.errors.CommError as error:  # a deleted run's id is refused for good, often by a mere timeout
+            if not continued:
+                raise
+            experiment = start(None)
+            warn(f"W&B cannot continue the run {continued} ({first_line(error)}). {id_file} now names a new one.")
+    except (wandb.Error, ValueError, OSError) as error:
+        raise UserError(
+            f"W&B cannot start the run: {first_line(error)}\nCheck --wandb-project and your login, {_OFFLINE_MEND}."
+        ) from error
+    id_file.parent.mkdir(exist_ok=True)
+    id_file.write_text(experiment.id, encoding="utf-8")
+    experiment.define_metric(STEP, hidden=True)
+    experiment.define_metric("*", step_metric=STEP)
+    return WandbRun(experiment=experiment, save_dir=run.path)
+
+
+def run_name(settings: Settings) -> str:
+    trainer, strategy = settings.trainer, settings.trainer.strategy_name or "single"
+    return f"{Path(settings.model.name).name}-{trainer.world_size}x{device_type(trainer.accelerator)}-{strategy}"
+
+
+def log_answers(logger: WandbLogger, answered: Sequence[tuple[Row, str]], count: int, step: int) -> None:
+    """A table of `count` rows, about as many images as there are."""
+    import wandb
+
+    groups = by_subject([row for row, _ in answered])
+    by_turns = sorted((turn, place) for group in groups for turn, place in enumerate(group))
+    shown = [answered[place] for _, place in by_turns[:count]]
+    if not shown:
+        return
+    with logger.surviving() if isinstance(logger, WandbRun) else nullcontext():
+        table = wandb.Table(columns=["images", "question", "reference", "answer", "exact_match"])
+        for row, answer in shown:
+            images = [wandb.Image(thumbnail(image), file_type="jpg") for image in row.images] or None
+            table.add_data(images, row.question, row.answer, answer, exact_match(answer, row.answer or ""))
+        logger.log_metrics({"val/answers": table}, step)

@@ -1,0 +1,46 @@
+"""The loggers and callbacks that watch a run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning import Trainer
+
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.errors import raise_together
+from vlm_finetune.saved_runs.provenance import ProvenanceWriter
+from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.scores.tallies import tally_scores
+from vlm_finetune.training.callbacks.scoring import ResumableEarlyStopping, scored_rows
+from vlm_finetune.training.integrations.wandb_run import open_wandb_run
+
+
+def attach_observers(trainer: Trainer, data: FinetuneDataModule, run: RunFolder, recipe: dict[str, Any]) -> None:
+    """On every rank, before weights load. Only rank 0's `run` is certain to be the run's folder."""
+    settings, callbacks = data.settings, trainer.callbacks  # type: ignore[attr-defined]
+    raise_together(validation_problems(data))
+    if settings.evaluation.patience:
+        callbacks.append(ResumableEarlyStopping(settings.evaluation))
+    if "log_every_n_steps" not in settings.trainer.extra:
+        trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
+    if trainer.is_global_zero:
+        callbacks.append(ProvenanceWriter(run, data))
+        if settings.wandb.project:
+            trainer.loggers = [*trainer.loggers, open_wandb_run(settings, run, recipe)]
+
+
+def validation_problems(data: FinetuneDataModule) -> Iterator[str]:
+    evaluation, validation = data.settings.evaluation, data.splits[1]
+    if validation is None:
+        wishes = {
+            "evaluation.compare": evaluation.compare,
+            "--val-scores": evaluation.scores,
+            "--monitor": evaluation.monitor != "loss",
+            "--patience": evaluation.patience,
+        }
+        if asked := [name for name, wished in wishes.items() if wished]:
+            yield f"{asked[0]} needs validation rows. Pass --val-fraction or --eval-dataset."
+    elif evaluation.monitor != "loss":
+        references = [row.answer or "" for row in scored_rows(validation, data.settings)]
+        if evaluation.monitor not in (applying := tally_scores(references, references)):
+            others = ", ".join(["loss", *(name for name in applying if ":" not in name)])
+            yield f"--monitor {evaluation.monitor} does not apply to the validation answers. Choose from: {others}."

@@ -1,0 +1,135 @@
+"""The `train` command."""
+
+import shlex
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from lightning import Trainer
+
+from vlm_finetune.config import Settings
+from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.distributed.lost_ranks import RankWatch, tied_to_launcher
+from vlm_finetune.distributed.ranks import AgreedFailure
+from vlm_finetune.errors import UserError, raise_together
+from vlm_finetune.inspection.plan import plan_facts
+from vlm_finetune.models.loading import outline_model
+from vlm_finetune.recipe import saved_settings
+from vlm_finetune.saved_runs.provenance import Provenance
+from vlm_finetune.saved_runs.resume import find_resume_point, has_unfitted_order, run_identity
+from vlm_finetune.saved_runs.run_folder import RunFolder, new_run_folder
+from vlm_finetune.terminal import error_console, say, show_facts
+from vlm_finetune.training.allocator import suit_allocator
+from vlm_finetune.training.callbacks.efficiency import Efficiency
+from vlm_finetune.training.callbacks.progress import Progress
+from vlm_finetune.training.callbacks.recorder import RunRecorder, Stopped
+from vlm_finetune.training.closing import finish
+from vlm_finetune.training.failures import explained_failures
+from vlm_finetune.training.integrations.hub import prepare_repository, upload
+from vlm_finetune.training.integrations.nemo import hand_to_exp_manager, nemo_problems
+from vlm_finetune.training.machine import machine_problems
+from vlm_finetune.training.module import FinetuneModule
+from vlm_finetune.training.observers import attach_observers
+from vlm_finetune.training.trainer import build_trainer
+
+
+def train(settings: Settings, recipe: dict[str, Any]) -> int:
+    """Every rank runs this. Rank 0 checks the input and claims the folder before it starts the others."""
+    raise_together(chain(settings.conflicts(), machine_problems(settings), nemo_problems(settings)))
+    suit_allocator(settings.trainer)
+    trainer = build_trainer(settings.trainer)
+    data = FinetuneDataModule(settings)
+    run = _choose_folder(trainer, settings)
+    with tied_to_launcher(), ExitStack() as stack, explained_failures(settings):
+        if settings.checkpoint.resume and settings.data.fit_groups is None and has_unfitted_order(run):
+            # Before the rows are checked, and so that the saved recipe still repeats the run.
+            settings.data.fit_groups = recipe.setdefault("data", {})["fit_groups"] = False
+        if settings.checkpoint.resume:
+            settings.model.revision = _resumed_commit(run, settings) or settings.model.revision
+        if trainer.is_global_zero:
+            identity, checkpoint = _prepare(run, data, stack)
+            repo = prepare_repository(settings.hub) if settings.hub.repo else None
+        else:
+            data.prepare_data()
+            identity, repo = {}, None
+            # Any path will do: rank 0 tells the others which checkpoint it has chosen.
+            checkpoint = run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
+        recorder = RunRecorder(run, settings.checkpoint, identity, recipe)
+        _attach_callbacks(trainer, data, recorder, recipe)
+        try:
+            module = FinetuneModule(settings)
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+            finish(module, recorder)
+        except (Stopped, AgreedFailure) as ending:
+            # The other ranks leave quietly: Lightning would answer their failure by killing rank 0 unheard.
+            return _report(ending, recorder) if trainer.is_global_zero else 0
+        if repo:
+            say(f"Uploaded to {upload(run.result, repo)}")
+    return 0
+
+
+def _attach_callbacks(
+    trainer: Trainer, data: FinetuneDataModule, recorder: RunRecorder, recipe: dict[str, Any]
+) -> None:
+    callbacks, efficiency = trainer.callbacks, data.settings.efficiency  # type: ignore[attr-defined]
+    if trainer.is_global_zero:
+        callbacks += [Progress(), RankWatch()]
+    if efficiency.report:
+        callbacks.append(Efficiency(efficiency.warmup_steps))
+    attach_observers(trainer, data, recorder.run, recipe)
+    callbacks.append(recorder)
+
+
+def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:
+    named = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else None
+    if settings.nemo.exp_manager:
+        settings.checkpoint.resume |= settings.nemo.resume_if_exists
+        if named and trainer.is_global_zero:
+            named.check_free(settings.checkpoint.resume)  # before NeMo writes into it
+        return RunFolder(hand_to_exp_manager(trainer, settings.nemo, named.path if named else None))
+    if named:
+        return named
+    if settings.checkpoint.resume:
+        raise UserError("--resume needs the run's folder. Pass --output-dir, or --recipe RUN/recipe.json.")
+    return new_run_folder()
+
+
+def _resumed_commit(run: RunFolder, settings: Settings) -> str | None:
+    """The commit that the run started from, unless another model or revision is asked for now."""
+    provenance = Provenance.read(run)
+    if not (provenance and provenance.base_commit and run.recipe.is_file()):
+        return None
+    before, now = saved_settings(run.recipe).model, settings.model
+    return provenance.base_commit if (before.name, before.revision) == (now.name, now.revision) else None
+
+
+def _prepare(run: RunFolder, data: FinetuneDataModule, stack: ExitStack) -> tuple[dict[str, Any], Path | None]:
+    """Check all input, lock the folder and show the plan. Returns the run's identity and its checkpoint."""
+    settings, resume = data.settings, data.settings.checkpoint.resume
+    run.check_free(resume)
+    facts = plan_facts(data, outline_model(data.encoder.spec, settings))
+    identity = run_identity(data)
+    stack.enter_context(run.locked())
+    run.check_free(resume)  # another run may have come and gone while the data was read
+    point = find_resume_point(run, identity) if resume else None
+    if point and point.step > data.total_steps:
+        raise UserError(
+            f"{run.path} has done {point.step} steps, more than the {data.total_steps} asked for. Raise the limit."
+        )
+    if resume:
+        facts.append(("Resume", f"after step {point.step}" if point else "no checkpoint yet, so starting afresh"))
+    data.save_skipped_rows(run.path)
+    say("Plan", "bold")
+    show_facts([*facts, ("Output", str(run.path))])
+    return identity, point.path if point else None
+
+
+def _report(ending: Stopped | AgreedFailure, recorder: RunRecorder) -> int:
+    if not isinstance(ending, Stopped):
+        raise ending
+    error_console.print(str(ending))
+    if recorder.run.checkpoint_steps():
+        recipe = shlex.quote(str(recorder.run.recipe))
+        error_console.print(f"To continue:\n  python -m vlm_finetune --recipe {recipe} --resume")
+    return ending.exit_status
