@@ -1,7 +1,7 @@
 """The one form that every dataset is turned into: messages of typed parts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 Role = Literal["system", "user", "assistant", "document"]
@@ -15,6 +15,15 @@ class BadRow(Exception):
 @dataclass(frozen=True)
 class Text:
     text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """What the assistant thinks before it answers. It is no part of the turn's `text`."""
+
+    text: str
+    key: str = field(default="reasoning_content", compare=False)
+    """What the data calls it, for messages."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ class ImageFile:
     """The size is the one after EXIF rotation."""
 
 
-Part = Text | ImageReference | ImageFile
+Part = Text | Reasoning | ImageReference | ImageFile
 
 
 @dataclass(frozen=True)
@@ -57,13 +66,19 @@ class Turn:
 
     @property
     def media(self) -> tuple[Part, ...]:
-        return tuple(part for part in self.parts if not isinstance(part, Text))
+        return tuple(part for part in self.parts if not isinstance(part, Text | Reasoning))
+
+    @property
+    def reasoning(self) -> Reasoning | None:
+        return next((part for part in self.parts if isinstance(part, Reasoning)), None)
 
 
 @dataclass(frozen=True)
 class Row:
     location: str
     turns: tuple[Turn, ...]
+    accepted: tuple[str, ...] = ()
+    """Where the data lists several right answers: all of them, with `answer` and any repeats. Otherwise empty."""
 
     @property
     def images(self) -> tuple[ImageFile, ...]:

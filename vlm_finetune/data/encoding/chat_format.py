@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
 
-from vlm_finetune.data.row import BadRow, ImageReference, Text, Turn
+from vlm_finetune.data.row import BadRow, ImageReference, Reasoning, Text, Turn
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.spec import ModelSpec
 
@@ -19,6 +19,8 @@ Span = tuple[int, int]
 _MARK = "\ue000answer\ue000"
 _QUESTION = Turn.of("user", "question")
 _MARKED = Turn.of("assistant", _MARK)
+_THOUGHT = "\ue000reasoning\ue000"
+_REASONED = Turn.of("assistant", Reasoning(_THOUGHT), _MARK)
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,23 @@ class ChatFormat:
             return Rendered(text, ((0, len(text)),))
         answers = [turn for turn in turns if turn.role == "assistant"]
         for turn in turns:
-            self.refuse_end_tokens(turn.text)
+            self.refuse_end_tokens(turn.text + (turn.reasoning.text if turn.reasoning else ""))
         text = self._apply(turns)
-        frames = self._apply([_MARKED if turn.role == "assistant" else turn for turn in turns]).split(_MARK)
+        blanked = [(_REASONED if turn.reasoning else _MARKED) if turn.role == "assistant" else turn for turn in turns]
+        frames = self._apply(blanked).split(_MARK)
         if len(frames) != len(answers) + 1:
             raise BadRow("the model's chat template leaves out or repeats one of its answers.")
+        for turn, frame in zip(answers, frames, strict=False):
+            if turn.reasoning and turn.trained and _THOUGHT not in frame:
+                raise BadRow(self._no_place_for(turn.reasoning))
         spans = self._locate(text, frames)
         return Rendered(text, tuple(span for span, turn in zip(spans, answers, strict=True) if turn.trained))
+
+    def _no_place_for(self, reasoning: Reasoning) -> str:
+        cause, mend = "has no place for", "Choose a --model that thinks, write it into the answer"
+        if _THOUGHT in self._apply([_QUESTION, _REASONED]):
+            cause, mend = "leaves out an earlier answer's", "End a row at each answer that has some"
+        return f"the model's chat template {cause} {reasoning.key}. {mend}, or pass --ignore-keys {reasoning.key}."
 
     def render_prompt(self, turns: Sequence[Turn]) -> str:
         """The text before the answer that follows `turns`, exactly as training renders it."""
@@ -90,10 +102,13 @@ class ChatFormat:
     def _locate(self, text: str, frames: list[str]) -> list[Span]:
         end_token = re.compile("|".join(map(re.escape, self.end_tokens)))
         spans, cursor = [], 0
-        for frame, next_frame in pairwise(frames):
+        for whole_frame, next_frame in pairwise(frames):
+            # Reasoning is trained with its answer, and so is what parts them, which may hold an end token.
+            frame, _, between = whole_frame.partition(_THOUGHT)
             # Not simply the frame's length: a template may move part of an answer, such as reasoning, into it.
             start = cursor + len(commonprefix([text[cursor:], frame]))  # noqa: RUF071  These are not paths.
-            end, framed_end = end_token.search(text, start), end_token.search(next_frame)
+            end = next(islice(end_token.finditer(text, start), len(end_token.findall(between)), None), None)
+            framed_end = end_token.search(next_frame)
             if end is None or framed_end is None or start - cursor < _through_last(end_token, frame):
                 raise BadRow("the model's chat template renders it so that its answer cannot be found.")
             spans.append((start - len(self._lead) * text.endswith(self._lead, 0, start), end.end()))
@@ -112,12 +127,15 @@ class ChatFormat:
         return text
 
     def _message(self, turn: Turn) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": turn.role}
+        if turn.reasoning:  # templates read one name or the other
+            message |= dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning.text)
         if turn.role == "assistant":
             turn = Turn.of(turn.role, turn.text + self._appended)
         if not self._takes_parts:
-            return {"role": turn.role, "content": turn.text}
+            return message | {"content": turn.text}
         content = [{"type": "text", "text": p.text} if isinstance(p, Text) else {"type": "image"} for p in turn.parts]
-        return {"role": turn.role, "content": content}
+        return message | {"content": content}
 
 
 def _through_last(pattern: re.Pattern[str], text: str) -> int:

@@ -88,7 +88,7 @@ def open_reader(name: str, split: str | None, settings: Settings, image_root: st
 def find_images(record: Record, reading: Reading | BadRow, finder: ImageFinder) -> Row:
     if isinstance(reading, BadRow):
         raise reading
-    row = Row(record.location, reading.row.turns)
+    row = replace(reading.row, location=record.location)
     return row.resolved(lambda image: finder.find(image.source or "", record.image_root or Path.cwd()))
 
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.index.bad_rows import Problem
-from vlm_finetune.data.row import ImageFile, Part, Row, Text, Turn
+from vlm_finetune.data.row import ImageFile, Part, Reasoning, Row, Text, Turn
 
-INDEX_VERSION = 5
+INDEX_VERSION = 6
 NO_IMAGE = -1
 Numbers = NDArray[np.int64]
 
@@ -61,8 +61,9 @@ class RowIndex:
     def row(self, number: int) -> Row:
         with (self.folder / "rows.jsonl").open("rb") as file:
             file.seek(self.facts["offset"][number])
-            location, turns = json.loads(file.readline())
-        return Row(location, tuple(Turn(role, tuple(map(_part, parts)), trained) for role, parts, trained in turns))
+            location, saved, accepted = json.loads(file.readline())
+        turns = tuple(Turn(role, tuple(map(_part, parts)), trained) for role, parts, trained in saved)
+        return Row(location, turns, tuple(accepted))
 
     def encoded(self, number: int, encoder: RowEncoder) -> EncodedRow:
         """As it is trained, which may be cut short."""
@@ -109,19 +110,23 @@ class Entry:
         content = json.dumps([turns, digests, len(encoded)] if is_truncated else [turns, digests]).encode()
         end = encoded.image_spans[0][1] if encoded.images else 0
         prefix = _hash(encoded.input_ids[:end].tobytes() + "".join(digests[:1]).encode())
-        line = json.dumps([row.location, _as_json(row, asdict)]).encode() + b"\n"
+        line = json.dumps([row.location, _as_json(row, asdict), row.accepted]).encode() + b"\n"
         return cls(line, content, len(encoded), int(encoded.supervised.sum()), end, prefix, digests, is_truncated)
 
 
 def _as_json(row: Row, media: Callable[[Any], Any]) -> list[Any]:
-    return [
-        [turn.role, [part.text if isinstance(part, Text) else media(part) for part in turn.parts], turn.trained]
-        for turn in row.turns
-    ]
+    def saved(part: Part) -> Any:
+        if isinstance(part, Reasoning):
+            return {"reasoning": part.text}
+        return part.text if isinstance(part, Text) else media(part)
+
+    return [[turn.role, list(map(saved, turn.parts)), turn.trained] for turn in row.turns]
 
 
 def _part(saved: Any) -> Part:
-    return Text(saved) if isinstance(saved, str) else ImageFile(**saved)
+    if isinstance(saved, str):
+        return Text(saved)
+    return Reasoning(saved["reasoning"]) if "reasoning" in saved else ImageFile(**saved)
 
 
 def _hash(content: bytes) -> int:
