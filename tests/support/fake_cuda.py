@@ -17,6 +17,7 @@ import pytest
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.support.fake_backward import run_backward
@@ -186,6 +187,7 @@ def pytest_configure():
     FakeTensor.__deepcopy__ = _copy  # torch's own copies the mode too
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()  # one read, and not one for each element
     torch.__future__.set_swap_module_params_on_conversion(True)  # a parameter stays the same object, as on a GPU
+    _device_constructors()  # `with torch.device` must note the real function first, and keeps it
     tensor = torch.tensor  # which reads a list's elements past the dispatcher
     torch.tensor = lambda data, *args, **kwargs: tensor(_read(data), *args, **kwargs)
     engine = torch.autograd._engine_run_backward

@@ -33,6 +33,13 @@ def test_fake_gpu_refuses_a_tensor_left_on_the_cpu():
         torch.ones(2, device=GPU) + torch.ones(2)
 
 
+def test_model_loaded_onto_the_fake_gpu_has_its_buffers(model):
+    with GPU:
+        placed = AutoModel.from_pretrained(model)
+    for found, expected in zip(placed.buffers(), AutoModel.from_pretrained(model).buffers(), strict=True):
+        assert found.is_cuda and torch.equal(found.cpu(), expected)
+
+
 def test_bf16_run_takes_the_gpu_branches_and_follows_a_cpu(fake_gpu, model, rows, tmp_path):
     run = tmp_path / "gpu"
     assert run_here(*train_flags(model, rows, tmp_path / "cpu", "--epochs=2")) == 0
