@@ -107,6 +107,7 @@ def test_a_higher_limit_extends_a_finished_run(flags, tmp_path, first):
     [
         (["--set", "lora.rank=4"], "lora.rank was 16, and is now 4"),
         (["--set", "lora.targets=q_proj"], "lora.targets was"),
+        (["--set", "lora.dropout=0.1"], "lora.dropout was 0.0, and is now 0.1"),
         (["--gbs", 2], "--gbs was 4, and is now 2"),
         (["--split", "train[:12]"], "--dataset was"),
         (["--dataset", "other/rows.jsonl"], "is now other/rows.jsonl"),
@@ -164,6 +165,22 @@ def test_format_1_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     assert run_here("--recipe", "stopped/recipe.json", "--resume") == 0
     assert_same_run(Path("stopped"), Path("finished"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("lora.dropout=0.1", "lora.dropout was 0.0, and is now 0.1"),  # which only its recipe records
+        ("lora.use_rslora=true", "other lora settings was {}"),
+        ("data.gbs=2", "--gbs was 4"),
+    ],
+)
+def test_format_1_refuses_a_different_run(tmp_path, monkeypatch, capsys, change, message):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    before = snapshot(Path("stopped"))
+    assert run_here("--recipe", "stopped/recipe.json", "--resume", "--set", change) == 2
+    assert message in capsys.readouterr().err
+    assert snapshot(Path("stopped")) == before
 
 
 def test_format_1_keeps_its_order(tmp_path, monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """`predict`, through the command line."""
 
+import hashlib
+import json
 import shutil
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from tests.support.answers import stock_answers
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import column, run_here, snapshot, train_flags
+from tests.support.tiny import save_tiny_idefics
 from vlm_finetune.generation.generator import Generator
 
 
@@ -72,6 +75,34 @@ def test_a_folders_predictions_are_corrected_and_trained_on(trained, tiny_model,
     assert column(tmp_path / "fed", "loss") == column(tmp_path / "typed", "loss")
 
 
+def test_the_model_and_the_images_count_by_content(trained, tiny_model, tmp_path, capsys):
+    rows = [{"image": draw(tmp_path / f"{seed}.png", seed).name, "question": "What is it?"} for seed in range(3)]
+    dataset, output = write_jsonl(tmp_path / "rows.jsonl", rows[:2]), tmp_path / "out.jsonl"
+    assert predict(trained, dataset, output) == 0
+    write_jsonl(dataset, rows)
+    assert predict(trained, dataset, output, "--model", shutil.copytree(tiny_model, tmp_path / "moved")) == 0
+    written = output.read_bytes()
+    assert predict(trained, dataset, output, "--model", save_tiny_idefics(tmp_path / "other", seed=1)) == 2
+    assert "another --model" in capsys.readouterr().err
+    for number in (2, 0):  # answered by the second command, and by the first
+        draw(tmp_path / f"{number}.png", 9)
+        assert predict(trained, dataset, output) == 2
+        assert f"rows.jsonl:{number + 1} has changed" in capsys.readouterr().err
+    assert output.read_bytes() == written
+
+
+def test_an_output_of_the_first_release_is_continued(predicted, trained, dataset, tmp_path, capsys):
+    output, weights = tmp_path / "out.jsonl", (trained / "adapter/adapter_model.safetensors").read_bytes()
+    output.write_bytes(b"".join(predicted.read_bytes().splitlines(keepends=True)[:5]))
+    job = json.dumps([[hashlib.sha256(weights).hexdigest()], None, 6])
+    (tmp_path / ".out.jsonl.job").write_text(hashlib.sha256(job.encode()).hexdigest()[:32])
+    assert predict(trained, dataset, output, "--checkpoint", 8) == 2
+    assert "other weights" in capsys.readouterr().err
+    assert predict(trained, dataset, output) == 0
+    assert snapshot(tmp_path)[tmp_path / ".out.jsonl.job"] == (predicted.parent / ".out.jsonl.job").read_bytes()
+    assert output.read_bytes() == predicted.read_bytes()
+
+
 def test_a_long_prompt_does_not_cut_its_neighbours_answers(trained, tmp_path, capsys):
     rows = [{"question": "Say no."}, {"question": "#" * 500}]
     for name, part in (("both", rows), ("alone", rows[:1])):
@@ -86,6 +117,10 @@ def test_a_long_prompt_does_not_cut_its_neighbours_answers(trained, tmp_path, ca
     [
         (["--checkpoint", 8], "other weights"),
         (["--max-new-tokens", 7], "another --max-new-tokens"),
+        (["--layout", "columns"], "another --layout"),
+        (["--question-column", "question"], "another --question-column"),
+        (["--image-column", "image"], "another --image-column"),
+        (["--precision", "bf16"], "another --precision"),
         (["--split", "train[1:]"], "its row 1 is not a prediction for"),
         (["--split", "train[:3]"], "more rows than the dataset"),
         (["--output", "notes.jsonl"], "cannot be continued"),

@@ -12,8 +12,17 @@ HEAD = """# Settings
 Set any of these with `--set PATH=VALUE` or in a [recipe](recipes.md). `python -m tests.support.settings_page` writes
 this page from the code.
 
-| Path | Flag | Default | Meaning |
-| --- | --- | --- | --- |
+"Affects" names the saved work that another value makes invalid:
+
+- **index**: the rows are scanned again. `--resume` is refused if they come out differently.
+- **resume**: `--resume` is refused. So it is for any other argument of `peft.LoraConfig` under `lora`.
+- **predictions**: `predict` refuses to continue an output file.
+- **inputs**: it picks the model or the rows, which all three compare by content.
+
+In a saved run, a relative path starts from the folder that the run was trained in.
+
+| Path | Flag | Default | Affects | Meaning |
+| --- | --- | --- | --- | --- |
 """
 
 
@@ -24,7 +33,9 @@ def render():
         meaning = declared.about.help.replace("*", r"\*")
         if get_origin(declared.annotation) is Literal:
             meaning += ". One of " + ", ".join(f"`{choice}`" for choice in get_args(declared.annotation))
-        return f"| `{declared.path}` | {flag} | {default} | {meaning} |\n"
+        affects = ", ".join(each.name.lower() for each in declared.about.affects)
+        meaning += ". A path" * declared.about.is_path
+        return f"| `{declared.path}` | {flag} | {default} | {affects} | {meaning} |\n"
 
     return HEAD + "".join(map(line, Settings.all_declared()))
 

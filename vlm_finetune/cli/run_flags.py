@@ -11,15 +11,6 @@ from vlm_finetune.config.model import Precision
 if TYPE_CHECKING:
     from vlm_finetune.saved_runs.saved_run import ChosenRows, SavedRun
 
-_READING_FLAGS = (
-    "--layout",
-    "--image-column",
-    "--question-column",
-    "--answer-column",
-    "--fetch-urls",
-    "--skip-bad-rows",
-)
-
 # A flag whose `dest` is a dotted path replaces that setting of the run.
 
 
@@ -42,15 +33,9 @@ def add_generation_flags(parser: argparse.ArgumentParser, default_limit: str) ->
     rows.add_argument("--dataset", metavar="DATASET", help="Hub id, file or folder")
     rows.add_argument("--dataset-config", metavar="NAME", help="The subset of a Hub dataset")
     rows.add_argument("--split", metavar="SPLIT", help="The split, or a slice such as test[:100]")
-    rows.add_argument(
-        "--prompt",
-        dest="data.prompt",
-        metavar="TEXT",
-        help="The instruction for rows without one; by default the run's",
-    )
     rows.add_argument("--image-root", metavar="DIR", help="The folder that the image paths of --dataset start from")
     for declared in Settings.all_declared():
-        if declared.about.flag in _READING_FLAGS:
+        if declared.about.on_saved_runs:
             rows.add_argument(declared.about.flag, dest=declared.path, default=None, **flag_options(declared))
     group = parser.add_argument_group("generation")
     group.add_argument(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from vlm_finetune.config.section import Section, setting
+from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, setting
 from vlm_finetune.errors import UserError
 
 Layout = Literal["auto", "messages", "conversations", "texts", "completion", "alpaca", "text", "columns"]
@@ -12,53 +12,71 @@ Layout = Literal["auto", "messages", "conversations", "texts", "completion", "al
 
 @dataclass(kw_only=True, slots=True)
 class DataSettings(Section):
-    dataset: str | None = setting(None, "Hub id, file or folder", flag="--dataset", metavar="DATASET")
-    config: str | None = setting(None, "The subset of a Hub dataset", flag="--dataset-config", metavar="NAME")
-    revision: str | None = setting(None, "Branch, tag or commit of a Hub dataset")
-    split: str = setting("train", "The split, or a slice such as train[:10]", flag="--split", metavar="SPLIT")
-    eval_dataset: str | None = setting(None, "Validation rows", flag="--eval-dataset", metavar="DATASET")
-    eval_split: str | None = setting(None, "The split with the validation rows", flag="--eval-split", metavar="SPLIT")
-    eval_config: str | None = setting(None, "The subset of an --eval-dataset that differs from --dataset")
+    dataset: str | None = setting(None, "Hub id, file or folder", INPUTS, "--dataset DATASET", is_path=True)
+    config: str | None = setting(None, "The subset of a Hub dataset", INPUTS, "--dataset-config NAME")
+    revision: str | None = setting(None, "Branch, tag or commit of a Hub dataset", INPUTS)
+    split: str = setting("train", "The split, or a slice such as train[:10]", INPUTS, "--split SPLIT")
+    eval_dataset: str | None = setting(None, "Validation rows", NOTHING, "--eval-dataset DATASET", is_path=True)
+    eval_split: str | None = setting(None, "The split with the validation rows", NOTHING, "--eval-split SPLIT")
+    eval_config: str | None = setting(None, "The subset of an --eval-dataset that differs from --dataset", NOTHING)
     val_fraction: float = setting(
-        0.0, "Share of the images held out for validation", flag="--val-fraction", minimum=0, below=1
+        0.0, "Share of the images held out for validation", RESUME, "--val-fraction", minimum=0, below=1
     )
-    prompt: str | None = setting(None, "The instruction for rows that have none", flag="--prompt", metavar="TEXT")
-    prompt_first: bool = setting(False, "With plain columns, put the question before the image")
-    layout: Layout = setting("auto", "How a row's columns make a conversation", flag="--layout")
+    prompt: str | None = setting(
+        None, "The instruction for rows that have none", INDEX | PREDICTIONS, "--prompt TEXT", on_saved_runs=True
+    )
+    prompt_first: bool = setting(False, "With plain columns, put the question before the image", INDEX | PREDICTIONS)
+    layout: Layout = setting(
+        "auto", "How a row's columns make a conversation", INDEX | PREDICTIONS, "--layout", on_saved_runs=True
+    )
     folder_layout: Literal["auto", "table", "captions", "classes", "images"] = setting(
-        "auto", "Where an image folder's answers are: a data file, .txt files, folder names, or nowhere"
+        "auto", "Where an image folder's answers are: a data file, .txt files, folder names, or nowhere", INPUTS
     )
     image_column: str | None = setting(
-        None, "The column with the images; several with commas, or '' for none", flag="--image-column", metavar="NAME"
+        None,
+        "The column with the images; several with commas, or '' for none",
+        INDEX | PREDICTIONS,
+        "--image-column NAME",
+        on_saved_runs=True,
     )
     question_column: str | None = setting(
-        None, "The column with the question", flag="--question-column", metavar="NAME"
+        None, "The column with the question", INDEX | PREDICTIONS, "--question-column NAME", on_saved_runs=True
     )
-    answer_column: str | None = setting(None, "The column with the answer", flag="--answer-column", metavar="NAME")
-    one_row_per_question: bool = setting(False, "Make a row of each question and answer in a `texts` column")
-    image_root: str | None = setting(None, "The folder that image paths start from", flag="--image-root", metavar="DIR")
-    eval_image_root: str | None = setting(None, "The same for --eval-dataset")
-    fetch_urls: bool = setting(False, "Download the images that the data gives as URLs", flag="--fetch-urls")
-    url_seconds: float = setting(30.0, "Time limit for one download", above=0, below=86400)
-    url_megabytes: float = setting(50.0, "Size limit for one download", above=0)
+    answer_column: str | None = setting(
+        None, "The column with the answer", INDEX | PREDICTIONS, "--answer-column NAME", on_saved_runs=True
+    )
+    one_row_per_question: bool = setting(False, "Make a row of each question and answer in a `texts` column", INDEX)
+    image_root: str | None = setting(
+        None, "The folder that image paths start from", INPUTS, "--image-root DIR", is_path=True
+    )
+    eval_image_root: str | None = setting(None, "The same for --eval-dataset", NOTHING, is_path=True)
+    fetch_urls: bool = setting(
+        False, "Download the images that the data gives as URLs", INDEX, "--fetch-urls", on_saved_runs=True
+    )
+    url_seconds: float = setting(30.0, "Time limit for one download", INDEX, above=0, below=86400)
+    url_megabytes: float = setting(50.0, "Size limit for one download", INDEX, above=0)
     skip_bad_rows: bool = setting(
-        False, "Leave bad rows out and list them, instead of stopping", flag="--skip-bad-rows"
+        False, "Leave bad rows out and list them, instead of stopping", INDEX, "--skip-bad-rows", on_saved_runs=True
     )
     max_length: int | None = setting(
-        None, "Token limit for one row; by default the model's context length", flag="--max-length", minimum=2
+        None, "Token limit for one row; by default the model's context length", INDEX, "--max-length", minimum=2
     )
-    truncate: bool = setting(False, "Cut the end off rows over --max-length", flag="--truncate")
-    train_on: Literal["answers", "all"] = setting("answers", "Which text carries loss", flag="--train-on")
-    gbs: int = setting(16, "Rows in one optimizer step, over all devices", flag="--gbs", minimum=1)
-    mbs: int | None = setting(None, "Most rows in one forward pass on one device", flag="--mbs", minimum=1)
+    truncate: bool = setting(False, "Cut the end off rows over --max-length", INDEX, "--truncate")
+    train_on: Literal["answers", "all"] = setting("answers", "Which text carries loss", INDEX | RESUME, "--train-on")
+    gbs: int = setting(16, "Rows in one optimizer step, over all devices", RESUME, "--gbs", minimum=1)
+    mbs: int | None = setting(None, "Most rows in one forward pass on one device", NOTHING, "--mbs", minimum=1)
     micro_batch_tokens: int | None = setting(
-        None, "Most tokens in one forward pass; without --mbs, chosen for the device and the rows", minimum=1
+        None, "Most tokens in one forward pass; without --mbs, chosen for the device and the rows", NOTHING, minimum=1
     )
-    rehearse: bool | None = setting(None, "Try the largest forward pass before step 1; by default on a GPU")
-    group_size: int = setting(8, "Most rows about one image that the sampler keeps together", minimum=1)
-    workers: int | None = setting(None, "Loader processes a device; by default 4 on a GPU, none on a CPU", minimum=0)
+    rehearse: bool | None = setting(None, "Try the largest forward pass before step 1; by default on a GPU", NOTHING)
+    group_size: int = setting(8, "Most rows about one image that the sampler keeps together", RESUME, minimum=1)
+    workers: int | None = setting(
+        None, "Loader processes a device; by default 4 on a GPU, none on a CPU", NOTHING, minimum=0
+    )
     fit_groups: bool | None = setting(
-        None, "End steps between images' groups where possible; by default on, and a resumed run keeps its order"
+        None,
+        "End steps between images' groups where possible; by default on, and a resumed run keeps its order",
+        RESUME,
     )
 
     def resumed_order(self, fits_groups: bool) -> bool:

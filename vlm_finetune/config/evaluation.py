@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from vlm_finetune.config.section import Section, setting
+from vlm_finetune.config.section import NOTHING, PREDICTIONS, Section, setting
 
 ScoreName = Literal["loss", "exact_match", "anls", "cer", "chrf", "json_valid", "json_fields"]
 LOWER_IS_BETTER = ("loss", "cer")
@@ -13,18 +13,24 @@ LOWER_IS_BETTER = ("loss", "cer")
 @dataclass(kw_only=True, slots=True)
 class EvaluationSettings(Section):
     scores: bool | None = setting(
-        None, "Generate and score answers at each validation; W&B and --monitor imply it", flag="--val-scores"
+        None, "Generate and score answers at each validation; W&B and --monitor imply it", NOTHING, "--val-scores"
     )
-    max_rows: int = setting(256, "Most validation rows that are answered and scored during training", minimum=1)
-    monitor: ScoreName = setting("loss", "The validation score that picks the best checkpoint", flag="--monitor")
+    max_rows: int = setting(
+        256, "Most validation rows that are answered and scored during training", NOTHING, minimum=1
+    )
+    monitor: ScoreName = setting("loss", "The validation score that picks the best checkpoint", NOTHING, "--monitor")
     patience: int | None = setting(
-        None, "Stop after N validations in a row without a better --monitor score", flag="--patience", minimum=1
+        None, "Stop after N validations in a row without a better --monitor score", NOTHING, "--patience", minimum=1
     )
-    compare: bool = setting(False, "After training, score the base and the tuned model on the validation rows")
+    compare: bool = setting(False, "After training, score the base and the tuned model on the validation rows", NOTHING)
     max_new_tokens: int | None = setting(
-        None, "The longest answer that is generated; by default a margin over the longest reference", minimum=1
+        None,
+        "The longest answer that is generated; by default a margin over the longest reference",
+        PREDICTIONS,
+        saved_as=("--max-new-tokens", "max_new_tokens"),
+        minimum=1,
     )
-    batch_size: int = setting(16, "Rows that are generated together", minimum=1)
+    batch_size: int = setting(16, "Rows that are generated together", NOTHING, minimum=1)
 
     @property
     def monitored(self) -> str:

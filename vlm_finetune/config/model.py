@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vlm_finetune.bitsandbytes_import import import_bitsandbytes
-from vlm_finetune.config.section import OpenSection, Section, setting
+from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, Section, setting
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
@@ -18,37 +18,75 @@ _LORA_WITH_ITS_OWN_LOOP = (
 )
 _LORA_STARTS = ("gaussian", "mica", "nora", "olora", "orthogonal", "pissa")
 _LORA_STARTS_FROM_DATA = ("astra", "corda", "eva", "loftq", "lora_ga")
+_QUANTISATION = ("The quantisation", "quantisation")
 
 
 @dataclass(kw_only=True, slots=True)
 class ModelSettings(Section):
-    name: str = setting("HuggingFaceTB/SmolVLM-256M-Instruct", "Hub id or folder", flag="--model", metavar="MODEL")
-    revision: str | None = setting(None, "Branch, tag or commit on the Hub")
-    trust_remote_code: bool = setting(False, "Run the Python code that the model ships")
-    attn_implementation: str | None = setting(None, "The attention of the stock forward pass, such as eager or sdpa")
-    precision: Precision = setting("auto", "Compute dtype; auto suits the device and the model", flag="--precision")
-    max_image_tokens: int = setting(1024, "Token budget for one image", flag="--max-image-tokens", minimum=1)
-    train_vision: bool = setting(False, "LoRA also reaches the vision tower", flag="--train-vision")
+    name: str = setting(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", "Hub id or folder", INPUTS, "--model MODEL", is_path=True
+    )
+    revision: str | None = setting(None, "Branch, tag or commit on the Hub", INPUTS)
+    trust_remote_code: bool = setting(False, "Run the Python code that the model ships", NOTHING)
+    attn_implementation: str | None = setting(
+        None, "The attention of the stock forward pass, such as eager or sdpa", NOTHING
+    )
+    precision: Precision = setting(
+        "auto", "Compute dtype; auto suits the device and the model", PREDICTIONS, "--precision"
+    )
+    max_image_tokens: int = setting(
+        1024, "Token budget for one image", INDEX | RESUME | PREDICTIONS, "--max-image-tokens", minimum=1
+    )
+    train_vision: bool = setting(False, "LoRA also reaches the vision tower", RESUME, "--train-vision")
     gradient_checkpointing: bool = setting(
-        False, "Recompute activations to save memory", flag="--gradient-checkpointing"
+        False, "Recompute activations to save memory", NOTHING, "--gradient-checkpointing"
     )
     train_connector: bool = setting(
-        False, "Also train all weights of the connector, from tower to language model", flag="--train-connector"
+        False, "Also train all weights of the connector, from tower to language model", RESUME, "--train-connector"
     )
-    full: bool = setting(False, "Train all weights, with no adapter", flag="--full")
+    full: bool = setting(False, "Train all weights, with no adapter", RESUME, "--full")
     freeze_vision: bool = setting(
-        False, "With --full, leave the tower and the connector frozen", flag="--freeze-vision"
+        False,
+        "With --full, leave the tower and the connector frozen",
+        RESUME,
+        "--freeze-vision",
+        saved_as=("--freeze-vision", "full_but_for_vision"),
     )
-    use_4bit: bool = setting(False, "QLoRA: keep the language model's frozen weights in 4 bits", flag="--use-4bit")
-    use_8bit: bool = setting(False, "Keep the language model's frozen weights in int8", flag="--use-8bit")
-    quant_type: Literal["nf4", "fp4"] = setting("nf4", "The 4-bit data type")
-    nested_quant: bool = setting(False, "With 4 bits, quantise the scales too")
-    use_liger: bool = setting(False, "Use Liger's Triton kernels, on a GPU", flag="--use-liger")
-    device_map: Literal["auto"] | None = setting(None, "auto splits one model over all GPUs, in one process")
+    use_4bit: bool = setting(
+        False,
+        "QLoRA: keep the language model's frozen weights in 4 bits",
+        RESUME | PREDICTIONS,
+        "--use-4bit",
+        saved_as=_QUANTISATION,
+    )
+    use_8bit: bool = setting(
+        False,
+        "Keep the language model's frozen weights in int8",
+        RESUME | PREDICTIONS,
+        "--use-8bit",
+        saved_as=_QUANTISATION,
+    )
+    quant_type: Literal["nf4", "fp4"] = setting(
+        "nf4", "The 4-bit data type", RESUME | PREDICTIONS, saved_as=_QUANTISATION
+    )
+    nested_quant: bool = setting(
+        False, "With 4 bits, quantise the scales too", RESUME | PREDICTIONS, saved_as=_QUANTISATION
+    )
+    use_liger: bool = setting(False, "Use Liger's Triton kernels, on a GPU", NOTHING, "--use-liger")
+    device_map: Literal["auto"] | None = setting(None, "auto splits one model over all GPUs, in one process", NOTHING)
 
     @property
     def quantisation_flag(self) -> str | None:
         return "--use-4bit" if self.use_4bit else "--use-8bit" if self.use_8bit else None
+
+    @property
+    def quantisation(self) -> str:
+        four_bits = self.quant_type + ", nested" * self.nested_quant
+        return four_bits if self.use_4bit else "int8" if self.use_8bit else "none"
+
+    @property
+    def full_but_for_vision(self) -> bool:
+        return self.full and self.freeze_vision
 
     def conflicts(self) -> Iterator[str]:
         if self.use_4bit and self.use_8bit:
@@ -63,10 +101,11 @@ class ModelSettings(Section):
 class LoraSettings(OpenSection):
     """Any other argument of `peft.LoraConfig` can be set beside these."""
 
-    rank: int = setting(16, "LoRA rank", minimum=1)
-    alpha: float = setting(32, "LoRA alpha; updates are scaled by alpha / rank", above=0)
-    dropout: float = setting(0.0, "Dropout on the adapter's input", minimum=0, below=1)
-    targets: list[str] | None = setting(None, "Globs over layer names; by default *_proj")
+    extra_affects = RESUME | PREDICTIONS
+    rank: int = setting(16, "LoRA rank", RESUME | PREDICTIONS, minimum=1)
+    alpha: float = setting(32, "LoRA alpha; updates are scaled by alpha / rank", RESUME | PREDICTIONS, above=0)
+    dropout: float = setting(0.0, "Dropout on the adapter's input", RESUME, minimum=0, below=1)
+    targets: list[str] | None = setting(None, "Globs over layer names; by default *_proj", RESUME | PREDICTIONS)
 
     def upstream(self) -> Callable[..., Any]:
         import_bitsandbytes()

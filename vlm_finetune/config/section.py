@@ -1,4 +1,4 @@
-"""How a setting is declared: its default, its help, its flag and its range, in one place."""
+"""How a setting is declared: its default, its help, what it affects, its flag and its range, in one place."""
 
 import copy
 import dataclasses
@@ -6,17 +6,41 @@ import inspect
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from enum import Flag, auto
+from functools import reduce
+from typing import Any, ClassVar, Self
 
 from vlm_finetune.config.types import conforms, describe
 from vlm_finetune.errors import suggestion
 
 
+class Affects(Flag):
+    """The saved work that another value of a setting makes invalid."""
+
+    NOTHING = 0
+    INDEX = auto()
+    """The rows are scanned again. A resume is refused if they come out differently."""
+    RESUME = auto()
+    PREDICTIONS = auto()
+    INPUTS = auto()
+    """It picks the model or the rows, which all three compare by content, wherever they lie."""
+
+
+NOTHING = Affects.NOTHING
+INDEX, RESUME, PREDICTIONS, INPUTS = Affects
+
+
 @dataclass(frozen=True)
 class About:
     help: str
+    affects: Affects
     flag: str | None = None
     metavar: str | None = None
+    saved_as: tuple[str, str] | None = None
+    """The label that saved files hold it under, and the section's attribute with the value. By default its own."""
+    is_path: bool = False
+    on_saved_runs: bool = False
+    """Whether `evaluate` and `predict` take its flag too."""
     minimum: float | None = None
     above: float | None = None
     below: float | None = None
@@ -32,8 +56,11 @@ class About:
         return None
 
 
-def setting(default: Any, help: str, **about: Any) -> Any:
-    return field(default_factory=lambda: copy.copy(default), metadata={"about": About(help, **about)})
+def setting(default: Any, help: str, affects: Affects, usage: str = "", **about: Any) -> Any:
+    """`usage` is its flag as the help shows it, such as `--cache-dir DIR`."""
+    flag, _, metavar = usage.partition(" ")
+    described = About(help, affects, flag or None, metavar or None, **about)
+    return field(default_factory=lambda: copy.copy(default), metadata={"about": described})
 
 
 @dataclass(frozen=True)
@@ -73,6 +100,21 @@ class Section:
         for name, section in cls.subsections().items():
             yield from section.all_declared(f"{prefix}{name}.")
 
+    def affecting(self, what: Affects, prefix: str = "") -> dict[str, Any]:
+        """The values that are compared, here and in the sections below, by their labels in saved files."""
+        values = {}
+        for name, declared in self.declared(prefix).items():
+            if what in declared.about.affects:
+                label, attribute = declared.about.saved_as or (declared.about.flag or declared.path, name)
+                values[label] = getattr(self, attribute)
+        for name in self.subsections():
+            values |= getattr(self, name).affecting(what, f"{prefix}{name}.")
+        return values
+
+    def assign(self, path: str, value: Any) -> None:
+        *parents, name = path.split(".")
+        setattr(reduce(getattr, parents, self), name, value)
+
     def value_problems(self, prefix: str = "") -> Iterator[str]:
         """Values of the wrong type or out of range, here and in the sections below."""
         for name, declared in self.declared(prefix).items():
@@ -94,6 +136,7 @@ class Section:
 class OpenSection(Section):
     """A section that also takes the arguments of a library's class, and hands them on in `extra`."""
 
+    extra_affects: ClassVar[Affects]
     extra: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -108,6 +151,10 @@ class OpenSection(Section):
     def reserved(self) -> dict[str, str]:
         """Upstream arguments that we set ourselves, each with what to use in its place."""
         return {}
+
+    def affecting(self, what: Affects, prefix: str = "") -> dict[str, Any]:
+        others = {f"other {prefix.rstrip('.')} settings": self.extra} if what in self.extra_affects else {}
+        return Section.affecting(self, what, prefix) | others
 
     def extra_annotations(self) -> dict[str, Any]:
         upstream = self.upstream()

@@ -10,7 +10,7 @@ from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.hub import HubSettings
 from vlm_finetune.config.model import LoraSettings, ModelSettings
 from vlm_finetune.config.nemo import NemoSettings
-from vlm_finetune.config.section import Section, setting
+from vlm_finetune.config.section import NOTHING, RESUME, Section, setting
 from vlm_finetune.config.training import CheckpointSettings, OptimizerSettings, ScheduleSettings, TrainerSettings
 from vlm_finetune.config.wandb import WandbSettings
 from vlm_finetune.errors import raise_together
@@ -22,9 +22,9 @@ FULL_LEARNING_RATE = 2e-5
 @dataclass(kw_only=True, slots=True)
 class Settings(Section):
     output_dir: str | None = setting(
-        None, "The run folder; by default a new one under runs/", flag="--output-dir", metavar="DIR"
+        None, "The run folder; by default a new one under runs/", NOTHING, "--output-dir DIR", is_path=True
     )
-    seed: int = setting(0, "Seeds the row order, the adapter and dropout", flag="--seed", minimum=0, below=2**32)
+    seed: int = setting(0, "Seeds the row order, the adapter and dropout", RESUME, "--seed", minimum=0, below=2**32)
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     data: DataSettings = field(default_factory=DataSettings)

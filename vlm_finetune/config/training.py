@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vlm_finetune.config.optimizers import OPTIMIZERS, SYNONYMS, OptimizerKind
-from vlm_finetune.config.section import OpenSection, Section, setting
+from vlm_finetune.config.section import NOTHING, RESUME, OpenSection, Section, setting
 
 DEFAULT_EPOCHS = 3
 
@@ -14,11 +14,14 @@ DEFAULT_EPOCHS = 3
 class OptimizerSettings(OpenSection):
     """Any other argument of the optimizer's class can be set beside these."""
 
-    name: Literal[*OPTIMIZERS, *SYNONYMS] = setting("adamw", "The optimizer")  # type: ignore[valid-type]
-    lr: float | None = setting(
-        None, "Peak learning rate; by default 2e-4, or 2e-5 with --full", flag="--lr", minimum=0, below=float("inf")
+    extra_affects = NOTHING
+    name: Literal[*OPTIMIZERS, *SYNONYMS] = setting(  # type: ignore[valid-type]
+        "adamw", "The optimizer", RESUME, saved_as=("optimizer.name", "canonical_name")
     )
-    weight_decay: float = setting(0.0, "Weight decay", minimum=0)
+    lr: float | None = setting(
+        None, "Peak learning rate; by default 2e-4, or 2e-5 with --full", NOTHING, "--lr", minimum=0, below=float("inf")
+    )
+    weight_decay: float = setting(0.0, "Weight decay", NOTHING, minimum=0)
 
     @property
     def canonical_name(self) -> str:
@@ -38,9 +41,11 @@ class OptimizerSettings(OpenSection):
 
 @dataclass(kw_only=True, slots=True)
 class ScheduleSettings(Section):
-    name: Literal["linear", "cosine", "constant"] = setting("linear", "How the learning rate decays after warm-up")
-    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak", minimum=0)
-    warmup_fraction: float = setting(0.0, "The same, as a share of all steps", minimum=0, below=1)
+    name: Literal["linear", "cosine", "constant"] = setting(
+        "linear", "How the learning rate decays after warm-up", NOTHING
+    )
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak", NOTHING, minimum=0)
+    warmup_fraction: float = setting(0.0, "The same, as a share of all steps", NOTHING, minimum=0, below=1)
 
     def conflicts(self) -> Iterator[str]:
         if self.warmup_steps and self.warmup_fraction:
@@ -51,18 +56,25 @@ class ScheduleSettings(Section):
 class TrainerSettings(OpenSection):
     """Any other argument of Lightning's `Trainer` can be set beside these."""
 
+    extra_affects = NOTHING
     strategy: Literal["auto", "ddp", "fsdp2", "deepspeed"] = setting(
-        "auto", "auto is one device, or DDP where there are several", flag="--strategy"
+        "auto", "auto is one device, or DDP where there are several", NOTHING, "--strategy"
     )
-    accelerator: Literal["auto", "gpu", "cpu", "mps"] = setting("auto", "The kind of device", flag="--accelerator")
-    devices: int = setting(1, "Devices on each node; on a CPU, processes", flag="--devices", minimum=1)
-    num_nodes: int = setting(1, "Machines", flag="--num-nodes", minimum=1)
-    max_steps: int | None = setting(None, "Optimizer steps; alone, it repeats the data", flag="--max-steps", minimum=1)
+    accelerator: Literal["auto", "gpu", "cpu", "mps"] = setting("auto", "The kind of device", NOTHING, "--accelerator")
+    devices: int = setting(1, "Devices on each node; on a CPU, processes", NOTHING, "--devices", minimum=1)
+    num_nodes: int = setting(1, "Machines", NOTHING, "--num-nodes", minimum=1)
+    max_steps: int | None = setting(
+        None, "Optimizer steps; alone, it repeats the data", NOTHING, "--max-steps", minimum=1
+    )
     max_epochs: int | None = setting(
-        None, f"Passes over the data; {DEFAULT_EPOCHS} unless --max-steps is given", flag="--epochs", minimum=1
+        None, f"Passes over the data; {DEFAULT_EPOCHS} unless --max-steps is given", NOTHING, "--epochs", minimum=1
     )
-    gradient_clip_val: float | None = setting(1.0, "Largest gradient norm; 0 or none turns clipping off", minimum=0)
-    timeout_minutes: float = setting(30.0, "How long a rank waits for the others before the run fails", above=0)
+    gradient_clip_val: float | None = setting(
+        1.0, "Largest gradient norm; 0 or none turns clipping off", NOTHING, minimum=0
+    )
+    timeout_minutes: float = setting(
+        30.0, "How long a rank waits for the others before the run fails", NOTHING, above=0
+    )
 
     @property
     def world_size(self) -> int:
@@ -102,8 +114,10 @@ class TrainerSettings(OpenSection):
 
 @dataclass(kw_only=True, slots=True)
 class CheckpointSettings(Section):
-    every_steps: int | None = setting(None, "Save a checkpoint every N steps", flag="--save-every", minimum=1)
-    every_minutes: float | None = setting(15.0, "Save a checkpoint when this long has passed without one", above=0)
-    keep: int = setting(3, "How many of the newest checkpoints are kept, beside the best", minimum=1)
-    disabled: bool = setting(False, "Save no checkpoints; the result is still saved", flag="--disable-ckpt")
-    resume: bool = setting(False, "Continue the run in --output-dir, or start it if there is none", flag="--resume")
+    every_steps: int | None = setting(None, "Save a checkpoint every N steps", NOTHING, "--save-every", minimum=1)
+    every_minutes: float | None = setting(
+        15.0, "Save a checkpoint when this long has passed without one", NOTHING, above=0
+    )
+    keep: int = setting(3, "How many of the newest checkpoints are kept, beside the best", NOTHING, minimum=1)
+    disabled: bool = setting(False, "Save no checkpoints; the result is still saved", NOTHING, "--disable-ckpt")
+    resume: bool = setting(False, "Continue the run in --output-dir, or start it if there is none", NOTHING, "--resume")

@@ -1,11 +1,14 @@
 """The `predict` command."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from vlm_finetune.config.section import PREDICTIONS
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.index.reading import read_rows
 from vlm_finetune.data.layouts import asking_about
@@ -13,10 +16,10 @@ from vlm_finetune.data.media.images import inspect_image, load_image
 from vlm_finetune.data.row import BadRow, Row
 from vlm_finetune.data.sources import Record
 from vlm_finetune.errors import UserError
-from vlm_finetune.files import fingerprint
 from vlm_finetune.forward.setup import speed_up
 from vlm_finetune.generation.generator import OPEN_LIMIT, Generator
 from vlm_finetune.inference.prediction_file import PredictionFile
+from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.saved_runs.saved_run import ChosenRows, SavedRun
 from vlm_finetune.saved_runs.weights import open_network
 from vlm_finetune.terminal import ProgressBar, counted, say, track, warn
@@ -49,10 +52,10 @@ def predict_rows(run: SavedRun, chosen: ChosenRows, output: Path, limit: int | N
         raise UserError(f"--output {output} is the dataset itself. Choose another.")
     check = partial(_check, run.encoder)
     rows = partial(read_rows, dataset, chosen.split, settings, check=check)
-    with PredictionFile.opened(output, fingerprint(_weights_digest(run), settings.data.prompt, limit)) as file:
+    with PredictionFile.opened(output, _job(run, limit)) as file:
         total, seen, recurring = 0, set[str](), set[str]()
         for record, row in track(rows(), "Reading rows"):  # all bad rows are named before any weight loads
-            file.check_next(record)
+            file.check_next(record, row)
             total += 1
             for image in row.images:
                 (recurring if image.digest in seen else seen).add(image.digest)
@@ -79,7 +82,7 @@ def _answer(
         while batch := list(islice(rows, run.settings.evaluation.batch_size)):
             network.images.begin_step(None if run.settings.fast.cache_dir else recurring)
             answers = Generator(network).generate([row for _, row in batch], limit)
-            file.append([(record, answer.text) for (record, _), answer in zip(batch, answers, strict=True)])
+            file.append(batch, [answer.text for answer in answers])
             cut += sum(not answer.finished for answer in answers)
             bar.advance(len(batch))
     _warn_of_cuts(cut, limit)
@@ -105,9 +108,21 @@ def _image_path(name: str) -> Path:
     return path
 
 
-def _weights_digest(run: SavedRun) -> list[str]:
-    folder, digests = run.result if run.step is None else run.folder.checkpoint(run.step), []
-    for path in sorted(folder.glob("*.safetensors")):
+def _job(run: SavedRun, limit: int) -> dict[str, Any]:
+    """All that decides the answers, apart from the rows."""
+    settings = replace(run.settings, evaluation=replace(run.settings.evaluation, max_new_tokens=limit))
+    folder = run.result if run.step is None else run.folder.checkpoint(run.step)
+    return {
+        "weights": _digests(folder.glob("*.safetensors")),
+        "--model": weights_signature(run.spec),
+        "processor or config": [run.spec.processor.chat_template, _digests(run.result.glob("*.json"))],
+        **settings.affecting(PREDICTIONS),
+    }
+
+
+def _digests(paths: Iterable[Path]) -> list[str]:
+    digests = []
+    for path in sorted(paths):
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return digests

@@ -3,34 +3,42 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, Self
 
 from filelock import FileLock, Timeout
 
 from vlm_finetune.data.index.reading import json_line
+from vlm_finetune.data.row import ImageFile, Row
 from vlm_finetune.data.sources import Record
 from vlm_finetune.errors import UserError
-from vlm_finetune.files import write_atomically
+from vlm_finetune.files import fingerprint, write_atomically
 from vlm_finetune.terminal import warn
 
 COLUMN = "prediction"
+_FIRST_RELEASE_JOB = ("weights", "--prompt", "--max-new-tokens")
+"""Its job file holds one digest of these."""
 
 
 class PredictionFile:
     """Call `check_next` with each input record, then `continue_after`, then `append`."""
 
-    def __init__(self, path: Path, job: str, existing: BinaryIO | None) -> None:
+    def __init__(self, path: Path, job: dict[str, Any], existing: BinaryIO | None) -> None:
         self._path, self._job = path, job
         self._lines = (line for line in existing or () if self._count_bytes(line))
-        self._done = self._read_bytes = self._kept_bytes = 0
+        self._answered: list[tuple[str, str]] = []
+        """For each line that is there, the place of its row and a digest of what the row asks now."""
+        self._read_bytes = self._kept_bytes = 0
         self._ends_its_line = True
         self._job_file = path.with_name(f".{path.name}.job")
-        """Says which weights and settings answered, which the lines cannot."""
+        """What the lines cannot say: first the weights and settings that answered, then a digest of each prompt."""
+        self._saved_prompts: list[str] = []
+        self._is_appending = False
 
     @classmethod
     @contextmanager
-    def opened(cls, path: Path, job: str) -> Iterator[Self]:
+    def opened(cls, path: Path, job: dict[str, Any]) -> Iterator[Self]:
         with ExitStack() as stack:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,36 +50,61 @@ class PredictionFile:
                 raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from error
             yield cls(path, job, existing)
 
-    def check_next(self, record: Record) -> None:
+    def check_next(self, record: Record, row: Row) -> None:
         """Compare the next line that is already there, if any, with the record that it should answer."""
         if (line := next(self._lines, None)) is None:
             return
+        if not self._answered:
+            self._saved_prompts = self._checked_job()
         expected = json_line(record, self._path, **{COLUMN: ""}).encode()
         if _columns(line) == _columns(expected):
-            self._done, self._kept_bytes, self._ends_its_line = self._done + 1, self._read_bytes, line.endswith(b"\n")
+            self._answered.append((record.location, _prompt_digest(row)))
+            self._kept_bytes, self._ends_its_line = self._read_bytes, line.endswith(b"\n")
             return
         head = expected[: expected.rindex(f'"{COLUMN}"'.encode())]
         was_cut_short = not line.endswith(b"\n") and not _columns(line) and line[: len(head)] == head[: len(line)]
         if not was_cut_short:
-            self._refuse(f"its row {self._done + 1} is not a prediction for {record.location}")
+            self._refuse(f"its row {len(self._answered) + 1} is not a prediction for {record.location}")
 
     def continue_after(self) -> int:
         """How many rows are answered already. Their predictions stay, with any corrections."""
         if next(self._lines, None) is not None:
             self._refuse("it has more rows than the dataset")
-        if self._done and not self._job_file.exists():
-            warn(f"Nothing says which model wrote {self._path}. Delete the file if it was another.")
-        elif self._done and self._job_file.read_bytes() != self._job.encode():
-            self._refuse("it was written with other weights, another --prompt or another --max-new-tokens")
-        return self._done
+        if self._answered and not self._saved_prompts:
+            warn(f"Nothing says which model and images {self._path} was written with. Delete it if they were others.")
+        for (location, now), before in zip(self._answered, self._saved_prompts, strict=False):
+            if now != before:
+                self._refuse(f"the image or the question of {location} has changed since it was answered")
+        return len(self._answered)
 
-    def append(self, answered: Sequence[tuple[Record, str]]) -> None:
-        lines = "".join(json_line(record, self._path, **{COLUMN: text}) for record, text in answered).encode()
-        write_atomically(self._job_file, self._job.encode())
+    def _checked_job(self) -> list[str]:
+        """Refuses other weights or settings. Returns the digests of the prompts, where they were recorded."""
+        if not self._job_file.exists():
+            return []
+        head, *prompts = self._job_file.read_text(errors="replace").split("\n")
+        if head == fingerprint(*(self._job[label] for label in _FIRST_RELEASE_JOB)):
+            return []
+        try:
+            saved = dict(json.loads(head))
+        except (ValueError, TypeError):
+            self._refuse("it was written with other weights, another --prompt or another --max-new-tokens")
+        for label, value in self._job.items():
+            if label in saved and saved[label] != fingerprint(value):
+                self._refuse("it was written with " + ("other weights" if label == "weights" else f"another {label}"))
+        return prompts
+
+    def append(self, rows: Sequence[tuple[Record, Row]], answers: Sequence[str]) -> None:
+        answered = zip(rows, answers, strict=True)
+        lines = "".join(json_line(record, self._path, **{COLUMN: text}) for (record, _), text in answered).encode()
+        if not self._is_appending:
+            head = json.dumps({label: fingerprint(value) for label, value in self._job.items()})
+            write_atomically(self._job_file, "\n".join([head, *(digest for _, digest in self._answered)]).encode())
+        with self._job_file.open("a") as job:  # first, so that a kill leaves no answer without its digest
+            job.writelines(f"\n{_prompt_digest(row)}" for _, row in rows)
         with self._path.open("ab") as file:
             file.truncate(self._kept_bytes)
             self._kept_bytes += file.write(lines if self._ends_its_line else b"\n" + lines)
-        self._ends_its_line = True
+        self._ends_its_line = self._is_appending = True
 
     def _count_bytes(self, line: bytes) -> bool:
         """False for a blank line."""
@@ -82,6 +115,12 @@ class PredictionFile:
         raise UserError(
             f"{self._path} exists and cannot be continued: {reason}. Delete it, or choose another --output."
         )
+
+
+def _prompt_digest(row: Row) -> str:
+    """Images count by content, wherever they lie."""
+    parts = [(turn.role, part) for turn in row.prompt for part in turn.parts]
+    return fingerprint([(role, part.digest if isinstance(part, ImageFile) else astuple(part)) for role, part in parts])
 
 
 def _columns(line: bytes) -> dict[str, Any] | None:

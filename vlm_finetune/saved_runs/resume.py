@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.config.model import ModelSettings
+from vlm_finetune.config import Settings
+from vlm_finetune.config.section import RESUME
 from vlm_finetune.data.batching.datamodule import FinetuneDataModule
 from vlm_finetune.errors import UserError
 from vlm_finetune.files import fingerprint
 from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.recipe import saved_settings
 from vlm_finetune.saved_runs.checkpoint_io import STATE_KEY, DamagedCheckpoint, read_manifest, verify_checkpoint
 from vlm_finetune.saved_runs.run_folder import RunFolder
 from vlm_finetune.terminal import warn
@@ -36,31 +38,14 @@ def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
             "name": f"{settings.data.dataset} ({len(train.index)} rows)",
             "content": train.index.summary["digest"],
         },
-        "--val-fraction": settings.data.val_fraction,
-        "--gbs": settings.data.gbs,
-        "--seed": settings.seed,
-        "--train-on": settings.data.train_on,
-        "--train-vision": settings.model.train_vision,
-        "--max-image-tokens": settings.model.max_image_tokens,
-        "data.group_size": settings.data.group_size,
-        "lora.rank": settings.lora.rank,
-        "lora.alpha": settings.lora.alpha,
-        "lora.targets": settings.lora.targets,
-        "other lora settings": json.loads(json.dumps(settings.lora.extra, default=str)),
-        "optimizer.name": settings.optimizer.canonical_name,
-        **_mode(settings.model),
+        **compared_settings(settings),
     }
 
 
-def _mode(model: ModelSettings) -> dict[str, Any]:
-    """Liger's kernels and the placement of weights are left out: they change nothing but rounding."""
-    four_bits = model.quant_type + (", nested" if model.nested_quant else "")
-    return {
-        "--full": model.full,
-        "--freeze-vision": model.full and model.freeze_vision,
-        "--train-connector": model.train_connector,
-        "The quantisation": four_bits if model.use_4bit else "int8" if model.use_8bit else "none",
-    }
+def compared_settings(settings: Settings) -> dict[str, Any]:
+    values = dict(json.loads(json.dumps(settings.affecting(RESUME), default=str)))
+    del values["data.fit_groups"]  # unset, it follows the checkpoint: see `DataSettings.resumed_order`
+    return values
 
 
 def find_resume_point(run: RunFolder, identity: dict[str, Any]) -> ResumePoint | None:
@@ -73,7 +58,10 @@ def find_resume_point(run: RunFolder, identity: dict[str, Any]) -> ResumePoint |
         except DamagedCheckpoint as damage:
             warn(f"The checkpoint {path} is damaged ({damage}), and is passed over.")
             continue
-        if changes := list(_differences(read_manifest(path)["state"][IDENTITY_KEY], identity)):
+        saved = read_manifest(path)["state"][IDENTITY_KEY]
+        if identity.keys() - saved.keys():  # an earlier release recorded less, and its recipe has the rest
+            saved = compared_settings(saved_settings(run.recipe)) | saved
+        if changes := list(_differences(saved, identity)):
             listing = "".join(f"\n  - {change}" for change in changes)
             raise UserError(f"Cannot resume {run.path}:{listing}\nUse the run's own settings, or a new --output-dir.")
         return ResumePoint(path, step)
@@ -95,8 +83,7 @@ def has_unfitted_order(run: RunFolder) -> bool:
 
 
 def _differences(saved: dict[str, Any], current: dict[str, Any]) -> Iterator[str]:
-    """What a checkpoint did not record is not compared, so later releases can record more. Its mode was plain LoRA."""
-    for name, before in (_mode(ModelSettings()) | saved).items():
+    for name, before in saved.items():
         now = current[name]
         if isinstance(before, dict) and "content" in before:
             if before["content"] != now["content"]:

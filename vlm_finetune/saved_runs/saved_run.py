@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -105,8 +106,7 @@ def open_run(path: str, checkpoint: str | None, flags: Mapping[str, Any]) -> Sav
         settings.model.revision = provenance.base_commit
     for name, value in flags.items():
         if value is not None:
-            section, _, field = name.partition(".")
-            setattr(getattr(settings, section), field, value)
+            settings.assign(name, value)
     if not settings.model.trust_remote_code:
         _refuse_code_in(
             folder.recipe, {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
@@ -153,18 +153,13 @@ def _find_folder(path: Path) -> RunFolder:
 
 def _relocate(settings: Settings, trained_in: Path) -> None:
     """A relative path means what it meant in training. Where that is gone, it starts from here."""
-
-    def found(name: Any) -> Any:
+    for path in (declared.path for declared in Settings.all_declared() if declared.about.is_path):
+        name = attrgetter(path)(settings)
         with suppress(OSError):
-            if name and trained_in != Path.cwd() and (path := trained_in / Path(name).expanduser()).exists():
-                return str(path)
-        return name
-
-    model, data, fast = settings.model, settings.data, settings.fast
-    model.name, data.dataset, data.eval_dataset = found(model.name), found(data.dataset), found(data.eval_dataset)
-    data.image_root, data.eval_image_root = found(data.image_root), found(data.eval_image_root)
-    cache = found(fast.cache_dir)
-    fast.cache_dir = cache if cache and Path(cache).expanduser().is_dir() else None
+            if name and trained_in != Path.cwd() and (found := trained_in / Path(name).expanduser()).exists():
+                settings.assign(path, str(found))
+    if settings.fast.cache_dir and not Path(settings.fast.cache_dir).expanduser().is_dir():
+        settings.fast.cache_dir = None
 
 
 def _checkpoint_step(run: SavedRun, wanted: str) -> int:

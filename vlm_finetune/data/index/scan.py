@@ -9,6 +9,7 @@ from typing import TextIO
 from filelock import FileLock
 
 from vlm_finetune import __version__
+from vlm_finetune.config.section import INDEX
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.truncation import fit, require_answer
 from vlm_finetune.data.index.bad_rows import Problem
@@ -26,19 +27,13 @@ from vlm_finetune.terminal import ProgressBar
 
 TASK_ROWS = 64
 TASK_BYTES = 4 * 10**6
-_READING_SETTINGS = (
-    *("prompt", "prompt_first", "layout", "image_column", "question_column", "answer_column", "one_row_per_question"),
-    *("fetch_urls", "url_seconds", "url_megabytes", "skip_bad_rows", "truncate", "train_on"),
-)
 
 
 def scan(reader: Reader, encoder: RowEncoder, cache: Path) -> RowIndex:
     """The source's index. Of several processes, one builds it and the others wait for it."""
     settings = reader.settings
     limit = settings.max_length or encoder.spec.context_length
-    reading = [limit, reader.given_root, *(getattr(settings, name) for name in _READING_SETTINGS)]
-    key = fingerprint(INDEX_VERSION, __version__, reader.source.identity, reading, encoder.spec.token_fingerprint())
-    folder = cache / "index" / key
+    folder = cache / "index" / index_key(reader, encoder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_current(folder, reader):
@@ -46,6 +41,11 @@ def scan(reader: Reader, encoder: RowEncoder, cache: Path) -> RowIndex:
             finder = ImageFinder(settings, cache, decodes=settings.skip_bad_rows)
             _build(folder, reader, _Scanner(encoder, finder, limit, settings.truncate))
     return RowIndex(folder)
+
+
+def index_key(reader: Reader, encoder: RowEncoder) -> str:
+    reading = [encoder.spec.context_length, reader.given_root, reader.settings.affecting(INDEX)]
+    return fingerprint(INDEX_VERSION, __version__, reader.source.identity, reading, encoder.spec.token_fingerprint())
 
 
 def _is_current(folder: Path, reader: Reader) -> bool:
