@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.runs import run_here
-from vlm_finetune.cli.aliases import ALIASES
+from vlm_finetune.config.aliases import ALIASES
 
 CASES = {
     "--model_name_or_path a/b": {"model.name": "a/b"},

@@ -2,10 +2,18 @@
 
 import argparse
 import json
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from vlm_finetune.cli.libraries import load_libraries
 from vlm_finetune.cli.train_flags import add_train_flags, resolve_recipe
+from vlm_finetune.config import Settings
 
+if TYPE_CHECKING:
+    from vlm_finetune.training.run import Trained
+
+PROGRAM = "python -m vlm_finetune"
 SUMMARY = "Fine-tune a model; with neither --recipe nor --dataset, the quickstart"
 
 add_arguments = add_train_flags
@@ -20,6 +28,38 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(to_json(recipe), indent=2, ensure_ascii=False))
         return 0
     load_libraries(arguments)
+    from torch import distributed
+
+    from vlm_finetune.cli.allocator import suit_allocator
+    from vlm_finetune.distributed.ranks import AgreedFailure
+    from vlm_finetune.terminal import error_console, say
+    from vlm_finetune.training.callbacks.recorder import Stopped
     from vlm_finetune.training.run import train
 
-    return train(settings, to_json(recipe))
+    suit_allocator(settings.trainer)
+    try:
+        trained = train(settings, to_json(recipe))
+    except AgreedFailure as ending:
+        if distributed.is_initialized() and distributed.get_rank():
+            return 0  # Lightning would answer this rank's failure by killing rank 0 unheard
+        if not isinstance(ending, Stopped):
+            raise
+        error_console.print(str(ending))
+        if ending.run.checkpoint_steps():
+            error_console.print(f"To continue:\n  {PROGRAM} --recipe {shlex.quote(str(ending.run.recipe))} --resume")
+        return ending.exit_status
+    if trained.is_global_zero:
+        say("\n".join(["Next:", *(f"  {PROGRAM} {command}" for command in _next_commands(trained, settings))]))
+    return 0
+
+
+def _next_commands(trained: "Trained", settings: Settings) -> Iterator[str]:
+    from vlm_finetune.data.sources import PARCELS
+
+    run = shlex.quote(str(trained.folder))
+    yield f"evaluate {run}" + ("" if trained.has_validation else " --dataset unseen.jsonl")
+    image = " --image IMAGE" if trained.reads_images else ""
+    yield f"predict {run}{image}" + ("" if image and settings.data.prompt else " --prompt QUESTION")
+    yield f"export {run} --output {shlex.quote(str(trained.folder / 'merged'))}"
+    if settings.data.dataset == PARCELS:
+        yield "--dataset your-rows.jsonl --val-fraction 0.1"

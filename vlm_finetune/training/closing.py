@@ -1,11 +1,9 @@
-"""What follows the last step: the result, the summary, and what to type next."""
+"""What follows the last step: the result, the summary, and a word on how it went."""
 
-import shlex
 from collections.abc import Iterator
 
 import numpy as np
 
-from vlm_finetune.data.sources import PARCELS
 from vlm_finetune.evaluation.comparison import Comparison, Outputs
 from vlm_finetune.evaluation.report import build_report, show_answers, show_scores
 from vlm_finetune.generation.generator import answer_limit
@@ -20,7 +18,6 @@ from vlm_finetune.training.module import FinetuneModule
 from vlm_finetune.training.summary import write_summary
 
 SHOWN_ANSWERS = 8
-PROGRAM = "python -m vlm_finetune"
 
 
 def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
@@ -39,9 +36,6 @@ def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
         say(f"The {result.name} is in {result}. Its README.md shows how to load it.")
         for note in _notes(module, recorder):
             say(note)
-        say("Next:")
-        for command in _next_commands(module, recorder):
-            say(f"  {PROGRAM} {command}")
 
 
 def _compare(module: FinetuneModule) -> None:
@@ -68,13 +62,3 @@ def _notes(module: FinetuneModule, recorder: RunRecorder) -> Iterator[str]:
         kept = "" if module.settings.checkpoint.disabled else " To use those weights below, add --checkpoint best."
         score = formatted(evaluation.monitor, best[evaluation.monitored])
         yield f"The best {evaluation.monitored}, {score}, was at step {best['step']}.{kept}"
-
-
-def _next_commands(module: FinetuneModule, recorder: RunRecorder) -> Iterator[str]:
-    run = shlex.quote(str(recorder.run.path))
-    yield f"evaluate {run}" + ("" if module.data.splits[1] else " --dataset unseen.jsonl")
-    image = " --image IMAGE" if module.data.encoder.spec.reads_images else ""
-    yield f"predict {run}{image}" + ("" if image and module.settings.data.prompt else " --prompt QUESTION")
-    yield f"export {run} --output {shlex.quote(str(recorder.run.path / 'merged'))}"
-    if module.settings.data.dataset == PARCELS:
-        yield "--dataset your-rows.jsonl --val-fraction 0.1"

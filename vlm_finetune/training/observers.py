@@ -6,10 +6,13 @@ from typing import Any
 from lightning import Trainer
 
 from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.distributed.lost_ranks import RankWatch
 from vlm_finetune.errors import raise_together
 from vlm_finetune.saved_runs.provenance import ProvenanceWriter
 from vlm_finetune.saved_runs.run_folder import RunFolder
 from vlm_finetune.scores.tallies import tally_scores
+from vlm_finetune.training.callbacks.efficiency import Efficiency
+from vlm_finetune.training.callbacks.progress import Progress
 from vlm_finetune.training.callbacks.scoring import ResumableEarlyStopping, scored_rows
 from vlm_finetune.training.integrations.wandb_run import open_wandb_run
 
@@ -18,14 +21,16 @@ def attach_observers(trainer: Trainer, data: FinetuneDataModule, run: RunFolder,
     """On every rank, before weights load. Only rank 0's `run` is certain to be the run's folder."""
     settings, callbacks = data.settings, trainer.callbacks  # type: ignore[attr-defined]
     raise_together(validation_problems(data))
-    if settings.evaluation.patience:
-        callbacks.append(ResumableEarlyStopping(settings.evaluation))
     if "log_every_n_steps" not in settings.trainer.extra:
         trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
     if trainer.is_global_zero:
-        callbacks.append(ProvenanceWriter(run, data))
+        callbacks += [Progress(), RankWatch(), ProvenanceWriter(run, data)]
         if settings.wandb.project:
             trainer.loggers = [*trainer.loggers, open_wandb_run(settings, run, recipe)]
+    if settings.efficiency.report:
+        callbacks.append(Efficiency(settings.efficiency.warmup_steps))
+    if settings.evaluation.patience:
+        callbacks.append(ResumableEarlyStopping(settings.evaluation))
 
 
 def validation_problems(data: FinetuneDataModule) -> Iterator[str]:

@@ -1,17 +1,15 @@
-"""The `train` command."""
+"""A training run from start to end. The command and `vlm_finetune.train` both call it."""
 
-import shlex
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning import Trainer
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.distributed.lost_ranks import RankWatch, tied_to_launcher
-from vlm_finetune.distributed.ranks import AgreedFailure
+from vlm_finetune.distributed.lost_ranks import tied_to_launcher
 from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.inspection.plan import plan_facts
 from vlm_finetune.models.loading import outline_model
@@ -19,11 +17,8 @@ from vlm_finetune.recipe import saved_settings
 from vlm_finetune.saved_runs.provenance import Provenance
 from vlm_finetune.saved_runs.resume import find_resume_point, has_unfitted_order, run_identity
 from vlm_finetune.saved_runs.run_folder import RunFolder, new_run_folder
-from vlm_finetune.terminal import error_console, say, show_facts
-from vlm_finetune.training.allocator import suit_allocator
-from vlm_finetune.training.callbacks.efficiency import Efficiency
-from vlm_finetune.training.callbacks.progress import Progress
-from vlm_finetune.training.callbacks.recorder import RunRecorder, Stopped
+from vlm_finetune.terminal import say, show_facts
+from vlm_finetune.training.callbacks.recorder import RunRecorder
 from vlm_finetune.training.closing import finish
 from vlm_finetune.training.failures import explained_failures
 from vlm_finetune.training.integrations.hub import prepare_repository, upload
@@ -34,10 +29,16 @@ from vlm_finetune.training.observers import attach_observers
 from vlm_finetune.training.trainer import build_trainer
 
 
-def train(settings: Settings, recipe: dict[str, Any]) -> int:
+class Trained(NamedTuple):
+    folder: Path
+    is_global_zero: bool
+    has_validation: bool
+    reads_images: bool
+
+
+def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
     """Every rank runs this. Rank 0 checks the input and claims the folder before it starts the others."""
     raise_together(chain(settings.conflicts(), machine_problems(settings), nemo_problems(settings)))
-    suit_allocator(settings.trainer)
     trainer = build_trainer(settings.trainer)
     data = FinetuneDataModule(settings)
     run = _choose_folder(trainer, settings)
@@ -56,29 +57,14 @@ def train(settings: Settings, recipe: dict[str, Any]) -> int:
             # Any path will do: rank 0 tells the others which checkpoint it has chosen.
             checkpoint = run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
         recorder = RunRecorder(run, settings.checkpoint, identity, recipe)
-        _attach_callbacks(trainer, data, recorder, recipe)
-        try:
-            module = FinetuneModule(settings)
-            trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
-            finish(module, recorder)
-        except (Stopped, AgreedFailure) as ending:
-            # The other ranks leave quietly: Lightning would answer their failure by killing rank 0 unheard.
-            return _report(ending, recorder) if trainer.is_global_zero else 0
+        attach_observers(trainer, data, run, recipe)
+        trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
+        module = FinetuneModule(settings)
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+        finish(module, recorder)
         if repo:
             say(f"Uploaded to {upload(run.result, repo)}")
-    return 0
-
-
-def _attach_callbacks(
-    trainer: Trainer, data: FinetuneDataModule, recorder: RunRecorder, recipe: dict[str, Any]
-) -> None:
-    callbacks, efficiency = trainer.callbacks, data.settings.efficiency  # type: ignore[attr-defined]
-    if trainer.is_global_zero:
-        callbacks += [Progress(), RankWatch()]
-    if efficiency.report:
-        callbacks.append(Efficiency(efficiency.warmup_steps))
-    attach_observers(trainer, data, recorder.run, recipe)
-    callbacks.append(recorder)
+    return Trained(recorder.run.path, trainer.is_global_zero, bool(data.splits[1]), data.encoder.spec.reads_images)
 
 
 def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:
@@ -123,13 +109,3 @@ def _prepare(run: RunFolder, data: FinetuneDataModule, stack: ExitStack) -> tupl
     say("Plan", "bold")
     show_facts([*facts, ("Output", str(run.path))])
     return identity, point.path if point else None
-
-
-def _report(ending: Stopped | AgreedFailure, recorder: RunRecorder) -> int:
-    if not isinstance(ending, Stopped):
-        raise ending
-    error_console.print(str(ending))
-    if recorder.run.checkpoint_steps():
-        recipe = shlex.quote(str(recorder.run.recipe))
-        error_console.print(f"To continue:\n  python -m vlm_finetune --recipe {recipe} --resume")
-    return ending.exit_status

@@ -10,7 +10,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from vlm_finetune.config.training import CheckpointSettings
-from vlm_finetune.errors import RunError
+from vlm_finetune.distributed.ranks import AgreedFailure
 from vlm_finetune.files import write_json
 from vlm_finetune.saved_runs.resume import IDENTITY_KEY
 from vlm_finetune.saved_runs.run_folder import RunFolder
@@ -19,12 +19,12 @@ from vlm_finetune.training.callbacks.watched import Watched
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Stopped(RunError):
+class Stopped(AgreedFailure):
     """A signal ended the run. Every rank raises it, after the same step."""
 
-    def __init__(self, number: int, step: int) -> None:
+    def __init__(self, number: int, step: int, run: RunFolder) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name} after step {step}.")
-        self.exit_status = 128 + number
+        self.exit_status, self.run = 128 + number, run
 
 
 class RunRecorder(Callback):
@@ -73,7 +73,7 @@ class RunRecorder(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
         self._record(trainer, module, force_save=bool(module.agreed_stop_signal))
         if module.agreed_stop_signal:
-            raise Stopped(module.agreed_stop_signal, trainer.global_step)
+            raise Stopped(module.agreed_stop_signal, trainer.global_step, self.run)
 
     def on_train_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
         self._record(trainer, module, force_save=True)

@@ -1,14 +1,13 @@
-"""The flags of the example scripts that users come from. They are left out of `--help`."""
+"""The flags of the example scripts that users come from, and the settings that any flag stands for."""
 
 import argparse
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vlm_finetune.config.settings import Settings
 from vlm_finetune.errors import UserError
 
-if TYPE_CHECKING:
-    from vlm_finetune.recipe import Recipe
-
+FLAGS = {declared.about.flag: declared for declared in Settings.all_declared() if declared.about.flag}
 ROWS_A_DEVICE, ACCUMULATION = "data.mbs", "accumulation"
 SCRIPTS_ROWS_A_DEVICE = 8
 """What transformers' Trainer takes when only the accumulation is given."""
@@ -65,33 +64,11 @@ ALIASES: dict[str, tuple[Callable[[str], Any], Callable[[Any], dict[str, Any]]]]
 """For each flag: how its value is read, and the settings that the value stands for."""
 
 
-def add_aliases(parser: argparse.ArgumentParser) -> None:
-    for flag, (read, _) in ALIASES.items():
-        optional_value: dict[str, Any] = {"nargs": "?", "const": True} if read is boolean else {}
-        parser.add_argument(flag, dest=flag, type=read, help=argparse.SUPPRESS, **optional_value)
-
-
-def with_aliases(flags: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
-    """`flags`, by setting, with what the aliases add. `apply_batch_aliases` applies the accumulation."""
-    values = dict(flags)
-    for flag, (_, meaning) in ALIASES.items():
-        if (given := getattr(arguments, flag)) is not None:
-            for path, value in meaning(given).items():
-                if values.setdefault(path, value) != value:
-                    raise UserError(f"{flag} sets {path} to {value}, and another flag to {values[path]}. Keep one.")
+def settings_of(flags: dict[str, Any]) -> dict[str, Any]:
+    """By path. The accumulation is no setting, and is left for the caller to apply."""
+    values = {FLAGS[flag].path: value for flag, value in flags.items() if flag in FLAGS}
+    for flag in (each for each in ALIASES if each in flags):
+        for path, value in ALIASES[flag][1](flags[flag]).items():
+            if values.setdefault(path, value) != value:
+                raise UserError(f"{flag} sets {path} to {value}, and another flag to {values[path]}. Keep one.")
     return values
-
-
-def apply_batch_aliases(recipe: "Recipe", original: "Recipe", arguments: argparse.Namespace) -> None:
-    """The scripts count a step as rows a device, times accumulation, times devices.
-
-    `original`, the recipe before any flag, gives the accumulation where it was not typed.
-    """
-    from vlm_finetune.recipe import build_settings
-
-    typed = with_aliases({}, arguments)
-    if ROWS_A_DEVICE in typed or ACCUMULATION in typed:
-        settings, before = build_settings(recipe, check_conflicts=False), original.data
-        accumulation = typed.get(ACCUMULATION) or max(before.gbs // (before.mbs or before.gbs), 1)
-        recipe.data.mbs = settings.data.mbs or SCRIPTS_ROWS_A_DEVICE
-        recipe.data.gbs = recipe.data.mbs * accumulation * settings.trainer.world_size

@@ -1,0 +1,39 @@
+"""From a recipe, flags and overrides to one recipe, for the command line and for Python alike."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vlm_finetune.config.aliases import ACCUMULATION, ALIASES, ROWS_A_DEVICE, SCRIPTS_ROWS_A_DEVICE, settings_of
+from vlm_finetune.errors import UserError
+from vlm_finetune.recipe.building import Recipe, build_settings, default_recipe
+from vlm_finetune.recipe.loading import load_recipe
+from vlm_finetune.recipe.overrides import apply_override, set_value
+
+
+def resolve_recipe(
+    base: str | Recipe | None, flags: dict[str, Any], overrides: Sequence[str | tuple[str, Any]]
+) -> Recipe:
+    """`flags` are by their names, such as `--gbs`. An override is `PATH=VALUE`, or a path with its value."""
+    values = settings_of(flags)
+    named = values.keys() | {each.partition("=")[0].strip() if isinstance(each, str) else each[0] for each in overrides}
+    base = base or (default_recipe() if "data.dataset" in named else "quickstart")
+    original = load_recipe(base) if isinstance(base, str) else base
+    recipe = copy.deepcopy(original)
+    if isinstance(base, str) and base.endswith(".json"):
+        # A saved recipe repeats its run in a new folder, or with --resume continues it where it lies.
+        recipe.checkpoint.resume = False
+        recipe.output_dir = str(Path(base).parent) if values.get("checkpoint.resume") else None
+    if values.pop(ACCUMULATION, None) and "data.gbs" in named:
+        raise UserError("--gradient_accumulation_steps and --gbs both set the rows of a step. Keep one.")
+    for each in [*values.items(), *overrides]:
+        apply_override(recipe, each) if isinstance(each, str) else set_value(recipe, *each)
+    aliased = settings_of({flag: value for flag, value in flags.items() if flag in ALIASES})
+    if "data.gbs" not in named and aliased.keys() & {ROWS_A_DEVICE, ACCUMULATION}:
+        # The scripts count a step as rows a device, times accumulation, times devices.
+        settings, before = build_settings(recipe, check_conflicts=False), original.data
+        accumulation = aliased.get(ACCUMULATION) or max(before.gbs // (before.mbs or before.gbs), 1)
+        recipe.data.mbs = settings.data.mbs or SCRIPTS_ROWS_A_DEVICE
+        recipe.data.gbs = recipe.data.mbs * accumulation * settings.trainer.world_size
+    return recipe
