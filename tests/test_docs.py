@@ -10,12 +10,18 @@ from tests.support.runs import ROOT
 from vlm_finetune.cli.main import COMMANDS
 from vlm_finetune.cli.parser import Parser
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TYPED = [
     command
     for page in PAGES
     for command in re.findall(r"^python -m vlm_finetune\b(.*)$", page.read_text().replace("\\\n", " "), re.MULTILINE)
 ]
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_settings_page_is_current():
@@ -24,9 +30,17 @@ def test_settings_page_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    assert page.name == "README.md" or f"({page.relative_to(ROOT).as_posix()})" in PAGES[0].read_text()
+
+
+def test_pages_that_the_code_names_exist():
+    files = [file for folder in ("vlm_finetune", "benchmarks", "recipes") for file in (ROOT / folder).rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"\bdocs/[\w-]+\.md", file.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 @pytest.mark.parametrize("typed", TYPED)

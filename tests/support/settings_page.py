@@ -9,8 +9,8 @@ from vlm_finetune import Settings
 PAGE = Path(__file__).parents[2] / "docs/settings.md"
 HEAD = """# Settings
 
-Set any of these with `--set PATH=VALUE` or in a [recipe](recipes.md). `python -m tests.support.settings_page` writes
-this page from the code.
+Set any of these with `--set PATH=VALUE` or in a [recipe](training.md#recipes).
+`python -m tests.support.settings_page` writes this page from the code.
 
 "Affects" names the saved work that another value makes invalid:
 

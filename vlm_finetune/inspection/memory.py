@@ -1,4 +1,4 @@
-"""An estimate of one device's peak memory. docs/check.md states its error."""
+"""An estimate of one device's peak memory. docs/benchmarks.md states its error."""
 
 from dataclasses import replace
 
@@ -69,7 +69,7 @@ def _optimizer_bytes(name: str) -> int:
 
 
 def _saved_per_value(settings: Settings, itemsize: int) -> float:
-    """The bytes kept for the backward pass, for each of a `Stack`'s values. docs/check.md has the measurements."""
+    """The bytes kept for the backward pass, for each of a `Stack`'s values. docs/benchmarks.md has the measurements."""
     if settings.model.full:
         return itemsize * (1.2 if itemsize == _FP32 else 1.5)
     return itemsize * ((1.15 if itemsize == _FP32 else 1.35) + 0.9 * bool(settings.lora.dropout))
