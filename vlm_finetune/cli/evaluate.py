@@ -2,7 +2,7 @@
 
 import argparse
 
-from vlm_finetune.cli.run_flags import add_generation_flags, add_run_flags, chosen_rows, opened_run
+from vlm_finetune.cli.run_flags import add_run_flags, opened_run
 
 SUMMARY = "Score the base and the tuned model by what they generate; by default on the run's validation rows"
 
@@ -13,12 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.json",
         help="The scores, with an HTML page beside them; by default RUN/evaluation.json",
     )
-    add_generation_flags(parser, "a margin over the longest reference")
-    add_run_flags(parser)
+    add_run_flags(parser, answers=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
     saved = opened_run(arguments)
     from vlm_finetune.evaluation.evaluate import evaluate
 
-    return evaluate(saved, chosen_rows(arguments), arguments.output)
+    return evaluate(saved, arguments.dataset, arguments.output)

@@ -10,11 +10,11 @@ SUMMARY = "Merge a run into weights that stock transformers loads and serves"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, metavar="DIR", help="A new or empty folder")
-    add_run_flags(parser)
+    add_run_flags(parser, answers=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
     saved = opened_run(arguments)
     from vlm_finetune.exporters.merged import export
 
-    return export(saved, Path(arguments.output).expanduser(), getattr(arguments, "model.precision"))
+    return export(saved, Path(arguments.output).expanduser())

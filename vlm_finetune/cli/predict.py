@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from vlm_finetune.cli.run_flags import add_generation_flags, add_run_flags, chosen_rows, opened_run
+from vlm_finetune.cli.run_flags import add_run_flags, opened_run
 from vlm_finetune.errors import UserError
 
 SUMMARY = "Answer the rows of a dataset, a folder of images, or one question"
@@ -14,8 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="Print the answer about this image; repeatable"
     )
-    add_generation_flags(parser, "512")
-    add_run_flags(parser)
+    add_run_flags(parser, answers=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -23,14 +22,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError("--dataset and --image both give the input. Keep one.")
     if bool(arguments.dataset) != bool(arguments.output):
         raise UserError("--dataset and --output go together. The answer to --image or --prompt alone is printed.")
-    if not (arguments.dataset or arguments.image or getattr(arguments, "data.prompt")):
+    if not (arguments.dataset or arguments.image or arguments.prompt):
         raise UserError("There is nothing to answer. Pass --dataset and --output, or --image, or --prompt.")
-    saved, limit = opened_run(arguments), getattr(arguments, "evaluation.max_new_tokens")
+    saved = opened_run(arguments)
     from vlm_finetune.inference.predict import predict_one, predict_rows
 
     if not arguments.dataset:
-        return predict_one(saved, arguments.image, limit)
-    # Not inherited from the run: unless it is asked for, every input row gets its line.
-    saved.settings.data.skip_bad_rows = bool(getattr(arguments, "data.skip_bad_rows"))
-    output = Path(arguments.output).expanduser()
-    return predict_rows(saved, chosen_rows(arguments), output, limit)
+        return predict_one(saved, arguments.image)
+    return predict_rows(saved, arguments.dataset, Path(arguments.output).expanduser())

@@ -76,6 +76,16 @@ class Declared:
     def label(self) -> str:
         return f"{self.about.flag} ({self.path})" if self.about.flag else self.path
 
+    @property
+    def keyword(self) -> str:
+        return str(self.about.flag).removeprefix("--").replace("-", "_")
+
+    def problems(self, value: Any) -> Iterator[str]:
+        if not conforms(value, self.annotation):
+            yield f"{self.label} must be {describe(self.annotation)}, not {value!r}."
+        elif isinstance(value, int | float) and (bound := self.about.broken_bound(value)):
+            yield f"{self.label} must be {bound}, not {value}."
+
 
 @dataclass(kw_only=True, slots=True)
 class Section:
@@ -118,11 +128,7 @@ class Section:
     def value_problems(self, prefix: str = "") -> Iterator[str]:
         """Values of the wrong type or out of range, here and in the sections below."""
         for name, declared in self.declared(prefix).items():
-            value = getattr(self, name)
-            if not conforms(value, declared.annotation):
-                yield f"{declared.label} must be {describe(declared.annotation)}, not {value!r}."
-            elif isinstance(value, int | float) and (bound := declared.about.broken_bound(value)):
-                yield f"{declared.label} must be {bound}, not {value}."
+            yield from declared.problems(getattr(self, name))
         for name in self.subsections():
             yield from getattr(self, name).value_problems(f"{prefix}{name}.")
 

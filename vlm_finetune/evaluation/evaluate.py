@@ -12,21 +12,20 @@ from vlm_finetune.evaluation.report import build_report, report_json, show_score
 from vlm_finetune.files import claim_json, write_atomically, write_json
 from vlm_finetune.forward.setup import adapts_vision, speed_up
 from vlm_finetune.models.anatomy import vision_parameters
-from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
-from vlm_finetune.saved_runs.saved_run import ChosenRows, SavedRun
+from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import answering_network, check_base, open_network
 from vlm_finetune.terminal import say
 
 _PAGE_MARK = b'<meta name="generator" content="vlm-finetune">'
 
 
-def evaluate(run: SavedRun, chosen: ChosenRows, output: str | None) -> int:
+def evaluate(run: SavedRun, dataset: str | None, output: str | None) -> int:
     scores = Path(output).expanduser() if output else run.folder.path / "evaluation.json"
     page = _claim(scores)
-    rows, description = _rows(run, chosen)
+    rows, description = _rows(run, dataset)
     models = load_base_and_tuned(run)
     comparison = compare(models, rows, run.settings.evaluation)
     report = build_report(comparison, set(run.provenance.trained_on) if run.provenance else None)
@@ -44,9 +43,8 @@ def evaluate(run: SavedRun, chosen: ChosenRows, output: str | None) -> int:
     return 0
 
 
-def _rows(run: SavedRun, chosen: ChosenRows) -> tuple[Split, str]:
-    settings, data = chosen.settings(run), run.settings.data
-    dataset, split = chosen.dataset, chosen.split
+def _rows(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
+    settings, data, split = run.settings_for(dataset), run.settings.data, run.flags.get("split")
     if not dataset and (split or data.eval_dataset or data.eval_split):
         dataset, split = data.eval_dataset or data.dataset, split or data.eval_split
     if dataset:
@@ -71,9 +69,7 @@ def load_base_and_tuned(run: SavedRun) -> BaseAndTuned:
         return BaseAndTuned(tuned, share_features=not adapts_vision(tuned.base))
     check_base(run)
     base = answering_network(
-        load_base_model(run.base_spec, run.settings.model, tuned.dtype, first_device(run.settings.trainer.accelerator)),
-        run,
-        tuned.dtype,
+        load_base_model(run.base_spec, run.settings.model, tuned.dtype, run.device), run, tuned.dtype
     )
     base.path = tuned.path
     before, after = vision_parameters(base.base), vision_parameters(tuned.base)

@@ -18,7 +18,6 @@ from transformers import PreTrainedModel
 
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.errors import RunError, UserError, first_line
-from vlm_finetune.exporters.card import export_card
 from vlm_finetune.files import PARTIAL_SUFFIX
 from vlm_finetune.forward.comparison.probe import probe_rows
 from vlm_finetune.forward.comparison.verify import TOLERANCES
@@ -28,19 +27,20 @@ from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.portable_config import make_config_portable
 from vlm_finetune.models.precision import DTYPES, compute_dtype, precision_name
 from vlm_finetune.models.quantisation import is_prequantised
+from vlm_finetune.saved_runs.card import model_card
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import load_tuned_model
 from vlm_finetune.terminal import say, warn
 
 
-def export(run: SavedRun, output: Path, precision: str | None) -> int:
+def export(run: SavedRun, output: Path) -> int:
     """Merging and both forward passes are in fp32 on the CPU, so weights are rounded once, as they are written."""
     settings = run.settings.model
     if is_prequantised(run.spec.config):
         raise UserError(
             f"{settings.name} is quantised, so nothing can be merged into it. Pass its original as --model."
         )
-    dtype = DTYPES.get(precision or run.summary.get("precision", "")) or compute_dtype(
+    dtype = DTYPES.get(run.flags.get("precision") or run.summary.get("precision", "")) or compute_dtype(
         settings.precision, device_type("auto"), run.spec.config
     )
     with _filled(output) as staged:
@@ -59,7 +59,8 @@ def export(run: SavedRun, output: Path, precision: str | None) -> int:
                     f"The exported logits differ by {relative:.1e} of their size. Nothing was written.{mend}"
                 )
             warn(f"Rounding to {precision_name(dtype)} changes this model noticeably. Try --precision fp32.")
-        export_card(run, dtype).save(staged / "README.md")
+        steps = run.step or run.summary.get("steps")
+        model_card(run.spec, run.settings, dtype, steps, exported=True).save(staged / "README.md")
     say(f"Wrote {precision_name(dtype)} weights, the processor and a model card to {output}.", "bold")
     whose = "the run's" if run.is_full else "the adapter's"
     say(f"Reloaded with stock transformers, its logits differ from {whose} by at most {largest:.1e}.")

@@ -20,13 +20,13 @@ from vlm_finetune.forward.setup import speed_up
 from vlm_finetune.generation.generator import OPEN_LIMIT, Generator
 from vlm_finetune.inference.prediction_file import PredictionFile
 from vlm_finetune.models.signature import weights_signature
-from vlm_finetune.saved_runs.saved_run import ChosenRows, SavedRun
+from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import open_network
 from vlm_finetune.terminal import ProgressBar, counted, say, track, warn
 
 
-def predict_one(run: SavedRun, images: Sequence[str], limit: int | None) -> int:
-    data, limit = run.settings.data, _limit(run, limit)
+def predict_one(run: SavedRun, images: Sequence[str]) -> int:
+    data, limit = run.settings.data, _limit(run)
     if data.prompt is None:
         raise UserError("The run has no instruction of its own. Pass --prompt with the question.")
     try:
@@ -43,15 +43,16 @@ def predict_one(run: SavedRun, images: Sequence[str], limit: int | None) -> int:
     return 0
 
 
-def predict_rows(run: SavedRun, chosen: ChosenRows, output: Path, limit: int | None) -> int:
-    assert chosen.dataset
-    dataset, settings, limit = chosen.dataset, chosen.settings(run), _limit(run, limit)
+def predict_rows(run: SavedRun, dataset: str, output: Path) -> int:
+    settings, limit = run.settings_for(dataset), _limit(run)
+    # Not inherited from the run: unless it is asked for, every input row gets its line.
+    settings.data.skip_bad_rows = run.flags.get("skip_bad_rows", False)
     if output.suffix.lower() != ".jsonl":
         raise UserError(f"--output {output} must end in .jsonl.")
     if output.resolve() == Path(dataset).expanduser().resolve():
         raise UserError(f"--output {output} is the dataset itself. Choose another.")
     check = partial(_check, run.encoder)
-    rows = partial(read_rows, dataset, chosen.split, settings, check=check)
+    rows = partial(read_rows, dataset, run.flags.get("split"), settings, check=check)
     with PredictionFile.opened(output, _job(run, limit)) as file:
         total, seen, recurring = 0, set[str](), set[str]()
         for record, row in track(rows(), "Reading rows"):  # all bad rows are named before any weight loads
@@ -88,9 +89,9 @@ def _answer(
     _warn_of_cuts(cut, limit)
 
 
-def _limit(run: SavedRun, flag: int | None) -> int:
+def _limit(run: SavedRun) -> int:
     """A run's own limit may have been cut to fit its validation answers, so it only ever raises ours."""
-    return flag or max(run.settings.evaluation.max_new_tokens or 0, OPEN_LIMIT)
+    return run.flags.get("max_new_tokens") or max(run.settings.evaluation.max_new_tokens or 0, OPEN_LIMIT)
 
 
 def _check(encoder: RowEncoder, row: Row) -> None:
@@ -115,7 +116,7 @@ def _job(run: SavedRun, limit: int) -> dict[str, Any]:
     return {
         "weights": _digests(folder.glob("*.safetensors")),
         "--model": weights_signature(run.spec),
-        "processor or config": [run.spec.processor.chat_template, _digests(run.result.glob("*.json"))],
+        "processor or config": [run.spec.processor.chat_template, _digests(run.result.glob("*config.json"))],
         **settings.affecting(PREDICTIONS),
     }
 

@@ -6,12 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import torch
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.recipe import saved_settings
 from vlm_finetune.saved_runs.provenance import Provenance
@@ -26,8 +31,50 @@ class SavedRun:
     settings: Settings
     """The run's own, with paths that hold from here, and the command's flags on top."""
     provenance: Provenance | None
-    step: int | None
+    flags: Mapping[str, Any]
+    """Those that were given, by their keywords."""
+    step: int | None = None
     """The checkpoint whose weights are wanted. None for the run's result."""
+
+    @classmethod
+    def open(cls, path: str | PathLike[str], **flags: Any) -> Self:
+        """`flags` are what `checked_flags` returns."""
+        folder = _find_folder(Path(path).expanduser())
+        settings, provenance = saved_settings(folder.recipe), Provenance.read(folder)
+        _relocate(settings, Path(provenance.working_directory) if provenance else Path.cwd())
+        settings.trainer = replace(settings.trainer, accelerator="auto", strategy="auto", devices=1, num_nodes=1)
+        settings.model.trust_remote_code = settings.model.gradient_checkpointing = False
+        if provenance and provenance.base_commit and "model" not in flags:
+            settings.model.revision = provenance.base_commit
+        for flag in WEIGHTS + ANSWERING:
+            if flag.keyword in flags and "." in flag.path:
+                settings.assign(flag.path, flags[flag.keyword])
+        if not settings.model.trust_remote_code:
+            named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
+            _refuse_code_in(folder.recipe, named)
+        run = cls(folder, settings, provenance, flags)
+        if "checkpoint" in flags:
+            return replace(run, step=_checkpoint_step(run, str(flags["checkpoint"])))
+        if not run.result.is_dir():
+            other = f", or pass --checkpoint {steps[-1]}" if (steps := folder.checkpoint_steps()) else ""
+            raise UserError(
+                f"{folder.path} has no {run.result.name}/, so it has not finished. Use --resume on it{other}."
+            )
+        return run
+
+    def settings_for(self, dataset: str | None) -> Settings:
+        """For reading these rows: the run's, less what holds only for its own dataset."""
+        data = self.settings.data
+        if dataset not in (None, data.dataset, data.eval_dataset):
+            data = replace(data, config=None, revision=None, max_length=None, folder_layout="auto")
+        if root := self.flags.get("image_root"):
+            data = replace(data, eval_dataset=dataset or data.eval_dataset, eval_image_root=root)
+            data = data if dataset else replace(data, image_root=root)
+        return replace(self.settings, data=replace(data, config=self.flags.get("dataset_config") or data.config))
+
+    @property
+    def device(self) -> torch.device:
+        return first_device(self.settings.trainer.accelerator)
 
     @property
     def is_full(self) -> bool:
@@ -73,52 +120,6 @@ class SavedRun:
             mend = TRUST_MEND if "trust_remote_code" in str(error) else "Copy the run folder again."
             raise UserError(f"Cannot load the processor in {self.result}: {first_line(error)}\n{mend}") from error
         return replace(spec, processor=processor)
-
-
-@dataclass(frozen=True)
-class ChosenRows:
-    """The flags that say which rows a command reads."""
-
-    dataset: str | None
-    config: str | None
-    split: str | None
-    image_root: str | None
-
-    def settings(self, run: SavedRun) -> Settings:
-        """The run's, less what holds only for its own dataset."""
-        data = run.settings.data
-        if self.dataset not in (None, data.dataset, data.eval_dataset):
-            data = replace(data, config=None, revision=None, max_length=None, folder_layout="auto")
-        if self.image_root:
-            data = replace(data, eval_dataset=self.dataset or data.eval_dataset, eval_image_root=self.image_root)
-            data = data if self.dataset else replace(data, image_root=self.image_root)
-        return replace(run.settings, data=replace(data, config=self.config or data.config))
-
-
-def open_run(path: str, checkpoint: str | None, flags: Mapping[str, Any]) -> SavedRun:
-    """`flags` holds settings by their dotted paths. None leaves the run's own value."""
-    folder = _find_folder(Path(path).expanduser())
-    settings, provenance = saved_settings(folder.recipe), Provenance.read(folder)
-    _relocate(settings, Path(provenance.working_directory) if provenance else Path.cwd())
-    settings.model.trust_remote_code, settings.trainer.accelerator, settings.trainer.devices = False, "auto", 1
-    settings.model.gradient_checkpointing, settings.trainer.strategy, settings.trainer.num_nodes = False, "auto", 1
-    if provenance and provenance.base_commit and flags.get("model.name") is None:
-        settings.model.revision = provenance.base_commit
-    for name, value in flags.items():
-        if value is not None:
-            settings.assign(name, value)
-    if not settings.model.trust_remote_code:
-        _refuse_code_in(
-            folder.recipe, {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
-        )
-    run = SavedRun(folder, settings, provenance, None)
-    if checkpoint is not None:
-        return replace(run, step=_checkpoint_step(run, checkpoint))
-    if not run.result.is_dir():
-        steps = folder.checkpoint_steps()
-        other = f", or pass --checkpoint {steps[-1]}" if steps else ""
-        raise UserError(f"{folder.path} has no {run.result.name}/, so it has not finished. Use --resume on it{other}.")
-    return run
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import nn
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.errors import UserError, first_line, raise_together
 from vlm_finetune.forward.network import Network
-from vlm_finetune.models.devices import device_problems, first_device
+from vlm_finetune.models.devices import device_problems
 from vlm_finetune.models.loading import load_base_model, load_trainable_model, unwrap
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.signature import weights_signature
@@ -49,17 +49,13 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
 def open_network(run: SavedRun) -> Network:
     """The tuned model on its device, with the stock forward pass."""
     raise_together(device_problems(run.settings.trainer))
-    dtype = compute_dtype(
-        run.settings.model.precision, first_device(run.settings.trainer.accelerator).type, run.spec.config
-    )
-    return answering_network(
-        load_tuned_model(run, run.settings.model, dtype, first_device(run.settings.trainer.accelerator)), run, dtype
-    )
+    dtype = compute_dtype(run.settings.model.precision, run.device.type, run.spec.config)
+    return answering_network(load_tuned_model(run, run.settings.model, dtype, run.device), run, dtype)
 
 
 def answering_network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
     if all(parameter.device.type == "cpu" for parameter in model.parameters()):  # or loading has placed it
-        model.to(first_device(run.settings.trainer.accelerator))
+        model.to(run.device)
     model.eval().requires_grad_(False)
     return Network(model, run.encoder, dtype, run.settings.model.attn_implementation)
 

@@ -1,0 +1,48 @@
+"""The flags of the commands that open a saved run. In Python they are keywords."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vlm_finetune.config.section import NOTHING, About, Declared
+from vlm_finetune.config.settings import Settings
+from vlm_finetune.errors import raise_together
+
+_SETTINGS = {declared.path: declared for declared in Settings.all_declared()}
+
+
+def _own(name: str, annotation: Any, metavar: str, help: str) -> Declared:
+    return Declared(name, annotation, About(help, NOTHING, "--" + name.replace("_", "-"), metavar), None)
+
+
+def _replacing(path: str, **about: Any) -> Declared:
+    """It replaces that setting of the run."""
+    return replace(_SETTINGS[path], about=replace(_SETTINGS[path].about, **about), default=None)
+
+
+WEIGHTS = [
+    _own("checkpoint", str | int, "STEP", "A kept checkpoint's step, or best; by default the result"),
+    _replacing("model.name", help="Where the base model is, if it has moved"),
+    _replacing("model.precision", help="By default the run's"),
+    _replacing("model.trust_remote_code", flag="--trust-remote-code", help="Run the code that the model or run names"),
+]
+ANSWERING = [
+    _own("dataset_config", str, "NAME", "The subset of a Hub dataset"),
+    _own("split", str, "SPLIT", "The split, or a slice such as test[:100]"),
+    _own("image_root", str, "DIR", "The folder that the image paths of --dataset start from"),
+    *(_replacing(path) for path, declared in _SETTINGS.items() if declared.about.on_saved_runs),
+    _replacing(
+        "evaluation.max_new_tokens",
+        flag="--max-new-tokens",
+        help="The longest answer; by default 512, or in evaluate a margin over the longest reference",
+    ),
+    _replacing("evaluation.batch_size", flag="--batch-size"),
+    *map(_replacing, ["trainer.accelerator", "fast.cache_dir", "fast.plain"]),
+]
+
+
+def checked_flags(values: Mapping[str, Any], known: list[Declared]) -> dict[str, Any]:
+    """Those that are given, by their keywords."""
+    flags = {each.keyword: each for each in known if values.get(each.keyword) is not None}
+    raise_together(problem for name, each in flags.items() for problem in each.problems(values[name]))
+    return {name: values[name] for name in flags}

@@ -1,0 +1,83 @@
+"""The model card of a run's result, or of its export."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub import ModelCard, ModelCardData
+
+from vlm_finetune.config import Settings
+from vlm_finetune.models.precision import precision_name
+from vlm_finetune.models.spec import ModelSpec
+
+_CHAT = """\
+inputs = processor.apply_chat_template(
+    [{{"role": "user", "content": {content}}}],
+    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
+)
+tokens = model.generate(**inputs)[0, {start}:]"""
+_PLAIN = 'tokens = model.generate(**processor(question, return_tensors="pt"))[0]'
+
+
+def model_card(spec: ModelSpec, settings: Settings, dtype: torch.dtype, steps: int | None, exported: bool) -> ModelCard:
+    """The user's text stands only as Python literals in code blocks, where no Markdown applies."""
+    model, data = settings.model, settings.data
+    base, is_adapter = model.name if exported else spec.name, not (model.full or exported)
+    metadata = ModelCardData(
+        base_model=None if Path(base).is_dir() or Path(base).is_absolute() else base,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="image-text-to-text" if spec.reads_images else "text-generation",
+        tags=["lora", "vlm-finetune"] if is_adapter else ["vlm-finetune"],
+    )
+    commit = spec.commit or (metadata.base_model and model.revision)
+    revision, trust = f", revision={commit!r}" if commit else "", ", trust_remote_code=True" * model.trust_remote_code
+    loader, processor, here = spec.auto_class.__name__, spec.processor_class.__name__, '"path/to/this/folder"'
+    imports, loading = "", f"{loader}.from_pretrained({here}{trust})"
+    if is_adapter:
+        imports = "from peft import PeftModel\n"
+        loading = f"PeftModel.from_pretrained({loader}.from_pretrained({base!r}{revision}{trust}), {here})"
+    return ModelCard(f"""---
+{metadata.to_yaml()}
+---
+
+# {"LoRA adapter" if is_adapter else "Fine-tuned model"}
+
+Made with vlm-finetune. The chat template and any image budget are those of training. The base model's licence applies.
+
+```text
+base model     {base!r}{revision}
+dataset        {data.dataset!r}, split {data.split!r}
+prompt         {data.prompt!r}
+trained        {_trained(settings)}{", merged" * (exported and not model.full)}
+training       {steps} steps of {data.gbs} rows, peak learning rate {settings.learning_rate}
+precision      {precision_name(dtype)}
+```
+
+```python
+{imports}from transformers import {loader}, {processor}
+
+model = {loading}
+processor = {processor}.from_pretrained({here}{trust})
+{_answering(spec, settings) if exported else ""}```
+""")
+
+
+def _trained(settings: Settings) -> str:
+    model, lora = settings.model, settings.lora
+    if model.full and not model.freeze_vision:
+        return "all weights"
+    weights = "the language model" if model.full else f"LoRA of rank {lora.rank}, alpha {lora.alpha}"
+    frozen = f", over {model.quantisation} weights" if model.quantisation_flag else ""
+    return weights + ", and the connector" * model.train_connector + frozen
+
+
+def _answering(spec: ModelSpec, settings: Settings) -> str:
+    """Only an export has a generation config that is greedy, and stops at the end of a turn."""
+    parts = ['{"type": "image", "path": "image.png"}', '{"type": "text", "text": question}']
+    content = (
+        f"[{', '.join(parts[::-1] if settings.data.prompt_first else parts)}]" if spec.reads_images else "question"
+    )
+    start = "" if spec.is_seq2seq else 'inputs["input_ids"].shape[1] '
+    return f"""question = {settings.data.prompt or "Your question"!r}
+{_CHAT.format(content=content, start=start) if spec.processor.chat_template else _PLAIN}
+print(processor.decode(tokens, skip_special_tokens=True).strip())
+"""
