@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def add_run_flags(parser: argparse.ArgumentParser, answers: bool) -> None:
-    parser.add_argument("run", metavar="RUN", help="The --output-dir of a training run")
+    parser.add_argument("run", metavar="RUN", help="A training run's --output-dir, or an adapter or a model")
     if answers:
         parser.add_argument("--dataset", metavar="DATASET", help="Hub id, file or folder")
     for title, flags in {"rows and generation": ANSWERING if answers else [], "weights": WEIGHTS}.items():

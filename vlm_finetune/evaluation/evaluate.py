@@ -23,6 +23,8 @@ _PAGE_MARK = b'<meta name="generator" content="vlm-finetune">'
 
 
 def evaluate(run: SavedRun, dataset: str | None, output: str | None) -> int:
+    if run.is_bare and run.is_full and "model" not in run.flags:
+        raise UserError(f"{run.result} does not say which model it was tuned from. Pass that one as --model.")
     scores = Path(output).expanduser() if output else run.folder.path / "evaluation.json"
     page = _claim(scores)
     rows, description = _rows(run, dataset)

@@ -35,6 +35,11 @@ def model_card(spec: ModelSpec, settings: Settings, dtype: torch.dtype, steps: i
     if is_adapter:
         imports = "from peft import PeftModel\n"
         loading = f"PeftModel.from_pretrained({loader}.from_pretrained({base!r}{revision}{trust}), {here})"
+    training = f"""\
+dataset        {data.dataset!r}, split {data.split!r}
+prompt         {data.prompt!r}
+training       {steps} steps of {data.gbs} rows, peak learning rate {settings.learning_rate}
+"""
     return ModelCard(f"""---
 {metadata.to_yaml()}
 ---
@@ -45,11 +50,8 @@ Made with vlm-finetune. The chat template and any image budget are those of trai
 
 ```text
 base model     {base!r}{revision}
-dataset        {data.dataset!r}, split {data.split!r}
-prompt         {data.prompt!r}
 trained        {_trained(settings)}{", merged" * (exported and not model.full)}
-training       {steps} steps of {data.gbs} rows, peak learning rate {settings.learning_rate}
-precision      {precision_name(dtype)}
+{training if data.dataset else ""}precision      {precision_name(dtype)}
 ```
 
 ```python

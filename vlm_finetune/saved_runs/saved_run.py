@@ -1,4 +1,4 @@
-"""Opens a run folder for evaluate, predict and export. No code that the folder names is run."""
+"""Opens a run folder, or a bare adapter or model, for evaluate, predict and export. No code that it names is run."""
 
 import json
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.recipe import saved_settings
+from vlm_finetune.saved_runs.bare_folder import ADAPTER_CONFIG, MODEL_CONFIG, bare_settings, has_processor
 from vlm_finetune.saved_runs.provenance import Provenance
 from vlm_finetune.saved_runs.run_folder import RunFolder
 
@@ -33,6 +34,8 @@ class SavedRun:
     provenance: Provenance | None
     flags: Mapping[str, Any]
     """Those that were given, by their keywords."""
+    is_bare: bool
+    """Whether the folder is the result alone, so that nothing is known of its training."""
     step: int | None = None
     """The checkpoint whose weights are wanted. None for the run's result."""
 
@@ -40,8 +43,13 @@ class SavedRun:
     def open(cls, path: str | PathLike[str], **flags: Any) -> Self:
         """`flags` are what `checked_flags` returns."""
         folder = _find_folder(Path(path).expanduser())
-        settings, provenance = saved_settings(folder.recipe), Provenance.read(folder)
-        _relocate(settings, Path(provenance.working_directory) if provenance else Path.cwd())
+        provenance, is_bare = Provenance.read(folder), not folder.recipe.is_file()
+        if is_bare:
+            config = folder.path / ADAPTER_CONFIG
+            settings = bare_settings(folder.path, read_object(config) if config.exists() else None, flags.get("model"))
+        else:
+            settings = saved_settings(folder.recipe)
+            _relocate(settings, Path(provenance.working_directory) if provenance else Path.cwd())
         settings.trainer = replace(settings.trainer, accelerator="auto", strategy="auto", devices=1, num_nodes=1)
         settings.model.trust_remote_code = settings.model.gradient_checkpointing = False
         if provenance and provenance.base_commit and "model" not in flags:
@@ -52,7 +60,7 @@ class SavedRun:
         if not settings.model.trust_remote_code:
             named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
             _refuse_code_in(folder.recipe, named)
-        run = cls(folder, settings, provenance, flags)
+        run = cls(folder, settings, provenance, flags, is_bare)
         if "checkpoint" in flags:
             return replace(run, step=_checkpoint_step(run, str(flags["checkpoint"])))
         if not run.result.is_dir():
@@ -82,7 +90,7 @@ class SavedRun:
 
     @property
     def result(self) -> Path:
-        return self.folder.model if self.is_full else self.folder.adapter
+        return self.folder.path if self.is_bare else self.folder.model if self.is_full else self.folder.adapter
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -112,14 +120,18 @@ class SavedRun:
             if "trust_remote_code" in str(error):
                 raise UserError(f"The model {name} ships Python code of its own. {TRUST_MEND}") from error
             raise
-        if not self.result.is_dir():
+        if not self.result.is_dir() or (self.is_bare and not has_processor(self.result, spec.reads_images)):
             return spec
         try:
             processor = spec.processor_class.from_pretrained(self.result, trust_remote_code=model.trust_remote_code)
         except (OSError, ValueError, ImportError) as error:
             mend = TRUST_MEND if "trust_remote_code" in str(error) else "Copy the run folder again."
             raise UserError(f"Cannot load the processor in {self.result}: {first_line(error)}\n{mend}") from error
-        return replace(spec, processor=processor)
+        saved = replace(spec, processor=processor)
+        # One that another program saved may lack these.
+        processor.chat_template = processor.chat_template or spec.processor.chat_template
+        saved.tokenizer.pad_token = saved.tokenizer.pad_token or spec.tokenizer.pad_token
+        return saved
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -148,8 +160,10 @@ def _find_folder(path: Path) -> RunFolder:
         return RunFolder(path)
     if path.name in ("adapter", "model") and path.is_dir() and RunFolder(path.parent).recipe.is_file():
         return RunFolder(path.parent)
-    problem = "has no recipe.json" if path.exists() else "does not exist"
-    raise UserError(f"The run folder {path} {problem}. Pass the --output-dir of a training run.")
+    if (path / ADAPTER_CONFIG).is_file() or (path / MODEL_CONFIG).is_file():
+        return RunFolder(path)
+    problem = f"has no recipe.json, {ADAPTER_CONFIG} or {MODEL_CONFIG}" if path.exists() else "does not exist"
+    raise UserError(f"The run folder {path} {problem}. Pass a training run's --output-dir, or an adapter.")
 
 
 def _relocate(settings: Settings, trained_in: Path) -> None:

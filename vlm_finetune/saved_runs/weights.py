@@ -37,13 +37,18 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
         with _damage_reported(run):
             return load_base_model(run.spec, replace(model, name=run.spec.name), dtype, device)
     if not (run.result / "adapter_model.safetensors").is_file():
-        raise UserError(f"{run.result} has no adapter_model.safetensors. Copy the run folder again.")
+        raise UserError(f"{run.result} has no adapter_model.safetensors. Copy it again, or save it in that format.")
     if not model.trust_remote_code:
         refuse_named_code(run.result / "adapter_config.json")
     check_base(run)
     base = load_base_model(run.spec, model, dtype, device)
     with _damage_reported(run):
-        return PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
+        tuned = PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
+        if run.is_bare:  # PEFT goes on without weights whose names do not fit, and only this call lists them
+            found = tuned.load_adapter(str(run.result), "default", torch_device="cpu")
+            if misfits := [*found.unexpected_keys, *found.missing_keys]:
+                raise ValueError(f"{len(misfits)} of their names do not fit, such as {misfits[0]}.")
+        return tuned
 
 
 def open_network(run: SavedRun) -> Network:
