@@ -4,15 +4,27 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["FinetuneDataModule", "FinetuneModule", "Settings", "UserError", "default_recipe"]
+__all__ = [
+    "FinetuneDataModule",
+    "FinetuneModule",
+    "Predictor",
+    "Settings",
+    "UserError",
+    "default_recipe",
+    "evaluate",
+    "export",
+]
 
 # Resolved on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "FinetuneDataModule": "data.batching.datamodule",
     "FinetuneModule": "training.module",
+    "Predictor": "inference.predictor",
     "Settings": "config",
     "UserError": "errors",
     "default_recipe": "recipe",
+    "evaluate": "evaluation.evaluate",
+    "export": "exporters.export",
 }
 
 

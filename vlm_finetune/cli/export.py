@@ -1,20 +1,26 @@
 """`export`."""
 
 import argparse
-from pathlib import Path
 
-from vlm_finetune.cli.run_flags import add_run_flags, opened_run
+from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.cli.run_flags import add_run_flags, given_flags
+from vlm_finetune.config.run_flags import EXPORTING
 
 SUMMARY = "Merge a run into weights that stock transformers loads and serves"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, metavar="DIR", help="A new or empty folder")
-    add_run_flags(parser, answers=False)
+    add_run_flags(parser, EXPORTING)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    saved = opened_run(arguments)
-    from vlm_finetune.exporters.merged import export
+    flags = given_flags(arguments, EXPORTING)
+    load_libraries(arguments)
+    from vlm_finetune.exporters.export import export
+    from vlm_finetune.terminal import say
 
-    return export(saved, Path(arguments.output).expanduser())
+    written = export(arguments.run, arguments.output, verbose=arguments.verbose, **flags)
+    say(f"Wrote {written.precision} weights, the processor and a model card to {arguments.output}.", "bold")
+    say("\n".join(written.notes))
+    return 0

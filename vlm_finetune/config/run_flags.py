@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, Literal
 
 from vlm_finetune.config.section import NOTHING, About, Declared
 from vlm_finetune.config.settings import Settings
-from vlm_finetune.errors import raise_together
+from vlm_finetune.errors import UserError, raise_together, suggestion
 
 _SETTINGS = {declared.path: declared for declared in Settings.all_declared()}
 
@@ -26,6 +28,7 @@ WEIGHTS = [
     _replacing("model.precision", help="By default the run's"),
     _replacing("model.trust_remote_code", flag="--trust-remote-code", help="Run the code that the model or run names"),
 ]
+EXPORTING = [_own("format", Literal["transformers"], "", "What loads the result; by default transformers")]
 ANSWERING = [
     _own("dataset_config", str, "NAME", "The subset of a Hub dataset"),
     _own("split", str, "SPLIT", "The split, or a slice such as test[:100]"),
@@ -42,7 +45,16 @@ ANSWERING = [
 
 
 def checked_flags(values: Mapping[str, Any], known: list[Declared]) -> dict[str, Any]:
-    """Those that are given, by their keywords."""
-    flags = {each.keyword: each for each in known if values.get(each.keyword) is not None}
-    raise_together(problem for name, each in flags.items() for problem in each.problems(values[name]))
-    return {name: values[name] for name in flags}
+    """Those that are not None, by their keywords."""
+    flags = {each.keyword: each for each in known}
+    raise_together(f"There is no keyword {name}. {suggestion(name, flags)}" for name in values if name not in flags)
+    given = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in values.items()}
+    given = {name: value for name, value in given.items() if value is not None}
+    raise_together(problem for name, value in given.items() for problem in flags[name].problems(value))
+    return given
+
+
+def as_path(value: Any, name: str) -> Path:
+    if not isinstance(value, str | PathLike):
+        raise UserError(f"{name} must be a path, not {type(value).__name__}.")
+    return Path(value).expanduser()

@@ -1,36 +1,96 @@
-"""The `evaluate` command."""
+"""Scores a saved run against its base model."""
 
+import html
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from vlm_finetune.config.run_flags import as_path
 from vlm_finetune.data.batching.splits import Split, load_split, load_splits
+from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.errors import UserError
 from vlm_finetune.evaluation.comparison import BaseAndTuned, compare
 from vlm_finetune.evaluation.page import render_page
-from vlm_finetune.evaluation.report import build_report, report_json, show_scores
+from vlm_finetune.evaluation.report import Report, build_report, report_json
 from vlm_finetune.files import claim_json, write_atomically, write_json
 from vlm_finetune.forward.setup import adapts_vision, speed_up
+from vlm_finetune.isolation import isolated
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import answering_network, check_base, open_network
-from vlm_finetune.terminal import say
+from vlm_finetune.scores.custom import Metric, check_metrics
 
 _PAGE_MARK = b'<meta name="generator" content="vlm-finetune">'
 
 
-def evaluate(run: SavedRun, dataset: str | None, output: str | None) -> int:
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """What `evaluate` found. Jupyter shows it as the page."""
+
+    scores: dict[str, dict[str, Any]]
+    """By name: `base`, `tuned`, `difference`, `interval` and `tuned_interval`, as in the JSON file."""
+    answers: list[dict[str, Any]]
+    """For each row: `row`, `question`, `reference`, and the `base` and the `tuned` answer."""
+    path: Path
+    """Of the JSON file. The page is beside it."""
+    page: str
+    report: Report
+
+    def __repr__(self) -> str:
+        return "\n".join(filter(None, [self.report.headline, self.report.warning]))
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles and the notebook's stay apart."""
+        style = "width: 100%; height: 44rem; border: 0; background: Canvas"
+        return f'<iframe title="Evaluation" sandbox style="{style}" srcdoc="{html.escape(self.page)}"></iframe>'
+
+
+def evaluate(
+    run: str | PathLike[str],
+    dataset: Any = None,
+    *,
+    metrics: Mapping[str, Metric] | None = None,
+    output: str | PathLike[str] | None = None,
+    verbose: bool = False,
+    **flags: Any,
+) -> Evaluation:
+    """Score the base and the tuned model by what they generate, and save the scores and a page.
+
+    Args:
+        run: What `train` returned, a run folder, or the folder of an adapter or a model.
+        dataset: A path, a Hub id, a Dataset, a DataFrame or a list of dicts. By default the run's validation rows.
+        metrics: Further scores by name, each the mean of `function(answer, reference)` over the rows.
+        output: The JSON file; by default `evaluation.json` in `run`. An earlier evaluation is replaced.
+        verbose: Show the libraries' own logs and warnings.
+        **flags: Any other flag of the `evaluate` command, such as `checkpoint="best"` or `max_new_tokens=32`.
+
+    Raises:
+        UserError: An argument or a row is wrong. The message names the mend.
+    """
+    check_metrics(metrics or {})
+    with isolated(verbose):
+        saved = SavedRun.open(run, flags)
+        name = None if dataset is None else as_dataset(dataset, saved.settings.fast.cache_dir)
+        scores = as_path(output, "--output") if output else saved.folder.path / "evaluation.json"
+        return _evaluate(saved, name, metrics or {}, scores)
+
+
+def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric], scores: Path) -> Evaluation:
     if run.is_bare and run.is_full and "model" not in run.flags:
         raise UserError(f"{run.result} does not say which model it was tuned from. Pass that one as --model.")
-    scores = Path(output).expanduser() if output else run.folder.path / "evaluation.json"
     page = _claim(scores)
     rows, description = _rows(run, dataset)
     models = load_base_and_tuned(run)
     comparison = compare(models, rows, run.settings.evaluation)
-    report = build_report(comparison, set(run.provenance.trained_on) if run.provenance else None)
+    report = build_report(comparison, set(run.provenance.trained_on) if run.provenance else None, metrics)
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
@@ -38,11 +98,10 @@ def evaluate(run: SavedRun, dataset: str | None, output: str | None) -> int:
         "dataset": description,
         "precision": precision_name(models.tuned.dtype),
     }
-    show_scores(report)
     write_json(scores, report_json(report, facts))
-    write_atomically(page, render_page(report, facts, run.folder.read_metrics()).encode())
-    say(f"Scores and answers: {scores}\nPage with examples: {page}")
-    return 0
+    write_atomically(page, (text := render_page(report, facts, run.folder.read_metrics())).encode())
+    written = json.loads(scores.read_bytes())
+    return Evaluation(written["scores"], written["answers"], scores, text, report)
 
 
 def _rows(run: SavedRun, dataset: str | None) -> tuple[Split, str]:

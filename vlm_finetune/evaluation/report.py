@@ -1,6 +1,6 @@
 """A comparison's scores, for the terminal and as JSON."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.subjects import subjects_of
 from vlm_finetune.evaluation.comparison import Comparison, Outputs
 from vlm_finetune.scores.bootstrap import Interval, intervals
-from vlm_finetune.scores.tallies import FIELD, Tally, formatted, label, leading_scores, ratio, tally_scores
+from vlm_finetune.scores.custom import Metric, tally_metric
+from vlm_finetune.scores.tallies import FIELD, Tally, formatted, is_built_in, label, leading_scores, ratio, tally_scores
 from vlm_finetune.terminal import console, counted, say, warn
 
 FORMAT_VERSION = 1
@@ -33,6 +34,8 @@ class Score:
     def verdict(self) -> str:
         if self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
             return "unclear"
+        if not is_built_in(self.name):  # only its author knows which way is better
+            return "lower" if self.difference < 0 else "higher"
         return "better" if (self.difference < 0) == (self.name in LOWER_IS_BETTER) else "worse"
 
     def cells(self) -> list[str]:
@@ -75,9 +78,11 @@ class Report:
         )
 
 
-def build_report(comparison: Comparison, trained_on: Collection[str] | None) -> Report:
+def build_report(
+    comparison: Comparison, trained_on: Collection[str] | None, metrics: Mapping[str, Metric] | None = None
+) -> Report:
     rows = comparison.rows
-    base, tuned = _tallies(comparison, comparison.base), _tallies(comparison, comparison.tuned)
+    base, tuned = (_tallies(comparison, outputs, metrics or {}) for outputs in (comparison.base, comparison.tuned))
     references = [row.answer for row in rows if row.answer is not None]
     leading = leading_scores(references) if references else ["loss"]
     if "json_fields" in leading:
@@ -96,12 +101,13 @@ def build_report(comparison: Comparison, trained_on: Collection[str] | None) -> 
     return Report(comparison, scores, leading, seen)
 
 
-def _tallies(comparison: Comparison, outputs: Outputs) -> dict[str, Tally]:
+def _tallies(comparison: Comparison, outputs: Outputs, metrics: Mapping[str, Metric]) -> dict[str, Tally]:
     rows = comparison.rows
     asked = [place for place, row in enumerate(rows) if row.answer is not None]
     tallies = {"loss": outputs.loss} if outputs.loss[:, 1].any() else {}
     answers, references = [outputs.answers[place] for place in asked], [rows[place].answer or "" for place in asked]
-    for name, tally in tally_scores(answers, references).items():
+    own = {name: tally_metric(name, metric, answers, references) for name, metric in metrics.items() if asked}
+    for name, tally in (tally_scores(answers, references) | own).items():
         tallies[name] = np.zeros((len(rows), 2))
         tallies[name][asked] = tally
     return tallies

@@ -1,19 +1,23 @@
 """The output of `predict`: written a batch at a time, continued after an interruption, and never overwritten."""
 
+import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, Self
 
 from filelock import FileLock, Timeout
 
+from vlm_finetune.config.section import PREDICTIONS
 from vlm_finetune.data.index.reading import json_line
 from vlm_finetune.data.row import ImageFile, Row
 from vlm_finetune.data.sources import Record
 from vlm_finetune.errors import UserError
 from vlm_finetune.files import fingerprint, write_atomically
+from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.terminal import warn
 
 COLUMN = "prediction"
@@ -115,6 +119,26 @@ class PredictionFile:
         raise UserError(
             f"{self._path} exists and cannot be continued: {reason}. Delete it, or choose another --output."
         )
+
+
+def prediction_job(run: SavedRun, limit: int) -> dict[str, Any]:
+    """All that decides the answers, apart from the rows."""
+    settings = replace(run.settings, evaluation=replace(run.settings.evaluation, max_new_tokens=limit))
+    folder = run.result if run.step is None else run.folder.checkpoint(run.step)
+    return {
+        "weights": _digests(folder.glob("*.safetensors")),
+        "--model": weights_signature(run.spec),
+        "processor or config": [run.spec.processor.chat_template, _digests(run.result.glob("*config.json"))],
+        **settings.affecting(PREDICTIONS),
+    }
+
+
+def _digests(paths: Iterable[Path]) -> list[str]:
+    digests = []
+    for path in sorted(paths):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digests
 
 
 def _prompt_digest(row: Row) -> str:

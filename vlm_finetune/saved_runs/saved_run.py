@@ -13,7 +13,8 @@ from typing import Any, Self
 import torch
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS
+from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS, as_path, checked_flags
+from vlm_finetune.config.section import Declared
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.devices import first_device
@@ -40,9 +41,11 @@ class SavedRun:
     """The checkpoint whose weights are wanted. None for the run's result."""
 
     @classmethod
-    def open(cls, path: str | PathLike[str], **flags: Any) -> Self:
-        """`flags` are what `checked_flags` returns."""
-        folder = _find_folder(Path(path).expanduser())
+    def open(
+        cls, path: str | PathLike[str], flags: Mapping[str, Any], known: list[Declared] = WEIGHTS + ANSWERING
+    ) -> Self:
+        """`flags` are by their keywords, and `known` holds those that the caller takes."""
+        flags, folder = checked_flags(flags, known), _find_folder(as_path(path, "The run"))
         provenance, is_bare = Provenance.read(folder), not folder.recipe.is_file()
         if is_bare:
             config = folder.path / ADAPTER_CONFIG
@@ -54,7 +57,7 @@ class SavedRun:
         settings.model.trust_remote_code = settings.model.gradient_checkpointing = False
         if provenance and provenance.base_commit and "model" not in flags:
             settings.model.revision = provenance.base_commit
-        for flag in WEIGHTS + ANSWERING:
+        for flag in known:
             if flag.keyword in flags and "." in flag.path:
                 settings.assign(flag.path, flags[flag.keyword])
         if not settings.model.trust_remote_code:

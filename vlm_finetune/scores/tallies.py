@@ -30,12 +30,17 @@ _LABELS = {
 _CHRF = CHRF()
 
 
+def is_built_in(name: str) -> bool:
+    return name in _LABELS or name.startswith(FIELD)
+
+
 def label(name: str) -> str:
-    return _LABELS.get(name) or f"Field {name.removeprefix(FIELD)}"
+    return f"Field {name.removeprefix(FIELD)}" if name.startswith(FIELD) else _LABELS.get(name, name)
 
 
 def formatted(name: str, value: float | None, signed: bool = False) -> str:
-    return "n/a" if value is None else format(value, ("+" if signed else "") + (".3f" if name == "loss" else ".1%"))
+    is_share = is_built_in(name) and name != "loss"
+    return "n/a" if value is None else format(value, ("+" if signed else "") + (".1%" if is_share else ".3f"))
 
 
 def ratio(tally: Tally) -> float:

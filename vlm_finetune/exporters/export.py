@@ -1,0 +1,112 @@
+"""Merges a run's weights, and has an exporter write them into a new folder."""
+
+import gc
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+
+from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS, as_path
+from vlm_finetune.errors import RunError, UserError, first_line, raise_together
+from vlm_finetune.exporters.base import Exporter, probe_logits
+from vlm_finetune.exporters.stock import StockExporter
+from vlm_finetune.files import PARTIAL_SUFFIX
+from vlm_finetune.isolation import isolated
+from vlm_finetune.models.devices import device_type
+from vlm_finetune.models.precision import DTYPES, compute_dtype, precision_name
+from vlm_finetune.models.quantisation import is_prequantised
+from vlm_finetune.saved_runs.card import model_card
+from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.saved_runs.weights import load_tuned_model
+
+EXPORTERS: dict[str, Exporter] = {"transformers": StockExporter()}
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` wrote. It can stand wherever its folder's path can."""
+
+    folder: Path
+    precision: str
+    notes: list[str]
+    """What the check found, and how to serve the folder."""
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def export(run: str | PathLike[str], output: str | PathLike[str], *, verbose: bool = False, **flags: Any) -> Export:
+    """Merge a run into weights that stock transformers loads, with the processor and a model card.
+
+    Args:
+        run: What `train` returned, a run folder, or the folder of an adapter or a model.
+        output: A new or empty folder. It is filled only once all is written and checked.
+        verbose: Show the libraries' own logs and warnings.
+        **flags: Any flag of the `export` command, such as `checkpoint="best"` or `precision="bf16"`.
+
+    Raises:
+        UserError: An argument is wrong. The message names the mend.
+    """
+    with isolated(verbose):
+        return _export(SavedRun.open(run, flags, WEIGHTS + EXPORTING), as_path(output, "--output"))
+
+
+def _export(run: SavedRun, output: Path) -> Export:
+    """Merging and both forward passes are in fp32 on the CPU, so weights are rounded once, as they are written."""
+    settings, exporter = run.settings.model, EXPORTERS[run.flags.get("format", "transformers")]
+    if is_prequantised(run.spec.config):
+        raise UserError(
+            f"{settings.name} is quantised, so nothing can be merged into it. Pass its original as --model."
+        )
+    raise_together(exporter.problems(run))
+    dtype = DTYPES.get(run.flags.get("precision") or run.summary.get("precision", "")) or compute_dtype(
+        settings.precision, device_type("auto"), run.spec.config
+    )
+    with _filled(output) as staged:
+        whole = replace(settings, use_4bit=False, use_8bit=False, device_map=None, attn_implementation=None)
+        model = load_tuned_model(run, whole, torch.float32, torch.device("cpu"))
+        expected = probe_logits(model, run.encoder)
+        exporter.write(
+            model.merge_and_unload(safe_merge=True) if isinstance(model, PeftModel) else model, run, dtype, staged
+        )
+        del model
+        gc.collect()
+        notes = [exporter.check(staged, run, dtype, expected)]
+        steps = run.step or run.summary.get("steps")
+        model_card(run.spec, run.settings, dtype, steps, exported=True).save(staged / "README.md")
+    if flag := settings.quantisation_flag:
+        notes.append(f"Both had unquantised base weights. The run had {flag}, so some answers may change.")
+    return Export(output.absolute(), precision_name(dtype), [*notes, exporter.how_to_serve(run, output)])
+
+
+@contextmanager
+def _filled(output: Path) -> Iterator[Path]:
+    """Files reach `output` only once all are written and checked. It may be a mount point, so it is not replaced."""
+    staged, existed = output / f".export{PARTIAL_SUFFIX}", output.exists()
+    try:
+        if existed and (not output.is_dir() or set(output.iterdir()) - {staged}):
+            raise UserError(f"{output} exists and is not an empty folder. Choose a new --output.")
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from error
+    try:
+        yield staged
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
+            if path.suffix == ".safetensors":  # written for the owner alone, and a server is often another user
+                shutil.copymode(staged / "config.json", path)
+            path.rename(output / path.name)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {output}: {first_line(error)}. Free some space, or choose another.") from error
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+        if not existed:
+            with suppress(OSError):
+                output.rmdir()  # only if it is still empty

@@ -1,0 +1,67 @@
+"""Weights and a processor that stock transformers loads."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.errors import RunError
+from vlm_finetune.exporters.base import probe_logits
+from vlm_finetune.forward.comparison.verify import TOLERANCES
+from vlm_finetune.generation.generator import OPEN_LIMIT, greedy_options
+from vlm_finetune.models.portable_config import make_config_portable
+from vlm_finetune.models.precision import precision_name
+from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.terminal import warn
+
+
+class StockExporter:
+    def problems(self, run: SavedRun) -> Iterator[str]:
+        yield from ()
+
+    def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
+        # transformers refuses to save sampling or beam options beside greedy ones.
+        unset = dict.fromkeys(
+            ["temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"]
+        )
+        merged.generation_config.update(**greedy_options(run.encoder), max_new_tokens=OPEN_LIMIT, **unset)
+        for parameter in merged.parameters():  # and not the buffers
+            parameter.data = parameter.data.to(dtype)
+        for module in merged.modules():
+            if isinstance(module, PreTrainedModel):
+                module.config.dtype = dtype
+        merged.save_pretrained(staged)
+        make_config_portable(staged, merged.config)
+        run.spec.processor.save_pretrained(staged)
+        # vLLM and SGLang read no `do_sample`, and would sample at a temperature of 1.
+        path = staged / "generation_config.json"
+        path.write_text(
+            json.dumps(json.loads(path.read_bytes()) | {"temperature": 0.0}, indent=2) + "\n", encoding="utf-8"
+        )
+
+    def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
+        spec, trust = run.spec, run.settings.model.trust_remote_code
+        model = spec.auto_class.from_pretrained(staged, dtype=torch.float32, trust_remote_code=trust)
+        processor = spec.processor_class.from_pretrained(staged, trust_remote_code=trust)
+        found = probe_logits(model, RowEncoder(replace(spec, processor=processor), run.encoder.train_on))
+        largest, relative = (found - expected).abs().max().item(), ((found - expected).norm() / expected.norm()).item()
+        if not relative <= TOLERANCES[dtype]:
+            if dtype == torch.float32 or not found.isfinite().all():
+                mend = "" if dtype == torch.float32 else " Try --precision fp32."
+                raise RunError(
+                    f"The exported logits differ by {relative:.1e} of their size. Nothing was written.{mend}"
+                )
+            warn(f"Rounding to {precision_name(dtype)} changes this model noticeably. Try --precision fp32.")
+        whose = "the run's" if run.is_full else "the adapter's"
+        return f"Reloaded with stock transformers, its logits differ from {whose} by at most {largest:.1e}."
+
+    def how_to_serve(self, run: SavedRun, folder: Path) -> str:
+        if run.spec.is_seq2seq:
+            return "transformers serve takes no seq2seq model. The folder's README.md shows how to generate with it."
+        served = shlex.quote(str(folder.absolute())) + " --trust-remote-code" * run.settings.model.trust_remote_code
+        return f"Serve it:\n  pip install 'transformers[serving]'\n  transformers serve {served}"

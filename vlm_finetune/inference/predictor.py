@@ -1,0 +1,194 @@
+"""A saved run that is loaded once, and then answers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from PIL import Image
+
+from vlm_finetune.config.run_flags import as_path
+from vlm_finetune.data.index.image_finder import save_embedded
+from vlm_finetune.data.index.reading import read_rows
+from vlm_finetune.data.layouts import asking_about
+from vlm_finetune.data.media.images import inspect_image, load_image
+from vlm_finetune.data.row import BadRow, ImageFile, Row
+from vlm_finetune.data.sources import Record
+from vlm_finetune.data.sources.memory import as_dataset, image_content
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.forward.network import Network
+from vlm_finetune.forward.setup import speed_up
+from vlm_finetune.generation.generator import OPEN_LIMIT, Generator
+from vlm_finetune.inference.prediction_file import PredictionFile, prediction_job
+from vlm_finetune.isolation import isolated
+from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.saved_runs.weights import open_network
+from vlm_finetune.terminal import ProgressBar, counted, say, track, warn
+
+AnyImage = str | PathLike[str] | bytes | Image.Image
+Entry = tuple[Record, Row]
+
+
+class Predictor:
+    """Answers greedily, from the same tokens and pixels as training. For one thread at a time.
+
+    Args:
+        run: What `train` returned, a run folder, or the folder of an adapter or a model.
+        checkpoint: A kept checkpoint's step, or "best". By default the run's result.
+        lazy: Load the weights at the first question that passes its checks, and not now.
+        verbose: Show the libraries' own logs and warnings.
+        **flags: Any other flag of the `predict` command, such as `max_new_tokens=32` or `question_column="q"`.
+
+    Raises:
+        UserError: Here and in each method, where an argument or a row is wrong. The message names the mend.
+    """
+
+    def __init__(
+        self,
+        run: str | PathLike[str],
+        *,
+        checkpoint: int | str | None = None,
+        lazy: bool = False,
+        verbose: bool = False,
+        **flags: Any,
+    ) -> None:
+        self._verbose = verbose
+        with isolated(verbose):
+            self._run = saved = SavedRun.open(run, flags | {"checkpoint": checkpoint})
+            self._loaded = None if lazy else open_network(saved)
+        # Not inherited from the run: unless it is asked for, every row gets its answer.
+        saved.settings.data.skip_bad_rows = saved.flags.get("skip_bad_rows", False)
+        # A run's own limit may have been cut to fit its validation answers, so it only ever raises ours.
+        self._limit = saved.flags.get("max_new_tokens") or max(
+            saved.settings.evaluation.max_new_tokens or 0, OPEN_LIMIT
+        )
+
+    def __call__(self, question: str | None = None, image: AnyImage | Sequence[AnyImage] | None = None) -> str:
+        """The answer to one question.
+
+        Args:
+            question: By default the run's `prompt`.
+            image: A path, a file's bytes or a PIL image; a list of them; or None.
+        """
+        data = self._run.settings.data
+        if (question := data.prompt if question is None else question) is None:
+            raise UserError("The run has no instruction of its own. Pass --prompt with the question.")
+        if not isinstance(question, str):
+            raise UserError(f"The question must be text, not {type(question).__name__}. The image comes second.")
+        images = image if isinstance(image, list | tuple) else [] if image is None else [image]
+        with isolated(self._verbose), TemporaryDirectory() as folder:
+            try:
+                files = [_image_file(each, Path(folder)) for each in images]
+                self._check(row := Row("--image", (asking_about(files, question, data.prompt_first),)))
+            except BadRow as problem:
+                raise UserError(f"Cannot answer the question: {problem}") from problem
+            self._network.images.begin_step(())
+            (answer,) = Generator(self._network).generate([row], self._limit)
+        self._warn_of_cuts(not answer.finished)
+        return answer.text
+
+    def predict(self, rows: Any) -> list[str]:
+        """The answers to a dataset's rows, in order. With `skip_bad_rows`, a bad row has none.
+
+        Args:
+            rows: A path, a Hub id, a Dataset, a DataFrame or a list of dicts, in any layout that training reads.
+        """
+        with isolated(self._verbose):
+            read = self._reader(as_dataset(rows, self._run.settings.fast.cache_dir))
+            total, recurring = _survey(entries := list(track(read(), "Reading rows")))
+            batches = self._answer(iter(entries), ProgressBar("Answering", total), recurring)
+            return [answer for _, answers in batches for answer in answers]
+
+    def predict_to_file(self, rows: Any, output: str | PathLike[str]) -> int:
+        """Write each row with its `prediction` added, and return how many there are.
+
+        Args:
+            rows: As for `predict`.
+            output: A .jsonl file. One that the same model began on the same rows is continued.
+        """
+        path, dataset = as_path(output, "--output"), as_dataset(rows, self._run.settings.fast.cache_dir)
+        if path.suffix.lower() != ".jsonl":
+            raise UserError(f"--output {path} must end in .jsonl.")
+        if path.resolve() == Path(dataset).expanduser().resolve():
+            raise UserError(f"--output {path} is the dataset itself. Choose another.")
+        with isolated(self._verbose), PredictionFile.opened(path, prediction_job(self._run, self._limit)) as file:
+            read = self._reader(dataset)  # all bad rows are named before the first is answered
+            total, recurring = _survey(track(read(), "Reading rows"), file.check_next)
+            if done := file.continue_after():
+                say(f"{path} already has {done:,} of the {counted(total, 'row')}, which are kept.")
+            if done < total:
+                bar = ProgressBar("Answering", total, done)
+                for batch, answers in self._answer(islice(read(), done, None), bar, recurring):
+                    file.append(batch, answers)
+        return total
+
+    @cached_property
+    def _network(self) -> Network:
+        return self._loaded or open_network(self._run)
+
+    @cached_property
+    def _fast_network(self) -> Network:
+        """The fast path is first compared with the stock pass, which one question would not repay."""
+        speed_up(self._network, self._run.settings, "generation")
+        return self._network
+
+    def _reader(self, dataset: str) -> Callable[[], Iterator[Entry]]:
+        run = self._run
+        return partial(read_rows, dataset, run.flags.get("split"), run.settings_for(dataset), check=self._check)
+
+    def _check(self, row: Row) -> None:
+        tokens, room = len(self._run.encoder.encode_prompt(row)), self._run.spec.context_length
+        if room and tokens >= room:
+            raise BadRow(f"its prompt has {tokens:,} tokens, and the model reads {room:,} at most. Shorten it.")
+
+    def _answer(
+        self, entries: Iterator[Entry], bar: ProgressBar, recurring: set[str]
+    ) -> Iterator[tuple[list[Entry], list[str]]]:
+        network, settings, cut = self._fast_network, self._run.settings, 0
+        with bar:
+            while batch := list(islice(entries, settings.evaluation.batch_size)):
+                network.images.begin_step(None if settings.fast.cache_dir else recurring)
+                answers = Generator(network).generate([row for _, row in batch], self._limit)
+                yield batch, [answer.text for answer in answers]
+                cut += sum(not answer.finished for answer in answers)
+                bar.advance(len(batch))
+        self._warn_of_cuts(cut)
+
+    def _warn_of_cuts(self, count: int) -> None:
+        if count:
+            mend = f"Raise --max-new-tokens, now {self._limit}."
+            warn(f"{counted(count, 'answer')} had not ended at the token limit. {mend}")
+
+
+def _survey(entries: Iterable[Entry], see: Callable[[Record, Row], None] | None = None) -> tuple[int, set[str]]:
+    """How many rows there are, and the digests of the images that recur."""
+    total, seen, recurring = 0, set[str](), set[str]()
+    for record, row in entries:
+        if see:
+            see(record, row)
+        total += 1
+        for image in row.images:
+            (recurring if image.digest in seen else seen).add(image.digest)
+    return total, recurring
+
+
+def _image_file(image: Any, folder: Path) -> ImageFile:
+    """One that is in memory is written to `folder`."""
+    if isinstance(image, Image.Image):
+        try:
+            image = image_content(image)
+        except (OSError, ValueError) as error:
+            raise BadRow(f"its image cannot be read: {first_line(error)}") from error
+    if isinstance(image, bytes):
+        image = save_embedded(image, folder)
+    if not isinstance(image, str | PathLike):
+        raise UserError(f"An image is a path, a file's bytes or a PIL image, not {type(image).__name__}.")
+    if not (path := Path(image).expanduser()).is_file():
+        raise UserError(
+            f"--image {image} " + ("is a folder. Pass it as --dataset." if path.is_dir() else "does not exist.")
+        )
+    load_image(file := inspect_image(path))
+    return file

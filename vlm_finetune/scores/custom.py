@@ -1,0 +1,36 @@
+"""Scores that the user's own functions compute."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.scores.tallies import Tally, is_built_in
+
+Metric = Callable[[str, str], float]
+"""From an answer and its reference to a number."""
+
+
+def check_metrics(metrics: Any) -> None:
+    if not isinstance(metrics, Mapping) or not all(
+        isinstance(name, str) and callable(metrics[name]) for name in metrics
+    ):
+        raise UserError('metrics must map names to functions, as in {"mine": lambda answer, reference: 0.0}.')
+    if taken := next(filter(is_built_in, metrics), None):
+        raise UserError(f"There is a built-in score named {taken}. Give your metric another name.")
+
+
+def tally_metric(name: str, metric: Metric, answers: Sequence[str], references: Sequence[str]) -> Tally:
+    def value(answer: str, reference: str) -> float:
+        call = f"The metric {name}, given the answer {answer[:80]!r} and the reference {reference[:80]!r},"
+        try:
+            number = float(metric(answer, reference))
+        except Exception as error:
+            raise UserError(f"{call} gave no number: {type(error).__name__}: {first_line(error)}") from error
+        if not math.isfinite(number):
+            raise UserError(f"{call} gave {number}. Return a finite number.")
+        return number
+
+    return np.array([(value(*pair), 1) for pair in zip(answers, references, strict=True)], dtype=np.float64)
