@@ -35,7 +35,7 @@ def test_fake_gpu_refuses_a_tensor_left_on_the_cpu():
 
 def test_model_loaded_onto_the_fake_gpu_has_its_buffers(model):
     with GPU:
-        placed = AutoModel.from_pretrained(model)
+        placed = AutoModel.from_pretrained(model, use_kernels=False)
     for found, expected in zip(placed.buffers(), AutoModel.from_pretrained(model).buffers(), strict=True):
         assert found.is_cuda and torch.equal(found.cpu(), expected)
 
