@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.tiny import TEXT_SHAPE, make_tokenizer, save_tiny_idefics
+from tests.support.tiny import RESAMPLE, TEXT_SHAPE, make_tokenizer, save_tiny_idefics
 
 VIT_SHAPE = {
     "hidden_size": 16,
@@ -65,7 +65,7 @@ def save_tiny_idefics3(folder):
 def save_tiny_smolvlm(folder):
     """A tile is 32 pixels and 4 tokens; an image is up to 2 x 2 tiles and an overview."""
     tokenizer = _idefics_tokenizer("<|im_start|>")
-    images = hf.SmolVLMImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    images = hf.SmolVLMImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32}, resample=RESAMPLE)
     processor = hf.SmolVLMProcessor(
         images, tokenizer, hf.SmolVLMVideoProcessor(), image_seq_len=4, chat_template=real_template("smolvlm")
     )

@@ -1,6 +1,7 @@
 """Tiny random models with the real processor classes, built offline."""
 
 import torch
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     Idefics3Config,
@@ -9,6 +10,11 @@ from transformers import (
     Idefics3Processor,
     PreTrainedTokenizerFast,
 )
+from transformers.utils import is_torchvision_greater_or_equal
+
+HAS_LANCZOS = is_torchvision_greater_or_equal("0.27")
+# Without it, stock processors give other pixels than ours, which are those of the newer torchvision.
+RESAMPLE = Image.Resampling.LANCZOS if HAS_LANCZOS else Image.Resampling.BICUBIC
 
 CORPUS = [
     "User: Assistant: System: user assistant system model What is it? What colour is this? Describe the image.",
@@ -51,13 +57,15 @@ def make_tokenizer(control_tokens, bos="<s>", eos="</s>", pad="<pad>", adds_bos=
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=bos, eos_token=eos, pad_token=pad, **options)
 
 
-def save_tiny_idefics(folder, template=IDEFICS_TEMPLATE, seed=0, pad="<pad>", tower_layers=1, **text_options):
+def save_tiny_idefics(
+    folder, template=IDEFICS_TEMPLATE, seed=0, pad="<pad>", tower_layers=1, resample=RESAMPLE, **text_options
+):
     """A tile is 32 pixels and 4 tokens; an image is up to 2 x 2 tiles and an overview."""
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     tokenizer = make_tokenizer(
         ["<image>", "<fake_token_around_image>", "<global-img>", *tiles], eos="<end_of_utterance>", pad=pad
     )
-    images = Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    images = Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32}, resample=resample)
     Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(folder)
     config = Idefics3Config(
         text_config={

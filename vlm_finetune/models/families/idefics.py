@@ -13,7 +13,9 @@ class Idefics(Family):
     batches_images = True
 
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
-        images = processor.image_processor
+        from vlm_finetune.models.families.lanczos import with_exact_lanczos
+
+        images = processor.image_processor = with_exact_lanczos(processor.image_processor)
         tile_pixels = images.max_image_size["longest_edge"]
         tiles = max_tokens // processor.image_seq_len
         side = max(isqrt(max(tiles - 1, 0)), 1)  # a square image needs side * side tiles and the overview
