@@ -4,7 +4,7 @@ from tests.support.data import draw
 from vlm_finetune import Settings
 from vlm_finetune.data.index.reading import read_rows
 from vlm_finetune.data.media.images import inspect_image
-from vlm_finetune.data.row import Text
+from vlm_finetune.data.row import Reasoning, Text
 
 
 @pytest.fixture
@@ -17,15 +17,20 @@ def folder(tmp_path):
 
 @pytest.fixture
 def read(folder):
-    """Each row as a list of `role: text`, where {a} is the image a.png and `(assistant)` is not trained."""
+    """Each row as a list of `role: text`, where {a} is the image a.png and `(assistant)` is not trained.
+
+    Reasoning stands in brackets.
+    """
     names = {inspect_image(folder / f"{name}.png").digest: f"{{{name}}}" for name in "ab"}
 
+    def spelled(part):
+        if isinstance(part, Reasoning):
+            return f"[{part.text}]"
+        return part.text if isinstance(part, Text) else names.get(part.digest, "{other}")
+
     def spell(row):
-        images = (names.get(image.digest, "{other}") for image in row.images)
         return [
-            (turn.role if turn.trained else f"({turn.role})")
-            + ": "
-            + "".join(part.text if isinstance(part, Text) else next(images) for part in turn.parts)
+            (turn.role if turn.trained else f"({turn.role})") + ": " + "".join(map(spelled, turn.parts))
             for turn in row.turns
         ]
 

@@ -182,7 +182,7 @@ def test_a_mistyped_column_is_refused(folder, module):
 
 
 def test_an_unknown_answer_column_is_pointed_out(folder, module):
-    with pytest.raises(UserError, match=r"(?s)no answer.*not read: gt\. See --answer-column"):
+    with pytest.raises(UserError, match=r"(?s)no answer.*not read: gt\..*--answer-column gt"):
         module(write_jsonl(folder / "a.jsonl", [{"question": "Q", "gt": "A"}])).prepare_data()
 
 

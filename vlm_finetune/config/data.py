@@ -40,10 +40,24 @@ class DataSettings(Section):
         on_saved_runs=True,
     )
     question_column: str | None = setting(
-        None, "The column with the question", INDEX | PREDICTIONS, "--question-column NAME", on_saved_runs=True
+        None,
+        "The column with the question; several with commas",
+        INDEX | PREDICTIONS,
+        "--question-column NAME",
+        on_saved_runs=True,
     )
     answer_column: str | None = setting(
         None, "The column with the answer", INDEX | PREDICTIONS, "--answer-column NAME", on_saved_runs=True
+    )
+    ignore_keys: str | None = setting(
+        None,
+        "Keys of a row, a turn or a part to leave unread on purpose; several with commas",
+        INDEX | PREDICTIONS,
+        "--ignore-keys KEYS",
+        on_saved_runs=True,
+    )
+    choice_answers: Literal["auto", "from_0", "from_1", "text", "letter"] = setting(
+        "auto", "How an answer names one of a question's options", INDEX, "--choice-answers", on_saved_runs=True
     )
     one_row_per_question: bool = setting(False, "Make a row of each question and answer in a `texts` column", INDEX)
     image_root: str | None = setting(

@@ -8,6 +8,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.data.batching.datamodule import SKIPPED_ROWS, FinetuneDataModule
 from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.sources import PARCELS
+from vlm_finetune.inspection.boxes import box_warnings
 from vlm_finetune.inspection.display import visible
 from vlm_finetune.inspection.shapes import count_parameters
 from vlm_finetune.models.devices import device_type
@@ -43,6 +44,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         ),
         ("Precision", f"{precision_name(dtype)}, since {reason}"),
     ]
+    facts += [("Warning", visible(warning)) for warning in box_warnings(train, spec)]
     return facts + [("Note", note) for note in (*_data_notes(data), *_notes(data, device))]
 
 
@@ -62,7 +64,7 @@ def _recognised(split: Split) -> Iterator[tuple[str, str]]:
         + (f" in {counted(layout['rows'], 'row')}" * (len(summary["layouts"]) > 1))
         for name, layout in summary["layouts"].items()
     ]
-    unread = [f"not read: {', '.join(summary['unread_columns'])}"] if summary["unread_columns"] else []
+    unread = [f"ignored, not read: {', '.join(summary['unread_columns'])}"] if summary["unread_columns"] else []
     yield "Layout", visible("; ".join(layouts + unread))
     if summary["image_roots"]:
         yield "Image root", ", ".join(summary["image_roots"])

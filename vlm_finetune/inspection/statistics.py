@@ -9,6 +9,7 @@ from torch import nn
 from vlm_finetune.data.batching.datamodule import FinetuneDataModule
 from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.forward.parts import candidate_parts
+from vlm_finetune.inspection.boxes import box_warnings
 from vlm_finetune.inspection.memory import estimate_memory
 from vlm_finetune.inspection.shapes import Shapes
 from vlm_finetune.inspection.sizing import size_up
@@ -51,6 +52,7 @@ def gather_statistics(
         "memory_bytes": estimate_memory(data, shapes, device),
         "least_memory_bytes": estimate_memory(data, shapes, device, least=True),
         "gpu_fit": None if gpu_gb is None else size_up(data, shapes, gpu_gb),
+        "warnings": box_warnings(train, data.encoder.spec),
         "bad_rows": [asdict(problem) for split in splits for problem in split.problems()],
     }
 

@@ -1,6 +1,7 @@
 """A model without its weights: config, processor and family."""
 
 import errno
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -156,11 +157,34 @@ def _locate(name: str) -> str:
     path = Path(name).expanduser()
     if path.is_dir():
         if not (path / "config.json").is_file():
+            _refuse_tuned(path, name)
             raise UserError(f"The model folder {name} has no config.json. Pass a folder that save_pretrained wrote.")
         return str(path.resolve())
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"The model folder {name} does not exist. --model takes a folder or a Hub id.")
     return name
+
+
+def _refuse_tuned(path: Path, name: str) -> None:
+    run = next((folder for folder in (path, *path.resolve().parents[:2]) if (folder / "recipe.json").is_file()), None)
+    is_adapter = (path / "adapter_config.json").is_file()
+    if run and (is_adapter or run == path or "checkpoints" in path.resolve().parts[-2:]):
+        what = (
+            "an adapter"
+            if is_adapter
+            else "a run, with its adapter or weights inside"
+            if run == path
+            else "part of a run"
+        )
+        raise UserError(
+            f"{name} is {what}, and --model takes a whole model. To train on from it, run "
+            f"`python -m vlm_finetune export {shlex.quote(str(run))} --output merged`, and pass --model merged."
+        )
+    if is_adapter:
+        raise UserError(
+            f"{name} is an adapter, and --model takes a whole model. Pass what `export` writes for its run, "
+            "or merge it into its base with PEFT's merge_and_unload and save that."
+        )
 
 
 def _kind(config: PreTrainedConfig, name: str) -> Kind:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.batching.sampling import StepSampler, hold_out
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
 from vlm_finetune.data.index.damaged_images import damaged_rows
 from vlm_finetune.data.index.reading import no_rows, open_reader
@@ -63,25 +66,31 @@ class Split:
 
 
 def load_split(name: str, split: str | None, encoder: RowEncoder, settings: Settings) -> Split:
-    whole = _scan_split(name, split, encoder, settings)
+    is_the_runs = name in (settings.data.dataset, settings.data.eval_dataset)
+    whole = _scan_split(name, split, encoder, settings, "nothing" if is_the_runs else "score")
     whole = _decoded(whole, whole.numbers, settings)
     refuse_bad_rows([whole], settings)
     return whole
 
 
 def load_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
-    splits = scan_splits(encoder, settings, limits)
+    """Without `limits` nothing is to be trained: these are the rows of a run that has been."""
+    splits = scan_splits(encoder, settings, limits, is_new=limits is not None and not _is_resumed(settings))
     refuse_bad_rows([split for split in splits if split is not None], settings)
     return splits
 
 
-def scan_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
+def scan_splits(
+    encoder: RowEncoder, settings: Settings, limits: Limits | None = None, is_new: bool = True
+) -> tuple[Split, Split | None]:
     """Bad rows are an error here only where they leave nothing to train or to validate on."""
     data, validation = settings.data, None
     assert data.dataset, "validated settings name a dataset"
-    train = _scan_split(data.dataset, data.split, encoder, settings)
+    train = _scan_split(data.dataset, data.split, encoder, settings, "train" if is_new else "nothing")
     if data.eval_dataset or data.eval_split:
-        validation = _scan_split(data.eval_dataset or data.dataset, data.eval_split, encoder, settings)
+        validation = _scan_split(
+            data.eval_dataset or data.dataset, data.eval_split, encoder, settings, "score" if is_new else "nothing"
+        )
     elif data.val_fraction:
         held = hold_out(len(train), *train.index.images_of(train.numbers), data.val_fraction, settings.seed)
         if not held.any():
@@ -99,7 +108,18 @@ def refuse_bad_rows(splits: list[Split], settings: Settings) -> None:
         raise UserError("\n".join([*map(_listing, bad), "Mend them, or pass --skip-bad-rows to leave them out."]))
 
 
-def _scan_split(name: str, split: str | None, encoder: RowEncoder, settings: Settings) -> Split:
+def _is_resumed(settings: Settings) -> bool:
+    return settings.checkpoint.resume and any(Path(settings.output_dir or "").expanduser().glob("checkpoints/step-*"))
+
+
+def _scan_split(
+    name: str,
+    split: str | None,
+    encoder: RowEncoder,
+    settings: Settings,
+    needs_images_to: Literal["train", "score", "nothing"],
+) -> Split:
+    """Rows that a run has already accepted need no images."""
     cache, data = cache_root(settings.fast.cache_dir), settings.data
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -123,9 +143,12 @@ def _scan_split(name: str, split: str | None, encoder: RowEncoder, settings: Set
     if not len(whole) and not whole.left_out:
         raise no_rows(reader.source)
     if not len(whole):
-        unread = ", ".join(index.summary["unread_columns"])
-        hint = f" These columns were not read: {unread}. See --answer-column and --layout." if unread else ""
-        raise UserError(f"{_listing(whole)}\nThat is all of its rows, read as {reader.source.kind}.{hint}")
+        advice = f"That is all of its rows, read as {reader.source.kind}. {first_row_advice(reader)}"
+        raise UserError(f"{_listing(whole)}\n{advice.rstrip()}")
+    if encoder.spec.reads_images and not index.summary["images"] and needs_images_to != "nothing":
+        if whole.left_out and data.image_column != "":  # they may be the rows with images
+            refuse_bad_rows([whole], settings)
+        require_images(reader, is_trained_on=needs_images_to == "train")
     return whole
 
 

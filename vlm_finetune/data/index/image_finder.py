@@ -6,12 +6,14 @@ import os
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.media.images import content_digest, inspect_image, load_image, suffix_of
+from vlm_finetune.data.media.images import content_digest, inspect_image, is_image_name, load_image, suffix_of
 from vlm_finetune.data.media.urls import fetch
 from vlm_finetune.data.row import BadRow, ImageFile
 from vlm_finetune.data.sources.base import file_stamp
@@ -20,6 +22,7 @@ from vlm_finetune.files import write_atomically
 
 REMEMBERED_IMAGES = 50_000
 _SCHEME = re.compile(r"\s*(data(?=:[\w/+.-]*[;,])|[a-z][a-z0-9]+(?=://))", re.IGNORECASE)
+_LABEL_STUDIO = re.compile(r"/data/(?:local-files/\?d=|(?=upload/))(.+)")
 
 
 class ImageFinder:
@@ -54,7 +57,15 @@ class ImageFinder:
             raise BadRow(f"its image is {image[:200]}, and only http and https can be fetched. Download it first.")
         if len(image) > 4096:
             raise BadRow("its image is too long to be a path. Base64 starts with data:image/png;base64,")
-        return locate(image, root)
+        path = locate(image, root)
+        if _served_path(image) and not path.is_file():
+            raise BadRow(
+                f"its image {image} is an address in Label Studio, and no file is at {path}. Pass --image-root with "
+                "Label Studio's media folder, which holds upload/, or with the root of its local files."
+            )
+        if not is_image_name(path.name):  # an id whose file may yet come
+            self.stamps.append((str(path.parent), file_stamp(path.parent)))
+        return path
 
 
 def save_embedded(image: str | bytes, folder: Path) -> Path:
@@ -76,16 +87,44 @@ def save_embedded(image: str | bytes, folder: Path) -> Path:
 
 
 def is_relative(image: str | bytes | None) -> bool:
-    return isinstance(image, str) and not _scheme(image) and not Path(image.strip()).is_absolute()
+    if not isinstance(image, str) or _scheme(image):
+        return False
+    return not Path(image.strip()).is_absolute() or bool(_served_path(image))
+
+
+def _served_path(image: str) -> str | None:
+    """The file behind an address that Label Studio serves it at."""
+    match = _LABEL_STUDIO.fullmatch(image.strip())
+    return unquote(match[1]).lstrip("/") if match and not os.path.exists(image) else None  # noqa: PTH110
 
 
 def locate(written: str, root: Path) -> Path:
-    """As written, or else as Windows, macOS or a stray space would have changed it."""
+    """As written, or else as Windows, macOS or a stray space would have changed it, or else as an id."""
     if os.path.exists(path := root / written):  # noqa: PTH110  Path.exists raises for a name that is too long.
         return path
+    if served := _served_path(written):
+        return next(filter(os.path.exists, [root / served, root / Path(served).name]), root / served)
     tidy = os.path.expanduser(written.strip().replace("\\", "/"))  # noqa: PTH111  Path's raises for ~a.png.
     spellings = (root / unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))
-    return next(filter(os.path.exists, spellings), root / tidy)
+    if (found := next(filter(os.path.exists, spellings), None)) or is_image_name(tidy):
+        return found or root / tidy
+    path = root / tidy
+    by_id = _images_by_id(path.parent, str(file_stamp(path.parent)))
+    files = by_id.get(path.name) or by_id.get(f"#{path.name.lstrip('0')}", [])
+    return path.with_name(files[0]) if len(files) == 1 else path
+
+
+@lru_cache(maxsize=64)
+def _images_by_id(folder: Path, stamp: str) -> dict[str, list[str]]:
+    """By a file's stem, and by the number that ends it: COCO_train2014_000000000011.jpg is also #11."""
+    files: dict[str, list[str]] = {}
+    with suppress(OSError, ValueError):
+        for path in folder.iterdir():
+            if is_image_name(path.name):
+                files.setdefault(path.stem, []).append(path.name)
+                if number := re.search(r"(?:^|[_-])(\d+)$", path.stem):
+                    files.setdefault(f"#{number[1].lstrip('0')}", []).append(path.name)
+    return files
 
 
 def guess_root(paths: Sequence[str], candidates: Sequence[Path]) -> Path:

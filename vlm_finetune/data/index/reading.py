@@ -2,74 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
-from vlm_finetune.data.index.image_finder import ImageFinder, guess_root, is_relative, save_embedded
-from vlm_finetune.data.layouts import Reading, divided, read_example
+from vlm_finetune.data.index.image_finder import ImageFinder, save_embedded
+from vlm_finetune.data.index.reader import Reader
+from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.row import BadRow, Row
 from vlm_finetune.data.sources import Record, Source, exact_json, open_source
 from vlm_finetune.data.sources.column_names import IMAGE_ROOT
 from vlm_finetune.errors import UserError
 from vlm_finetune.files import cache_root
 from vlm_finetune.terminal import warn
-
-PROBED_IMAGES = 50
-
-
-@dataclass
-class Reader:
-    source: Source
-    settings: DataSettings
-    given_root: Path | None = None
-    for_training: bool = True
-    """Otherwise a record is one row, and its `prediction` is no answer."""
-
-    @cached_property
-    def image_root(self) -> Path | None:
-        """One folder for the whole source, so that a missing image is never taken from some other place."""
-        if self.given_root:
-            return self.given_root
-        readings = ((record, each) for record in self.source.records() for _, each in self._read(record))
-        images = (
-            image.source if not _own_root(record) else b""
-            for record, each in readings
-            if isinstance(each, Reading)
-            for image in each.row.references
-        )
-        paths = [str(image) for image in islice(images, PROBED_IMAGES) if is_relative(image)]
-        return guess_root(paths, self.source.image_roots) if paths else None
-
-    def entries(self, record: Record) -> Iterator[tuple[Record, Reading | BadRow]]:
-        """The rows that a record stands for. Each has its image root, if it needs one."""
-        for part, reading in self._read(record):
-            if isinstance(reading, Reading) and any(is_relative(each.source) for each in reading.row.references):
-                folder, own = self.source.image_roots[0], _own_root(part)
-                root = self.given_root or (folder / own if own else self.image_root or folder)
-                part = replace(part, image_root=root)
-            yield part, reading
-
-    def _read(self, record: Record) -> Iterator[tuple[Record, Reading | BadRow]]:
-        try:
-            if isinstance(record.fields, BadRow):
-                raise record.fields
-            rows = divided(record.fields, self.settings)
-        except BadRow as problem:
-            yield record, problem
-            return
-        is_whole = len(rows) == 1 or not (self.for_training or self.settings.one_row_per_question)
-        for number, fields in enumerate(rows[:1] if is_whole else rows, 1):
-            part = record if is_whole else Record(f"{record.location} (part {number})", fields)
-            try:
-                yield part, read_example(fields, self.settings, self.for_training)
-            except BadRow as problem:
-                yield part, problem
 
 
 def open_reader(name: str, split: str | None, settings: Settings, image_root: str | None = None) -> Reader:
@@ -100,11 +48,12 @@ def read_rows(
     check: Callable[[Row], object] | None = None,
     decode: bool = False,
     image_root: str | None = None,
+    expects_images: bool = False,
 ) -> Iterator[tuple[Record, Row]]:
     """The good rows, with or without answers. The bad ones, by `check` too, are raised together at the end."""
     reader = replace(open_reader(name, split, settings, image_root), for_training=False)
     finder = ImageFinder(settings.data, cache_root(settings.fast.cache_dir), decode)
-    problems, count = [], 0
+    problems, count, has_images = [], 0, False
     for record, reading in (entry for whole in reader.source.records() for entry in reader.entries(whole)):
         try:
             row = find_images(record, reading, finder)
@@ -113,15 +62,18 @@ def read_rows(
         except BadRow as problem:
             problems.append(Problem(record.location, str(problem)))
         else:
-            count += 1
+            count, has_images = count + 1, has_images or bool(row.images)
             yield record, row
         finder.stamps.clear()
     if problems and not (count and settings.data.skip_bad_rows):
-        raise UserError(listing(reader.source.name, problems, len(problems)))
+        advice = "" if count else f"\n{first_row_advice(reader)}".rstrip()
+        raise UserError(listing(reader.source.name, problems, len(problems)) + advice)
     if problems:
         warn(listing(reader.source.name, problems, len(problems)) + "\nThey were skipped.")
     if not count:
         raise no_rows(reader.source)
+    if expects_images and not has_images:
+        require_images(reader, is_trained_on=False)
 
 
 def no_rows(source: Source) -> UserError:
@@ -150,8 +102,3 @@ def _without_embedded(value: Any, folder: Path) -> Any:
         with suppress(BadRow):
             return str(save_embedded(value, folder))
     return value
-
-
-def _own_root(record: Record) -> str | None:
-    root = record.fields.get(IMAGE_ROOT) if isinstance(record.fields, dict) else None
-    return root if isinstance(root, str) else None

@@ -3,14 +3,16 @@
 from collections import Counter
 from typing import Any
 
-from vlm_finetune.data.index.reading import Reader
+from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.layouts import Reading
+from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import Record
-from vlm_finetune.data.sources.column_names import IMAGE_ROOT, chosen_names, plain_name
+from vlm_finetune.data.sources.column_names import IMAGE_ROOT, chosen_columns, chosen_names, plain_name
 from vlm_finetune.errors import UserError, suggestion
 
 _LISTED = 30
+_MOST_KEYS = 1000
 
 
 class Recognition:
@@ -19,27 +21,35 @@ class Recognition:
         self._rows: Counter[str] = Counter()
         self._read: dict[str, dict[str, None]] = {}
         self._columns: dict[str, None] = {}
+        self._ignored: dict[str, None] = {}
+        self._nested = [name for name in chosen_columns(reader.settings) if "." in name]
         self._roots: dict[str, None] = {}
         self._unused_predictions = 0
 
     def see(self, record: Record, reading: Reading | BadRow) -> None:
-        if isinstance(record.fields, dict) and len(self._columns) < 1000:
+        if isinstance(record.fields, dict) and len(self._columns) < _MOST_KEYS:
             self._columns.update(dict.fromkeys(record.fields))
+            if self._nested:
+                cells = Cells.of_row(record.fields, self._reader.settings)
+                self._columns.update(dict.fromkeys(name for name in self._nested if name in cells))
         if record.image_root and len(self._roots) < _LISTED:
             self._roots[str(record.image_root)] = None
         if isinstance(reading, Reading):
             self._rows[reading.layout] += 1
             self._read.setdefault(reading.layout, {}).update(dict.fromkeys(reading.columns))
+            if len(self._ignored) < _MOST_KEYS:
+                self._ignored.update(dict.fromkeys(reading.ignored))
             self._unused_predictions += reading.unused_prediction
 
     def summary(self) -> dict[str, Any]:
-        read = {IMAGE_ROOT, *(name for names in self._read.values() for name in names)}
+        read = {name for names in self._read.values() for name in names}
+        never_read = [name for name in self._columns if name not in read]
         return {
             "source": self._reader.source.name,
             "format": self._reader.source.kind,
             "layouts": {name: {"rows": rows, "columns": list(self._read[name])} for name, rows in self._rows.items()},
             "columns": list(self._columns),
-            "unread_columns": [name for name in self._columns if name not in read][:_LISTED],
+            "unread_columns": [name for name in dict.fromkeys([*never_read, *self._ignored]) if name != IMAGE_ROOT],
             "image_roots": list(self._roots),
             "unused_predictions": self._unused_predictions,
         }
@@ -49,7 +59,9 @@ def require_chosen_columns(reader: Reader, columns: list[str]) -> None:
     """A row may lack a column that the user named. When every row does, the name is mistyped."""
     settings, present = reader.settings, set(map(plain_name, columns))
     chosen = [("--image-column", name) for name in chosen_names(settings.image_column)]
-    chosen += [("--question-column", settings.question_column or ""), ("--answer-column", settings.answer_column or "")]
+    if plain_name(settings.question_column or "") not in present:
+        chosen += [("--question-column", name) for name in chosen_names(settings.question_column)]
+    chosen += [("--answer-column", settings.answer_column or "")]
     for flag, name in chosen:
         if name and columns and plain_name(name) not in present:
             raise UserError(f"{flag}: {reader.source.name} has no column {name}. {suggestion(name, columns)}")

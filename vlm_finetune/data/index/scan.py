@@ -15,10 +15,12 @@ from vlm_finetune.data.encoding.truncation import fit, require_answer
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.image_finder import ImageFinder
 from vlm_finetune.data.index.parallel import map_in_order
-from vlm_finetune.data.index.reading import Reader, find_images
+from vlm_finetune.data.index.reader import Reader
+from vlm_finetune.data.index.reading import find_images
 from vlm_finetune.data.index.recognition import Recognition
 from vlm_finetune.data.index.row_index import INDEX_VERSION, Entry, RowIndex, write_index
 from vlm_finetune.data.layouts import Reading
+from vlm_finetune.data.layouts.meaningful import refusal
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import Record
 from vlm_finetune.data.sources.base import file_stamp
@@ -84,6 +86,8 @@ class _Scanner:
         try:
             if isinstance(reading, Reading):
                 require_answer(reading.row.turns)
+                if self.encoder.spec.is_seq2seq and (reasoning := reading.row.turns[-1].reasoning):
+                    raise refusal(f"the model has no place for {reasoning.key}", reasoning.key)
             return Entry.of(*fit(find_images(record, reading, self.finder), self.encoder, self.limit, self.truncate))
         except BadRow as problem:
             return Problem(record.location, str(problem))

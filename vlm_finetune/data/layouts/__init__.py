@@ -1,16 +1,29 @@
-"""From a record's columns to an Example. A new layout is one file and a line in this table."""
+"""From a record's columns to a row. A new layout is one file and a line in this table."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.layouts import alpaca, columns, completion, document
-from vlm_finetune.data.layouts.messages import TurnList
+from vlm_finetune.data.layouts import alpaca, choices, columns, completion, document, meaningful
+from vlm_finetune.data.layouts.answers import Agree, donut_parses, listed_answers, question_of, read_answer
+from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.messages import TurnList, read_turns
+from vlm_finetune.data.layouts.parts import are_parts, read_parts
 from vlm_finetune.data.layouts.placing import place_images
-from vlm_finetune.data.layouts.values import Cells, images_in, looks_like_image, text_of, unpacked
+from vlm_finetune.data.layouts.values import images_in, looks_like_image, parsed_if_like, text_of, unpacked
 from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
-from vlm_finetune.data.sources.column_names import CHATS, IMAGE_ROOT, IMAGES, PREDICTION, chosen_names, plain_name
+from vlm_finetune.data.sources.column_names import (
+    ANSWER_LISTS,
+    CHATS,
+    IMAGE_ROOT,
+    IMAGES,
+    PREDICTION,
+    SYSTEMS,
+    chosen_names,
+    plain_name,
+)
 
 # Each has matches(cells, settings) and read(cells, settings). The first that matches a row reads it.
 LAYOUTS: dict[str, Any] = {
@@ -20,7 +33,12 @@ LAYOUTS: dict[str, Any] = {
     "text": document,
     "columns": columns,
 }
-_OTHER_MEDIA = ("video", "videos", "audio", "audios")
+_PLAIN = ("columns", "alpaca")
+_NUMBERED_IMAGE = re.compile(r"(?:image|img)(?:_path)?_?(\d\d?)(?:_path)?")
+
+
+class Unrecognised(BadRow):
+    """The row may be sound, but the user has to say which column is which."""
 
 
 @dataclass(frozen=True)
@@ -30,91 +48,146 @@ class Reading:
     layout: str
     columns: tuple[str, ...]
     """Those that were read, as the data spells them."""
+    ignored: tuple[str, ...]
+    """Every other key of the row, its turns and their parts that holds something."""
     unused_prediction: bool = False
     """It has a `prediction` that differs from its answer."""
 
 
-def read_example(fields: dict[str, Any], settings: DataSettings, learns_predictions: bool = True) -> Reading:
-    cells = Cells(fields)
+def read_example(
+    fields: dict[str, Any], settings: DataSettings, for_training: bool = True, agree: Agree = lambda _, forms: forms
+) -> Reading:
+    cells = Cells.of_row(fields, settings)
     layout = _layout_of(cells, settings)
     turns = LAYOUTS[layout].read(cells, settings)
     if turns[0].role == "document":
         row = place_images(turns, [] if layout == "text" else _images(cells, settings))
-        return Reading(row, layout, (*cells.read,))
-    _refuse_what_cannot_be_trained(cells, turns)
-    if turns[0].role != "system" and (system := cells.take(cells.first(["system", "system_prompt"]))) is not None:
-        turns.insert(0, Turn.of("system", text_of(system, "system")))
-    turns = _with_answer(turns, cells, settings, learns_predictions)
-    after_text = settings.prompt_first and layout not in ("messages", "conversations", "completion")
-    row = _with_question(place_images(turns, _images(cells, settings), after_text), cells, layout, settings)
+    else:
+        row = _conversation(turns, cells, layout, for_training, agree)
     prediction = cells.peek(PREDICTION)
-    unused = prediction is not None and text_of(prediction, PREDICTION) != turns[-1].text
-    return Reading(row, layout, tuple(dict.fromkeys(cells.read)), unused)
+    unused = prediction is not None and row.answer not in (None, text_of(prediction, PREDICTION))
+    return Reading(row, layout, (*cells.read,), (*dict.fromkeys(cells.ignored()),), unused)
+
+
+def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bool, agree: Agree) -> Row:
+    settings, is_plain = cells.settings, layout in _PLAIN
+    question, answer = columns.column_roles(cells, settings) if is_plain else (None, None)
+    turns = _with_earlier_turns(turns, cells)
+    if not any(turn.role == "user" for turn in turns):
+        raise BadRow("it has no user turn.")
+    options = [key for key in choices.option_keys(cells) if key not in (answer, cells.first([settings.answer_column]))]
+    if options and is_plain:
+        answer = cells.first([settings.answer_column, *choices.ANSWER_KEYS, answer])
+    turns, accepted = _with_answer(turns, cells, answer, for_training, agree)
+    if turns[-1].role == "assistant" and not turns[-1].reasoning:
+        turns[-1] = replace(turns[-1], parts=(*meaningful.take_reasoning(cells), *turns[-1].parts))
+    if options:
+        turns, accepted = choices.with_options(turns, cells, options, agree), ()
+    after_text = settings.prompt_first and layout not in ("messages", "conversations", "completion")
+    row = replace(place_images(turns, _images(cells, settings), after_text), accepted=accepted)
+    meaningful.refuse_in_prompt(cells, row, question and (settings.question_column or question))
+    if for_training:
+        meaningful.refuse_in_answer(cells, row, not is_plain)
+    return _with_question(row, cells, is_plain, settings)
 
 
 def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, Any]]:
-    """The rows that a record stands for: one for each caption in a list, or for each question where that is asked."""
-    wanted = ("texts",) if settings.one_row_per_question else ()
+    """The rows that a record stands for: one for each caption in a list, and for each of several questions."""
     for name, value in fields.items():
-        if plain_name(name) in wanted and isinstance(pairs := unpacked(value, name), list) and pairs:
-            return [fields | {name: [pair]} for pair in pairs]
-        is_list = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
-        if is_list and plain_name(name) in ("caption", "captions"):
-            cells = Cells(fields)
-            if _layout_of(cells, settings) == "columns" and columns.column_roles(cells, settings)[1] == plain_name(
-                name
-            ):
-                return [fields | {name: caption} for caption in value]
+        if (plain := plain_name(name)) == "texts" and settings.one_row_per_question:
+            if isinstance(pairs := unpacked(value, name), list) and pairs:
+                return [fields | {name: [pair]} for pair in pairs]
+        elif plain in ("caption", "captions", "ground_truth", "gt_parses"):
+            cells = Cells.of_row(fields, settings)
+            if _layout_of(cells, settings) != "columns" or columns.column_roles(cells, settings)[1] != plain:
+                continue
+            by_question: dict[str | None, list[Any]] = {}
+            for parse in donut_parses(cells, plain):
+                by_question.setdefault(question_of(parse), []).append(parse)
+            if len(by_question) > 1:
+                return [
+                    fields | {name: own if plain == "gt_parses" else {"gt_parses": own}} for own in by_question.values()
+                ]
+            texts = parsed_if_like(value, r"""\[\s*["']""") if plain.startswith("caption") else None
+            if isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts):
+                return [fields | {name: caption} for caption in texts]
     return [fields]
 
 
 def _layout_of(cells: Cells, settings: DataSettings) -> str:
     if settings.layout != "auto":
         return settings.layout
-    if cells.first([settings.question_column]):
+    if columns.question_columns(cells, settings):
         return "columns"
     for name, layout in LAYOUTS.items():
         if layout.matches(cells, settings):
             return name
-    raise BadRow(
-        f"its columns ({', '.join(cells.fields)[:300]}) are no known layout. "
+    raise Unrecognised(
+        f"its columns ({', '.join(cells.names())[:300]}) are no known layout. "
         "Name them with --image-column, --question-column and --answer-column."
     )
 
 
-def _refuse_what_cannot_be_trained(cells: Cells, turns: list[Turn]) -> None:
-    if column := next((name for name in _OTHER_MEDIA if name in cells and cells.peek(name)), None):
-        raise BadRow(f"it has {column}, and only text and images can be trained.")
-    if cells.peek("objects") and any(tag in turn.text for turn in turns for tag in ("<bbox>", "<ref-object>")):
-        raise BadRow("it has <bbox> or <ref-object> tags to be filled from objects. Write the boxes into the text.")
-    if not any(turn.role == "user" for turn in turns):
-        raise BadRow("it has no user turn.")
+def _with_earlier_turns(turns: list[Turn], cells: Cells) -> list[Turn]:
+    """A system turn and a history may stand in columns of their own, whatever the layout."""
+    start = int(turns[0].role == "system")
+    name = cells.filled(("history", "chat_history")) or ""
+    history = cells.peek(name)
+    if isinstance(history, list) or str(history).lstrip().startswith("["):  # not a patient's
+        earlier = read_turns(history, cells, name) if unpacked(cells.take(name), name) else []
+        if turns[start : start + len(earlier)] != earlier:  # some tools write it into both
+            turns = [*turns[:start], *earlier, *turns[start:]]
+    if turns[0].role != "system" and (system := cells.take(name := cells.filled(SYSTEMS) or "")) is not None:
+        if isinstance(system, dict) and "parts" in system:
+            system = system["parts"]
+        parts = read_parts(system, cells, name) if are_parts(system, untyped=True) else [Text(text_of(system, name))]
+        turns.insert(0, Turn.of("system", *parts))
+    return turns
 
 
-def _with_answer(turns: list[Turn], cells: Cells, settings: DataSettings, learns_predictions: bool) -> list[Turn]:
-    """The closing answer may stand in a column of its own, whatever the layout."""
-    last = turns[-1]
+def _with_answer(
+    turns: list[Turn], cells: Cells, column: str | None, learns_predictions: bool, agree: Agree
+) -> tuple[list[Turn], tuple[str, ...]]:
+    """The closing answer may stand in a column of its own, whatever the layout. With all that are accepted."""
+    last, taken = turns[-1], set(map(plain_name, cells.read))
     question = turns[:-1] if last.role == "assistant" else turns
-    is_answered = last.role == "assistant" and (last.text.strip() or last.parts != (Text(last.text),))
-    names = [] if is_answered else ["answer", "response", *([PREDICTION] if learns_predictions else [])]
-    taken = set(map(plain_name, cells.read))
-    for name in [cells.first([settings.answer_column]), *names]:
-        if name not in taken and cells.peek(name) is not None:
-            return [*question, Turn.of("assistant", text_of(cells.take(name), "answer"))]
-    return turns if is_answered else question
+    is_answered = last.role == "assistant" and bool(last.text.strip() or last.parts != (Text(last.text),))
+    names = [] if is_answered else [column, "answer", "response", *([PREDICTION] if learns_predictions else [])]
+    names = [cells.first([cells.settings.answer_column]), *names]
+    turns, accepted = turns if is_answered else question, ()
+    if not is_answered:
+        cells.take(column)
+    if name := cells.filled(name for name in names if name and name not in taken):
+        answer = read_answer(cells, name, agree)
+        turns, accepted = _joined(question, list(answer.turns), name), answer.accepted
+    name = cells.filled(name for name in ANSWER_LISTS if name in cells and cells.spelled(name) not in cells.read)
+    if name and turns[-1].role == "assistant" and (listed := listed_answers(cells.peek(name), name)):
+        cells.take(name)
+        accepted = (*([] if turns[-1].text in listed else [turns[-1].text]), *listed)
+    return turns, accepted if len(accepted) > 1 else ()
 
 
-def _with_question(row: Row, cells: Cells, layout: str, settings: DataSettings) -> Row:
+def _joined(question: list[Turn], answer: list[Turn], column: str) -> list[Turn]:
+    """An answer's turns may repeat the question, or be all that has it."""
+    if not answer or answer[0].role == "assistant":
+        return question + answer
+    said = "".join(turn.text for turn in answer)
+    if question[-1].text.strip() not in said:
+        raise BadRow(f"its {column} holds a question of its own, and the row has another. Keep one.")
+    is_whole = answer[0].role == "system" or len(answer) > 2
+    return answer if is_whole and question[0].text in said else [*question[:-1], *answer]
+
+
+def _with_question(row: Row, cells: Cells, is_plain: bool, settings: DataSettings) -> Row:
     turns = list(row.turns)
-    is_plain = layout in ("columns", "alpaca")
     asking = [number for number, turn in enumerate(turns) if turn.role == "user"]
     if any(turns[number].text.strip() for number in (asking[-1:] if is_plain else asking)):
         return row
     if settings.prompt is None:
         if not is_plain and row.references and not any(Text("") in turns[number].parts for number in asking):
             return row  # the image is the whole question
-        raise BadRow(
-            f"it has no question (its columns: {', '.join(cells.fields)[:300]}). "
+        raise Unrecognised(
+            f"it has no question (its columns: {', '.join(cells.names())[:300]}). "
             "Pass --prompt with the instruction for such rows, or --question-column."
         )
     turn = turns[number := asking[-1 if is_plain else 0]]
@@ -133,9 +206,14 @@ def _images(cells: Cells, settings: DataSettings) -> list[str | bytes]:
     if not names:
         usual = [name for name in IMAGES if name in cells]
         names = [name for name in usual if name in IMAGES[:2] and cells.peek(name)][:1] or usual[:1]
+        numbers = {name: int(match[1]) for name in cells.names() if (match := _NUMBERED_IMAGE.fullmatch(name))}
+        if not any(map(cells.peek, names)) or min(numbers.values(), default=0) == 2:  # `image`, and then `image_2`
+            names += sorted(numbers, key=numbers.__getitem__)
     if not names:
         taken = {IMAGE_ROOT, PREDICTION, *map(plain_name, cells.read)}
         names = [name for name in cells.names() if name not in taken and looks_like_image(cells.peek(name))]
         if len(names) > 1:
-            raise BadRow(f"its columns {', '.join(names)} all hold images. Pass --image-column with those to use.")
+            raise BadRow(
+                f"its columns {', '.join(names)} all hold images. Pass --image-column {','.join(names)}, or one."
+            )
     return [image for name in names for image in images_in(cells.take(name), name)]

@@ -1,8 +1,8 @@
 """Alpaca: an instruction, an input that follows it on a new line, and an output."""
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.layouts.columns import exchange
-from vlm_finetune.data.layouts.values import Cells, text_of
+from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.columns import asked_in
 from vlm_finetune.data.row import Turn
 
 
@@ -11,5 +11,4 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
 
 
 def read(cells: Cells, settings: DataSettings) -> list[Turn]:
-    pieces = [cells.take("instruction"), cells.take(cells.first(["input", "context"]))]
-    return exchange(cells, settings, "\n".join(text_of(piece, "instruction") for piece in pieces if piece is not None))
+    return [asked_in(cells, ["instruction", cells.first(["input", "context"])])]

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.layouts.messages import read_turns
-from vlm_finetune.data.layouts.values import Cells, text_of, unpacked
+from vlm_finetune.data.layouts.values import text_of, unpacked
 from vlm_finetune.data.row import Turn
 
-_TURNS = r'\{\s*"(role|content)"'
+_TURNS = r"""\{\s*["'](role|content)["']"""
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:
@@ -15,9 +16,9 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
 
 
 def read(cells: Cells, settings: DataSettings) -> list[Turn]:
-    prompt = read_turns(unpacked(cells.take("prompt"), "prompt", _TURNS), "prompt")
+    prompt = read_turns(cells.take("prompt"), cells, "prompt")
     turns = [replace(turn, trained=turn.role != "assistant") for turn in prompt]
     completion = unpacked(cells.take("completion"), "completion", _TURNS)
     if isinstance(completion, list):
-        return turns + (read_turns(completion, "completion") if completion else [])
+        return turns + (read_turns(completion, cells, "completion") if completion else [])
     return turns if completion is None else [*turns, Turn.of("assistant", text_of(completion, "completion"))]

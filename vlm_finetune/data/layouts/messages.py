@@ -1,11 +1,15 @@
-"""Lists of turns: TRL and OpenAI `messages`, ShareGPT and LLaVA `conversations`, the_cauldron's `texts`."""
+"""Lists of turns: `messages`, ShareGPT and LLaVA `conversations`, Gemini's `contents`, the_cauldron's `texts`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.layouts.values import Cells, image_of, text_of, unpacked
-from vlm_finetune.data.row import BadRow, ImageReference, Role, Turn
+from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.meaningful import LOSS_KEY, refusal, refuse_in_turn, take_reasoning
+from vlm_finetune.data.layouts.parts import are_parts, read_parts
+from vlm_finetune.data.layouts.placing import TAGS
+from vlm_finetune.data.layouts.values import images_in, parsed_if_like, text_of, truth_of, unpacked
+from vlm_finetune.data.row import BadRow, ImageReference, Part, Reasoning, Role, Text, Turn
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -17,9 +21,20 @@ ROLES: dict[str, Role] = {
     "model": "assistant",
     "bot": "assistant",
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
-_OTHER_PARTS = ("tool_use", "tool_result", "video", "video_url", "audio", "input_audio")
+_PAIRS: dict[str, Role] = {
+    "system": "system",
+    **dict.fromkeys(("user", "human", "question", "query", "input"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "answer", "response", "output"), "assistant"),
+}
+_SPEAKERS = ("role", "from", "speaker", "author")
+_CONTENT = ("content", "value", "text", "parts")
+_TRAINS = (
+    *("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask", "label", "train", "training"),
+    *("trainable", "is_trainable", "should_train", "train_on", "has_loss", "compute_loss", "calculate_loss", "learn"),
+)
+_SKIPS = ("masked", "ignore", "skip", "ignore_loss", "skip_loss", "no_loss")
+_TRAINS_QUESTIONS = ("train", "training", "loss_weight")
+"""The tools that write the other flags read them on answers only."""
 
 
 @dataclass(frozen=True)
@@ -27,84 +42,92 @@ class TurnList:
     columns: tuple[str, ...]
 
     def matches(self, cells: Cells, settings: DataSettings) -> bool:
-        return bool(cells.peek(cells.first(self.columns)))
+        column = cells.first(self.columns)
+        return are_turns(cells.peek(column)) if column == "contents" else bool(cells.peek(column))
 
     def read(self, cells: Cells, settings: DataSettings) -> list[Turn]:
         column = cells.first(self.columns) or self.columns[0]
         value = unpacked(cells.take(column), column)
         if isinstance(value, str) and column == "messages":
             return [Turn.of("document", text_of(value, column))]
-        return read_turns(value, column)
+        return read_turns(value, cells, column)
 
 
-def read_turns(value: Any, column: str) -> list[Turn]:
-    if not isinstance(value, list) or not value:
+def are_turns(value: Any) -> bool:
+    """For a cell that may also be JSON to learn, so a turn needs a speaker that we know, and content."""
+    value = parsed_if_like(value, r"""\[\s*\{\s*["'](role|from|content|value|parts)["']""")
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict) or not any(key in first for key in _CONTENT):
+        return False
+    return any(str(first.get(key)).lower() in ROLES for key in _SPEAKERS[:2]) or first.keys() == {"parts"}
+
+
+def read_turns(value: Any, cells: Cells, column: str) -> list[Turn]:
+    items = unpacked([value] if isinstance(value, dict) and are_turns(value) else value, column)
+    if not isinstance(items, list) or not items:
         raise BadRow(f"its {column} must be a list of turns.")
-    return [turn for item in value for turn in _turns(item, column)]
+    turns, in_parts = [], False
+    for item in items:
+        if isinstance(item, list) and len(item) == 2:
+            item = {"user": item[0], "assistant": item[1]}
+        if not isinstance(item, dict):
+            raise refusal(f"each turn of its {column} must be an object with a role and content", column)
+        turns += _turns(turn := cells.inside(item, column), column, in_parts)
+        refuse_in_turn(turn)
+        in_parts = in_parts or (turns[-1].role == "user" and isinstance(item.get("content"), list))
+    return turns
 
 
-def _turns(item: Any, column: str) -> list[Turn]:
-    if isinstance(item, list) and len(item) == 2:
-        item = {"user": item[0], "assistant": item[1]}
-    if not isinstance(item, dict):
-        raise BadRow(f"each turn of its {column} must be an object with a role and content.")
-    cells = Cells(item)
-    if cells.peek("tool_calls") or cells.peek("function_call"):
-        raise BadRow("it has a tool call, and only text and images can be trained. Write the call as text.")
-    speaker = cells.peek("role") or cells.peek("from")
+def _turns(cells: Cells, column: str, in_parts: bool) -> list[Turn]:
+    speaker = cells.take(cells.filled(_SPEAKERS)) or ("user" if "parts" in cells else None)
     if speaker is None:
-        named = [(role, name) for name, role in ROLES.items() if cells.peek(name) is not None]
+        named = {role: name for name, role in reversed(_PAIRS.items()) if cells.peek(name) is not None}
         if not named:
-            raise BadRow(f"a turn of its {column} has no role: its keys are {', '.join(item) or 'none'}.")
-        return [Turn.of(role, *_parts(cells.peek(name), role)) for role, name in named]
+            raise BadRow(f"a turn of its {column} has no role: its keys are {', '.join(cells.names()) or 'none'}.")
+        roles = [role for role in dict.fromkeys(_PAIRS.values()) if role in named]
+        return [_turn(role, cells, named[role], in_parts, has_flags=role == roles[-1]) for role in roles]
     if (role := ROLES.get(str(speaker).strip().lower())) is None:
         raise BadRow(f"a turn has the role {speaker!r}. The roles are system, user (or human) and assistant (or gpt).")
-    keys = [key for key in ("content", "value", "text") if key in cells]
-    if not keys:
-        raise BadRow(f"a turn has no content: its keys are {', '.join(item)}.")
-    content = next((value for key in keys if (value := cells.peek(key)) is not None), "")
-    return [Turn.of(role, *_parts(content, role), trained=role != "assistant" or _is_trained(cells))]
+    if (key := cells.filled(_CONTENT) or cells.first(_CONTENT)) is None:
+        refuse_in_turn(cells)
+        raise BadRow(f"a turn has no content: its keys are {', '.join(cells.names())}.")
+    return [_turn(role, cells, key, in_parts, has_flags=True)]
 
 
-def _is_trained(cells: Cells) -> bool:
-    for key in ("weight", "loss", "loss_scale"):
-        if (value := cells.peek(key)) is None:
-            continue
-        if (word := str(value).strip().lower()) in ("0", "0.0", "false"):
-            return False
-        if word not in ("1", "1.0", "true"):
-            raise BadRow(f"a turn has a {key} of {value}. A turn is trained (1) or not (0).")
-    return True
+def _turn(role: Role, cells: Cells, key: str, in_parts: bool, has_flags: bool) -> Turn:
+    content = "" if (value := cells.take(key)) is None else value
+    is_json = role == "assistant" and key != "parts" and not are_parts(content, in_parts)
+    parts: list[Part] = [Text(text_of(content, key))] if is_json else read_parts(content, cells, key)
+    if role == "assistant":
+        thoughts = [*take_reasoning(cells), *(part for part in parts if isinstance(part, Reasoning))]
+        parts = [part for part in parts if not isinstance(part, Reasoning)]
+        if text := "\n".join(thought.text for thought in thoughts if thought.text.strip()):
+            parts.insert(0, Reasoning(text, thoughts[0].key))
+    elif any(isinstance(part, Reasoning) for part in parts):
+        raise BadRow("it has reasoning outside an answer. Move it to the assistant's turn.")
+    elif (name := cells.filled(("images", "image"))) and _has_no_place(Turn(role, tuple(parts))):
+        parts[:0] = map(ImageReference, images_in(cells.take(name), name))
+    return Turn(role, tuple(parts), not has_flags or _is_trained(cells, role))
 
 
-def _parts(content: Any, role: Role) -> tuple[str | ImageReference, ...]:
-    items = [content] if isinstance(content, dict) else content
-    # An answer may itself be a JSON object or list.
-    if not isinstance(items, list) or (role == "assistant" and not (items and all(map(_is_part, items)))):
-        return (text_of(content, "content"),)
-    return tuple(map(_part, items)) or ("",)
+def _has_no_place(turn: Turn) -> bool:
+    return not turn.media and not TAGS.search(turn.text)
 
 
-def _is_part(item: Any) -> bool:
-    if not isinstance(item, dict):
-        return False
-    keys = {key for key, value in item.items() if value is not None}
-    if item.get("type") in _TEXT_PARTS:
-        return keys <= {"type", "text", "index", "annotations"}
-    return item.get("type") in _IMAGE_PARTS + _OTHER_PARTS
-
-
-def _part(item: Any) -> str | ImageReference:
-    if not isinstance(item, dict):
-        return text_of(item, "content")
-    cells = Cells(item)
-    image = next(filter(None, map(cells.peek, ("image", "image_url", "url", "path", "source"))), None)
-    kind = cells.peek("type") or ("image" if image else "text")
-    if kind in _TEXT_PARTS:
-        return text_of(item.get("text", cells.peek("text")), "text part")
-    if kind not in _IMAGE_PARTS:
-        raise BadRow(f"a part of a turn has the type {kind!r}, and only text and images can be trained.")
-    if isinstance(image, dict) and not any(image.values()):
-        image = None
-    source, number = image_of(image) if image else None, str(cells.peek("index"))
-    return ImageReference(source, int(number) if number.isdecimal() and len(number) < 9 else None)
+def _is_trained(cells: Cells, role: Role) -> bool:
+    """A turn that is no answer always counts as trained: `--train-on` decides for those."""
+    trained = True
+    for name, value in cells.unread().items():
+        truth = truth_of(value)
+        if role != "assistant":
+            if name in _TRAINS_QUESTIONS and truth is not False and cells.settings.train_on != "all":
+                raise refusal(f"a {role} turn has a {name} of {value}", name, "Pass --train-on all")
+            if name in _TRAINS and truth is False and cells.settings.train_on != "all":
+                cells.take(name)
+        elif name in _TRAINS + _SKIPS and truth is not None:
+            cells.take(name)
+            trained &= truth == (name in _TRAINS)
+        elif LOSS_KEY.search(name):
+            cause = f"a turn has a {name} of {text_of(value, name)[:60]}"
+            raise refusal(cause, name, "Give it a weight of 1 to train all of it, and of 0 to train none")
+    return trained or role != "assistant"

@@ -1,19 +1,25 @@
 """Gives each image of a row its place in the text."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from vlm_finetune.data.row import BadRow, ImageReference, Part, Row, Text, Turn
 from vlm_finetune.terminal import counted
 
-_TAG = r"<image>|<IMG_CONTEXT>|<img>([^<>\n]+)</img>"
+_BARE = r"<image>|<IMG_CONTEXT>|<image_placeholder>|(?:<Img>)?<ImageHere>(?:</Img>)?"
+_TAG = rf"{_BARE}|<img>(?P<source>[^<>\n]+)</img>"
+_NUMBERED = r"<\|?(?i:image|img)[ _-]?(?P<number>\d{1,4})\|?>"
 # The line break that parts a tag from the text belongs to the tag: chat templates lay images out themselves.
-_TAGS = re.compile(rf"(?:{_TAG})\n?|\n(?=(?:<image>|<IMG_CONTEXT>)\s*$)")
+TAGS = re.compile(rf"(?:{_TAG})\n?|\n(?=(?:{_BARE})\s*$)")
+_NUMBERED_TAGS = re.compile(rf"{_NUMBERED}\n?|\n(?={_NUMBERED.replace('P<number>', ':')}\s*$)")
 
 
 def place_images(turns: list[Turn], column: list[str | bytes], after_text: bool = False) -> Row:
     """The text of `turns` may still hold tags."""
     turns = [_without_tags(turn) for turn in turns]
+    if not any(turn.media for turn in turns):  # beside other tags or parts, numbers only mention images
+        turns = _without_numbered_tags(turns, len(column))
     if column and not any(turn.media for turn in turns):
         first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
         if first is None:
@@ -26,24 +32,44 @@ def place_images(turns: list[Turn], column: list[str | bytes], after_text: bool 
 
 
 def _without_tags(turn: Turn) -> Turn:
-    if turn.role == "document" or not any(isinstance(part, Text) and _TAGS.search(part.text) for part in turn.parts):
+    if turn.role == "document" or not any(isinstance(part, Text) and TAGS.search(part.text) for part in turn.parts):
         return turn
     if turn.role == "assistant":
         if tag := re.search(_TAG, turn.text):
             raise BadRow(f"an answer holds the image tag {tag[0][:80]}. Images belong in user turns.")
         return turn
     repeats_parts = len(turn.media) == len(re.findall(_TAG, turn.text))  # some tools write a tag for each part as well
+    return _split(turn, TAGS, lambda tag: None if repeats_parts else ImageReference(tag["source"]))
+
+
+def _without_numbered_tags(turns: list[Turn], count: int) -> list[Turn]:
+    tags = [tag for turn in turns if turn.role == "user" for tag in re.finditer(_NUMBERED, turn.text)]
+    if not tags:
+        return turns
+    numbers = {int(tag["number"]) for tag in tags}
+    first = min(min(numbers), 1)
+    if numbers != set(range(first, first + count)):
+        written = ", ".join(dict.fromkeys(tag[0] for tag in tags))[:200]
+        raise BadRow(f"it has {counted(count, 'image')}, and its text has {written}. Write one tag for each image.")
+
+    def image(tag: re.Match[str]) -> ImageReference:
+        return ImageReference(number=int(tag["number"]) - first)
+
+    return [_split(turn, _NUMBERED_TAGS, image) if turn.role == "user" else turn for turn in turns]
+
+
+def _split(turn: Turn, tags: re.Pattern[str], image: Callable[[re.Match[str]], ImageReference | None]) -> Turn:
     parts: list[str | Part] = []
     for part in turn.parts:
         if not isinstance(part, Text):
             parts.append(part)
             continue
         end = 0
-        for tag in _TAGS.finditer(part.text):
+        for tag in tags.finditer(part.text):
             parts.append(part.text[end : tag.start()])
             end = tag.end()
-            if tag[0] != "\n" and not repeats_parts:
-                parts.append(ImageReference(tag[1]))
+            if tag[0] != "\n" and (place := image(tag)):
+                parts.append(place)
         parts.append(part.text[end:])
     return Turn.of(turn.role, *(part for part in parts if part != ""), trained=turn.trained)
 

@@ -1,55 +1,30 @@
 """Reads the text and the images in a record's cells."""
 
+import ast
 import math
 import re
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from vlm_finetune.data.media.images import IMAGE_SUFFIXES
+from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import exact_json
-from vlm_finetune.data.sources.column_names import plain_name
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40}")  # JPEG, PNG, GIF and WebP
+IMAGE_KEYS = ("bytes", "path", "url", "uri", "fileUri", "file_uri", "source", "s3Location")
 
 
-class Cells:
-    """A record's columns under their plain names. It remembers which ones were read."""
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields = fields
-        self.read: list[str] = []
-        self._written: dict[str, list[str]] = {}
-        for name in fields:
-            self._written.setdefault(plain_name(name), []).append(name)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._written
-
-    def names(self) -> list[str]:
-        return list(self._written)
-
-    def first(self, names: Iterable[str | None]) -> str | None:
-        """By name, not by content: an empty answer must not be filled from some other column."""
-        return next((plain for name in names if name and (plain := plain_name(name)) in self._written), None)
-
-    def peek(self, name: str | None) -> Any:
-        """None for a cell that is missing or empty."""
-        filled = [written for written in self._written.get(name or "", ()) if not _is_empty(self.fields[written])]
-        if len(filled) > 1:
-            raise BadRow(f"its columns {filled[0]!r} and {filled[1]!r} have the same name. Rename one.")
-        return self.fields[filled[0]] if filled else None
-
-    def take(self, name: str | None) -> Any:
-        if name and name in self:
-            self.read += self._written[name]
-        return self.peek(name)
-
-
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     if isinstance(value, exact_json.Number | float):
         return math.isnan(float(value))  # what pandas writes for a missing value
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def truth_of(value: Any) -> bool | None:
+    """None for what is neither 1 nor 0, nor true or false."""
+    word = str(value).strip().lower()
+    return {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}.get(word)
 
 
 def text_of(value: Any, column: str) -> str:
@@ -62,31 +37,51 @@ def text_of(value: Any, column: str) -> str:
     return text
 
 
-def unpacked(value: Any, column: str, opening: str = r'\{|\[\s*"') -> Any:
-    """A list, where a CSV cell holds one as JSON text or Arrow holds one as a column for each key."""
+def parsed(text: str, column: str) -> Any:
+    """JSON, or a list or dict as Python prints it, which is how pandas writes one into a CSV file."""
+    try:
+        return exact_json.parse(text)
+    except BadRow as problem:
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            # Compared, since Python would make one string of NumPy's ['a' 'b'].
+            if len(text) < 10**6 and "".join(repr(value := ast.literal_eval(text)).split()) == "".join(text.split()):
+                return value
+        raise BadRow(f"its {column} is {problem}") from problem
+
+
+def unpacked(value: Any, column: str, opening: str = r"""\{|\[\s*["']""") -> Any:
+    """A list, where a CSV cell holds one as text or Arrow holds one as a column for each key."""
     if isinstance(value, str) and re.match(rf"\s*\[\s*({opening}|\]\s*$)", value):
-        try:
-            return exact_json.parse(value)
-        except BadRow as problem:
-            raise BadRow(f"its {column} is {problem}") from problem
+        return parsed(value, column)
     if isinstance(value, dict) and value and all(isinstance(item, list) for item in value.values()):
         return [dict(zip(value, items, strict=False)) for items in zip(*value.values(), strict=False)]
     return value
 
 
+def parsed_if_like(value: Any, start: str) -> Any:
+    """For a cell that may as well be text: what it holds, if it starts like this and parses."""
+    if isinstance(value, str) and re.match(rf"\s*(?:{start})", value):
+        with suppress(BadRow):
+            return parsed(value, "")
+    return value
+
+
 def images_in(cell: Any, column: str) -> list[str | bytes]:
     cell = unpacked(cell, column, opening="[\"'{]")
-    return [image_of(item) for item in (cell if isinstance(cell, list) else [cell]) if not _is_empty(item)]
+    return [image_of(item) for item in (cell if isinstance(cell, list) else [cell]) if not is_empty(item)]
 
 
 def image_of(item: Any) -> str | bytes:
-    """A path, a URL, a data URI or a file's bytes."""
+    """A path, an id, a URL, a data URI or a file's bytes."""
     if isinstance(item, dict):
-        if item.get("type") == "base64" and item.get("data"):
+        if isinstance(item.get("data"), str):
             return f"data:image;base64,{item['data']}"
-        item = next((item[key] for key in ("bytes", "path", "url") if item.get(key)), item)
-    if not isinstance(item, str | bytes):
+        if key := next((key for key in IMAGE_KEYS if item.get(key)), None):
+            return image_of(item[key])
+    if type(item) is not int and not isinstance(item, str | bytes):
         raise BadRow(f"an image must be a path, a URL or a file's bytes, not {exact_json.dump(item)[:80]}.")
+    if isinstance(item, str) and _BARE_BASE64.match(item) and not is_image_name(item):
+        return f"data:image;base64,{item}"
     return item if isinstance(item, bytes) else str(item)
 
 
@@ -95,8 +90,4 @@ def looks_like_image(value: Any) -> bool:
         return bool(value) and looks_like_image(value[0])
     if isinstance(value, dict):
         return value.keys() == {"bytes", "path"} and (not value["path"] or looks_like_image(value["path"]))
-    if isinstance(value, str):
-        return value.startswith("data:image/") or value[:2000].partition("?")[0].strip().lower().endswith(
-            IMAGE_SUFFIXES
-        )
-    return False
+    return isinstance(value, str) and (value.startswith("data:image/") or is_image_name(value))

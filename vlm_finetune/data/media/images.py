@@ -29,6 +29,12 @@ _QUARTER_TURNS = {5, 6, 7, 8}
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
+def is_image_name(text: str) -> bool:
+    """Of a path or a URL."""
+    name = text[:2000].strip().lower()
+    return name.partition("?")[0].rstrip().endswith(IMAGE_SUFFIXES) or ("?d=" in name and name.endswith(IMAGE_SUFFIXES))
+
+
 def content_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 

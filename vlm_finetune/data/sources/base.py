@@ -42,6 +42,8 @@ class Source:
     known_count: int | None = None
     split: str | None = None
     """The name of the split that was taken, where the dataset has splits."""
+    whole: "Source | None" = None
+    """What it is a slice of."""
 
     def count(self) -> int:
         return sum(1 for _ in self.records()) if self.known_count is None else self.known_count
@@ -79,7 +81,8 @@ def sliced(source: Source, split: str | None) -> Source:
         return islice(source.records(), bound(match["start"]), bound(match["stop"]))
 
     identity = [source.identity, match["start"], match["stop"]]
-    return replace(source, name=f"{source.name} {match['slice']}", records=records, identity=identity, known_count=None)
+    name = f"{source.name} {match['slice']}"
+    return replace(source, name=name, records=records, identity=identity, known_count=None, whole=source)
 
 
 def file_stamp(path: Path) -> list[int] | None:

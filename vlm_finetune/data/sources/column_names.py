@@ -16,8 +16,12 @@ ANSWERS = (
     *("answer", "response", "completion", "suffix", "output", "assistant", "target", "ground_truth"),
     *("multiple_choice_answer", "answers", "solution", "label"),
 )
+ANSWER_LISTS = ("answers", "gt_answers", "direct_answers", "accepted_answers", "reference_answers")
+"""Each item is a right answer."""
+RARE_ANSWERS = ("gt_parse", "gt_parses", *ANSWER_LISTS[1:], "labels", "choice")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 CAPTIONS = ("caption", "captions", "text", "description", "transcription")
-CHATS = {"messages": ("messages",), "conversations": ("conversations", "conversation"), "texts": ("texts",)}
+CHATS = {"messages": ("messages", "contents"), "conversations": ("conversations", "conversation"), "texts": ("texts",)}
 PREDICTION = "prediction"
 IMAGE_ROOT = "image_root"
 
@@ -32,8 +36,12 @@ def chosen_names(choice: str | None) -> list[str]:
     return [plain_name(name) for name in (choice or "").split(",") if name.strip()]
 
 
+def chosen_columns(settings: DataSettings) -> list[str]:
+    whole = [plain_name(name) for name in (settings.question_column, settings.answer_column) if name]
+    return [*whole, *chosen_names(settings.question_column), *chosen_names(settings.image_column)]
+
+
 def known_names(settings: DataSettings) -> set[str]:
-    chosen = [plain_name(name) for name in (settings.question_column, settings.answer_column) if name]
     chats = [name for names in CHATS.values() for name in names]
     usual = [*IMAGES, *QUESTIONS, *ANSWERS, *CAPTIONS, *ASKERS, *chats, PREDICTION, "system", "history"]
-    return {*usual, *chosen, *chosen_names(settings.image_column)}
+    return {*usual, *chosen_columns(settings)}

@@ -1,29 +1,33 @@
 """CSV and TSV, with the standard parser: every cell stays text."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record
-from vlm_finetune.data.sources.column_names import plain_name
+from vlm_finetune.data.sources.column_names import chosen_columns, known_names, plain_name
 from vlm_finetune.errors import UserError
 
 HEADER_LINES = 30
 _QUOTING = 'Put a cell that holds a quote, a line break or the separator in quotes, and double its quotes ("").'
 
 
-def read_delimited(path: Path, known: set[str]) -> Iterator[Record]:
+def read_delimited(path: Path, settings: DataSettings) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), text.MAX_ROW_CHARACTERS))  # the module has no limit per reader
+    known = known_names(settings)
     above, delimiter, header = _find_header(path, known)
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as `a, b, c`
     reader = csv.reader(
         islice(text.lines(path), above, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
-    header = []
+    header = _made_up_names(header, settings) if _is_a_row(header, settings) else []
     while True:
         location = f"{path}:{above + reader.line_num + 1}"
         try:
@@ -42,17 +46,43 @@ def read_delimited(path: Path, known: set[str]) -> Iterator[Record]:
 def _find_header(path: Path, known: set[str]) -> tuple[int, str, list[str]]:
     """The line and the separator that give the most usual column names. Lines above it are a title."""
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    best, found = (0, 0), (0, delimiters[0], [""])
+    best, found = (0, 0, False), (0, delimiters[0], [""])
     for above, line in enumerate(islice(text.lines(path), HEADER_LINES)):
+        is_a_row = any(is_image_name(cell.strip(' "\n')) for cell in re.split(f"[{delimiters}]", line[:10_000]))
         for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
                 names = {plain_name(cell.strip(' "')) for cell in cells} - {""}
                 # Two cells are enough to beat a title, and no more count, or a wide row would beat the header.
-                score = len(names & known), min(len(names), 2)
+                parts_off_image = above == found[0] and len(cells) > 1 and any(map(is_image_name, cells))
+                score = 0 if is_a_row else len(names & known), min(len(names), 2), parts_off_image
                 if score > best:
                     best, found = score, (above, delimiter, cells)
     return found
+
+
+def _is_a_row(cells: list[str], settings: DataSettings) -> bool:
+    """No column is named after an image file, and a table of unknown columns does not start with a question."""
+    if any(name.startswith("column_") and name not in map(plain_name, cells) for name in chosen_columns(settings)):
+        return True
+    is_unknown = not known_names(settings) & set(map(plain_name, cells))
+    return any(map(is_image_name, cells)) or (is_unknown and cells[0].rstrip().endswith("?"))
+
+
+def _made_up_names(first: list[str], settings: DataSettings) -> list[str]:
+    """Roles where the first row leaves no doubt. Otherwise column_1 and so on, for the column flags to name."""
+    names = [f"column_{number}" for number in range(1, len(first) + 1)]
+    if set(names) & set(chosen_columns(settings)):
+        return names
+    texts = [place for place, cell in enumerate(first) if cell.strip() and not is_image_name(cell)]
+    if len(texts) == 1:
+        names[texts[0]] = "question" if first[texts[0]].rstrip().endswith("?") and not settings.prompt else "text"
+    elif len(texts) == 2:
+        asking = [place for place in texts if first[place].rstrip().endswith(("?", "\uff1f"))]
+        if question := asking or [place for place in texts[:1] if " " in first[place].strip() and not settings.prompt]:
+            texts.remove(question[0])
+            names[question[0]], names[texts[0]] = "question", "answer"
+    return names
 
 
 def _names(cells: list[str], known: set[str], location: str) -> list[str]:

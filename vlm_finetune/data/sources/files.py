@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.sources import text
+from vlm_finetune.data.sources import label_studio, vqa
 from vlm_finetune.data.sources.arrow import count_parquet, read_parquet
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
-from vlm_finetune.data.sources.column_names import known_names
 from vlm_finetune.data.sources.delimited import read_delimited
 from vlm_finetune.data.sources.json_files import read_json
+from vlm_finetune.data.sources.txt import read_txt
 from vlm_finetune.errors import UserError
 
 TABLES = {
@@ -35,23 +35,24 @@ def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None
         if suffix == ".parquet":
             return read_parquet(path)
         if suffix in (".csv", ".tsv"):
-            return read_delimited(path, known_names(settings))
-        return _documents(path) if suffix == ".txt" else read_json(path)
+            return read_delimited(path, settings)
+        return read_txt(path, settings) if suffix == ".txt" else map(from_task, read_json(path))
+
+    def from_task(record: Record) -> Record:
+        if isinstance(record.fields, dict) and label_studio.is_task(record.fields):
+            return Record(record.location, label_studio.task_fields(record.fields, settings))
+        return record
+
+    pair = vqa.pair_of(first) if len(paths) == 1 else None
 
     def records() -> Iterator[Record]:
-        return (record for path in paths for record in read(path) if suffix == ".parquet" or not _is_empty(record))
+        found = vqa.joined(first, pair, read) if pair else (record for path in paths for record in read(path))
+        return (record for record in found if suffix == ".parquet" or not _is_empty(record))
 
     name = str(first) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-    identity = [[str(path), str(path.resolve()), file_stamp(path)] for path in paths]
-    count = sum(map(count_parquet, paths)) if suffix == ".parquet" else None
+    identity = [[str(path), str(path.resolve()), file_stamp(path)] for path in (*paths, *(pair or ()))]
+    count = sum(map(count_parquet, paths)) if suffix == ".parquet" and not pair else None
     return Source(name, _KINDS[suffix], records, _image_roots(first.absolute()), identity, count)
-
-
-def _documents(path: Path) -> Iterator[Record]:
-    for number, line in enumerate(text.lines(path), 1):
-        if number == 1 and "\t" in line and len(line) < 200 and " " not in line.strip():
-            raise UserError(f"{path} looks like a table. A .txt file is a document a line; name a table .tsv.")
-        yield Record(f"{path}:{number}", {"text": line.rstrip("\n")})
 
 
 def _is_empty(record: Record) -> bool:
@@ -62,7 +63,9 @@ def _is_empty(record: Record) -> bool:
 
 def _image_roots(path: Path) -> tuple[Path, ...]:
     """`annotations/captions_train2017.json` may mean `images/`, `train2017/` or `images/train2017/`."""
-    folder, names = path.parent, dict.fromkeys([path.stem, re.split(r"[_.-]", path.stem)[-1]])
+    *words, last = re.split(r"[_.-]", path.stem)
+    splits = [word for word in words if re.fullmatch(r"(train|val|test)\d{4}", word)]
+    folder, names = path.parent, dict.fromkeys([path.stem, last, *splits])
     below = ["images", *names, *(f"images/{name}" for name in names)]
     above = path.resolve().parents[1:3] if not path.is_symlink() else path.parents[1:3]
     return folder, *(folder / name for name in below), *above, *(top / name for top in above[:1] for name in below)

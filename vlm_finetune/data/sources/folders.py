@@ -10,6 +10,8 @@ from vlm_finetune.data.sources.arrow import dataset_source
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Source, choose_split, sliced, split_name
 from vlm_finetune.data.sources.files import TABLES, open_files
 from vlm_finetune.data.sources.image_folder import ImageFolder, is_visible
+from vlm_finetune.data.sources.txt import is_table
+from vlm_finetune.data.sources.vqa import pair_of
 from vlm_finetune.errors import UserError, first_line
 
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json")
@@ -45,6 +47,9 @@ def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
         if below := _metadata([folder / name for name in images.files if name.lower().endswith(tuple(TABLES))]):
             raise UserError(f"{folder} has its rows in folders below it, such as {below[0]}. Pass one, or join them.")
         layout = "classes" if images.has_classes() else "images"
+        texts = [folder / name for name in images.files if "/" not in name and name.lower().endswith(".txt")]
+        if layout == "images" and (labels := [path for path in texts if is_table(path, settings)]):
+            return _open_tables(labels, settings)
     if layout == "table" or not images.images:
         wanted = "no data file" if layout == "table" else "no images and no data file"
         raise UserError(f"The folder {folder} holds {wanted} ({', '.join(TABLES)}).")
@@ -52,6 +57,8 @@ def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
 
 
 def _open_tables(paths: list[Path], settings: DataSettings) -> Source:
+    if len(paths) == 2 and (pair := pair_of(paths[0])) and set(pair) == set(paths):
+        return open_files(pair[:1], settings)
     if len({re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?", "0", str(path)) for path in paths}) > 1:
         names = ", ".join(str(path) for path in paths[:6])
         raise UserError(f"Several files could hold the rows: {names}. Pass the one that you mean.")

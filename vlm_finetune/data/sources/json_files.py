@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import exact_json, text
 from vlm_finetune.data.sources.base import Record
 from vlm_finetune.data.sources.coco import coco_records
+from vlm_finetune.data.sources.column_names import ANSWERS, CAPTIONS, CHATS, IMAGES, QUESTIONS, plain_name
+from vlm_finetune.data.sources.label_studio import is_task
 from vlm_finetune.errors import UserError
 
 MAX_DOCUMENT_BYTES = 10**9
 _BLOCK = 1 << 16
 _SPACE = re.compile(r"\s*")
-_WRAPPERS = ("data", "rows", "records", "items", "examples", "annotations")
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "annotations", "questions")
+_COLUMNS = {*IMAGES, *QUESTIONS, *ANSWERS, *CAPTIONS}
 _NOT_AN_OBJECT = "not a JSON object. Each row is one {...}."
 
 
@@ -65,7 +69,7 @@ def _array(path: Path) -> Iterator[Record]:
 
 
 def _document(path: Path) -> Iterator[Record]:
-    """One object: COCO's tables, a list of rows under one key, or a single row. It is read whole."""
+    """One object: COCO's tables, rows under one key or under their ids, columns, or a single row. It is read whole."""
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise UserError(f"{path} is one JSON object over the limit of 1 GB. Save its rows as JSON Lines.")
     with text.open_text(path) as file:
@@ -76,10 +80,43 @@ def _document(path: Path) -> Iterator[Record]:
     whole = records[0][1] if len(records) == 1 and isinstance(records[0][1], dict) else {}
     if isinstance(whole.get("images"), list) and isinstance(whole.get("annotations"), list):
         yield from coco_records(path, whole)
-    elif rows := next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None):
+    elif rows := _listed_rows(whole):
         yield from (_record(f"{path} row {number}", row) for number, row in enumerate(rows, 1))
+    elif _is_keyed(whole):
+        yield from (_record(f"{path} row {key}", _with_key(key, row)) for key, row in whole.items())
     else:
         yield from (_record(*record) for record in records)
+
+
+def _listed_rows(whole: dict[str, Any]) -> list[Any] | None:
+    """Under a usual key, or in the forms of pandas' to_json and to_dict."""
+    if is_task(whole):
+        return None
+    rows = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
+    if rows and isinstance(names := whole.get("columns"), list):
+        return [dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in rows]
+    known = set(map(plain_name, whole)) & _COLUMNS
+    if rows or len(known) < 2 or whole.keys() & {name for names in CHATS.values() for name in names}:
+        return rows
+    columns = list(whole.values())
+    if all(isinstance(each, dict) and each.keys() == columns[0].keys() for each in columns):
+        columns = [[each[key] for key in columns[0]] for each in columns]
+    if all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns):
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return None
+
+
+def _is_keyed(whole: dict[str, Any]) -> bool:
+    if not whole or set(map(plain_name, whole)) & {*_COLUMNS, "data", "body", "request"}:
+        return False
+    return all(map(is_image_name, whole)) or all(isinstance(row, dict) for row in whole.values())
+
+
+def _with_key(key: str, row: Any) -> Any:
+    if not isinstance(row, dict):
+        return {"image": key, "caption": row}
+    is_its_image = is_image_name(key) and not set(map(plain_name, row)) & set(IMAGES)
+    return {"image" if is_its_image else "id": key} | row
 
 
 class _Stream:

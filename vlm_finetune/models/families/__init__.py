@@ -5,7 +5,7 @@ from vlm_finetune.models.families.gemma import Gemma3, Gemma4
 from vlm_finetune.models.families.idefics import Idefics
 from vlm_finetune.models.families.llava import Llava
 from vlm_finetune.models.families.mllama import Mllama
-from vlm_finetune.models.families.qwen import Qwen2VL, Qwen3VL
+from vlm_finetune.models.families.qwen import Qwen2VL, Qwen3VL, Qwen25VL
 from vlm_finetune.models.families.seq2seq import Seq2Seq
 
 __all__ = ["Family", "Features", "Pixels", "family_of"]
@@ -16,7 +16,7 @@ FAMILIES: dict[str, type[Family]] = {
     "idefics3": Idefics,
     "llava": Llava,
     "mllama": Mllama,
-    "qwen2_5_vl": Qwen2VL,
+    "qwen2_5_vl": Qwen25VL,
     "qwen2_vl": Qwen2VL,
     "qwen3_5": Qwen2VL,
     "qwen3_vl": Qwen3VL,

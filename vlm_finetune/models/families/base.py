@@ -54,6 +54,10 @@ class Family:
         """A value that is equal for image sizes that expand to the same tokens."""
         return width, height
 
+    def box_frame(self, processor: Any, width: int, height: int) -> tuple[int, int] | None:
+        """The size of the image that the model's boxes are pixels of. None where they are relative."""
+        return None
+
     def tokens_outside_text(self, config: PreTrainedConfig) -> int:
         """The states of one image that the model attends to without their being in the row."""
         return 0

@@ -57,6 +57,18 @@ class Qwen2VL(Family):
         return {"embeds": output.pooler_output[number]}
 
 
+class Qwen25VL(Qwen2VL):
+    """Alone in its line, it writes boxes in pixels of the resized image."""
+
+    def box_frame(self, processor: Any, width: int, height: int) -> tuple[int, int] | None:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        images = processor.image_processor
+        least, most = images.size["shortest_edge"], images.size["longest_edge"]
+        height, width = smart_resize(height, width, images.patch_size * images.merge_size, least, most)
+        return width, height
+
+
 class Qwen3VL(Qwen2VL):
     """Adds DeepStack: features from inside the tower, which are added to the first layers' states."""
 

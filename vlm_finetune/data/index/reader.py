@@ -1,0 +1,87 @@
+"""Turns a source's records into rows, with what only the whole source can show."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.index.image_finder import guess_root, is_relative
+from vlm_finetune.data.layouts import Reading, divided, read_example
+from vlm_finetune.data.layouts.answers import Agree
+from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.sources import Record, Source
+from vlm_finetune.data.sources.column_names import IMAGE_ROOT
+
+PROBED_IMAGES = 50
+
+
+@dataclass
+class Reader:
+    source: Source
+    settings: DataSettings
+    given_root: Path | None = None
+    for_training: bool = True
+    """Otherwise a record is one row, and its `prediction` is no answer."""
+
+    @cached_property
+    def image_root(self) -> Path | None:
+        """One folder for the whole source, so that a missing image is never taken from some other place."""
+        if self.given_root:
+            return self.given_root
+        readings = ((record, each) for record in self.source.records() for _, each in self._read(record))
+        images = (
+            image.source if not _own_root(record) else b""
+            for record, each in readings
+            if isinstance(each, Reading)
+            for image in each.row.references
+        )
+        paths = [str(image) for image in islice(images, PROBED_IMAGES) if is_relative(image)]
+        return guess_root(paths, self.source.image_roots) if paths else None
+
+    @cached_property
+    def _agreed(self) -> dict[str, set[str]]:
+        """For each topic, the ways of reading that fit all rows. It takes a pass, so it waits for a row to ask."""
+        agreed: dict[str, set[str]] = {}
+
+        def note(topic: str, forms: set[str]) -> set[str]:
+            agreed[topic] = agreed.get(topic, forms) & forms
+            return set(forms)
+
+        for record in (self.source.whole or self.source).records():
+            list(self._read(record, note))
+        return agreed
+
+    def _agree(self, topic: str, forms: set[str]) -> set[str]:
+        return forms and forms & self._agreed.get(topic, forms)
+
+    def entries(self, record: Record) -> Iterator[tuple[Record, Reading | BadRow]]:
+        """The rows that a record stands for. Each has its image root, if it needs one."""
+        for part, reading in self._read(record):
+            if isinstance(reading, Reading) and any(is_relative(each.source) for each in reading.row.references):
+                folder, own = self.source.image_roots[0], _own_root(part)
+                root = self.given_root or (folder / own if own else self.image_root or folder)
+                part = replace(part, image_root=root)
+            yield part, reading
+
+    def _read(self, record: Record, agree: Agree | None = None) -> Iterator[tuple[Record, Reading | BadRow]]:
+        try:
+            if isinstance(record.fields, BadRow):
+                raise record.fields
+            rows = divided(record.fields, self.settings)
+        except BadRow as problem:
+            yield record, problem
+            return
+        is_whole = len(rows) == 1 or not (self.for_training or self.settings.one_row_per_question)
+        for number, fields in enumerate(rows[:1] if is_whole else rows, 1):
+            part = record if is_whole else Record(f"{record.location} (part {number})", fields)
+            try:
+                yield part, read_example(fields, self.settings, self.for_training, agree or self._agree)
+            except BadRow as problem:
+                yield part, problem
+
+
+def _own_root(record: Record) -> str | None:
+    root = record.fields.get(IMAGE_ROOT) if isinstance(record.fields, dict) else None
+    return root if isinstance(root, str) else None

@@ -1,0 +1,92 @@
+"""Keys that change what is trained. One that was neither honoured nor ignored on purpose makes a bad row."""
+
+import re
+from typing import Any
+
+from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.values import text_of, truth_of
+from vlm_finetune.data.row import BadRow, Reasoning, Row
+
+LOSS_KEY = re.compile(r"(^|_)(loss|weights?|mask|masked|train|training|trained|trainable|learn|supervised?)(_|$)")
+REASONING = (
+    *("reasoning_content", "reasoning", "reasoning_trace", "thinking", "think", "thought", "thoughts"),
+    *("cot", "chain_of_thought", "complex_cot"),
+)
+_TOOLS = re.compile(r"(available_)?(tools|functions)|(tool|function)_?calls?")
+_MEDIA = re.compile(r"(video|audio)s?")
+_MEDIA_FILE = re.compile(r"(video|audio|speech|wav|clip)s?_?(path|file|filename|file_name|name|url)s?|wav|speech")
+_REJECTED = re.compile(
+    r"(rejected|dispreferred|non_preferred)(_(response|answer|output|completion|message|conversation|image|text)s?)?"
+    r"|(negative|bad|losing)_(response|answer|output|completion)s?|(response|answer)_rejected"
+)
+_ROW_WEIGHT = re.compile(r"(\w+_)?loss_(mask|weight|scale)s?|(sample|example)_weight|loss_flag|trainable|train_on\w*")
+_VERDICT = re.compile(r"kto_(tag|label)|(is_)?(desirable|correct|good|accepted|approved|chosen|preferred)|thumbs_up")
+_BAD_VERDICT = re.compile(r"(is_)?(undesirable|incorrect|bad|wrong)|is_rejected|thumbs_down")
+_CONTEXT = ("context", "passage", "hint", "input", "instruction")
+
+
+def refusal(cause: str, key: str, mend: str = "") -> BadRow:
+    return BadRow(f"{cause}. {f'{mend}, or pass' if mend else 'Pass'} --ignore-keys {key} to go on without it.")
+
+
+def take_reasoning(cells: Cells) -> list[Reasoning]:
+    """A `thinking` of true or 0 is a switch, and no reasoning."""
+    unread = cells.unread()
+    names = (name for name in REASONING if isinstance(unread.get(name), str | list) and truth_of(unread[name]) is None)
+    if (name := next(names, None)) is None:
+        return []
+    steps = value if isinstance(value := cells.take(name), list) else [value]
+    return [Reasoning("\n".join(text_of(step, name) for step in steps), name)]
+
+
+def refuse_in_turn(cells: Cells) -> None:
+    for name in cells.unread():
+        if _TOOLS.fullmatch(name):
+            cause = f"it has {name}, and tools and tool calls cannot be trained"
+            raise refusal(cause, name, "Write them into the text")
+        if _MEDIA.fullmatch(name):
+            raise refusal(f"it has {name}, and only text and images can be trained", name, "Give frames as images")
+
+
+def refuse_in_prompt(cells: Cells, row: Row, question_column: str | None) -> None:
+    refuse_in_turn(cells)
+    for name, value in cells.unread().items():
+        if _MEDIA_FILE.fullmatch(name) and not row.references and cells.settings.image_column != "":
+            raise refusal(f"it has {name}, and only text and images can be trained", name, "Give frames as images")
+        if name == "objects" and any(tag in turn.text for turn in row.turns for tag in ("<bbox>", "<ref-object>")):
+            raise BadRow("it has <bbox> or <ref-object> tags to be filled from objects. Write the boxes into the text.")
+        if name == "chat_template_kwargs":
+            raise refusal(f"it has {name}, and all rows are rendered alike", name)
+        if name in _CONTEXT and question_column and str(value).strip() not in row.question:
+            mend = f"Pass --question-column {name},{question_column} to put it before the question"
+            raise refusal(f"it has a {name} that the model would not see", name, mend)
+
+
+def refuse_in_answer(cells: Cells, row: Row, is_chat: bool) -> None:
+    """Only what is trained on, or scored against, depends on these."""
+    settings, unread = cells.settings, cells.unread()
+    picks_a_side = re.search("chosen|preferred", settings.answer_column or "", re.IGNORECASE)
+    for name, value in unread.items():
+        if _is_marked_bad(name, value, row, is_chat or "completion" in cells):
+            mend = "Pass --skip-bad-rows to leave such rows out"
+            raise refusal(f"its {name} of {text_of(value, name)} marks its answer as bad", name, mend)
+        if _REJECTED.fullmatch(name) and truth_of(value) is not False and not picks_a_side:
+            cause = f"it has {name}, and supervised training cannot learn from a rejected answer"
+            if better := next((each for each in unread if each.startswith(("chosen", "preferred"))), None):
+                raise BadRow(f"{cause}. Pass --answer-column {better} to train on the better one alone.")
+            raise refusal(cause, name)
+        # Beside plain columns, a weight is more often that of the thing in the image.
+        if _ROW_WEIGHT.fullmatch(name) or (is_chat and name in ("weight", "train", "training", "mask")):
+            values = value if isinstance(value, list) else [value]
+            if not all(map(truth_of, values)) and str(value).lower() != "user":  # NeMo masks the user, as we do
+                cause = f"it has a {name} of {text_of(value, name)[:40]}, and all rows count alike"
+                raise refusal(cause, name, "Give each answer that is context only a weight of 0")
+
+
+def _is_marked_bad(name: str, value: Any, row: Row, is_completion: bool) -> bool:
+    if name in ("label", "loss"):  # a label may also be a class number, or repeat the answer
+        is_false = str(value).strip().lower() == "false" or (name == "label" and is_completion and value in (0, "0"))
+        return is_false and (row.answer or "").strip(" .").lower() not in ("no", "false", "0")
+    return (
+        truth_of(value) is False if _VERDICT.fullmatch(name) else bool(_BAD_VERDICT.fullmatch(name) and truth_of(value))
+    )

@@ -1,0 +1,89 @@
+"""A turn's content: text, or parts as OpenAI, Anthropic, Gemini, Bedrock and LLaMA-Factory write them."""
+
+from typing import Any
+
+from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.meaningful import LOSS_KEY, refusal, refuse_in_turn
+from vlm_finetune.data.layouts.values import IMAGE_KEYS, image_of, text_of
+from vlm_finetune.data.row import BadRow, ImageReference, Part, Reasoning, Text
+from vlm_finetune.data.sources.column_names import chosen_names, plain_name
+
+_TEXT = ("text", "input_text", "output_text")
+_IMAGE = ("image", "image_url", "input_image", "image_path", "image_base64")
+_REASONING = ("reasoning", "thinking", "reasoning_content", "think")
+_OTHER = ("tool_use", "tool_call", "tool_result", "video", "video_url", "audio", "audio_url", "input_audio", "refusal")
+_WORDS = ("text", "value", "content")
+_FILES = ("filedata", "file_data", "inlinedata", "inline_data")
+_SOURCES = (*_IMAGE, "url", "path", "source", "base64", *_FILES)
+_BESIDE_TEXT = {"type", "text", "value", "index", "annotations", "cache_control", "citations", "logprobs"}
+
+
+def read_parts(content: Any, holder: Cells, key: str) -> list[Part]:
+    items = [content] if isinstance(content, dict) else content
+    if not isinstance(items, list):
+        return [Text(text_of(content, key))]
+    parts = (_part(holder.inside(item, key)) if isinstance(item, dict) else Text(text_of(item, key)) for item in items)
+    return [part for part in parts if part] or [Text("")]
+
+
+def are_parts(content: Any, untyped: bool = False) -> bool:
+    """An answer may itself be a JSON object or list. Parts without a type count where the question had parts."""
+    items = [content] if isinstance(content, dict) else content
+    return isinstance(items, list) and bool(items) and all(_is_part(item, untyped) for item in items)
+
+
+def _is_part(item: Any, untyped: bool) -> bool:
+    if not isinstance(item, dict):
+        return False
+    keys = {key for key, value in item.items() if value is not None and not LOSS_KEY.search(plain_name(key))}
+    if item.get("type") is None:
+        return untyped and keys in ({"text"}, {"reasoningContent"}, {"toolUse"})
+    return keys <= _BESIDE_TEXT if item["type"] in _TEXT else item["type"] in _IMAGE + _REASONING + _OTHER
+
+
+def _part(cells: Cells) -> Part | None:
+    kind = cells.take("type") or _kind(cells)
+    if kind in _IMAGE:
+        part: Part = _image(cells)
+    elif kind in _TEXT:
+        key = cells.filled(_WORDS) or cells.first(_WORDS)
+        if key is None:
+            raise BadRow(f"a part of a turn has no text and no image: its keys are {', '.join(cells.names())}.")
+        part = Text(text_of(cells.take_text(key), "text part"))
+    elif kind in (*_REASONING, "thought", "reasoningcontent"):
+        if kind in chosen_names(cells.settings.ignore_keys):
+            return None
+        cells.take("thought")
+        thought = cells.take(cells.filled((*_WORDS, "thinking", kind)))
+        while isinstance(thought, dict):
+            thought = thought.get("reasoningText") or thought.get("text")
+        part = Reasoning(text_of(thought or "", kind), kind)
+    else:
+        raise BadRow(f"a part of a turn has the type {kind!r}, and only text and images can be trained.")
+    for name, value in cells.unread().items():
+        if LOSS_KEY.search(name) and isinstance(part, Text | Reasoning):
+            raise refusal(f"a part of a turn has a {name} of {value}, and turns are trained whole", name)
+    refuse_in_turn(cells)
+    return part
+
+
+def _kind(cells: Cells) -> str:
+    """Of a part that has no type. One whose key is ignored on purpose is still no answer."""
+    if cells.written("thought") or cells.written("reasoningContent"):
+        return "thought" if cells.written("thought") else "reasoningcontent"
+    if cells.filled(_SOURCES):
+        return "image"
+    return "text" if cells.filled(_WORDS) else next(iter(cells.unread()), "text")
+
+
+def _image(cells: Cells) -> ImageReference:
+    key = cells.filled((*_SOURCES, "value"))
+    image, number = cells.take(key), str(cells.take("index"))
+    if isinstance(image, dict):
+        medium = str(image.get("mimeType") or image.get("mime_type") or "image/")
+        if not medium.startswith("image/"):
+            raise BadRow(f"a part of a turn is a file of the type {medium}, and only text and images can be trained.")
+        cells.inside(image, key or "").take_all((*IMAGE_KEYS, "data", "type", "mimeType", "mime_type", "media_type"))
+        image = image if any(image.values()) else None
+    source = image_of(image) if image else None
+    return ImageReference(source, int(number) if number.isdecimal() and len(number) < 9 else None)

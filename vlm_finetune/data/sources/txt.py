@@ -1,0 +1,86 @@
+"""A .txt file: a document a line, or else images with their text, as PaddleOCR and Flickr list them."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.media.images import IMAGE_SUFFIXES
+from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.sources import text
+from vlm_finetune.data.sources.base import Record
+from vlm_finetune.data.sources.column_names import known_names, plain_name
+from vlm_finetune.data.sources.delimited import HEADER_LINES, read_delimited
+from vlm_finetune.data.sources.json_files import read_json
+from vlm_finetune.errors import UserError
+
+_SUFFIX = rf"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+# Flickr numbers an image's captions: 1.jpg#0. A name with spaces in it needs a separator that is no space.
+_LABELLED = re.compile(
+    rf"\s*(?P<image>[^\s,;|\"]{{1,1000}}?{_SUFFIX}|[^\t,;|\"]{{1,1000}}?{_SUFFIX}(?=[\t,;|#]))(#\d+)?"
+    r"((?P<separator> *[\t,;|]| +)(?P<text>.*))?"
+)
+
+
+def read_txt(path: Path, settings: DataSettings) -> Iterator[Record]:
+    head = _head(path)
+    if settings.layout == "text" or not head:
+        return _documents(path)
+    if _is_json(head):
+        return read_json(path)
+    if _has_header(head, settings):
+        return read_delimited(path, settings)
+    if not (labels := _labels(head)):
+        if "\t" in head[0] and len(head[0]) < 200 and " " not in head[0].strip():
+            return read_delimited(path, settings)
+        return _documents(path)
+    separators = [(label["separator"] or " ")[-1] for label in labels]
+    texts = [label["text"] or "" for label in labels]
+    is_quoted = all(each.lstrip().startswith('"') for each in texts) and separators[0] not in "\t "
+    has_more_columns = separators[0] in "\t|" and all(separators[0] in each for each in texts)
+    return read_delimited(path, settings) if is_quoted or has_more_columns else _labelled(path)
+
+
+def is_table(path: Path, settings: DataSettings) -> bool:
+    try:
+        head = _head(path)
+    except UserError:
+        return False
+    return bool(head) and (
+        _is_json(head) or _has_header(head, settings) or any(label["text"] for label in _labels(head))
+    )
+
+
+def _head(path: Path) -> list[str]:
+    return [line.rstrip("\n") for line in islice(filter(str.strip, text.lines(path)), HEADER_LINES)]
+
+
+def _is_json(head: list[str]) -> bool:
+    return all(line.lstrip().startswith('{"') and line.rstrip().endswith("}") for line in head)
+
+
+def _has_header(head: list[str], settings: DataSettings) -> bool:
+    names = {plain_name(name.strip(' "')) for name in re.split("[\t,;|]", head[0][:1000])}
+    return len(names & known_names(settings)) > 1 and not _LABELLED.match(head[0])
+
+
+def _labels(head: list[str]) -> list[re.Match[str]]:
+    """None of them, unless most lines start with an image."""
+    labels = [label for line in head if (label := _LABELLED.fullmatch(line))]
+    return labels if 2 * len(labels) > len(head) else []
+
+
+def _labelled(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(text.lines(path), 1):
+        if label := _LABELLED.fullmatch(line.rstrip("\n")):
+            words = (label["text"] or "").removeprefix("" if label["separator"] == "\t" else " ")
+            if label["separator"] == "," and re.fullmatch(r'"([^"]|"")*"', words):
+                words = words[1:-1].replace('""', '"')
+            yield Record(f"{path}:{number}", {"image": label["image"], "text": words})
+        elif line.strip():
+            yield Record(f"{path}:{number}", BadRow("it does not start with an image's path, as the other lines do."))
+
+
+def _documents(path: Path) -> Iterator[Record]:
+    return (Record(f"{path}:{number}", {"text": line.rstrip("\n")}) for number, line in enumerate(text.lines(path), 1))
