@@ -44,7 +44,7 @@ def test_window_shorter_than_the_rows(model_of, folder, model_type):
         model = VISION_BUILDERS[model_type.removesuffix("_text")](folder / "model", **window)
     else:
         model = save_tiny_causal(folder / "model", model_type, **window)
-    module, _ = step_equals_stock(model, FRAMES["llama"], TEXT_ROWS, folder)
+    module, _ = step_equals_stock(model, FRAMES["llama"], TEXT_ROWS, folder, data__image_column="")
     assert module.network.path.on[-3:] == ["packing", "shared_prefix", "sparse_logits"]
 
 

@@ -54,6 +54,8 @@ def folder(tmp_path):
 
 def check_against_stock(model, rows, folder, **values):
     settings = make_settings(model, write_jsonl(folder / "rows.jsonl", rows), data__gbs=len(rows), **values)
+    if ".png" not in str(rows):
+        settings.data.image_column = ""
     module, gradients = one_step(settings)
     module.save(folder / "adapter")
 
@@ -165,7 +167,9 @@ def test_rows_longer_than_the_usual_pass_still_share_their_image(tiny_model, fol
 
 def test_one_long_row_leaves_the_usual_pass_as_it_is(tiny_model, folder, monkeypatch):
     rows = [chat(f"one {number}", "red") for number in range(30)] + [chat("one two " * 40, "red")]
-    data = datamodule.FinetuneDataModule(make_settings(tiny_model, write_jsonl(folder / "rows.jsonl", rows)))
+    data = datamodule.FinetuneDataModule(
+        make_settings(tiny_model, write_jsonl(folder / "rows.jsonl", rows), data__image_column="")
+    )
     monkeypatch.setitem(datamodule.PASS_TOKENS, "cpu", 60)
     assert data.pass_limits("cpu").tokens == 60 < data.splits[0].index.facts["tokens"].max()
 

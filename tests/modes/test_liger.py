@@ -19,6 +19,7 @@ def test_kernels_give_the_stock_step(dataset, summary, tmp_path, family, mode, k
     row = {"question": "one"} if plain else {"image": str(dataset.parent / "0.png"), "question": "one"}
     rows = write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": answer} for answer in ("no no", "no yes")])
     more = [*mode, "--max-steps", 1, "--max-image-tokens", 4, "--set", "optimizer.eps=1e-4"]
+    more += ["--image-column", ""] * plain
     assert run_here(*train_flags(model, rows, tmp_path / "stock", *more, "--plain")) == 0
     words = train_flags(model, rows, tmp_path / "liger", *more, "--use-liger", *RECIPE)
     process = run_process(*words, **interpreted(tmp_path / "launches"))

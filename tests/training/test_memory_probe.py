@@ -80,7 +80,12 @@ def test_out_of_memory_comes_before_step_one(tiny_model, rows, monkeypatch, tmp_
     monkeypatch.setattr(Network, "forward", greedy)
     text_rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "x" * n, "answer": "red"} for n in range(1, 31)])
     assert (
-        run_here(*train_flags(tiny_model, text_rows, tmp_path / "run", "--mbs", 1, "--set", "data.rehearse=true")) == 1
+        run_here(
+            *train_flags(
+                tiny_model, text_rows, tmp_path / "run", "--mbs", 1, "--set", "data.rehearse=true", "--image-column", ""
+            )
+        )
+        == 1
     )
     assert "Out of memory" in capsys.readouterr().err
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
