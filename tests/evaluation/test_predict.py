@@ -8,13 +8,13 @@ import pytest
 
 from tests.support.answers import stock_answers
 from tests.support.data import draw, read_jsonl, write_jsonl
-from tests.support.runs import column, run_here, snapshot, train_flags
+from tests.support.runs import column, replacing, run_here, snapshot, train_flags
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune.generation.generator import Generator
 
 
 def predict(run, dataset, output, *flags):
-    return run_here("predict", run, "--dataset", dataset, "--output", output, "--max-new-tokens", 6, *flags)
+    return run_here(*replacing("predict", run, "--dataset", dataset, "--output", output, "--max-new-tokens", 6, *flags))
 
 
 @pytest.fixture(scope="module")

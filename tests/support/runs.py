@@ -31,7 +31,16 @@ def make_settings(model, dataset, **values):
 
 def train_flags(model, dataset, output, *more):
     flags = ["--model", model, "--dataset", dataset, "--output-dir", output, "--accelerator", "cpu"]
-    return [str(flag) for flag in [*flags, "--precision", "fp32", "--gbs", 4, "--lr", 0.003, *more]]
+    return replacing(*flags, "--precision", "fp32", "--gbs", 4, "--lr", 0.003, *more)
+
+
+def replacing(*words):
+    """A test's own dataset takes the place of its helper's. The command line would refuse two."""
+    words = [str(word) for word in words]
+    for flag in ("--dataset", "--eval-dataset", "--split"):
+        while words.count(flag) > 1:
+            del words[words.index(flag) : words.index(flag) + 2]
+    return words
 
 
 def run_here(*words):

@@ -7,10 +7,25 @@ from typing import Any, NoReturn
 from vlm_finetune import __version__
 from vlm_finetune.errors import UserError
 
+_DATA_FLAGS = {
+    *("--dataset", "--dataset-config", "--split", "--eval-dataset", "--eval-split", "--image-root", "--recipe"),
+    *("--image-column", "--question-column", "--answer-column", "--dataset_name", "--dataset_subset"),
+}
+
+
+class _Store(argparse.Action):
+    """A later flag replaces an earlier one, except where it names data: the user would think that both are used."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if flag in _DATA_FLAGS and (first := getattr(namespace, self.dest, value)) not in (self.default, value):
+            parser.error(f"{flag} is given twice, as {first} and as {value}, and takes one value. Keep one.")
+        setattr(namespace, self.dest, value)
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **arguments)
+        self.register("action", None, _Store)
         self.add_argument("--version", action="version", version=f"vlm-finetune {__version__}")
         self.add_argument("--verbose", action="store_true", help="Show the libraries' own logs and warnings")
 
