@@ -1,34 +1,37 @@
 """Fine-tune Hugging Face vision-language models. The names in `__all__` are the whole public API."""
 
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = [
-    "FinetuneDataModule",
-    "FinetuneModule",
-    "Predictor",
-    "Settings",
-    "UserError",
-    "default_recipe",
-    "evaluate",
-    "export",
-]
 
-# Resolved on first use, so that `--help` does not wait for torch.
+# Resolved on first use, so that `--help` does not wait for torch. Type checkers read `__init__.pyi`.
 _HOMES = {
     "FinetuneDataModule": "data.batching.datamodule",
     "FinetuneModule": "training.module",
     "Predictor": "inference.predictor",
+    "Run": "api",
+    "RunError": "errors",
     "Settings": "config",
     "UserError": "errors",
     "default_recipe": "recipe",
     "evaluate": "evaluation.evaluate",
     "export": "exporters.export",
+    "train": "api",
 }
+__all__ = list(_HOMES)
+_WITHOUT_TORCH = ("api", "config", "errors", "recipe")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # Importing the libraries changes global state too, and may fetch a kernel.
+    with nullcontext() if _HOMES[name] in _WITHOUT_TORCH else import_module(f"{__name__}.isolation").isolated():
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

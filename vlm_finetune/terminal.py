@@ -1,19 +1,23 @@
 """What the user sees. Nothing here reads text as markup, since much of it is the user's own."""
 
+import html
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 Item = TypeVar("Item")
 
-LOG_LINE_SECONDS = 10
+IN_NOTEBOOK = Console().is_jupyter
+LOG_LINE_SECONDS = 0.5 if IN_NOTEBOOK else 10
 
-console = Console(markup=False, highlight=False, emoji=False)
-error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+# In a notebook, Rich would make a block of HTML of each line, and need a widget for a bar.
+_PLACE: dict[str, Any] = {"force_jupyter": False, "force_terminal": False, "width": 115} if IN_NOTEBOOK else {}
+console = Console(markup=False, highlight=False, emoji=False, **_PLACE)
+error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, **_PLACE)
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -34,11 +38,15 @@ def counted(number: int, noun: str) -> str:
 
 
 class ProgressBar:
-    """A bar with the time left, on stderr. In a log file it is a line every few seconds."""
+    """A bar with the time left, on stderr. In a log file it is a line every few seconds.
 
-    def __init__(self, title: str, total: int | None, done: int = 0) -> None:
+    In a notebook it is one output that is redrawn, and cleared at the end unless it `stays`.
+    """
+
+    def __init__(self, title: str, total: int | None, done: int = 0, stays: bool = False) -> None:
         self.title, self.total, self.done = title, total, done
-        self._done_at_start = done
+        self._done_at_start, self._stays, self._note = done, stays, ""
+        self._output: Any = None
         self._started = self._last_line = time.monotonic()
         self._bar = Progress(
             TextColumn(title, markup=False),
@@ -62,22 +70,35 @@ class ProgressBar:
     def __exit__(self, *_: object) -> None:
         if error_console.is_terminal:
             self._bar.stop()
+        elif IN_NOTEBOOK and self._stays:
+            self._draw(self._log_line(time.monotonic()))
+        elif self._output:
+            self._output.update({"text/plain": ""}, raw=True)
 
     def advance(self, count: int = 1, note: str = "") -> None:
-        self.done += count
-        now = time.monotonic()
+        self.done, self._note, now = self.done + count, note, time.monotonic()
         if error_console.is_terminal:
             self._bar.update(self._task, completed=self.done, note=note)
         elif now - self._last_line >= LOG_LINE_SECONDS:
             self._last_line = now
-            error_console.print(self._log_line(now, note))
+            (self._draw if IN_NOTEBOOK else error_console.print)(self._log_line(now))
 
-    def _log_line(self, now: float, note: str) -> str:
+    def _draw(self, line: str) -> None:
+        from IPython.display import display
+
+        bar = f'<progress value="{self.done}" max="{self.total}"></progress> ' if self.total else ""
+        forms = {"text/plain": line, "text/html": bar + html.escape(line)}
+        if self._output:
+            self._output.update(forms, raw=True)
+        else:
+            self._output = display(forms, raw=True, display_id=True)
+
+    def _log_line(self, now: float) -> str:
         if self.total is None:
-            return f"{self.title} {self.done:,}  {note}".rstrip()
+            return f"{self.title} {self.done:,}  {self._note}".rstrip()
         seconds_each = (now - self._started) / max(self.done - self._done_at_start, 1)
         left = timedelta(seconds=round(seconds_each * (self.total - self.done)))
-        return "  ".join(filter(None, [f"{self.title} {self.done:,}/{self.total:,}", note, f"{left} left"]))
+        return "  ".join(filter(None, [f"{self.title} {self.done:,}/{self.total:,}", self._note, f"{left} left"]))
 
 
 def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:

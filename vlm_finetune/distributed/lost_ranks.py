@@ -14,7 +14,7 @@ from lightning import Callback, LightningModule, Trainer
 from vlm_finetune.errors import RunError
 from vlm_finetune.terminal import error_console
 
-_LAUNCHER_VARIABLE = "VLM_FINETUNE_LAUNCHER"
+LAUNCHER_VARIABLE = "VLM_FINETUNE_LAUNCHER"
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")  # gloo raises RuntimeError
 _ADVICE = (
     "A rank that leaves no message was most often killed for lack of host memory. "
@@ -24,24 +24,27 @@ _ADVICE = (
 
 @contextmanager
 def tied_to_launcher() -> Iterator[None]:
-    """Ranks that Lightning starts from inside this block end when rank 0 does, even in the middle of a collective."""
+    """Ranks that Lightning starts from inside this block end when rank 0 does, even in the middle of a collective.
+
+    So does rank 0, where a Python caller started it.
+    """
     rank = int(os.environ.get("LOCAL_RANK", "0"))
-    launcher = os.environ.get(_LAUNCHER_VARIABLE) if rank else None
+    launcher = os.environ.get(LAUNCHER_VARIABLE)
     left = threading.Event()
     if launcher:
         threading.Thread(target=_watch_launcher, args=(int(launcher), rank, left), daemon=True).start()
-    elif rank == 0:
-        os.environ[_LAUNCHER_VARIABLE] = str(os.getpid())
+    if rank == 0:
+        os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     try:
         yield
     except RuntimeError as error:
         if not _is_lost_peer(error):
             raise
-        time.sleep(10 if launcher else 1)  # a watcher knows which rank it was, and ends this process first
+        time.sleep(10 if launcher and rank else 1)  # a watcher knows which rank it was, and ends this process first
         raise RunError(f"Another rank has ended. {_ADVICE}") from error
     finally:
         left.set()
-        os.environ.pop(_LAUNCHER_VARIABLE, None)
+        os.environ.pop(LAUNCHER_VARIABLE, None)
 
 
 class RankWatch(Callback):

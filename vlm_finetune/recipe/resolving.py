@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import fiddle as fdl
+
+from vlm_finetune.config import Settings
 from vlm_finetune.config.aliases import ACCUMULATION, ALIASES, ROWS_A_DEVICE, SCRIPTS_ROWS_A_DEVICE, settings_of
 from vlm_finetune.errors import UserError
 from vlm_finetune.recipe.building import Recipe, build_settings, default_recipe
@@ -20,6 +23,8 @@ def resolve_recipe(
     named = values.keys() | {each.partition("=")[0].strip() if isinstance(each, str) else each[0] for each in overrides}
     base = base or (default_recipe() if "data.dataset" in named else "quickstart")
     original = load_recipe(base) if isinstance(base, str) else base
+    if not isinstance(original, fdl.Config) or fdl.get_callable(original) is not Settings:
+        raise UserError(f"A recipe is a name, a file, or a config from default_recipe(), not {type(base).__name__}.")
     recipe = copy.deepcopy(original)
     if isinstance(base, str) and base.endswith(".json"):
         # A saved recipe repeats its run in a new folder, or with --resume continues it where it lies.

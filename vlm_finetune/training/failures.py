@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from vlm_finetune.config import Settings
 from vlm_finetune.errors import RunError, first_line
@@ -18,6 +19,12 @@ from vlm_finetune.models.spec import load_spec
 def explained_failures(settings: Settings) -> Iterator[None]:
     try:
         yield
+    except SystemExit as ending:  # how Lightning answers a signal that comes before the first step, or a second Ctrl-C
+        if isinstance(ending.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        if isinstance(ending, SIGTERMException):
+            raise RunError("Stopped by SIGTERM before the first step.") from None
+        raise
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise

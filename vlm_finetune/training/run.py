@@ -62,6 +62,7 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
         module = FinetuneModule(settings)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
         finish(module, recorder)
+        trainer.strategy.barrier()  # so that every rank's caller finds the summary
         if repo:
             say(f"Uploaded to {upload(run.result, repo)}")
     return Trained(recorder.run.path, trainer.is_global_zero, bool(data.splits[1]), data.encoder.spec.reads_images)

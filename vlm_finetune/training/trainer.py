@@ -50,11 +50,11 @@ def _slurm_arguments() -> dict[str, Any]:
     arguments: dict[str, Any] = {"default_root_dir": "runs"}
     if not TorchElasticEnvironment.detect():
         # Requeued jobs come back through --resume.
-        arguments["plugins"] = [SLURMEnvironment(auto_requeue=False) if _srun_tasks() > 1 else LightningEnvironment()]
+        arguments["plugins"] = [SLURMEnvironment(auto_requeue=False) if srun_tasks() > 1 else LightningEnvironment()]
     return arguments
 
 
-def _srun_tasks() -> int:
+def srun_tasks() -> int:
     """0 without srun. Lightning goes by SLURM_NTASKS, which sbatch and salloc set too, for their one process."""
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", "0"))
 
@@ -63,8 +63,8 @@ def _launcher_problems(settings: TrainerSettings) -> Iterator[str]:
     """Processes that the flags do not account for would each train alone, or wait for ever."""
     if TorchElasticEnvironment.detect():
         launcher, started = "torchrun", TorchElasticEnvironment().world_size()
-    elif SLURMEnvironment.detect() and _srun_tasks():
-        launcher, started = "Slurm", _srun_tasks()
+    elif SLURMEnvironment.detect() and srun_tasks():
+        launcher, started = "Slurm", srun_tasks()
     else:
         if SLURMEnvironment.detect() and settings.num_nodes > 1 and "NODE_RANK" not in os.environ:
             yield f"--num-nodes {settings.num_nodes} needs processes on the other nodes. Put srun before the command."

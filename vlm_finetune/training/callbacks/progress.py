@@ -34,7 +34,8 @@ class Progress(Callback):
         if tokens := module.data.pass_tokens:
             show_facts([("Passes", f"up to {tokens:,} tokens each; the largest has been tried")])
         say()
-        self._steps = self._open.enter_context(ProgressBar("Step", module.data.total_steps, trainer.global_step))
+        bar = ProgressBar("Step", module.data.total_steps, trainer.global_step, stays=True)
+        self._steps = self._open.enter_context(bar)
 
     def on_train_batch_end(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
         figures, store = module.figures, module.network.images.store

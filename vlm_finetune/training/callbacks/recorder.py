@@ -3,7 +3,9 @@
 import math
 import os
 import signal
+import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -16,15 +18,22 @@ from vlm_finetune.saved_runs.resume import IDENTITY_KEY
 from vlm_finetune.saved_runs.run_folder import RunFolder
 from vlm_finetune.training.callbacks.watched import Watched
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+def on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    if threading.current_thread() is threading.main_thread():  # no other thread gets signals
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handler)
 
 
 class Stopped(AgreedFailure):
     """A signal ended the run. Every rank raises it, after the same step."""
 
     def __init__(self, number: int, step: int, run: RunFolder) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name} after step {step}.")
-        self.exit_status, self.run = 128 + number, run
+        super().__init__(number, step, run)
+        self.exit_status, self.by_ctrl_c, self.run = 128 + number, number == signal.SIGINT, run
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.args[0]).name} after step {self.args[1]}."
 
 
 class RunRecorder(Callback):
@@ -67,8 +76,7 @@ class RunRecorder(Callback):
                 os.write(2, b"\nStopping after this step.\n")
 
         # In place of Lightning's handler, which runs a collective from inside the signal. It restores both afterwards.
-        for number in _STOP_SIGNALS:
-            signal.signal(number, ask_to_stop)
+        on_stop_signals(ask_to_stop)
 
     def on_train_batch_start(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
         self._record(trainer, module, force_save=bool(module.agreed_stop_signal))

@@ -55,7 +55,8 @@ class WandbRun(WandbLogger):
         with self.surviving():
             self.experiment.finish()
         with self.surviving():
-            wandb.teardown()  # left to the interpreter's exit, a dead service would print a traceback
+            if wandb.run is None:  # or it would end a run of the caller's own
+                wandb.teardown()  # left to the interpreter's exit, a dead service would print a traceback
 
     @contextmanager
     def surviving(self) -> Iterator[None]:

@@ -1,0 +1,135 @@
+"""`train`, and the `Run` that it returns."""
+
+import gc
+import json
+import os
+import traceback
+from argparse import ArgumentTypeError
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlm_finetune.config.aliases import ALIASES, FLAGS
+from vlm_finetune.errors import RunError, UserError, suggestion
+from vlm_finetune.isolation import isolated
+from vlm_finetune.saved_runs.run_folder import RunFolder
+
+_KEYWORDS = {flag[2:].replace("-", "_"): flag for flag in [*ALIASES, *FLAGS]}
+_IN_MEMORY = "rows in memory"
+
+
+@dataclass(frozen=True)
+class Run(os.PathLike[str]):
+    """A finished run. It can stand wherever the path of its folder can."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, one for each step."""
+        return RunFolder(Path(self)).read_metrics()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """`summary.json`."""
+        return dict(json.loads(RunFolder(Path(self)).summary.read_bytes()))
+
+
+def train(
+    dataset: Any = None,
+    *,
+    eval_dataset: Any = None,
+    recipe: Any = None,
+    set: Mapping[str, Any] | None = None,
+    verbose: bool = False,
+    **flags: Any,
+) -> Run:
+    """Fine-tune a model, as the `train` command does.
+
+    Args:
+        dataset: A path, a Hub id, a `datasets.Dataset` or `DatasetDict`, a DataFrame, or a list of dicts.
+        eval_dataset: Validation rows, in any of those forms.
+        recipe: What --recipe takes, or a config from `default_recipe()`.
+        set: Any settings, by path: `{"lora.rank": 8}`. They override the flags, which override the recipe.
+        verbose: Show the libraries' own logs and warnings.
+        flags: Any other flag: `max_steps=10` for `--max-steps 10`. None leaves a flag out.
+
+    Raises:
+        UserError: The input is wrong.
+        RunError: The run failed, or SIGTERM stopped it.
+        KeyboardInterrupt: After Ctrl-C, once the step is finished and saved.
+    """
+    rows = {name: each for name, each in [("dataset", dataset), ("eval_dataset", eval_dataset)] if each is not None}
+    flags |= {name: each if isinstance(each, str | os.PathLike) else _IN_MEMORY for name, each in rows.items()}
+    typed = dict(_flag(name, _plain(value)) for name, value in flags.items())
+    if not isinstance(set or {}, Mapping):
+        raise UserError(f"set takes a dict of settings by path, such as {{'lora.rank': 8}}, not {set!r}.")
+    overrides = [(str(path), _plain(value)) for path, value in (set or {}).items()]
+    with isolated(verbose), _memory_freed():
+        from vlm_finetune.recipe.resolving import resolve_recipe
+
+        given = {flag: value for flag, value in typed.items() if value is not None}
+        return _train(resolve_recipe(_plain(recipe), given, overrides), rows, verbose)
+
+
+def _train(recipe: Any, rows: dict[str, Any], verbose: bool) -> Run:
+    """The settings end with this frame: their callbacks may hold the model."""
+    from vlm_finetune.data.sources.memory import as_dataset
+    from vlm_finetune.recipe import build_settings
+    from vlm_finetune.training.callbacks.recorder import Stopped
+    from vlm_finetune.training.launching import launch
+
+    settings = build_settings(recipe)
+    for name, each in rows.items():
+        if getattr(settings.data, name) == _IN_MEMORY:
+            setattr(settings.data, name, written := as_dataset(each, settings.fast.cache_dir))
+            setattr(recipe.data, name, written)
+    try:
+        return Run(launch(settings, recipe, verbose).folder.absolute())
+    except Stopped as stop:
+        message = str(stop)
+        if stop.run.checkpoint_steps():
+            message += f" To continue, repeat the call with resume=True, output_dir={str(stop.run.path)!r}."
+        raise (KeyboardInterrupt if stop.by_ctrl_c else RunError)(message) from None
+
+
+def _plain(value: Any) -> Any:
+    return (
+        os.fspath(value) if isinstance(value, os.PathLike) else value.item() if isinstance(value, np.generic) else value
+    )
+
+
+def _flag(keyword: str, value: Any) -> tuple[str, Any]:
+    if keyword not in _KEYWORDS:
+        raise UserError(f"train has no keyword {keyword}. {suggestion(keyword, [*_KEYWORDS, 'recipe', 'set'])}")
+    if (flag := _KEYWORDS[keyword]) not in ALIASES or value is None:
+        return flag, value
+    try:
+        return flag, ALIASES[flag][0](str(value))
+    except (ArgumentTypeError, ValueError) as error:
+        raise UserError(f"{keyword}: {error}.") from error
+
+
+@contextmanager
+def _memory_freed() -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except (UserError, RunError, KeyboardInterrupt) as error:
+        # A notebook keeps the last error, whose frames would keep the model.
+        traceback.clear_frames(error.__traceback__)
+        cause: BaseException | None = error
+        while cause := cause and cause.__context__:
+            cause.__traceback__ = None
+        raise
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
