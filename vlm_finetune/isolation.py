@@ -114,7 +114,7 @@ def _library_state() -> Iterator[None]:
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         undo.callback(torch.use_deterministic_algorithms, strictly, warn_only=warn_only)
         if not distributed.is_initialized():
-            undo.callback(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+            undo.callback(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
         yield
 
 
