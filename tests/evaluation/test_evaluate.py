@@ -48,7 +48,7 @@ def test_answers_and_losses_are_those_of_stock_transformers(trained, tiny_model,
     assert (report["rows"], report["images"], report["rows_seen_in_training"]) == (7, 3, 0)
     out, err = capsys.readouterr()
     assert "Exact match on 7 unseen rows" in out
-    assert "Warning" not in err
+    assert "training" not in err
 
 
 def test_a_run_that_helped_is_shown_to(trained, dataset, tmp_path):

@@ -1,5 +1,7 @@
 """Scores, against worked examples and a second library."""
 
+import json
+
 import numpy as np
 import pytest
 from torchmetrics.functional.text import char_error_rate, chrf_score
@@ -22,6 +24,23 @@ def scores(answers, references):
         ("cafe\u0301", "CAFÉ"),
         ("猫。", "猫"),
         ("It is 5.", "it is 5"),
+        ("Yes!", '"yes."'),
+        ("(B)", "b"),
+        ("**Answer:** No", "answer: no"),
+        ("It\u2019s a dog; it runs.", "it's a dog, it runs"),
+        ("May 5, 2020", "may 5 2020"),
+        ("No.5 High St.", "NO 5 HIGH ST"),
+        ("N/A", "n/a"),
+        ("AT&T", "at&t"),
+        ("iPhone", "iphone"),
+        ("5 KG at 3 PM", "5 kg at 3 pm"),
+        ("Two 5 mW lasers.", "two 5 mW lasers"),
+        ("\uff11\uff12", "12"),
+        ("\u22125", "-5"),
+        ("你好\uff0c世界\uff01", "你好世界"),
+        ("Η γάτα", "η γάτα"),  # noqa: RUF001
+        ("The root is x^2.", "the root is  x^2"),
+        ("`f(x, y)`", "f(x,y)"),
         ('{"b": 1.50, "a": "X"}', '{"a": "x", "b": "1.50"}'),
     ],
 )
@@ -31,10 +50,46 @@ def test_same_answer(answer, reference):
 
 @pytest.mark.parametrize(
     ("answer", "reference"),
-    [("1.5", "15"), ("1.5", "1 5"), ("-5", "5"), (".5", "5"), ("C++", "C"), ("A-", "A"), ("", "?"), ("not red", "red")],
+    [
+        *[("1.5", "15"), ("1.5", "1 5"), ("1,5", "1.5"), ("-5", "5"), (".5", "5"), ("(5)", "5"), ("5%", "5")],
+        *[
+            ("0.3...", "0.3"),
+            ("1½", "11/2"),
+            ("10²", "102"),
+            ("3 : 4", "3 4"),
+            ("1, 2; 3", "1; 2, 3"),
+            ("1, 234", "1,234"),
+        ],
+        *[("n", "n!"), ("5!", "5"), ("(n+1)!", "(n+1)"), ("f(x)", "f'(x)"), ("y'", "y"), ("y''", "y'"), ("z*", "z")],
+        *[
+            ("a*b", "a-b"),
+            ("a-b", "a b"),
+            ("A-b", "a-b"),
+            ("ab*cd", "ab-cd"),
+            ("(a + b) * c", "a + b * c"),
+            ("|x|", "x"),
+        ],
+        *[("(1,2)", "[1,2]"), ("[0, 1)", "[0, 1]"), ("{a, b}", "(a, b)"), ("(a, b)", "(a; b)"), ("x^{2}y", "x^{2y}")],
+        *[("x^2", "X^2"), ("x²", "x2"), ("X + 1", "x + 1"), ("Δt", "δt"), (r"\Pi", r"\pi"), ("F(x)", "f(x)")],
+        *[("run()", "run"), ("a[0]", "a(0)"), ("x = 'a'", "x = a"), ("!done", "done"), ("a != b", "a = b")],
+        *[("os.path", "os path"), ("getName", "getname"), ("x = True", "x = true"), ("C++", "C"), ("A-", "A")],
+        *[("if a:\n  b\n  c", "if a:\n  b\nc"), ("5 mW", "5 MW"), ("8Gb", "8GB"), ("mA", "MA"), ("5'", '5"')],
+        *[("3 nm", "3 Nm"), ("$5", "€5"), ("", "?"), ("not red", "red"), ("<loc_1>cat", "cat")],
+    ],
 )
 def test_different_answer(answer, reference):
     assert not exact_match(answer, reference)
+    assert scores([json.dumps({"a": answer})], [json.dumps({"a": reference})])["json_fields"] == 0
+
+
+def test_a_row_takes_the_best_of_each_score_and_weighs_the_same_for_any_answer():
+    references = [["ab", "wxyz"], ["yes"]]
+    assert scores(["wxyz", "yes"], references) == {"exact_match": 1, "anls": 1, "cer": 0, "chrf": 1}
+    near = scores(["wxya", "yes"], references)
+    assert (near["exact_match"], near["anls"], near["cer"]) == (0.5, (0.75 + 1) / 2, (3 * 0.25) / (3 + 3))
+    assert [tally_scores([each], references[:1])["cer"][0, 1] for each in ("ab", "wxyz")] == [3, 3]
+    fields = scores(['{"a": 1, "b": 4}'], [['{"a": 1, "b": 2}', '{"a": 3, "b": 4}']])
+    assert (fields["exact_match"], fields["json_fields"], fields["field:a"], fields["field:b"]) == (0, 0.5, 1, 1)
 
 
 def test_anls_is_one_less_the_edit_share_and_nothing_from_half():
@@ -68,6 +123,12 @@ def test_json_answers_are_scored_by_field():
         ("A dog runs along a beach.", "chrf"),
         ('{"a": 1}', "json_fields"),
         ("[1]", "exact_match"),
+        ("一只小狗正沿着海边的沙滩奔跑。", "chrf"),
+        ("犬が海辺の砂浜を走っています。", "chrf"),
+        ("สุนัขตัวหนึ่งกำลังวิ่งอยู่บนชายหาด", "chrf"),
+        ("北京大学", "exact_match"),
+        ("エレベーター", "exact_match"),
+        ("สีแดง", "exact_match"),
     ],
 )
 def test_the_leading_score_suits_the_answers(reference, first):

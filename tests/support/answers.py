@@ -1,5 +1,7 @@
 """Answers from stock transformers and PEFT, one row at a time, written without the package."""
 
+import re
+
 from peft import PeftModel
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -20,4 +22,4 @@ def stock_answer(network, processor, row, folder, **options):
     pictures = [[Image.open(folder / name).convert("RGB") for name in images]] if images else None
     inputs = processor(text=[text], images=pictures, add_special_tokens=False, return_tensors="pt")
     tokens = network.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :]
-    return processor.decode(tokens, skip_special_tokens=True).strip()
+    return re.sub("<end_of_utterance>|<pad>", "", processor.decode(tokens)).strip()

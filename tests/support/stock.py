@@ -72,7 +72,8 @@ class Stock:
         ends = [self.tokenizer.convert_tokens_to_ids(self.frame.after), self.tokenizer.eos_token_id]
         tokens = self.model.generate(**inputs, do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=ends)
         start = 1 if self.is_seq2seq else inputs["input_ids"].shape[1]
-        return self.tokenizer.decode(tokens[0, start:], skip_special_tokens=True).strip()
+        framing = [*ends, self.tokenizer.pad_token_id, *([self.tokenizer.bos_token_id] if self.is_seq2seq else [])]
+        return self.tokenizer.decode([token for token in tokens[0, start:].tolist() if token not in framing]).strip()
 
     def _labelled(self, messages, images):
         """An answer's text must stand only once in its row."""

@@ -12,7 +12,8 @@ from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.subjects import batches_by_subject, by_subject
 from vlm_finetune.forward.network import Network
-from vlm_finetune.generation.generator import Generator, answer_limit
+from vlm_finetune.generation.generator import Generation, Generator, answer_limit
+from vlm_finetune.scores.references import scorable
 from vlm_finetune.scores.tallies import Tally
 from vlm_finetune.terminal import ProgressBar
 
@@ -38,8 +39,8 @@ class BaseAndTuned:
 class Outputs:
     """One model's."""
 
-    answers: list[str]
-    """Empty for a row that has no reference to compare with."""
+    answers: dict[int, Generation]
+    """By the place of the row. One that has no reference to compare with has none."""
     loss: Tally
     """The loss of rows that shared a pass stands at the first of them. They share a subject."""
 
@@ -51,18 +52,22 @@ class Comparison:
     tuned: Outputs
     max_new_tokens: int
 
+    def answered(self) -> list[tuple[Row, Generation, Generation]]:
+        """Each row as it was asked, with the base and the tuned model's answer."""
+        asked = scorable(self.rows)
+        return [(row, self.base.answers[place], self.tuned.answers[place]) for place, row in asked.items()]
+
 
 def compare(models: BaseAndTuned, split: Split, settings: EvaluationSettings) -> Comparison:
     """Both models finish with a batch's images before the next batch, so that each image is encoded once."""
     rows, lengths = split.rows(), split.index.facts["tokens"][split.numbers].tolist()
-    limit = answer_limit(models.tuned.encoder, rows, settings)
-    base, tuned = (Outputs([""] * len(rows), np.zeros((len(rows), 2))) for _ in range(2))
+    asked = scorable(rows)
+    limit = answer_limit(models.tuned.encoder, list(asked.values()), settings)
+    base, tuned = (Outputs({}, np.zeros((len(rows), 2))) for _ in range(2))
 
     def run(network: Network, places: list[int], outputs: Outputs) -> None:
-        asked = [place for place in places if rows[place].answer is not None]
-        answers = Generator(network).generate([rows[place] for place in asked], limit)
-        for place, answer in zip(asked, answers, strict=True):
-            outputs.answers[place] = answer.text
+        own = {place: asked[place] for place in places if place in asked}
+        outputs.answers.update(zip(own, Generator(network).generate(list(own.values()), limit), strict=True))
         for group in by_subject([rows[place] for place in places]):
             members = [places[number] for number in group]
             outputs.loss[members[0]] = _loss(network, [(rows[place], lengths[place]) for place in members])

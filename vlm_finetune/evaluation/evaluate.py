@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from vlm_finetune.config.run_flags import as_path
-from vlm_finetune.data.batching.splits import Split, load_split, load_splits
 from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.errors import UserError
 from vlm_finetune.evaluation.comparison import BaseAndTuned, compare
 from vlm_finetune.evaluation.page import render_page
 from vlm_finetune.evaluation.report import Report, build_report, report_json
+from vlm_finetune.evaluation.rows import rows_to_score
 from vlm_finetune.files import claim_json, write_atomically, write_json
 from vlm_finetune.forward.setup import adapts_vision, speed_up
 from vlm_finetune.isolation import isolated
@@ -38,14 +38,14 @@ class Evaluation:
     scores: dict[str, dict[str, Any]]
     """By name: `base`, `tuned`, `difference`, `interval` and `tuned_interval`, as in the JSON file."""
     answers: list[dict[str, Any]]
-    """For each row: `row`, `question`, `reference`, and the `base` and the `tuned` answer."""
+    """For each row: `row`, `question`, `reference`, the `base` and the `tuned` answer and more, as in the file."""
     path: Path
     """Of the JSON file. The page is beside it."""
     page: str
     report: Report
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [self.report.headline, self.report.warning]))
+        return "\n".join(filter(None, [self.report.headline, self.report.warning, self.report.cut_note]))
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's styles and the notebook's stay apart."""
@@ -68,6 +68,7 @@ def evaluate(
         run: What `train` returned, a run folder, or the folder of an adapter or a model.
         dataset: A path, a Hub id, a Dataset, a DataFrame or a list of dicts. By default the run's validation rows.
         metrics: Further scores by name, each the mean of `function(answer, reference)` over the rows.
+            A row with several accepted answers takes the highest value.
         output: The JSON file; by default `evaluation.json` in `run`. An earlier evaluation is replaced.
         verbose: Show the libraries' own logs and warnings.
         **flags: Any other flag of the `evaluate` command, such as `checkpoint="best"` or `max_new_tokens=32`.
@@ -87,7 +88,7 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     if run.is_bare and run.is_full and "model" not in run.flags:
         raise UserError(f"{run.result} does not say which model it was tuned from. Pass that one as --model.")
     page = _claim(scores)
-    rows, description = _rows(run, dataset)
+    rows, description = rows_to_score(run, dataset)
     models = load_base_and_tuned(run)
     comparison = compare(models, rows, run.settings.evaluation)
     report = build_report(comparison, set(run.provenance.trained_on) if run.provenance else None, metrics)
@@ -102,17 +103,6 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     write_atomically(page, (text := render_page(report, facts, run.folder.read_metrics())).encode())
     written = json.loads(scores.read_bytes())
     return Evaluation(written["scores"], written["answers"], scores, text, report)
-
-
-def _rows(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
-    settings, data, split = run.settings_for(dataset), run.settings.data, run.flags.get("split")
-    if not dataset and (split or data.eval_dataset or data.eval_split):
-        dataset, split = data.eval_dataset or data.dataset, split or data.eval_split
-    if dataset:
-        return load_split(dataset, split, run.encoder, settings), dataset + (f" ({split})" if split else "")
-    if held_out := data.val_fraction and load_splits(run.encoder, settings)[1]:
-        return held_out, f"the share of {data.dataset} that training held out"
-    raise UserError(f"{run.folder.path} had no validation rows. Pass --dataset, with rows that it was not trained on.")
 
 
 def _claim(scores: Path) -> Path:

@@ -12,6 +12,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from vlm_finetune.data.media.thumbnails import thumbnail_address
 from vlm_finetune.data.row import Row
 from vlm_finetune.evaluation.report import Report
+from vlm_finetune.generation.generator import Generation
+from vlm_finetune.scores.references import right_answers
 from vlm_finetune.scores.tallies import exact_match, similarity, tally_scores
 
 EXAMPLES = 8
@@ -22,8 +24,8 @@ CURVE_WIDTH, CURVE_HEIGHT = 800, 220
 @dataclass(frozen=True)
 class Example:
     row: Row
-    base: str
-    tuned: str
+    base: Generation
+    tuned: Generation
     base_quality: float
     tuned_quality: float
 
@@ -43,6 +45,7 @@ def render_page(report: Report, facts: dict[str, Any], metrics: Sequence[dict[st
         facts=facts,
         curve=_curve(metrics),
         galleries={"Worst answers": _varied(worst), "Most improved": _varied(improved)} if examples else {},
+        right_answers=right_answers,
         thumbnail=cache(thumbnail_address),
     )
 
@@ -55,12 +58,11 @@ def _examples(report: Report) -> list[Example]:
         tally = tally_scores([answer], [reference]).get(report.leading[0])
         return 0.98 * (0.0 if tally is None else tally[0, 0] / tally[0, 1]) + 0.01 * similarity(answer, reference)
 
-    comparison = report.comparison
-    return [
-        Example(row, base, tuned, quality(base, row.answer), quality(tuned, row.answer))
-        for row, base, tuned in zip(comparison.rows, comparison.base.answers, comparison.tuned.answers, strict=True)
-        if row.answer is not None
-    ]
+    def best(answer: Generation, row: Row) -> float:
+        return max(quality(answer.text, reference) for reference in right_answers(row))
+
+    answered = report.comparison.answered()
+    return [Example(row, base, tuned, best(base, row), best(tuned, row)) for row, base, tuned in answered]
 
 
 def _varied(examples: list[Example]) -> list[Example]:

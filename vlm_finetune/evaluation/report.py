@@ -13,7 +13,19 @@ from vlm_finetune.data.subjects import subjects_of
 from vlm_finetune.evaluation.comparison import Comparison, Outputs
 from vlm_finetune.scores.bootstrap import Interval, intervals
 from vlm_finetune.scores.custom import Metric, tally_metric
-from vlm_finetune.scores.tallies import FIELD, Tally, formatted, is_built_in, label, leading_scores, ratio, tally_scores
+from vlm_finetune.scores.references import right_answers, scorable
+from vlm_finetune.scores.tallies import (
+    FIELD,
+    Tally,
+    formatted,
+    formatted_difference,
+    is_built_in,
+    is_share,
+    label,
+    leading_scores,
+    ratio,
+    tally_scores,
+)
 from vlm_finetune.terminal import console, counted, say, warn
 
 FORMAT_VERSION = 1
@@ -39,9 +51,10 @@ class Score:
         return "better" if (self.difference < 0) == (self.name in LOWER_IS_BETTER) else "worse"
 
     def cells(self) -> list[str]:
-        ends = [formatted(self.name, end, signed=True) for end in self.interval or [None]]
+        ends = [formatted_difference(self.name, end) for end in self.interval or []]
+        difference = formatted_difference(self.name, self.difference) + " points" * is_share(self.name)
         values = [formatted(self.name, self.base), formatted(self.name, self.tuned)]
-        return [label(self.name), *values, formatted(self.name, self.difference, signed=True), " to ".join(ends)]
+        return [label(self.name), *values, difference, " to ".join(ends) or "n/a"]
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,22 @@ class Report:
         return f"{name} on {rows}: base {base}, tuned {tuned} ({change})"
 
     @property
+    def answers_cut(self) -> dict[str, int]:
+        sides = {"base": self.comparison.base, "tuned": self.comparison.tuned}
+        return {side: sum(not each.finished for each in outputs.answers.values()) for side, outputs in sides.items()}
+
+    @property
+    def cut_note(self) -> str | None:
+        cut, comparison = self.answers_cut, self.comparison
+        if not any(cut.values()):
+            return None
+        return (
+            f"Answers cut at the token limit, and scored as they stood: base {cut['base']:,} and tuned "
+            f"{cut['tuned']:,} of {len(comparison.tuned.answers):,}. For longer ones, raise evaluate's "
+            f"--max-new-tokens, now {comparison.max_new_tokens}."
+        )
+
+    @property
     def warning(self) -> str | None:
         if self.seen is None:
             return "The run has no record of its training rows, so these rows were not checked against them."
@@ -83,7 +112,7 @@ def build_report(
 ) -> Report:
     rows = comparison.rows
     base, tuned = (_tallies(comparison, outputs, metrics or {}) for outputs in (comparison.base, comparison.tuned))
-    references = [row.answer for row in rows if row.answer is not None]
+    references = [right_answers(row)[0] for row in scorable(rows).values()]
     leading = leading_scores(references) if references else ["loss"]
     if "json_fields" in leading:
         leading += [name for name in tuned if name.startswith(FIELD)]
@@ -103,19 +132,18 @@ def build_report(
 
 def _tallies(comparison: Comparison, outputs: Outputs, metrics: Mapping[str, Metric]) -> dict[str, Tally]:
     rows = comparison.rows
-    asked = [place for place, row in enumerate(rows) if row.answer is not None]
+    asked = scorable(rows)
     tallies = {"loss": outputs.loss} if outputs.loss[:, 1].any() else {}
-    answers, references = [outputs.answers[place] for place in asked], [rows[place].answer or "" for place in asked]
+    answers, references = [outputs.answers[place].text for place in asked], list(map(right_answers, asked.values()))
     own = {name: tally_metric(name, metric, answers, references) for name, metric in metrics.items() if asked}
     for name, tally in (tally_scores(answers, references) | own).items():
         tallies[name] = np.zeros((len(rows), 2))
-        tallies[name][asked] = tally
+        tallies[name][list(asked)] = tally
     return tallies
 
 
 def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
     comparison = report.comparison
-    answers = zip(comparison.rows, comparison.base.answers, comparison.tuned.answers, strict=True)
     return {
         "format_version": FORMAT_VERSION,
         **facts,
@@ -123,23 +151,29 @@ def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
         "images": report.images,
         "rows_seen_in_training": None if report.seen is None else sum(report.seen),
         "max_new_tokens": comparison.max_new_tokens,
+        "answers_cut": report.answers_cut,
         "leading": report.leading,
         "scores": {fields.pop("name"): fields for fields in map(asdict, report.scores)},
         "answers": [
-            {"row": row.location, "question": row.question, "reference": row.answer, "base": base, "tuned": tuned}
-            for row, base, tuned in answers
-            if row.answer is not None
+            {
+                "row": row.location,
+                "question": row.question,
+                "reference": row.answer,
+                "accepted": right_answers(row),
+                "base": base.text,
+                "tuned": tuned.text,
+                "base_cut": not base.finished,
+                "tuned_cut": not tuned.finished,
+            }
+            for row, base, tuned in comparison.answered()
         ],
     }
 
 
 def show_answers(comparison: Comparison, count: int) -> None:
     table = Table("Question", "Reference", "Base model", "Tuned model")
-    for row, base, tuned in list(zip(comparison.rows, comparison.base.answers, comparison.tuned.answers, strict=True))[
-        :count
-    ]:
-        if row.answer is not None:
-            table.add_row(*(_printable(text) for text in (row.question, row.answer, base, tuned)))
+    for row, base, tuned in comparison.answered()[:count]:
+        table.add_row(*map(_printable, (row.question, " | ".join(right_answers(row)), base.text, tuned.text)))
     if table.row_count:
         console.print(table)
 
@@ -155,6 +189,8 @@ def show_scores(report: Report) -> None:
     say(report.headline, "bold")
     if report.warning:
         warn(report.warning)
+    if report.cut_note:  # a base model that runs on is usual
+        (warn if report.answers_cut["tuned"] else say)(report.cut_note)
 
 
 def _printable(text: str) -> Text:

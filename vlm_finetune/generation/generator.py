@@ -72,11 +72,10 @@ class Generator:
         except torch.OutOfMemoryError as error:
             mend = f"Try a --batch-size (evaluation.batch_size) below {len(prompts)}."
             raise RunError(f"Out of memory: {first_line(error)}\n{mend}") from error
-        answers = []
+        answers, framing = [], framing_tokens(self._encoder)
         for tokens in written.tolist():
-            # Cut here, since not every tokenizer counts its end-of-turn token among the special ones.
             end = next((place for place, token in enumerate(tokens) if token in options["eos_token_id"]), None)
-            text = tokenizer.decode(tokens[:end], skip_special_tokens=True).strip()
+            text = tokenizer.decode([token for token in tokens[:end] if token not in framing]).strip()
             answers.append(Generation(tokens[:end], text, end is not None))
         return answers
 
@@ -88,9 +87,17 @@ def greedy_options(encoder: RowEncoder) -> dict[str, Any]:
     return {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True, **tokens}
 
 
+def framing_tokens(encoder: RowEncoder) -> set[int]:
+    """End, padding, and what a seq2seq tokenizer puts around a target. Other special tokens are part of an answer."""
+    spec, options = encoder.spec, greedy_options(encoder)
+    around = spec.tokenizer(text_target="")["input_ids"] if spec.is_seq2seq else []
+    return {*options["eos_token_id"], options["pad_token_id"], *around}
+
+
 def answer_limit(encoder: RowEncoder, rows: Sequence[Row], settings: EvaluationSettings) -> int:
     """An answer much longer than every reference is wrong already, and a base model may go on for pages."""
     if settings.max_new_tokens:
         return settings.max_new_tokens
-    references = encoder.spec.tokenizer([row.answer or "" for row in rows], add_special_tokens=False, verbose=False)
+    texts = [text for row in rows for text in (row.answer or "", *row.accepted)]
+    references = encoder.spec.tokenizer(texts or [""], add_special_tokens=False, verbose=False)
     return max(map(len, references["input_ids"])) * 5 // 4 + SPARE_TOKENS

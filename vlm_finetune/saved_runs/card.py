@@ -6,6 +6,8 @@ import torch
 from huggingface_hub import ModelCard, ModelCardData
 
 from vlm_finetune.config import Settings
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.generation.generator import framing_tokens
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.models.spec import ModelSpec
 
@@ -13,9 +15,8 @@ _CHAT = """\
 inputs = processor.apply_chat_template(
     [{{"role": "user", "content": {content}}}],
     add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
-)
-tokens = model.generate(**inputs)[0, {start}:]"""
-_PLAIN = 'tokens = model.generate(**processor(question, return_tensors="pt"))[0]'
+)"""
+_PLAIN = 'inputs = processor(question, return_tensors="pt")'
 
 
 def model_card(spec: ModelSpec, settings: Settings, dtype: torch.dtype, steps: int | None, exported: bool) -> ModelCard:
@@ -78,8 +79,11 @@ def _answering(spec: ModelSpec, settings: Settings) -> str:
     content = (
         f"[{', '.join(parts[::-1] if settings.data.prompt_first else parts)}]" if spec.reads_images else "question"
     )
-    start = "" if spec.is_seq2seq else 'inputs["input_ids"].shape[1] '
+    start = "1" if spec.is_seq2seq else 'inputs["input_ids"].shape[1] '
+    framing = sorted(framing_tokens(RowEncoder(spec)))
     return f"""question = {settings.data.prompt or "Your question"!r}
-{_CHAT.format(content=content, start=start) if spec.processor.chat_template else _PLAIN}
-print(processor.decode(tokens, skip_special_tokens=True).strip())
+{_CHAT.format(content=content) if spec.processor.chat_template else _PLAIN}
+tokens = model.generate(**inputs)[0, {start}:].tolist()
+# Only end and padding tokens are left out. Other special tokens, such as a box's, are part of the answer.
+print(processor.decode([token for token in tokens if token not in {framing}]).strip())
 """

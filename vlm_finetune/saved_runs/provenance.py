@@ -1,7 +1,7 @@
 """`sources.json`: where a run's inputs were and what it was trained on, for the commands that open it later."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Self
 
@@ -28,16 +28,18 @@ class Provenance:
     """The subjects of the training rows."""
     base_commit: str | None = None
     """Of a base model from the Hub. Older runs did not record it."""
+    held_out: list[str] | None = None
+    """The digests of the rows that --val-fraction held out. Older runs did not record them."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
         path = run.path / FILE_NAME
         try:
             saved = json.loads(path.read_bytes())
-            return cls(saved["working_directory"], saved["base_weights"], saved["trained_on"], saved.get("base_commit"))
+            return cls(**{field.name: saved[field.name] for field in fields(cls) if field.name in saved})
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, TypeError) as error:
             raise UserError(f"{path} is damaged ({first_line(error)}). Delete it: the run works without.") from error
 
 
@@ -49,13 +51,19 @@ def training_subjects(split: Split) -> set[str]:
     return {subject for number in split.numbers[needed] for subject in subjects_of(split.index.row(number))}
 
 
+def row_digests(split: Split) -> list[str]:
+    """Of each row's text and images, wherever it stands."""
+    return [f"{content % 2**64:016x}" for content in split.index.facts["content"][split.numbers].tolist()]
+
+
 class ProvenanceWriter(Callback):
     """For rank 0 only."""
 
     def __init__(self, run: RunFolder, data: FinetuneDataModule) -> None:
         self._run = run
         spec, subjects = data.encoder.spec, sorted(training_subjects(data.splits[0]))
-        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit)
+        held_out = row_digests(data.splits[1]) if data.splits[1] and data.settings.data.val_fraction else None
+        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         write_json(self._run.path / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self._sources)})

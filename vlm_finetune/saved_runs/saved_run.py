@@ -73,6 +73,15 @@ class SavedRun:
             )
         return run
 
+    def name_of(self, dataset: str) -> str:
+        """The run's own spelling, for another path to its data. Its subset and other settings go with that name."""
+        own = list(filter(None, [self.settings.data.eval_dataset, self.settings.data.dataset]))
+        for name in [] if dataset in own else own:
+            with suppress(OSError, ValueError, RuntimeError):
+                if Path(dataset).expanduser().samefile(Path(name).expanduser()):
+                    return name
+        return dataset
+
     def settings_for(self, dataset: str | None) -> Settings:
         """For reading these rows: the run's, less what holds only for its own dataset."""
         data = self.settings.data

@@ -22,7 +22,9 @@ def check_metrics(metrics: Any) -> None:
         raise UserError(f"There is a built-in score named {taken}. Give your metric another name.")
 
 
-def tally_metric(name: str, metric: Metric, answers: Sequence[str], references: Sequence[str]) -> Tally:
+def tally_metric(name: str, metric: Metric, answers: Sequence[str], references: Sequence[Sequence[str]]) -> Tally:
+    """A row takes the highest value over its references."""
+
     def value(answer: str, reference: str) -> float:
         call = f"The metric {name}, given the answer {answer[:80]!r} and the reference {reference[:80]!r},"
         try:
@@ -33,4 +35,5 @@ def tally_metric(name: str, metric: Metric, answers: Sequence[str], references: 
             raise UserError(f"{call} gave {number}. Return a finite number.")
         return number
 
-    return np.array([(value(*pair), 1) for pair in zip(answers, references, strict=True)], dtype=np.float64)
+    pairs = zip(answers, references, strict=True)
+    return np.array([(max(value(answer, each) for each in own), 1) for answer, own in pairs], dtype=np.float64)

@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 from sacrebleu.metrics import CHRF
 
-from vlm_finetune.scores.texts import canonical, fields_of, normalised, parse_structure, structure_in
+from vlm_finetune.config.evaluation import LOWER_IS_BETTER
+from vlm_finetune.scores.normalising import normalised, word_count
+from vlm_finetune.scores.structures import canonical, fields_of, parse_structure, structure_in
 
 Tally = NDArray[np.float64]
 """For each row, what it adds to a score's numerator and to its denominator."""
+Share = tuple[float, float]
+"""One row of a tally."""
 
 FIELD = "field:"
 MOST_FIELDS = 50
@@ -38,9 +42,17 @@ def label(name: str) -> str:
     return f"Field {name.removeprefix(FIELD)}" if name.startswith(FIELD) else _LABELS.get(name, name)
 
 
-def formatted(name: str, value: float | None, signed: bool = False) -> str:
-    is_share = is_built_in(name) and name != "loss"
-    return "n/a" if value is None else format(value, ("+" if signed else "") + (".1%" if is_share else ".3f"))
+def is_share(name: str) -> bool:
+    return is_built_in(name) and name != "loss"
+
+
+def formatted(name: str, value: float) -> str:
+    return format(value, ".1%" if is_share(name) else ".3f")
+
+
+def formatted_difference(name: str, value: float) -> str:
+    """Between shares, in percentage points."""
+    return f"{100 * value:+.1f}" if is_share(name) else f"{value:+.3f}"
 
 
 def ratio(tally: Tally) -> float:
@@ -69,37 +81,47 @@ def leading_scores(references: Sequence[str]) -> list[str]:
     structures = [found for reference in references if (found := parse_structure(reference)) is not None]
     if 2 * len(structures) > len(references):
         return ["json_fields", "json_valid"] if any(map(fields_of, structures)) else ["exact_match", "json_valid"]
-    if median(len(reference.split()) for reference in references) <= SHORT_ANSWER_WORDS:
+    if median(map(word_count, references)) <= SHORT_ANSWER_WORDS:
         return ["exact_match", "anls"]
     return ["chrf", "cer"]
 
 
-def tally_scores(answers: Sequence[str], references: Sequence[str]) -> dict[str, Tally]:
-    """Every score that applies to these references, by name. Which apply does not depend on the answers."""
-    pairs = [(answer.strip(), reference.strip()) for answer, reference in zip(answers, references, strict=True)]
-    tallies: dict[str, Sequence[tuple[float, float]]] = {
-        "exact_match": [(exact_match(*pair), 1) for pair in pairs],
-        "anls": [(anls(*pair), 1) for pair in pairs],
-        "cer": [(Levenshtein.distance(answer, reference), len(reference)) for answer, reference in pairs],
-        "chrf": [(_CHRF.sentence_score(answer, [reference]).score / 100, 1) for answer, reference in pairs],
-        **_json_tallies(pairs),
-    }
-    arrays = {name: np.array(tally, dtype=np.float64).reshape(-1, 2) for name, tally in tallies.items()}
-    return {name: tally for name, tally in arrays.items() if tally[:, 1].any()}
+def tally_scores(answers: Sequence[str], references: Sequence[str | Sequence[str]]) -> dict[str, Tally]:
+    """Every score that applies to these references, by name. Which apply does not depend on the answers.
+
+    A row with several references takes the best of each score.
+    """
+    rows = [
+        _best([_shares(answer.strip(), each.strip()) for each in ([own] if isinstance(own, str) else own)])
+        for answer, own in zip(answers, references, strict=True)
+    ]
+    fields = Counter(name for row in rows for name in row if name.startswith(FIELD)).most_common(MOST_FIELDS)
+    names = [name for name in [*_LABELS, *dict(fields)] if any(name in row for row in rows)]
+    return {name: np.array([row.get(name, (0, 0)) for row in rows], dtype=np.float64) for name in names}
 
 
-def _json_tallies(pairs: list[tuple[str, str]]) -> dict[str, Sequence[tuple[float, float]]]:
-    """A row counts only where its reference is JSON, and for a field only where its reference has that field."""
-    valid: list[tuple[float, float]] = []
-    verdicts: list[dict[str, bool]] = []
-    for answer, reference in pairs:
-        expected = parse_structure(reference)
-        valid.append((expected is not None and parse_structure(answer) is not None, expected is not None))
-        found = fields_of(structure_in(answer))
-        verdicts.append({name: name in found and found[name] == value for name, value in fields_of(expected).items()})
-    names = Counter(name for verdict in verdicts for name in verdict).most_common(MOST_FIELDS)
-    return {
-        "json_valid": valid,
-        "json_fields": [(sum(verdict.values()), len(verdict)) for verdict in verdicts],
-        **{FIELD + name: [(verdict.get(name, False), name in verdict) for verdict in verdicts] for name, _ in names},
+def _shares(answer: str, reference: str) -> dict[str, Share]:
+    """JSON scores count only where the reference is JSON, and a field only where the reference has it."""
+    expected, found = parse_structure(reference), fields_of(structure_in(answer))
+    fields = {FIELD + name: name in found and found[name] == value for name, value in fields_of(expected).items()}
+    shares: dict[str, Share] = {
+        "exact_match": (exact_match(answer, reference), 1),
+        "anls": (anls(answer, reference), 1),
+        "cer": (Levenshtein.distance(answer, reference), len(reference)),
+        "chrf": (_CHRF.sentence_score(answer, [reference]).score / 100, 1),
+        "json_valid": (parse_structure(answer) is not None, expected is not None),
+        "json_fields": (sum(fields.values()), len(fields)),
+        **{name: (is_right, 1) for name, is_right in fields.items()},
     }
+    return {name: share for name, share in shares.items() if share[1]}
+
+
+def _best(by_reference: list[dict[str, Share]]) -> dict[str, Share]:
+    """The denominator is the references' mean, so that a row weighs the same whichever of them a model comes near."""
+    best = {}
+    for name in dict.fromkeys(name for shares in by_reference for name in shares):
+        candidates = [shares[name] for shares in by_reference if name in shares]
+        weight = fmean(denominator for _, denominator in candidates)
+        numerators = [numerator * weight / denominator for numerator, denominator in candidates]
+        best[name] = min(numerators) if name in LOWER_IS_BETTER else max(numerators), weight
+    return best

@@ -9,6 +9,7 @@ from vlm_finetune.evaluation.report import build_report, show_answers, show_scor
 from vlm_finetune.generation.generator import answer_limit
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.saved_runs.provenance import training_subjects
+from vlm_finetune.scores.references import scorable
 from vlm_finetune.scores.tallies import formatted
 from vlm_finetune.terminal import counted, say
 from vlm_finetune.training.callbacks.recorder import RunRecorder
@@ -42,12 +43,17 @@ def _compare(module: FinetuneModule) -> None:
     (train, validation), settings = module.data.splits, module.settings
     if validation is None or not adapter_switches_off(settings):
         return  # `evaluate` loads the base model afresh, and the closing text names it
-    if not (rows := [row for row in validation.rows() if row.answer is not None]):
+    if not (asked := scorable(rows := validation.rows())):
         return
-    limit, no_loss = answer_limit(module.data.encoder, rows, settings.evaluation), np.zeros((len(rows), 2))
-    tuned = Outputs(answer_on_all_ranks(module, rows, limit), no_loss)
+    limit = answer_limit(module.data.encoder, list(asked.values()), settings.evaluation)
+
+    def outputs() -> Outputs:
+        answers = answer_on_all_ranks(module, list(asked.values()), limit)
+        return Outputs(dict(zip(asked, answers, strict=True)), loss=np.zeros((len(rows), 2)))
+
+    tuned = outputs()
     with module.network.model.disable_adapter():
-        base = Outputs(answer_on_all_ranks(module, rows, limit), no_loss)
+        base = outputs()
     if module.trainer.is_global_zero:
         comparison = Comparison(rows, base, tuned, limit)
         show_answers(comparison, SHOWN_ANSWERS)

@@ -8,7 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 from vlm_finetune.config.evaluation import ScoreName
 from vlm_finetune.forward.parts import PARTS, FastPath
 from vlm_finetune.scores.tallies import formatted
-from vlm_finetune.terminal import ProgressBar, say, show_facts
+from vlm_finetune.terminal import ProgressBar, counted, say, show_facts
 from vlm_finetune.training.callbacks.watched import Watched
 
 
@@ -56,6 +56,8 @@ class Progress(Callback):
         if "val_loss" in (figures := module.figures):
             scores = [name for name in get_args(ScoreName) if name != "loss" and f"val_{name}" in figures]
             listing = "".join(f", {name} {formatted(name, figures[f'val_{name}'])}" for name in scores)
+            if cut := int(figures.get("val_answers_cut", 0)):
+                listing += f"; {counted(cut, 'answer')} cut at the token limit (evaluation.max_new_tokens)"
             say(f"Step {trainer.global_step}: validation loss {figures['val_loss']:.4f}{listing}")
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:

@@ -15,7 +15,8 @@ from vlm_finetune.data.index.row_index import NO_IMAGE
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.subjects import batches_by_subject
 from vlm_finetune.distributed.ranks import gather
-from vlm_finetune.generation.generator import Generator, answer_limit
+from vlm_finetune.generation.generator import Generation, Generator, answer_limit
+from vlm_finetune.scores.references import right_answers, scorable
 from vlm_finetune.scores.tallies import FIELD, ratio, tally_scores
 from vlm_finetune.terminal import track
 from vlm_finetune.training.callbacks.watched import Watched
@@ -33,7 +34,7 @@ def scored_rows(split: Split, settings: Settings) -> list[Row]:
     distinct, subjects = np.unique(np.where(images == NO_IMAGE, -1 - split.numbers, images), return_inverse=True)
     order = np.argsort(random_state(settings.seed).permutation(len(distinct))[subjects], kind="stable")
     rows = map(split.index.row, split.numbers[order[: settings.evaluation.max_rows]])
-    return [row for row in rows if row.answer is not None]
+    return list(scorable(rows).values())
 
 
 class ValidationScores(Callback):
@@ -50,23 +51,25 @@ class ValidationScores(Callback):
         if not (rows := scored_rows(validation, module.settings)):
             return
         answers = answer_on_all_ranks(module, rows, answer_limit(module.data.encoder, rows, module.settings.evaluation))
-        self.answered = list(zip(rows, answers, strict=True))
-        for name, tally in tally_scores(answers, [row.answer or "" for row in rows]).items():
+        texts = [answer.text for answer in answers]
+        self.answered = list(zip(rows, texts, strict=True))
+        module.figures["val_answers_cut"] = sum(not answer.finished for answer in answers)
+        for name, tally in tally_scores(texts, list(map(right_answers, rows))).items():
             module.figures[f"val_{name}"] = ratio(tally)
             if not name.startswith(FIELD):
                 module.log(f"val_{name}", ratio(tally), logger=False)  # for Lightning's own callbacks to monitor
 
 
-def answer_on_all_ranks(module: Watched, rows: list[Row], limit: int) -> list[str]:
+def answer_on_all_ranks(module: Watched, rows: list[Row], limit: int) -> list[Generation]:
     """The ranks share the rows out, and each gets all answers back."""
     trainer, generator = module.trainer, Generator(module.network, module.parallelism.in_lockstep)
-    ranks, own = trainer.world_size, dict[int, str]()
+    ranks, own = trainer.world_size, dict[int, Generation]()
     batches = batches_by_subject(rows, min(module.settings.evaluation.batch_size, ceil(len(rows) / ranks)))
     shares = (batches + [[]] * (-len(batches) % ranks))[trainer.global_rank :: ranks]
     for places in track(shares, "Answering", len(shares)) if trainer.is_global_zero else shares:
         module.network.images.begin_step(None)
         answers = generator.generate([rows[place] for place in places], limit)
-        own |= {place: answer.text for place, answer in zip(places, answers, strict=True)}
+        own.update(zip(places, answers, strict=True))
     found = {place: answer for each in gather(own) for place, answer in each.items()}
     return [found[place] for place in range(len(rows))]
 

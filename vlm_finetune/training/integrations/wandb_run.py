@@ -16,6 +16,7 @@ from vlm_finetune.data.subjects import by_subject
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.scores.references import right_answers
 from vlm_finetune.scores.tallies import exact_match
 from vlm_finetune.terminal import warn
 
@@ -128,5 +129,6 @@ def log_answers(logger: WandbLogger, answered: Sequence[tuple[Row, str]], count:
         table = wandb.Table(columns=["images", "question", "reference", "answer", "exact_match"])
         for row, answer in shown:
             images = [wandb.Image(thumbnail(image), file_type="jpg") for image in row.images] or None
-            table.add_data(images, row.question, row.answer, answer, exact_match(answer, row.answer or ""))
+            matched = [reference for reference in right_answers(row) if exact_match(answer, reference)]
+            table.add_data(images, row.question, matched[0] if matched else row.answer, answer, bool(matched))
         logger.log_metrics({"val/answers": table}, step)

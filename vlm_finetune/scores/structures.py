@@ -1,22 +1,14 @@
-"""When two answers count as the same."""
+"""The JSON in an answer, and its fields."""
 
 import json
 import re
-import unicodedata
 from typing import Any
 
-# Inside a number these carry meaning: 1.5 is not 15, and .5 is not 5.
-_PUNCTUATION = re.compile(r"[.,:](?!\d)|(?<=[^\W\d])[.,:]|[;!?¡¿\"'`*()\[\]{}«»\u2018-\u201f。、「」।؟،]")
-_HYPHEN_IN_A_WORD = re.compile(r"(?<=[^\W\d])-(?=[^\W\d])")
+from vlm_finetune.scores.normalising import normalised
+
 _CODE_FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 
 Structure = dict[str, Any] | list[Any]
-
-
-def normalised(text: str) -> str:
-    """Without case, spacing and sentence punctuation. Text that is nothing but punctuation keeps it."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join(_PUNCTUATION.sub(" ", _HYPHEN_IN_A_WORD.sub(" ", text)).split() or text.split())
 
 
 def parse_structure(text: str) -> Structure | None:
