@@ -25,6 +25,9 @@ class DataSettings(Section):
     prompt: str | None = setting(
         None, "The instruction for rows that have none", INDEX | PREDICTIONS, "--prompt TEXT", on_saved_runs=True
     )
+    system: str | None = setting(
+        None, "The system turn for rows that have none", INDEX | PREDICTIONS, "--system TEXT", on_saved_runs=True
+    )
     prompt_first: bool = setting(False, "With plain columns, put the question before the image", INDEX | PREDICTIONS)
     layout: Layout = setting(
         "auto", "How a row's columns make a conversation", INDEX | PREDICTIONS, "--layout", on_saved_runs=True

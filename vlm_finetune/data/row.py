@@ -99,8 +99,19 @@ class Row:
         return self.turns if self.answer is None else self.turns[:-1]
 
     @property
+    def has_reasoning(self) -> bool:
+        """Before that answer: as a part, or in the tags that templates take it out of."""
+        return self.answer is not None and (self.turns[-1].reasoning is not None or "</think>" in self.answer)
+
+    @property
     def question(self) -> str:
         return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), "")
+
+    def with_system(self, text: str | None) -> Self:
+        """For a chat that has no system turn of its own."""
+        if not text or self.turns[0].role in ("system", "document"):
+            return self
+        return replace(self, turns=(Turn.of("system", text), *self.turns))
 
     def resolved(self, resolve: Callable[[ImageReference], Part]) -> Self:
         """With each reference replaced, in order."""

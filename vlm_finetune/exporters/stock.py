@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.errors import RunError
 from vlm_finetune.exporters.base import probe_logits
+from vlm_finetune.exporters.template import served_processor
 from vlm_finetune.forward.comparison.verify import TOLERANCES
 from vlm_finetune.generation.generator import OPEN_LIMIT, greedy_options
 from vlm_finetune.models.portable_config import make_config_portable
@@ -25,11 +26,12 @@ class StockExporter:
         yield from ()
 
     def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
+        greedy = greedy_options(run.encoder, bool(run.encoder.trained_to_reason))
         # transformers refuses to save sampling or beam options beside greedy ones.
         unset = dict.fromkeys(
             ["temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"]
         )
-        merged.generation_config.update(**greedy_options(run.encoder), max_new_tokens=OPEN_LIMIT, **unset)
+        merged.generation_config.update(**greedy, max_new_tokens=OPEN_LIMIT, **unset)
         for parameter in merged.parameters():  # and not the buffers
             parameter.data = parameter.data.to(dtype)
         for module in merged.modules():
@@ -37,7 +39,7 @@ class StockExporter:
                 module.config.dtype = dtype
         merged.save_pretrained(staged)
         make_config_portable(staged, merged.config)
-        run.spec.processor.save_pretrained(staged)
+        served_processor(run).save_pretrained(staged)
         # vLLM and SGLang read no `do_sample`, and would sample at a temperature of 1.
         path = staged / "generation_config.json"
         path.write_text(
@@ -48,6 +50,7 @@ class StockExporter:
         spec, trust = run.spec, run.settings.model.trust_remote_code
         model = spec.auto_class.from_pretrained(staged, dtype=torch.float32, trust_remote_code=trust)
         processor = spec.processor_class.from_pretrained(staged, trust_remote_code=trust)
+        processor.chat_template = spec.processor.chat_template  # the probe's rows have no system turn
         found = probe_logits(model, RowEncoder(replace(spec, processor=processor), run.encoder.train_on))
         largest, relative = (found - expected).abs().max().item(), ((found - expected).norm() / expected.norm()).item()
         if not relative <= TOLERANCES[dtype]:

@@ -24,6 +24,7 @@ class Generation:
     token_ids: list[int]
     """Without the end token."""
     text: str
+    """Without the reasoning, where the prompt opened it and the model closed it."""
     finished: bool
     """False where the token limit came before an end token."""
 
@@ -36,23 +37,24 @@ class Generator:
 
     def generate(self, rows: Sequence[Row], limit: int) -> list[Generation]:
         """One batch, each answer as it would be alone. Its images stay encoded until `network.images.begin_step`."""
-        prompts, calls = list(map(self._encoder.encode_prompt, rows)), dict[tuple[int, int], list[int]]()
+        prompts, calls = list(map(self._encoder.encode_prompt, rows)), dict[tuple[int, bool, int], list[int]]()
         for place, prompt in enumerate(prompts):
-            calls.setdefault(self._kind(prompt, limit), []).append(place)
+            calls.setdefault(self._kind(prompt, limit, self._encoder.reasons_in(rows[place])), []).append(place)
         fillers = self._most_on_any_rank(len(calls)) - len(calls)
         answers: dict[int, Generation] = {}
-        for (own_limit, _), places in calls.items():
-            answers.update(zip(places, self._call([prompts[place] for place in places], own_limit), strict=True))
+        for (own_limit, reasons, _), places in calls.items():
+            found = self._call([prompts[place] for place in places], own_limit, reasons)
+            answers.update(zip(places, found, strict=True))
         for _ in range(fillers):
-            self._call([self._encoder.encode_prompt(FILLER_ROW)], 1)
+            self._call([self._encoder.encode_prompt(FILLER_ROW)], 1, False)
         return [answers[place] for place in range(len(rows))]
 
-    def _kind(self, prompt: EncodedRow, limit: int) -> tuple[int, int]:
+    def _kind(self, prompt: EncodedRow, limit: int, reasons: bool) -> tuple[int, bool, int]:
         """Equal for prompts that can go together. One near the context's end must not cut its neighbours' answers."""
         spec = self._encoder.spec
         if spec.context_length:
             limit = max(min(limit, spec.context_length - (1 if spec.is_seq2seq else len(prompt))), 1)
-        return limit, 0 if spec.family.mixes_image_and_text_rows else len(prompt.images)
+        return limit, reasons, 0 if spec.family.mixes_image_and_text_rows else len(prompt.images)
 
     def _most_on_any_rank(self, count: int) -> int:
         if not self._in_lockstep:
@@ -60,15 +62,14 @@ class Generator:
         dist.all_reduce(most := torch.tensor(count, device=self._network.device), dist.ReduceOp.MAX)
         return int(most)
 
-    def _call(self, prompts: list[EncodedRow], limit: int) -> list[Generation]:
+    def _call(self, prompts: list[EncodedRow], limit: int, reasons: bool) -> list[Generation]:
         network, tokenizer = self._network, self._encoder.spec.tokenizer
-        options: dict[str, Any] = greedy_options(self._encoder) | {
-            "max_new_tokens": limit,
-            "synced_gpus": self._in_lockstep,
-        }
+        options = greedy_options(self._encoder, reasons)
         try:
             with network.evaluating():
-                written = network.generate(network.prompt_collator()(prompts), **options)
+                written = network.generate(
+                    network.prompt_collator()(prompts), max_new_tokens=limit, synced_gpus=self._in_lockstep, **options
+                )
         except torch.OutOfMemoryError as error:
             mend = f"Try a --batch-size (evaluation.batch_size) below {len(prompts)}."
             raise RunError(f"Out of memory: {first_line(error)}\n{mend}") from error
@@ -76,13 +77,14 @@ class Generator:
         for tokens in written.tolist():
             end = next((place for place, token in enumerate(tokens) if token in options["eos_token_id"]), None)
             text = tokenizer.decode([token for token in tokens[:end] if token not in framing]).strip()
+            text = self._encoder.chat.without_reasoning(text) if reasons else text
             answers.append(Generation(tokens[:end], text, end is not None))
         return answers
 
 
-def greedy_options(encoder: RowEncoder) -> dict[str, Any]:
+def greedy_options(encoder: RowEncoder, reasons: bool) -> dict[str, Any]:
     tokenizer = encoder.spec.tokenizer
-    ends = list(dict.fromkeys(filter(None, [*encoder.chat.end_tokens, tokenizer.eos_token])))
+    ends = list(dict.fromkeys(filter(None, [*encoder.chat.stop_tokens(reasons), tokenizer.eos_token])))
     tokens = {"eos_token_id": tokenizer.convert_tokens_to_ids(ends), "pad_token_id": tokenizer.pad_token_id}
     return {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True, **tokens}
 
@@ -100,4 +102,5 @@ def answer_limit(encoder: RowEncoder, rows: Sequence[Row], settings: EvaluationS
         return settings.max_new_tokens
     texts = [text for row in rows for text in (row.answer or "", *row.accepted)]
     references = encoder.spec.tokenizer(texts or [""], add_special_tokens=False, verbose=False)
-    return max(map(len, references["input_ids"])) * 5 // 4 + SPARE_TOKENS
+    to_reason = OPEN_LIMIT * any(map(encoder.reasons_in, rows))
+    return max(map(len, references["input_ids"])) * 5 // 4 + SPARE_TOKENS + to_reason

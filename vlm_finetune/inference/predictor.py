@@ -1,6 +1,7 @@
 """A saved run that is loaded once, and then answers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from os import PathLike
@@ -11,6 +12,7 @@ from typing import Any
 from PIL import Image
 
 from vlm_finetune.config.run_flags import as_path
+from vlm_finetune.data.encoding.long_rows import encode_enough
 from vlm_finetune.data.index.image_finder import save_embedded
 from vlm_finetune.data.index.reading import read_rows
 from vlm_finetune.data.layouts import asking_about
@@ -82,7 +84,8 @@ class Predictor:
         with isolated(self._verbose), TemporaryDirectory() as folder:
             try:
                 files = [_image_file(each, Path(folder)) for each in images]
-                self._check(row := Row("--image", (asking_about(files, question, data.prompt_first),)))
+                row = Row("--image", (asking_about(files, question, data.prompt_first),)).with_system(data.system)
+                self._check(row)
             except BadRow as problem:
                 raise UserError(f"Cannot answer the question: {problem}") from problem
             self._network.images.begin_step(())
@@ -140,9 +143,11 @@ class Predictor:
         return partial(read_rows, dataset, run.flags.get("split"), run.settings_for(dataset), check=self._check)
 
     def _check(self, row: Row) -> None:
-        tokens, room = len(self._run.encoder.encode_prompt(row)), self._run.spec.context_length
-        if room and tokens >= room:
-            raise BadRow(f"its prompt has {tokens:,} tokens, and the model reads {room:,} at most. Shorten it.")
+        encoder, room = self._run.encoder, self._run.spec.context_length
+        part, prompt = encode_enough(asked := replace(row, turns=row.prompt), encoder.encode_prompt, room, False)
+        if room and len(prompt) >= room:
+            tokens = f"{'' if part is asked else 'more than '}{len(prompt):,} tokens"
+            raise BadRow(f"its prompt has {tokens}, and the model reads {room:,} at most. Shorten it.")
 
     def _answer(
         self, entries: Iterator[Entry], bar: ProgressBar, recurring: set[str]

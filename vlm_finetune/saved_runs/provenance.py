@@ -17,6 +17,7 @@ from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION, RunFolder
 
 FILE_NAME = "sources.json"
+_SAMPLED_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,13 @@ class Provenance:
     trained_on: list[str]
     """The subjects of the training rows."""
     base_commit: str | None = None
-    """Of a base model from the Hub. Older runs did not record it."""
+    """Of a base model from the Hub. Older runs did not record it, nor what follows."""
     held_out: list[str] | None = None
-    """The digests of the rows that --val-fraction held out. Older runs did not record them."""
+    """The digests of the rows that --val-fraction held out."""
+    system: str | None = None
+    """The system turn that the training rows had in common."""
+    reasons: bool | None = None
+    """Whether most of their answers had reasoning."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
@@ -56,6 +61,13 @@ def row_digests(split: Split) -> list[str]:
     return [f"{content % 2**64:016x}" for content in split.index.facts["content"][split.numbers].tolist()]
 
 
+def _habits(split: Split) -> tuple[str | None, bool]:
+    """`system` and `reasons`, of evenly spaced rows."""
+    rows = [split.index.row(number) for number in split.numbers[:: len(split) // _SAMPLED_ROWS + 1]]
+    systems = {turn.text if (turn := row.turns[0]).role == "system" and not turn.media else None for row in rows}
+    return systems.pop() if len(systems) == 1 else None, 2 * sum(row.has_reasoning for row in rows) > len(rows)
+
+
 class ProvenanceWriter(Callback):
     """For rank 0 only."""
 
@@ -63,7 +75,8 @@ class ProvenanceWriter(Callback):
         self._run = run
         spec, subjects = data.encoder.spec, sorted(training_subjects(data.splits[0]))
         held_out = row_digests(data.splits[1]) if data.splits[1] and data.settings.data.val_fraction else None
-        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out)
+        habits = _habits(data.splits[0])
+        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out, *habits)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         write_json(self._run.path / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self._sources)})

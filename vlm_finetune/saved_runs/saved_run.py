@@ -57,6 +57,7 @@ class SavedRun:
         settings.model.trust_remote_code = settings.model.gradient_checkpointing = False
         if provenance and provenance.base_commit and "model" not in flags:
             settings.model.revision = provenance.base_commit
+        settings.data.system = settings.data.system or (provenance.system if provenance else None)
         for flag in known:
             if flag.keyword in flags and "." in flag.path:
                 settings.assign(flag.path, flags[flag.keyword])
@@ -120,7 +121,9 @@ class SavedRun:
 
     @cached_property
     def encoder(self) -> RowEncoder:
-        return RowEncoder(self.spec, self.settings.data.train_on)
+        encoder = RowEncoder(self.spec, self.settings.data.train_on)
+        encoder.trained_to_reason = self.provenance.reasons if self.provenance else None
+        return encoder
 
     def _spec(self, name: str) -> ModelSpec:
         model = self.settings.model

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 from os.path import commonprefix
 from typing import Any
@@ -37,7 +38,7 @@ class ChatFormat:
         self._processor, self._name = spec.processor, spec.name
         self._takes_parts = spec.reads_images
         self._eos: str = spec.tokenizer.eos_token or ""
-        self._appended = self._lead = self._document_start = ""
+        self._appended = self.lead = self._document_start = ""
         self.end_tokens: tuple[str, ...] = (self._eos,)
         if self._processor.chat_template:
             self._study_template(list(spec.tokenizer.get_added_vocab()))
@@ -56,9 +57,11 @@ class ChatFormat:
         else:
             raise UserError(f"The model {self._name} has no token that ends an answer. Give its tokenizer an EOS.")
         # White space between the generation prompt and the answer is the model's to write, so it is trained.
-        prompt = self._apply([_QUESTION], add_generation_prompt=True)
+        prompt = self.render_served([_QUESTION])
         if before.startswith(prompt) and before[len(prompt) :].isspace():
-            self._lead = before[len(prompt) :]
+            self.lead = before[len(prompt) :]
+        elif before.endswith(" "):  # the tokenizer joins it to a word, so no prompt can end with it
+            self.lead = " "
 
     def render(self, turns: Sequence[Turn]) -> Rendered:
         if turns[0].role == "document":
@@ -84,11 +87,34 @@ class ChatFormat:
             cause, mend = "leaves out an earlier answer's", "End a row at each answer that has some"
         return f"the model's chat template {cause} {reasoning.key}. {mend}, or pass --ignore-keys {reasoning.key}."
 
-    def render_prompt(self, turns: Sequence[Turn]) -> str:
-        """The text before the answer that follows `turns`, exactly as training renders it."""
+    def render_prompt(self, turns: Sequence[Turn], reasons: bool = False) -> str:
+        """The text before the answer that follows `turns`, or before its reasoning, exactly as training renders it."""
         if turns[0].role == "document":
             return self._document_start + turns[0].text.removeprefix(self._document_start)
-        return self._apply([*turns, _MARKED]).rpartition(_MARK)[0].removesuffix(self._lead)
+        answer, mark = self.placeholder_answer(reasons)
+        return self._apply([*turns, answer]).rpartition(mark)[0].removesuffix(self.lead)
+
+    def render_served(self, turns: Sequence[Turn]) -> str:
+        """The template's own prompt, which may differ from training's."""
+        return self._apply(turns, add_generation_prompt=True)
+
+    def placeholder_answer(self, reasons: bool) -> tuple[Turn, str]:
+        """An answer to render after a prompt, and the mark in it at which the model's part begins."""
+        return (_REASONED, _THOUGHT) if reasons and self._after_reasoning else (_MARKED, _MARK)
+
+    def without_reasoning(self, text: str) -> str:
+        """Of what the model wrote after a prompt that opens its reasoning."""
+        return text.rpartition(self._after_reasoning)[2].strip() if self._after_reasoning else text
+
+    def stop_tokens(self, reasons: bool) -> Sequence[str]:
+        """An end token may close the reasoning too, and the answer has to follow."""
+        return [token for token in self.end_tokens if not (reasons and token in self._after_reasoning)]
+
+    @cached_property
+    def _after_reasoning(self) -> str:
+        """What parts reasoning from its answer. Empty where the template has no place for reasoning."""
+        text = self._apply([_QUESTION, _REASONED]) if self._processor.chat_template else ""
+        return text.partition(_THOUGHT)[2].partition(_MARK)[0].strip()
 
     def refuse_end_tokens(self, text: str) -> None:
         for token in self.end_tokens:
@@ -106,12 +132,12 @@ class ChatFormat:
             # Reasoning is trained with its answer, and so is what parts them, which may hold an end token.
             frame, _, between = whole_frame.partition(_THOUGHT)
             # Not simply the frame's length: a template may move part of an answer, such as reasoning, into it.
-            start = cursor + len(commonprefix([text[cursor:], frame]))  # noqa: RUF071  These are not paths.
+            start = cursor + len(commonprefix([text[cursor : cursor + len(frame)], frame]))  # noqa: RUF071  These are not paths.
             end = next(islice(end_token.finditer(text, start), len(end_token.findall(between)), None), None)
             framed_end = end_token.search(next_frame)
             if end is None or framed_end is None or start - cursor < _through_last(end_token, frame):
                 raise BadRow("the model's chat template renders it so that its answer cannot be found.")
-            spans.append((start - len(self._lead) * text.endswith(self._lead, 0, start), end.end()))
+            spans.append((start - len(self.lead) * text.endswith(self.lead, 0, start), end.end()))
             cursor = end.end() - framed_end.end()
         return spans
 
@@ -120,13 +146,13 @@ class ChatFormat:
             raise UserError(f"The model {self._name} has no chat template. Choose its instruction-tuned version.")
         try:
             text: str = self._processor.apply_chat_template(
-                [self._message(turn) for turn in turns], tokenize=False, add_generation_prompt=add_generation_prompt
+                [self.message(turn) for turn in turns], tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except TemplateError as error:
             raise BadRow(f"the model's chat template refuses it: {first_line(error)}") from error
         return text
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
+    def message(self, turn: Turn) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn.role}
         if turn.reasoning:  # templates read one name or the other
             message |= dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning.text)

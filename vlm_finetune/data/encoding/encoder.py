@@ -60,6 +60,8 @@ class RowEncoder:
 
     def __init__(self, spec: ModelSpec, train_on: Literal["answers", "all"] = "answers") -> None:
         self.spec, self.train_on = spec, train_on
+        self.trained_to_reason: bool | None = None
+        """Where that is unknown, a row's own answer says whether its prompt opens the reasoning."""
         self.chat = ChatFormat(spec)
         self.image_tokens = ImageTokens(spec, self.chat) if spec.reads_images else None
         self._seq2seq = Seq2SeqFormat(spec, self.chat) if spec.is_seq2seq else None
@@ -77,7 +79,10 @@ class RowEncoder:
         self._check(row)
         if self._seq2seq:
             return self._join(row, self._seq2seq.source(row.prompt), [])
-        return self._tokenize(row, self.chat.render_prompt(row.prompt), (), everything=False)
+        return self._tokenize(row, self.chat.render_prompt(row.prompt, self.reasons_in(row)), (), everything=False)
+
+    def reasons_in(self, row: Row) -> bool:
+        return row.has_reasoning if self.trained_to_reason is None else self.trained_to_reason
 
     def adds_special_tokens(self, text: str) -> bool:
         """The tokenizer adds its BOS unless the template wrote one, so there is never a second."""

@@ -47,11 +47,15 @@ class Seq2SeqFormat:
 
 
 def _halves(text: str) -> tuple[str, str]:
-    """Plain text teaches continuation. It is cut at the first space after its middle, or else in the middle."""
-    text = text.strip()
-    middle = len(text) // 2
-    if middle == 0:
+    """Plain text teaches continuation."""
+    if len(text := text.strip()) < 2:
         raise BadRow("its text is too short to part into an input and a continuation.")
-    space = re.compile(r"\s").search(text, middle, middle + middle // 2 + 1)
-    cut = space.start() if space else middle
+    cut = middle_of(text)
     return text[:cut].rstrip(), text[cut:].lstrip()
+
+
+def middle_of(text: str) -> int:
+    """The first space after the middle, or else the middle."""
+    middle = len(text) // 2
+    space = re.compile(r"\s").search(text, middle, middle + middle // 2 + 1)
+    return space.start() if space else middle

@@ -1,11 +1,22 @@
 """Whether a row can be trained, and how much of it fits the token limit."""
 
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.encoding.long_rows import encode_enough
 from vlm_finetune.data.row import BadRow, Row, Turn
 
 _MEND = "Raise --max-length or lower --max-image-tokens"
+
+
+class Fitted(NamedTuple):
+    whole: Row
+    row: Row
+    """As much of it as is needed to encode it again."""
+    encoded: EncodedRow
+    is_truncated: bool
 
 
 def require_answer(turns: tuple[Turn, ...]) -> None:
@@ -16,33 +27,33 @@ def require_answer(turns: tuple[Turn, ...]) -> None:
         raise BadRow("it has no answer to learn from.")
 
 
-def fit(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool) -> tuple[Row, EncodedRow, bool]:
-    """The row, its tokens, and whether it was cut. An image that does not fit whole goes with its turn."""
-    encoded = encoder.encode(row)
-    length = len(encoded)
-    if not limit or length <= limit:
-        return row, encoded, False
-    over = f"it has {length} tokens, over the limit of {limit}"
+def fit(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool) -> Fitted:
+    """An image that does not fit whole goes with its turn."""
+    encode = partial(encode_enough, encode=encoder.encode, limit=limit, is_seq2seq=encoder.spec.is_seq2seq)
+    part, encoded = encode(row)
+    if not limit or len(encoded) <= limit:
+        return Fitted(row, row, encoded, False)
+    over = f"it has {'' if part is row else 'more than '}{len(encoded)} tokens, over the limit of {limit}"
     if not truncate:
         raise BadRow(f"{over}. {_MEND}, or pass --truncate.")
     while (fitting := sum(end <= limit for _, end in encoded.image_spans)) < len(row.images):
         if (shorter := _before_image(row, fitting)) is None:
             break
-        row, encoded = shorter, encoder.encode(shorter)
+        row, (part, encoded) = shorter, encode(shorter)
     else:
         if (head := encoded.head(limit)).supervised.any():
-            return row, head, True
+            return Fitted(row, part, head, True)
     raise BadRow(f"{over}, and cut there it would keep none of its answer. {_MEND}.")
 
 
 def _before_image(row: Row, number: int) -> Row | None:
     """The row up to the last trained answer before this image, if there is one."""
-    images, shorter = 0, None
+    images, end = 0, 0
     for place, turn in enumerate(row.turns, 1):
         images += len(turn.media)
         if images <= number and _is_taught(turn):
-            shorter = replace(row, turns=row.turns[:place])
-    return shorter
+            end = place
+    return replace(row, turns=row.turns[:end]) if end else None
 
 
 def _is_taught(turn: Turn) -> bool:

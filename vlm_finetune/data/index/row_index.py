@@ -103,9 +103,9 @@ class Entry:
     is_truncated: bool
 
     @classmethod
-    def of(cls, row: Row, encoded: EncodedRow, is_truncated: bool) -> Self:
+    def of(cls, whole: Row, row: Row, encoded: EncodedRow, is_truncated: bool) -> Self:
         digests = tuple(image.digest for image in row.images)
-        turns = _as_json(row, lambda _: None)
+        turns = _as_json(whole, lambda _: None)
         # Saved runs hold the digest of this content, so its form never changes.
         content = json.dumps([turns, digests, len(encoded)] if is_truncated else [turns, digests]).encode()
         end = encoded.image_spans[0][1] if encoded.images else 0

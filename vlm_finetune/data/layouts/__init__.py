@@ -63,7 +63,7 @@ def read_example(
     if turns[0].role == "document":
         row = place_images(turns, [] if layout == "text" else _images(cells, settings))
     else:
-        row = _conversation(turns, cells, layout, for_training, agree)
+        row = _conversation(turns, cells, layout, for_training, agree).with_system(settings.system)
     prediction = cells.peek(PREDICTION)
     unused = prediction is not None and row.answer not in (None, text_of(prediction, PREDICTION))
     return Reading(row, layout, (*cells.read,), (*dict.fromkeys(cells.ignored()),), unused)

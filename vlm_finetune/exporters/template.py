@@ -1,0 +1,51 @@
+"""The chat template of an export, whose prompts are by default those of training."""
+
+import copy
+import json
+from functools import partial
+from typing import Any
+
+from vlm_finetune.data.encoding.chat_format import ChatFormat
+from vlm_finetune.data.row import Turn
+from vlm_finetune.saved_runs.saved_run import SavedRun
+
+_SYSTEM = """\
+{{%- if messages[0]['role'] not in ['system', 'developer'] %}}{{%- set messages = [{turn}] + messages %}}{{%- endif %}}
+"""
+# As in training: an answer is rendered too, and cut off. A caller who sets enable_thinking gets the model's own prompt.
+_PROMPT = """\
+{{%- set as_trained = add_generation_prompt and enable_thinking is not defined %}}
+{{%- set messages = messages + ([{answer}] if as_trained else []) %}}
+{{%- set add_generation_prompt = add_generation_prompt and not as_trained %}}
+{{%- set whole_chat %}}
+{template}{{% endset %}}
+{{{{- whole_chat.split({lead} + {mark})[0].split({mark})[0] if as_trained else whole_chat }}}}"""
+_CHATS = ([Turn.of("user", "one")], [Turn.of("user", "one"), Turn.of("assistant", "two"), Turn.of("user", "three")])
+
+
+def serving_template(template: str, chat: ChatFormat, system: str | None, reasons: bool) -> str:
+    """`template` is the one that `chat` renders. It comes back as it is where it gives those prompts already."""
+    if any(chat.render_prompt(turns, reasons) != chat.render_served(turns) for turns in _CHATS):
+        answer, mark = chat.placeholder_answer(reasons)
+        literals = {"answer": _literal(chat.message(answer)), "mark": _literal(mark), "lead": _literal(chat.lead)}
+        template = _PROMPT.format(template=template.removesuffix("\n"), **literals)
+    if system:
+        template = _SYSTEM.format(turn=_literal(chat.message(Turn.of("system", system)))) + template
+    return template
+
+
+def _literal(value: object) -> str:
+    """Jinja reads JSON's strings, lists and objects, so the user's text stays text."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def served_processor(run: SavedRun) -> Any:
+    processor, encoder = copy.copy(run.spec.processor), run.encoder
+    serving = partial(
+        serving_template, chat=encoder.chat, system=run.settings.data.system, reasons=bool(encoder.trained_to_reason)
+    )
+    if isinstance(named := processor.chat_template, dict):
+        processor.chat_template = named | {"default": serving(named["default"])}
+    elif named:
+        processor.chat_template = serving(named)
+    return processor
