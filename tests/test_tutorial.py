@@ -48,7 +48,7 @@ def test_from_photos_to_an_export_that_answers(tiny_model, tmp_path, monkeypatch
 
     exec(blocks("python")[0], request := {})
     (reply,) = pipeline("image-text-to-text", "merged", device="cpu")(
-        text=request["messages"], max_new_tokens=8, return_full_text=False
+        text=request["messages"], max_new_tokens=8, return_full_text=False, skip_special_tokens=False
     )
     assert (start := reply["generated_text"].strip())
     assert line["prediction"].startswith(start)
