@@ -46,6 +46,7 @@ def test_a_loss_flag_in_any_spelling(flag, folder, read):
         ("rejected_response", CHAT | {"rejected_response": "B"}),
         ("rejected", PLAIN | {"rejected": "B"}),
         ("label", CHAT | {"label": False}),
+        ("label", CHAT | {"label": 0}),
         ("kto_tag", PLAIN | {"kto_tag": 0}),
         ("tools", CHAT | {"tools": '[{"name": "look"}]'}),
         ("sample_weight", PLAIN | {"sample_weight": 0.5}),
@@ -73,10 +74,11 @@ def test_keys_that_change_nothing_give_the_clean_rows(module):
     rows = [
         PLAIN | {"weight": 12, "label": 0, "tools": [], "video_path": "a.mp4", "thinking": False},
         CHAT | {"kto_tag": True, "rejected": None, "loss_weight": 1, "history": [], "choices": []},
+        *(CHAT | {"label": class_number} for class_number in (0, 2)),
         {"image": "a.png", "question": "Q", "chosen": "A", "rejected": "B"},
     ]
     digest = module(rows, data__answer_column="chosen").splits[0].index.summary["digest"]
-    assert digest == module([PLAIN] * 3).splits[0].index.summary["digest"]
+    assert digest == module([PLAIN] * 5).splits[0].index.summary["digest"]
 
 
 def test_check_lists_ignored_keys_at_every_depth(tiny_model, folder, capsys):
@@ -125,6 +127,7 @@ def test_numbered_tags(question, expected, folder, read):
         {"options": dict(zip("ABC", COLOURS, strict=True)), "answer": "C"},
         {"choices": {"text": COLOURS, "label": ["1", "2", "3"]}, "answerKey": "3"},
         {"A": "red", "B": "green", "C": "blue", "D": "", "answer": "C"},
+        {"a": "red", "b": "green", "c": "blue", "answer": 3},
         {"option_1": "red", "option_2": "green", "option_3": "blue", "answer": "blue"},
         {"question": "Q\nA. red\nB. green\nC. blue", "choices": COLOURS, "answer": "C"},
     ],

@@ -147,7 +147,7 @@ def test_column_types_do_not_change_answers(read, tmp_path):
     for feature, value, answer in [
         (datasets.ClassLabel(names=["cat", "dog"]), 1, "dog"),
         (datasets.Value("float32"), 1.1, "1.1"),
-        (datasets.Json(), {"a": "007"}, '{"a": "007"}'),
+        *([(datasets.Json(), {"a": "007"}, '{"a": "007"}')] if hasattr(datasets, "Json") else []),
     ]:
         features = datasets.Features(question=datasets.Value("string"), label=feature)
         datasets.Dataset.from_list([{"question": "Q", "label": value}], features).to_parquet(tmp_path / "a.parquet")

@@ -9,7 +9,7 @@ from pathlib import Path
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.index.image_finder import guess_root, is_relative
 from vlm_finetune.data.layouts import Reading, divided, read_example
-from vlm_finetune.data.layouts.answers import Agree
+from vlm_finetune.data.layouts.cells import Agree
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import Record, Source
 from vlm_finetune.data.sources.column_names import IMAGE_ROOT

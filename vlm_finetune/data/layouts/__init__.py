@@ -7,8 +7,8 @@ from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.layouts import alpaca, choices, columns, completion, document, meaningful
-from vlm_finetune.data.layouts.answers import Agree, donut_parses, listed_answers, question_of, read_answer
-from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.answers import donut_parses, listed_answers, question_of, read_answer
+from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.messages import TurnList, read_turns
 from vlm_finetune.data.layouts.parts import are_parts, read_parts
 from vlm_finetune.data.layouts.placing import place_images
@@ -87,7 +87,7 @@ def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bo
     row = replace(place_images(turns, _images(cells, settings), after_text), accepted=accepted)
     meaningful.refuse_in_prompt(cells, row, question and (settings.question_column or question))
     if for_training:
-        meaningful.refuse_in_answer(cells, row, not is_plain)
+        meaningful.refuse_in_answer(cells, row, not is_plain, agree)
     return _with_question(row, cells, is_plain, settings)
 
 
@@ -154,8 +154,9 @@ def _with_answer(
     is_answered = last.role == "assistant" and bool(last.text.strip() or last.parts != (Text(last.text),))
     names = [] if is_answered else [column, "answer", "response", *([PREDICTION] if learns_predictions else [])]
     names = [cells.first([cells.settings.answer_column]), *names]
-    turns, accepted = turns if is_answered else question, ()
+    accepted: tuple[str, ...] = ()
     if not is_answered:
+        turns = question
         cells.take(column)
     if name := cells.filled(name for name in names if name and name not in taken):
         answer = read_answer(cells, name, agree)

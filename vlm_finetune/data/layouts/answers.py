@@ -1,18 +1,14 @@
 """An answer in a column of its own, without what tools wrap around one."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.messages import are_turns, read_turns
 from vlm_finetune.data.layouts.values import parsed_if_like, text_of, unpacked
 from vlm_finetune.data.row import BadRow, Turn
 from vlm_finetune.data.sources.column_names import ANSWER_LISTS
-
-Agree = Callable[[str, set[str]], set[str]]
-"""Given a topic and the ways in which one row can be read, those of them that fit every row of its file."""
 
 _DONUT = ("gt_parse", "gt_parses")
 

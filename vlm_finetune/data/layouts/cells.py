@@ -1,12 +1,15 @@
 """The keys of a row, a turn or a part. Each is taken, or else it is listed as ignored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.layouts.values import is_empty
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.column_names import chosen_columns, chosen_names, plain_name
+
+Agree = Callable[[str, set[str]], set[str]]
+"""Given a topic and the ways in which one row can be read, those of them that fit every row of its file."""
 
 
 class Cells:

@@ -5,8 +5,7 @@ from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
-from vlm_finetune.data.layouts.answers import Agree
-from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.meaningful import refusal
 from vlm_finetune.data.layouts.placing import TAGS
 from vlm_finetune.data.layouts.values import is_empty, parsed_if_like, text_of, unpacked
@@ -30,7 +29,8 @@ def option_keys(cells: Cells) -> list[str]:
         return [name]
     names = [name for name in unread if _ONE_OPTION.fullmatch(name)]
     if not names and "a" in unread and "b" in unread:
-        is_lettered = cells.spelled("a").isupper() or str(cells.peek("answer")).lower() in unread
+        is_sum = cells.spelled("a").islower() and re.fullmatch(r"[-\d. ]+", f"{unread['a']} {unread['b']}")
+        is_lettered = not is_sum or str(cells.peek("answer")).lower() in unread
         names = [name for name in unread if is_lettered and len(name) == 1 and name in "abcdefghij"]
     return sorted(names, key=lambda name: (len(name), name)) if len(names) > 1 else []
 

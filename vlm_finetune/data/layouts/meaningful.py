@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.values import text_of, truth_of
 from vlm_finetune.data.row import BadRow, Reasoning, Row
 
@@ -62,12 +62,12 @@ def refuse_in_prompt(cells: Cells, row: Row, question_column: str | None) -> Non
             raise refusal(f"it has a {name} that the model would not see", name, mend)
 
 
-def refuse_in_answer(cells: Cells, row: Row, is_chat: bool) -> None:
+def refuse_in_answer(cells: Cells, row: Row, is_chat: bool, agree: Agree) -> None:
     """Only what is trained on, or scored against, depends on these."""
     settings, unread = cells.settings, cells.unread()
     picks_a_side = re.search("chosen|preferred", settings.answer_column or "", re.IGNORECASE)
     for name, value in unread.items():
-        if _is_marked_bad(name, value, row, is_chat or "completion" in cells):
+        if _is_marked_bad(name, value, row, is_chat or bool(cells.first(["completion", "response"])), agree):
             mend = "Pass --skip-bad-rows to leave such rows out"
             raise refusal(f"its {name} of {text_of(value, name)} marks its answer as bad", name, mend)
         if _REJECTED.fullmatch(name) and truth_of(value) is not False and not picks_a_side:
@@ -83,10 +83,15 @@ def refuse_in_answer(cells: Cells, row: Row, is_chat: bool) -> None:
                 raise refusal(cause, name, "Give each answer that is context only a weight of 0")
 
 
-def _is_marked_bad(name: str, value: Any, row: Row, is_completion: bool) -> bool:
-    if name in ("label", "loss"):  # a label may also be a class number, or repeat the answer
-        is_false = str(value).strip().lower() == "false" or (name == "label" and is_completion and value in (0, "0"))
-        return is_false and (row.answer or "").strip(" .").lower() not in ("no", "false", "0")
-    return (
-        truth_of(value) is False if _VERDICT.fullmatch(name) else bool(_BAD_VERDICT.fullmatch(name) and truth_of(value))
-    )
+def _is_marked_bad(name: str, value: Any, row: Row, is_dialogue: bool, agree: Agree) -> bool:
+    if _VERDICT.fullmatch(name):
+        return truth_of(value) is False
+    if name not in ("label", "loss"):
+        return bool(_BAD_VERDICT.fullmatch(name) and truth_of(value))
+    # A label may also be a class, which the answer puts into words.
+    word, said = str(value).strip().lower(), (row.answer or "").strip(" .").lower()
+    is_bad = word == "false"
+    if name == "label" and is_dialogue:
+        is_binary = agree("labels", set() if truth_of(value) is None else {"binary"})
+        is_bad |= bool(is_binary and word == "0") or word in ("bad", "rejected", "undesirable", "incorrect")
+    return is_bad and said not in ("no", "false", word)

@@ -87,7 +87,10 @@ def _turns(cells: Cells, column: str, in_parts: bool) -> list[Turn]:
         roles = [role for role in dict.fromkeys(_PAIRS.values()) if role in named]
         return [_turn(role, cells, named[role], in_parts, has_flags=role == roles[-1]) for role in roles]
     if (role := ROLES.get(str(speaker).strip().lower())) is None:
-        raise BadRow(f"a turn has the role {speaker!r}. The roles are system, user (or human) and assistant (or gpt).")
+        raise BadRow(
+            f"a turn has the role {speaker!r}. The roles are system, user (or human) and assistant (or gpt). "
+            "Write a tool's call or result as the text of one of them."
+        )
     if (key := cells.filled(_CONTENT) or cells.first(_CONTENT)) is None:
         refuse_in_turn(cells)
         raise BadRow(f"a turn has no content: its keys are {', '.join(cells.names())}.")

@@ -74,7 +74,7 @@ def _made_up_names(first: list[str], settings: DataSettings) -> list[str]:
     names = [f"column_{number}" for number in range(1, len(first) + 1)]
     if set(names) & set(chosen_columns(settings)):
         return names
-    texts = [place for place, cell in enumerate(first) if cell.strip() and not is_image_name(cell)]
+    texts = [place for place, cell in enumerate(first) if not is_image_name(cell)]
     if len(texts) == 1:
         names[texts[0]] = "question" if first[texts[0]].rstrip().endswith("?") and not settings.prompt else "text"
     elif len(texts) == 2:

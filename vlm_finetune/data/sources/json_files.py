@@ -20,6 +20,7 @@ _BLOCK = 1 << 16
 _SPACE = re.compile(r"\s*")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "annotations", "questions")
 _COLUMNS = {*IMAGES, *QUESTIONS, *ANSWERS, *CAPTIONS}
+_ROW_KEYS = {*IMAGES, *QUESTIONS, *(name for names in CHATS.values() for name in names)}
 _NOT_AN_OBJECT = "not a JSON object. Each row is one {...}."
 
 
@@ -78,6 +79,7 @@ def _document(path: Path) -> Iterator[Record]:
         while stream.peek():
             records.append((f"{path}:{stream.line}", stream.value()))
     whole = records[0][1] if len(records) == 1 and isinstance(records[0][1], dict) else {}
+    whole = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), dict) and _is_keyed(whole[key])), whole)
     if isinstance(whole.get("images"), list) and isinstance(whole.get("annotations"), list):
         yield from coco_records(path, whole)
     elif rows := _listed_rows(whole):
@@ -89,15 +91,18 @@ def _document(path: Path) -> Iterator[Record]:
 
 
 def _listed_rows(whole: dict[str, Any]) -> list[Any] | None:
-    """Under a usual key, or in the forms of pandas' to_json and to_dict."""
+    """Under a usual key, as the only list of rows, or in the forms of pandas' to_json and to_dict."""
     if is_task(whole):
         return None
     rows = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
     if rows and isinstance(names := whole.get("columns"), list):
         return [dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in rows]
     known = set(map(plain_name, whole)) & _COLUMNS
-    if rows or len(known) < 2 or whole.keys() & {name for names in CHATS.values() for name in names}:
+    if rows or set(map(plain_name, whole)) & {name for names in CHATS.values() for name in names}:
         return rows
+    if len(known) < 2:
+        lists = [each for each in whole.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+        return lists[0] if len(lists) == 1 and not known and set(map(plain_name, lists[0][0])) & _ROW_KEYS else None
     columns = list(whole.values())
     if all(isinstance(each, dict) and each.keys() == columns[0].keys() for each in columns):
         columns = [[each[key] for key in columns[0]] for each in columns]

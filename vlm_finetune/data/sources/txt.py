@@ -21,6 +21,7 @@ _LABELLED = re.compile(
     rf"\s*(?P<image>[^\s,;|\"]{{1,1000}}?{_SUFFIX}|[^\t,;|\"]{{1,1000}}?{_SUFFIX}(?=[\t,;|#]))(#\d+)?"
     r"((?P<separator> *[\t,;|]| +)(?P<text>.*))?"
 )
+_IMAGE_CELL = re.compile(rf'(^|[\t,;|])"?[^\s,;|"]+{_SUFFIX}"?([\t,;|]|$)')
 
 
 def read_txt(path: Path, settings: DataSettings) -> Iterator[Record]:
@@ -32,7 +33,7 @@ def read_txt(path: Path, settings: DataSettings) -> Iterator[Record]:
     if _has_header(head, settings):
         return read_delimited(path, settings)
     if not (labels := _labels(head)):
-        if "\t" in head[0] and len(head[0]) < 200 and " " not in head[0].strip():
+        if _has_image_cells(head) or ("\t" in head[0] and len(head[0]) < 200 and " " not in head[0].strip()):
             return read_delimited(path, settings)
         return _documents(path)
     separators = [(label["separator"] or " ")[-1] for label in labels]
@@ -47,9 +48,9 @@ def is_table(path: Path, settings: DataSettings) -> bool:
         head = _head(path)
     except UserError:
         return False
-    return bool(head) and (
-        _is_json(head) or _has_header(head, settings) or any(label["text"] for label in _labels(head))
-    )
+    if labels := _labels(head):
+        return any(label["text"] for label in labels)
+    return bool(head) and (_is_json(head) or _has_header(head, settings) or _has_image_cells(head))
 
 
 def _head(path: Path) -> list[str]:
@@ -63,6 +64,10 @@ def _is_json(head: list[str]) -> bool:
 def _has_header(head: list[str], settings: DataSettings) -> bool:
     names = {plain_name(name.strip(' "')) for name in re.split("[\t,;|]", head[0][:1000])}
     return len(names & known_names(settings)) > 1 and not _LABELLED.match(head[0])
+
+
+def _has_image_cells(head: list[str]) -> bool:
+    return 2 * sum(bool(_IMAGE_CELL.search(line[:10_000])) for line in head) > len(head)
 
 
 def _labels(head: list[str]) -> list[re.Match[str]]:
