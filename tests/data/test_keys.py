@@ -214,7 +214,7 @@ def test_one_cause_is_said_once(module):
 
 
 def test_a_vision_model_needs_an_image_unless_text_is_meant(tiny_model, folder, tmp_path, module, capsys):
-    rows = [{"question": "Q", "answer": "A", "frame_id": 7}]
+    rows = [{"question": "Q", "answer": "A", "images": [], "frame_id": 7}]
     path, run = write_jsonl(folder / "text.jsonl", rows), tmp_path / "run"
     flags = train_flags(tiny_model, path, run, "--resume")
     assert run_here("check", *flags) == run_here(*flags) == 2

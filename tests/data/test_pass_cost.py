@@ -35,7 +35,8 @@ def conversation(chance, kind, images):
 def test_a_pass_computes_no_more_than_is_counted_and_usually_little_less(tiny_model, tmp_path, kind):
     chance, images = random.Random(kind), [draw(tmp_path / f"{seed}.png", seed).name for seed in range(3)]
     path = write_jsonl(tmp_path / "rows.jsonl", [conversation(chance, kind, images) for _ in range(32)])
-    data = FinetuneDataModule(make_settings(tiny_model, path, data__gbs=8, trainer__max_epochs=2))
+    text_only = {"data__image_column": ""} if kind == "text only" else {}
+    data = FinetuneDataModule(make_settings(tiny_model, path, data__gbs=8, trainer__max_epochs=2, **text_only))
     index, collate = data.splits[0].index, FastCollator(data.encoder, torch.float32, FastPath())
     rows = [data.encoder.encode(index.row(number)) for number in range(len(index))]
     for step in range(data.total_steps):

@@ -77,7 +77,7 @@ def _leaves(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]
     for name, value in fields.items():
         if isinstance(value, dict) and not looks_like_image(value) and path.count(".") < 3:
             yield from _leaves(value, f"{path}{name}.")
-        elif not is_empty(value):
+        elif not is_empty(value) and value != []:
             yield path + name, value
 
 
