@@ -73,7 +73,7 @@ class Generator:
         except torch.OutOfMemoryError as error:
             mend = f"Try a --batch-size (evaluation.batch_size) below {len(prompts)}."
             raise RunError(f"Out of memory: {first_line(error)}\n{mend}") from error
-        answers, framing = [], framing_tokens(self._encoder)
+        answers, framing = [], framing_tokens(self._encoder, reasons)
         for tokens in written.tolist():
             end = next((place for place, token in enumerate(tokens) if token in options["eos_token_id"]), None)
             text = tokenizer.decode([token for token in tokens[:end] if token not in framing]).strip()
@@ -89,9 +89,9 @@ def greedy_options(encoder: RowEncoder, reasons: bool) -> dict[str, Any]:
     return {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True, **tokens}
 
 
-def framing_tokens(encoder: RowEncoder) -> set[int]:
+def framing_tokens(encoder: RowEncoder, reasons: bool = False) -> set[int]:
     """End, padding, and what a seq2seq tokenizer puts around a target. Other special tokens are part of an answer."""
-    spec, options = encoder.spec, greedy_options(encoder)
+    spec, options = encoder.spec, greedy_options(encoder, reasons)
     around = spec.tokenizer(text_target="")["input_ids"] if spec.is_seq2seq else []
     return {*options["eos_token_id"], options["pad_token_id"], *around}
 
