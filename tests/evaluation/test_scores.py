@@ -31,6 +31,7 @@ def scores(answers, references):
         ("May 5, 2020", "may 5 2020"),
         ("No.5 High St.", "NO 5 HIGH ST"),
         ("N/A", "n/a"),
+        ("T2-weighted", "t2 weighted"),
         ("AT&T", "at&t"),
         ("iPhone", "iphone"),
         ("5 KG at 3 PM", "5 kg at 3 pm"),
@@ -74,6 +75,7 @@ def test_same_answer(answer, reference):
         *[("run()", "run"), ("a[0]", "a(0)"), ("x = 'a'", "x = a"), ("!done", "done"), ("a != b", "a = b")],
         *[("os.path", "os path"), ("getName", "getname"), ("x = True", "x = true"), ("C++", "C"), ("A-", "A")],
         *[("if a:\n  b\n  c", "if a:\n  b\nc"), ("5 mW", "5 MW"), ("8Gb", "8GB"), ("mA", "MA"), ("5'", '5"')],
+        *[("2x", "2X"), ("$x$", "$X$"), ("a;b", "a,b"), ("i++;", "i++"), ("ls -a", "ls -A"), ("5 µM", "5 µm")],
         *[("3 nm", "3 Nm"), ("$5", "€5"), ("", "?"), ("not red", "red"), ("<loc_1>cat", "cat")],
     ],
 )

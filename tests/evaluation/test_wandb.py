@@ -2,6 +2,7 @@
 
 import json
 import signal
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +12,8 @@ from tests.support.data import read_jsonl
 from tests.support.ranks import free_port, train_on_ranks
 from tests.support.runs import column, run_here, train_flags
 from tests.support.wandb_log import as_dict, of_kind, read_records, series
+from vlm_finetune.data.row import Row, Turn
+from vlm_finetune.training.integrations.wandb_run import log_answers
 from vlm_finetune.training.module import FinetuneModule
 
 
@@ -64,6 +67,13 @@ def test_a_run_and_its_continuation(flags, tiny_model, unseen, tmp_path):
     models = [[each for each in of_kind(part, "artifact") if each.type == "model"] for part in (first, second)]
     assert models[0] == []
     assert "adapter_model.safetensors" in [entry.path for entry in models[1][0].manifest.contents]
+
+
+def test_the_table_shows_the_accepted_answer_that_was_matched():
+    row, logged = Row("here", (Turn.of("user", "How many?"), Turn.of("assistant", "2")), ("2", "two")), {}
+    logger = SimpleNamespace(log_metrics=lambda metrics, step: logged.update(metrics))
+    log_answers(logger, [(row, "Two."), (row, "3")], count=2, step=1)
+    assert [line[2:] for line in logged["val/answers"].data] == [["two", "Two.", True], ["2", "3", False]]
 
 
 def test_sigterm_shows_as_preempted_and_a_deleted_run_gives_way_to_a_new_one(flags, tmp_path, monkeypatch, capsys):

@@ -10,9 +10,9 @@ _CHARACTERS_A_WORD = {re.compile(f"[{_IDEOGRAPHS}]"): 2, re.compile(f"[{_UNSPACE
 _LETTER, _GREEK = r"[^\W\d_]", "[\u0370-\u03ff\u1f00-\u1fff]"
 
 # NFKC would make x2 of x², and R of the sign for the real numbers.
-_TELLING_FORMS = ("<super>", "<sub>", "<font>", "<fraction>")
+_TELLING_FORMS = ("<super>", "<sub>", "<font>", "<fraction>", "<circle>")
 _SAME_SIGNS = str.maketrans("\u2018\u2019“”„«»「」\u2212。।、،؟", '\'\'"""""""-..,,?')
-_MARKED = r"""(?P<mark>\*\*?|["'`])(?P<inside>(?:(?!(?P=mark)).)+)(?P=mark)"""
+_MARKED = r"""(?P<mark>\*{1,3}|["'`])(?P<inside>(?:(?!(?P=mark)).)+)(?P=mark)"""
 _WRAPPED = re.compile(rf"{_MARKED}|\(?(?P<option>{_LETTER}+)\)")
 _QUOTED = re.compile(rf"(?<!\S){_MARKED}(?![^\s.,:;!?])")
 _FULL_STOP = re.compile(r"(?<=[^\s.])\.\Z")
@@ -24,18 +24,20 @@ _NOTATION = re.compile(
     | [a-zA-Z\d]'*\( | \b[a-zA-Z]'(?!\w) | \(-?([a-zA-Z]|[\d.]+)[,;]            # f(x), y', (1,2)
     | \d\s?(:\s|;\s?)-?\d | \d\.\.                                              # 3 : 4, 0.3...
     | (?<!{_GREEK})(?![\u03bf\u039f\u03b7\u0397ήΉμ]){_GREEK}(?!{_GREEK})        # a Greek letter that is no word
-    | \b[a-z]{{2,}}[A-Z] | :: | && | :\n[ \t]                                   # camelCase, and other code
+    | \b[a-zA-Z]\s?[;%&]\s?[a-zA-Z]\b | \$[a-zA-Z] | \b\d+[xyzXYZ]\b            # a;b, $x$, 2x
+    | \b[a-z]{{2,}}[A-Z] | :: | && | :\n[ \t] | ;\Z | \s--?[a-zA-Z] | \s\.\.\Z  # camelCase, and other code
     """,
     re.VERBOSE,
 )
 _OPENING_WORD = re.compile(r"\A[A-Z][a-z]+(?=:? [a-zA-Z])")
 _PUNCTUATION = re.compile(
-    rf"""[!?¡¿;] | ,(?!\d) | (?<!\d), | [.:]+(?!\S) | (?<={_LETTER})[.:](?=\d) | (?<={_UNSPACED})[.:]
-    | (?<={_LETTER}{{2}})-(?={_LETTER}) | (?<={_LETTER})-(?={_LETTER}{{2}})""",
+    rf"""[!?¡¿;] | ,(?!\d) | (?<!\d), | (?<![.:])[.:]++(?!\S)
+    | (?<={_LETTER}{{2}})[.:](?=\d) | (?<={_UNSPACED})[.:]
+    | (?<={_LETTER}{{2}})-(?={_LETTER}) | (?<=[^\W_])-(?={_LETTER}{{4}}) | (?<={_LETTER})-(?={_LETTER}{{2}})""",
     re.VERBOSE,
 )
 # Those whose case tells them from another: mW from MW, Gb from GB, nm from Nm.
-_UNITS = r"m(?:[abfghjlmnsvwω]|hz|pa|ev|wh|ah|sv)|[kmgt]i?b(?:ps|it)?|nm|pa"
+_UNITS = r"m(?:[abfghjlmnsvwω]|hz|pa|ev|wh|ah|sv)|[kmgt]i?b(?:ps|it)?|[nμ]m|p[afsvw]"
 _UNIT = re.compile(rf"((?:(?<=\d)|(?<=\d ))(?:{_UNITS}|[bgmst])\b|\A(?:{_UNITS})(?=/|\Z))", re.IGNORECASE)
 
 
