@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from vlm_finetune.cli import train
+from vlm_finetune.cli.flags import add_train_flags, resolve_recipe
 from vlm_finetune.cli.libraries import load_libraries
-from vlm_finetune.cli.train_flags import add_train_flags, resolve_recipe
 from vlm_finetune.errors import UserError
 
 SUMMARY = "Inspect the data and the plan, with train's flags and without loading weights"
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if gpu_gb and settings.model.device_map:
         raise UserError("--gpu-memory cannot tell how model.device_map=auto would spread the layers. Keep one.")
-    load_libraries(arguments)
+    load_libraries(arguments.verbose)
     from vlm_finetune.inspection.check import check
 
     return check(settings, arguments.json, report, arguments.rows, gpu_gb)

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if report["unmet"]:
         show_facts([("Install", shlex.join(["pip", "install", *report["unmet"]]))])
     try:
-        load_libraries(arguments)
+        load_libraries(arguments.verbose)
         from vlm_finetune.doctor.examination import examine
 
         examine(settings, arguments.model, report)

@@ -2,8 +2,8 @@
 
 import argparse
 
+from vlm_finetune.cli.flags import add_run_flags, given_flags
 from vlm_finetune.cli.libraries import load_libraries
-from vlm_finetune.cli.run_flags import add_run_flags, given_flags
 from vlm_finetune.config.run_flags import ANSWERING
 
 SUMMARY = "Score the base and the tuned model by what they generate; by default on the run's validation rows"
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments, ANSWERING)
-    load_libraries(arguments)
+    load_libraries(arguments.verbose)
     from vlm_finetune.evaluation.evaluate import evaluate
     from vlm_finetune.evaluation.report import show_scores
     from vlm_finetune.terminal import say

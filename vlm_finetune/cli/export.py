@@ -2,8 +2,8 @@
 
 import argparse
 
+from vlm_finetune.cli.flags import add_run_flags, given_flags
 from vlm_finetune.cli.libraries import load_libraries
-from vlm_finetune.cli.run_flags import add_run_flags, given_flags
 from vlm_finetune.config.run_flags import EXPORTING
 
 SUMMARY = "Merge a run into weights that stock transformers loads and serves"
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments, EXPORTING)
-    load_libraries(arguments)
+    load_libraries(arguments.verbose)
     from vlm_finetune.exporters.export import export
     from vlm_finetune.terminal import say
 

@@ -1,6 +1,5 @@
 """What each rank runs when `vlm_finetune.train` has to start processes. See `training.launching`."""
 
-import argparse
 import os
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from vlm_finetune.errors import RunError, UserError
 
 
 def main(job: Path, outcome_file: Path, verbose: bool) -> None:
-    load_libraries(argparse.Namespace(verbose=verbose))
+    load_libraries(verbose)
     from vlm_finetune.cli.allocator import suit_allocator
     from vlm_finetune.distributed.ranks import AgreedFailure
     from vlm_finetune.recipe import build_settings, to_json

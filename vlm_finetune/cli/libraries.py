@@ -1,6 +1,5 @@
 """Imports the large libraries, and keeps their chatter off the terminal unless `--verbose` asks for it."""
 
-import argparse
 import gc
 import os
 import sys
@@ -10,14 +9,14 @@ from contextlib import contextmanager, nullcontext
 from vlm_finetune.isolation import import_libraries, quieten_libraries
 
 
-def load_libraries(arguments: argparse.Namespace) -> None:
+def load_libraries(verbose: bool) -> None:
     """Call before a command's imports, since libraries warn while they load."""
-    if not arguments.verbose:  # for the processes that this one spawns too
+    if not verbose:  # for the processes that this one spawns too
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
     with nullcontext() if "peft" in sys.modules else _never_collected():
-        import_libraries(arguments.verbose)
-    if not arguments.verbose:
+        import_libraries(verbose)
+    if not verbose:
         from huggingface_hub.utils import disable_progress_bars
 
         quieten_libraries()

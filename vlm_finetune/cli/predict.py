@@ -2,8 +2,8 @@
 
 import argparse
 
+from vlm_finetune.cli.flags import add_run_flags, given_flags
 from vlm_finetune.cli.libraries import load_libraries
-from vlm_finetune.cli.run_flags import add_run_flags, given_flags
 from vlm_finetune.config.run_flags import ANSWERING
 from vlm_finetune.errors import UserError
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.dataset or arguments.image or arguments.prompt):
         raise UserError("There is nothing to answer. Pass --dataset and --output, or --image, or --prompt.")
     flags = given_flags(arguments, ANSWERING)
-    load_libraries(arguments)
+    load_libraries(arguments.verbose)
     from vlm_finetune.inference.predictor import Predictor
     from vlm_finetune.terminal import counted, say
 

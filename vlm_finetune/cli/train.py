@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from vlm_finetune.cli.flags import add_train_flags, resolve_recipe
 from vlm_finetune.cli.libraries import load_libraries
-from vlm_finetune.cli.train_flags import add_train_flags, resolve_recipe
 from vlm_finetune.config import Settings
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.print_recipe:
         print(json.dumps(to_json(recipe), indent=2, ensure_ascii=False))
         return 0
-    load_libraries(arguments)
+    load_libraries(arguments.verbose)
     from torch import distributed
 
     from vlm_finetune.cli.allocator import suit_allocator

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from vlm_finetune.config.settings import Settings
+from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.errors import UserError
 
-FLAGS = {declared.about.flag: declared for declared in Settings.all_declared() if declared.about.flag}
+FLAGS = {declared.about.flag: declared for declared in DECLARED.values() if declared.about.flag}
 ROWS_A_DEVICE, ACCUMULATION = "data.mbs", "accumulation"
 SCRIPTS_ROWS_A_DEVICE = 8
 """What transformers' Trainer takes when only the accumulation is given."""

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, setting
 from vlm_finetune.errors import UserError
 
 Layout = Literal["auto", "messages", "conversations", "texts", "completion", "alpaca", "text", "columns"]
+
+
+def _reading(help: str, usage: str) -> Any:
+    """Optional text that changes how a row is read, in training and in the commands that open a run."""
+    return setting(None, help, INDEX | PREDICTIONS, usage, on_saved_runs=True)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -22,12 +27,8 @@ class DataSettings(Section):
     val_fraction: float = setting(
         0.0, "Share of the images held out for validation", RESUME, "--val-fraction", minimum=0, below=1
     )
-    prompt: str | None = setting(
-        None, "The instruction for rows that have none", INDEX | PREDICTIONS, "--prompt TEXT", on_saved_runs=True
-    )
-    system: str | None = setting(
-        None, "The system turn for rows that have none", INDEX | PREDICTIONS, "--system TEXT", on_saved_runs=True
-    )
+    prompt: str | None = _reading("The instruction for rows that have none", "--prompt TEXT")
+    system: str | None = _reading("The system turn for rows that have none", "--system TEXT")
     prompt_first: bool = setting(False, "With plain columns, put the question before the image", INDEX | PREDICTIONS)
     layout: Layout = setting(
         "auto", "How a row's columns make a conversation", INDEX | PREDICTIONS, "--layout", on_saved_runs=True
@@ -35,29 +36,15 @@ class DataSettings(Section):
     folder_layout: Literal["auto", "table", "captions", "classes", "images"] = setting(
         "auto", "Where an image folder's answers are: a data file, .txt files, folder names, or nowhere", INPUTS
     )
-    image_column: str | None = setting(
-        None,
-        "The column with the images; several with commas, or '' for none",
-        INDEX | PREDICTIONS,
-        "--image-column NAME",
-        on_saved_runs=True,
+    image_column: str | None = _reading(
+        "The column with the images; several with commas, or '' for none", "--image-column NAME"
     )
-    question_column: str | None = setting(
-        None,
-        "The column with the question; several with commas",
-        INDEX | PREDICTIONS,
-        "--question-column NAME",
-        on_saved_runs=True,
+    question_column: str | None = _reading(
+        "The column with the question; several with commas", "--question-column NAME"
     )
-    answer_column: str | None = setting(
-        None, "The column with the answer", INDEX | PREDICTIONS, "--answer-column NAME", on_saved_runs=True
-    )
-    ignore_keys: str | None = setting(
-        None,
-        "Keys of a row, a turn or a part to leave unread on purpose; several with commas",
-        INDEX | PREDICTIONS,
-        "--ignore-keys KEYS",
-        on_saved_runs=True,
+    answer_column: str | None = _reading("The column with the answer", "--answer-column NAME")
+    ignore_keys: str | None = _reading(
+        "Keys of a row, a turn or a part to leave unread on purpose; several with commas", "--ignore-keys KEYS"
     )
     choice_answers: Literal["auto", "from_0", "from_1", "text", "letter"] = setting(
         "auto", "How an answer names one of a question's options", INDEX, "--choice-answers", on_saved_runs=True

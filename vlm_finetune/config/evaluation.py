@@ -1,4 +1,4 @@
-"""Scoring by generation, and what a run's validation is judged by."""
+"""How a run is judged: by generated answers, by its validation, and by its speed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,3 +44,9 @@ class EvaluationSettings(Section):
     def conflicts(self) -> Iterator[str]:
         if self.scores is False and self.monitor != "loss":
             yield f"--monitor {self.monitor} needs the scores that evaluation.scores=false turns off. Keep one."
+
+
+@dataclass(kw_only=True, slots=True)
+class EfficiencySettings(Section):
+    report: bool = setting(False, "Report mean step time, tokens a second and peak memory", NOTHING)
+    warmup_steps: int = setting(2, "First steps that the report leaves out", NOTHING, minimum=0)

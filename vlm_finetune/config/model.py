@@ -9,16 +9,13 @@ from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RES
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
-_LORA_WITH_ITS_OWN_LOOP = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "megatron_config",
-    "monteclora_config",
-)
+_LORA_OWN_LOOPS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "megatron_config", "monteclora_config")
 _LORA_STARTS = ("gaussian", "mica", "nora", "olora", "orthogonal", "pissa")
 _LORA_STARTS_FROM_DATA = ("astra", "corda", "eva", "loftq", "lora_ga")
-_QUANTISATION = ("The quantisation", "quantisation")
+
+
+def _quantising(default: Any, help: str, usage: str = "") -> Any:
+    return setting(default, help, RESUME | PREDICTIONS, usage, saved_as=("The quantisation", "quantisation"))
 
 
 @dataclass(kw_only=True, slots=True)
@@ -52,26 +49,10 @@ class ModelSettings(Section):
         "--freeze-vision",
         saved_as=("--freeze-vision", "full_but_for_vision"),
     )
-    use_4bit: bool = setting(
-        False,
-        "QLoRA: keep the language model's frozen weights in 4 bits",
-        RESUME | PREDICTIONS,
-        "--use-4bit",
-        saved_as=_QUANTISATION,
-    )
-    use_8bit: bool = setting(
-        False,
-        "Keep the language model's frozen weights in int8",
-        RESUME | PREDICTIONS,
-        "--use-8bit",
-        saved_as=_QUANTISATION,
-    )
-    quant_type: Literal["nf4", "fp4"] = setting(
-        "nf4", "The 4-bit data type", RESUME | PREDICTIONS, saved_as=_QUANTISATION
-    )
-    nested_quant: bool = setting(
-        False, "With 4 bits, quantise the scales too", RESUME | PREDICTIONS, saved_as=_QUANTISATION
-    )
+    use_4bit: bool = _quantising(False, "QLoRA: keep the language model's frozen weights in 4 bits", "--use-4bit")
+    use_8bit: bool = _quantising(False, "Keep the language model's frozen weights in int8", "--use-8bit")
+    quant_type: Literal["nf4", "fp4"] = _quantising("nf4", "The 4-bit data type")
+    nested_quant: bool = _quantising(False, "With 4 bits, quantise the scales too")
     use_liger: bool = setting(False, "Use Liger's Triton kernels, on a GPU", NOTHING, "--use-liger")
     device_map: Literal["auto"] | None = setting(None, "auto splits one model over all GPUs, in one process", NOTHING)
 
@@ -126,7 +107,7 @@ class LoraSettings(OpenSection):
         }
 
     def conflicts(self) -> Iterator[str]:
-        for name in _LORA_WITH_ITS_OWN_LOOP:
+        for name in _LORA_OWN_LOOPS:
             if self.extra.get(name):
                 yield f"lora.{name} needs PEFT's own forward pass or an extra loss, which this trainer lacks. Drop it."
         if (start := self.extra.get("init_lora_weights")) in _LORA_STARTS_FROM_DATA:

@@ -1,7 +1,6 @@
 """The optimizers that `optimizer.name` takes, under the names that transformers' `--optim` gives them."""
 
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 
@@ -19,9 +18,6 @@ class OptimizerKind:
     def works_on_shards(self) -> bool:
         """The others keep state by block or by row, which does not survive being cut up among ranks."""
         return self.module == "torch.optim"
-
-    def load(self) -> Any:
-        return getattr(import_module(self.module), self.class_name)
 
 
 def _bitsandbytes(class_name: str) -> OptimizerKind:

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vlm_finetune.config.section import NOTHING, About, Declared
-from vlm_finetune.config.settings import Settings
+from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.errors import UserError, raise_together, suggestion
-
-_SETTINGS = {declared.path: declared for declared in Settings.all_declared()}
 
 
 def _own(name: str, annotation: Any, metavar: str, help: str) -> Declared:
@@ -19,7 +17,7 @@ def _own(name: str, annotation: Any, metavar: str, help: str) -> Declared:
 
 def _replacing(path: str, **about: Any) -> Declared:
     """It replaces that setting of the run."""
-    return replace(_SETTINGS[path], about=replace(_SETTINGS[path].about, **about), default=None)
+    return replace(DECLARED[path], about=replace(DECLARED[path].about, **about), default=None)
 
 
 WEIGHTS = [
@@ -33,7 +31,7 @@ ANSWERING = [
     _own("dataset_config", str, "NAME", "The subset of a Hub dataset"),
     _own("split", str, "SPLIT", "The split, or a slice such as test[:100]"),
     _own("image_root", str, "DIR", "The folder that the image paths of --dataset start from"),
-    *(_replacing(path) for path, declared in _SETTINGS.items() if declared.about.on_saved_runs),
+    *(_replacing(path) for path, declared in DECLARED.items() if declared.about.on_saved_runs),
     _replacing(
         "evaluation.max_new_tokens",
         flag="--max-new-tokens",

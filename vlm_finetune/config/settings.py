@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.config.efficiency import EfficiencySettings
-from vlm_finetune.config.evaluation import EvaluationSettings
+from vlm_finetune.config.evaluation import EfficiencySettings, EvaluationSettings
 from vlm_finetune.config.fast import FastSettings
-from vlm_finetune.config.hub import HubSettings
+from vlm_finetune.config.integrations import HubSettings, NemoSettings, WandbSettings
 from vlm_finetune.config.model import LoraSettings, ModelSettings
-from vlm_finetune.config.nemo import NemoSettings
 from vlm_finetune.config.section import NOTHING, RESUME, Section, setting
 from vlm_finetune.config.training import CheckpointSettings, OptimizerSettings, ScheduleSettings, TrainerSettings
-from vlm_finetune.config.wandb import WandbSettings
 from vlm_finetune.errors import raise_together
 
 LORA_LEARNING_RATE = 2e-4
@@ -74,3 +71,6 @@ class Settings(Section):
         """Raise one `UserError` that lists all that is wrong."""
         raise_together(self.value_problems())
         raise_together(self.conflicts())
+
+
+DECLARED = {declared.path: declared for declared in Settings.all_declared()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Literal
 
 from vlm_finetune.config.optimizers import OPTIMIZERS, SYNONYMS, OptimizerKind
@@ -33,7 +34,7 @@ class OptimizerSettings(OpenSection):
         return OPTIMIZERS.get(self.canonical_name, OPTIMIZERS["adamw"])
 
     def upstream(self) -> Callable[..., Any]:
-        return self.kind.load()
+        return getattr(import_module(self.kind.module), self.kind.class_name)
 
     def reserved(self) -> dict[str, str]:
         return {"params": "lora.targets"}

@@ -55,9 +55,6 @@ def parse(text: str, annotation: Any) -> Any:
     with suppress(ValueError, SyntaxError, TypeError):
         literal.append(ast.literal_eval(text.strip()))
     items = [item.strip(" '\"") for item in re.sub(r"^\[(.*)\]$", r"\1", text.strip()).split(",")]
-    readings = [*literal, text] if _is_literal_list(literal) else [*literal, text, items]
+    is_list = any(isinstance(value, list | tuple) for value in literal)
+    readings = [*literal, text] if is_list else [*literal, text, items]
     return next((reading for reading in readings if conforms(reading, annotation)), readings[0])
-
-
-def _is_literal_list(literal: list[Any]) -> bool:
-    return any(isinstance(value, list | tuple) for value in literal)

@@ -94,8 +94,7 @@ class _Estimates:
     def _estimate(self, changes: dict[str, Any]) -> int:
         settings = copy.deepcopy(self._settings)
         for path, value in changes.items():
-            section, name = path.split(".")
-            setattr(getattr(settings, section), name, value)
+            settings.assign(path, value)
         data = FinetuneDataModule(settings)
         budget = (settings if self._has_images else self._settings).model.max_image_tokens
         if budget not in self._scanned:

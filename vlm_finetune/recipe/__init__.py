@@ -2,16 +2,6 @@
 
 from vlm_finetune.recipe.building import Recipe, build_settings, default_recipe
 from vlm_finetune.recipe.loading import load_recipe, saved_settings
-from vlm_finetune.recipe.overrides import apply_override, set_value
 from vlm_finetune.recipe.serialization import to_json
 
-__all__ = [
-    "Recipe",
-    "apply_override",
-    "build_settings",
-    "default_recipe",
-    "load_recipe",
-    "saved_settings",
-    "set_value",
-    "to_json",
-]
+__all__ = ["Recipe", "build_settings", "default_recipe", "load_recipe", "saved_settings", "to_json"]

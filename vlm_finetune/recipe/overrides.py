@@ -5,8 +5,8 @@ from typing import Any
 
 import fiddle as fdl
 
-from vlm_finetune.config import Settings
 from vlm_finetune.config.section import OpenSection
+from vlm_finetune.config.settings import DECLARED, Settings
 from vlm_finetune.config.types import parse
 from vlm_finetune.errors import UserError, suggestion
 from vlm_finetune.recipe.building import Recipe
@@ -14,10 +14,9 @@ from vlm_finetune.recipe.building import Recipe
 
 def set_value(recipe: Recipe, path: str, value: Any) -> None:
     *parents, name = path.split(".")
-    if not _is_declared(path) and _open_section(path) is None:
-        known = [declared.path for declared in Settings.all_declared()]
-        same_name = [other for other in known if other.rpartition(".")[2] == name]
-        hint = f"Did you mean {' or '.join(same_name)}?" if same_name else suggestion(path, known)
+    if path not in DECLARED and _open_section(path) is None:
+        same_name = [other for other in DECLARED if other.rpartition(".")[2] == name]
+        hint = f"Did you mean {' or '.join(same_name)}?" if same_name else suggestion(path, DECLARED)
         raise UserError(f"There is no setting {path}. {hint}")
     setattr(reduce(getattr, parents, recipe), name, value)
 
@@ -31,10 +30,6 @@ def apply_override(recipe: Recipe, override: str) -> None:
     set_value(recipe, path, parse(text, _annotation(recipe, path)))
 
 
-def _is_declared(path: str) -> bool:
-    return any(declared.path == path for declared in Settings.all_declared())
-
-
 def _open_section(path: str) -> type[OpenSection] | None:
     parent, _, name = path.rpartition(".")
     section = Settings.subsections().get(parent)
@@ -42,9 +37,8 @@ def _open_section(path: str) -> type[OpenSection] | None:
 
 
 def _annotation(recipe: Recipe, path: str) -> Any:
-    for declared in Settings.all_declared():
-        if declared.path == path:
-            return declared.annotation
+    if path in DECLARED:
+        return DECLARED[path].annotation
     if section := _open_section(path):
         parent, _, name = path.rpartition(".")
         return section.collect(**fdl.ordered_arguments(getattr(recipe, parent))).extra_annotations().get(name, Any)

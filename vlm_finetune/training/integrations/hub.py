@@ -7,7 +7,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from vlm_finetune.config.hub import HubSettings
+from vlm_finetune.config.integrations import HubSettings
 from vlm_finetune.errors import RunError, UserError, first_line
 
 # What an earlier upload of another kind may have left, and a loader would prefer or mix in.

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.nemo import NemoSettings
+from vlm_finetune.config.integrations import NemoSettings
 from vlm_finetune.errors import UserError, first_line, suggestion
 from vlm_finetune.terminal import say
 

@@ -1,10 +1,11 @@
-"""The training flags, which the settings declare, and the recipe that they resolve to."""
+"""The flags that the settings declare, for training and for the commands that open a saved run."""
 
 import argparse
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin
 
 from vlm_finetune.config.aliases import ALIASES, FLAGS, boolean
+from vlm_finetune.config.run_flags import WEIGHTS, checked_flags
 from vlm_finetune.config.section import Declared
 
 if TYPE_CHECKING:
@@ -50,3 +51,15 @@ def resolve_recipe(arguments: argparse.Namespace) -> "Recipe":
 
     flags = {name: value for name, value in vars(arguments).items() if name.startswith("--") and value is not None}
     return resolving.resolve_recipe(arguments.recipe, flags, arguments.set)
+
+
+def add_run_flags(parser: argparse.ArgumentParser, own: list[Declared]) -> None:
+    parser.add_argument("run", metavar="RUN", help="A training run's --output-dir, or an adapter or a model")
+    for group, flags in ((parser, own), (parser.add_argument_group("weights"), WEIGHTS)):
+        for declared in flags:
+            group.add_argument(str(declared.about.flag), default=None, **flag_options(declared))
+
+
+def given_flags(arguments: argparse.Namespace, own: list[Declared]) -> dict[str, Any]:
+    """Checked here too, so that a wrong value does not wait for the libraries to load."""
+    return checked_flags({each.keyword: getattr(arguments, each.keyword) for each in WEIGHTS + own}, WEIGHTS + own)
