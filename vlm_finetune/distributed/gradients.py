@@ -67,10 +67,6 @@ class Gradients:
         for parameter in self._sharded:
             parameter.grad = None
 
-    def backward(self, loss: Tensor) -> None:
-        """`loss` is this pass's share of the step's loss, times the number of ranks."""
-        self._module.manual_backward(loss)
-
     def reduce(self) -> Tensor:
         """Average over the ranks. Returns this rank's share of the squared norm."""
         squares = torch.zeros((), device=self._module.device)

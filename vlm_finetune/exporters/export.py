@@ -66,16 +66,14 @@ def _export(run: SavedRun, output: Path) -> Export:
             f"{settings.name} is quantised, so nothing can be merged into it. Pass its original as --model."
         )
     raise_together(exporter.problems(run))
-    dtype = DTYPES.get(run.flags.get("precision") or run.summary.get("precision", "")) or compute_dtype(
-        settings.precision, device_type("auto"), run.spec.config
-    )
+    named = DTYPES.get(run.flags.get("precision") or run.summary.get("precision", ""))
+    dtype = named or compute_dtype(settings.precision, device_type("auto"), run.spec.config)
     with _filled(output) as staged:
         whole = replace(settings, use_4bit=False, use_8bit=False, device_map=None, attn_implementation=None)
         model = load_tuned_model(run, whole, torch.float32, torch.device("cpu"))
         expected = probe_logits(model, run.encoder)
-        exporter.write(
-            model.merge_and_unload(safe_merge=True) if isinstance(model, PeftModel) else model, run, dtype, staged
-        )
+        model = model.merge_and_unload(safe_merge=True) if isinstance(model, PeftModel) else model
+        exporter.write(model, run, dtype, staged)
         del model
         gc.collect()
         notes = [exporter.check(staged, run, dtype, expected)]

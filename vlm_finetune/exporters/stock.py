@@ -13,10 +13,11 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.errors import RunError
 from vlm_finetune.exporters.base import probe_logits
 from vlm_finetune.exporters.template import served_processor
+from vlm_finetune.files import write_json
 from vlm_finetune.forward.comparison.verify import TOLERANCES
 from vlm_finetune.generation.generator import OPEN_LIMIT, greedy_options
-from vlm_finetune.models.portable_config import make_config_portable
 from vlm_finetune.models.precision import precision_name
+from vlm_finetune.saved_runs.result import make_config_portable
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.terminal import warn
 
@@ -28,10 +29,8 @@ class StockExporter:
     def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
         greedy = greedy_options(run.encoder, bool(run.encoder.trained_to_reason))
         # transformers refuses to save sampling or beam options beside greedy ones.
-        unset = dict.fromkeys(
-            ["temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"]
-        )
-        merged.generation_config.update(**greedy, max_new_tokens=OPEN_LIMIT, **unset)
+        unset = "temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"
+        merged.generation_config.update(**greedy, max_new_tokens=OPEN_LIMIT, **dict.fromkeys(unset))
         for parameter in merged.parameters():  # and not the buffers
             parameter.data = parameter.data.to(dtype)
         for module in merged.modules():
@@ -42,9 +41,7 @@ class StockExporter:
         served_processor(run).save_pretrained(staged)
         # vLLM and SGLang read no `do_sample`, and would sample at a temperature of 1.
         path = staged / "generation_config.json"
-        path.write_text(
-            json.dumps(json.loads(path.read_bytes()) | {"temperature": 0.0}, indent=2) + "\n", encoding="utf-8"
-        )
+        write_json(path, json.loads(path.read_bytes()) | {"temperature": 0.0})
 
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
         spec, trust = run.spec, run.settings.model.trust_remote_code

@@ -64,9 +64,8 @@ class Predictor:
         # Not inherited from the run: unless it is asked for, every row gets its answer.
         saved.settings.data.skip_bad_rows = saved.flags.get("skip_bad_rows", False)
         # A run's own limit may have been cut to fit its validation answers, so it only ever raises ours.
-        self._limit = saved.flags.get("max_new_tokens") or max(
-            saved.settings.evaluation.max_new_tokens or 0, OPEN_LIMIT
-        )
+        own_limit = saved.settings.evaluation.max_new_tokens or 0
+        self._limit = saved.flags.get("max_new_tokens") or max(own_limit, OPEN_LIMIT)
 
     def __call__(self, question: str | None = None, image: AnyImage | Sequence[AnyImage] | None = None) -> str:
         """The answer to one question.
@@ -192,8 +191,7 @@ def _image_file(image: Any, folder: Path) -> ImageFile:
     if not isinstance(image, str | PathLike):
         raise UserError(f"An image is a path, a file's bytes or a PIL image, not {type(image).__name__}.")
     if not (path := Path(image).expanduser()).is_file():
-        raise UserError(
-            f"--image {image} " + ("is a folder. Pass it as --dataset." if path.is_dir() else "does not exist.")
-        )
+        problem = "is a folder. Pass it as --dataset." if path.is_dir() else "does not exist."
+        raise UserError(f"--image {image} {problem}")
     load_image(file := inspect_image(path))
     return file

@@ -71,6 +71,10 @@ class StoredTensor:
         return torch.cat(parts)
 
 
+def whole(saved: Tensor | StoredTensor) -> Tensor:
+    return saved if isinstance(saved, Tensor) else saved.read().view(saved.shape)
+
+
 class AdapterCheckpointIO(CheckpointIO):
     """Call `save_checkpoint` on every rank. The folder gets its name only when all of it is on disk."""
 
@@ -151,10 +155,10 @@ def _agreeing(path: Path) -> Iterator[None]:
 
 def _write_tensors(path: Path, tensors: dict[str, Tensor | Shard], rank: int) -> dict[str, Any]:
     shards = {key: shard for key, shard in tensors.items() if isinstance(shard, Shard)}
-    whole = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, Tensor) and rank == 0}
-    if not shards and not whole:
+    own = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, Tensor) and rank == 0}
+    if not shards and not own:
         return {}
-    values = whole | {key: shard.values for key, shard in shards.items()}
+    values = own | {key: shard.values for key, shard in shards.items()}
     save_file({key: value.detach().to("cpu", copy=True).contiguous() for key, value in values.items()}, path)
     _flush(path)
     places = {

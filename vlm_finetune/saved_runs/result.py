@@ -1,19 +1,20 @@
 """Writes what a run is for: the adapter or the whole model, its processor and a model card."""
 
 import copy
+import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning import Trainer
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from vlm_finetune.config import Settings
 from vlm_finetune.distributed.sharding import reshard, whole_value
 from vlm_finetune.files import staged_folder
 from vlm_finetune.forward.network import Network
 from vlm_finetune.models.lora import is_tuned
-from vlm_finetune.models.portable_config import make_config_portable
 from vlm_finetune.saved_runs.card import model_card
 
 
@@ -60,3 +61,21 @@ def _save_model(network: Network, weights: dict[str, Tensor], folder: Path) -> N
         part.dtype = network.dtype
     config.save_pretrained(folder)
     make_config_portable(folder, config)
+
+
+def make_config_portable(folder: Path, config: PreTrainedConfig) -> None:
+    """Rewrites the `config.json` that `config` has been saved as, for the older transformers that servers pin."""
+    path = folder / "config.json"
+    saved = json.loads(path.read_bytes())
+    _name_rope_default(saved, config)
+    path.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+
+
+def _name_rope_default(saved: dict[str, Any], config: PreTrainedConfig) -> None:
+    """Newer releases save a tower's default RoPE as "axial", and read either name. Older ones know only "default"."""
+    rope = saved.get("rope_parameters") or {}
+    if rope.get("rope_type") == getattr(config, "default_rope_type", "default"):
+        rope["rope_type"] = "default"
+    for name in config.sub_configs:
+        if saved.get(name):
+            _name_rope_default(saved[name], getattr(config, name))

@@ -3,8 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config import Settings
@@ -21,23 +19,14 @@ from vlm_finetune.terminal import warn
 IDENTITY_KEY = "vlm_finetune_identity"
 
 
-@dataclass(frozen=True)
-class ResumePoint:
-    path: Path
-    step: int
-
-
 def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
     """What must stay the same for a resumed run to be the same run. Models and data count by content, not by path."""
     settings, (train, _) = data.settings, data.splits
-    spec = data.encoder.spec
+    spec, rows = data.encoder.spec, f"{settings.data.dataset} ({len(train.index)} rows)"
     return {
         "--model": {"name": spec.name, "content": weights_signature(spec)},
         "The chat template": {"name": f"that of {spec.name}", "content": fingerprint(spec.processor.chat_template)},
-        "--dataset": {
-            "name": f"{settings.data.dataset} ({len(train.index)} rows)",
-            "content": train.index.summary["digest"],
-        },
+        "--dataset": {"name": rows, "content": train.index.summary["digest"]},
         **compared_settings(settings),
     }
 
@@ -48,8 +37,8 @@ def compared_settings(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def find_resume_point(run: RunFolder, identity: dict[str, Any]) -> ResumePoint | None:
-    """The newest whole checkpoint, or None where the run has none yet."""
+def step_to_resume(run: RunFolder, identity: dict[str, Any]) -> int | None:
+    """That of the newest whole checkpoint, or None where the run has none yet."""
     steps = run.checkpoint_steps()
     for step in reversed(steps):
         path = run.checkpoint(step)
@@ -64,7 +53,7 @@ def find_resume_point(run: RunFolder, identity: dict[str, Any]) -> ResumePoint |
         if changes := list(_differences(saved, identity)):
             listing = "".join(f"\n  - {change}" for change in changes)
             raise UserError(f"Cannot resume {run.path}:{listing}\nUse the run's own settings, or a new --output-dir.")
-        return ResumePoint(path, step)
+        return step
     if steps:
         raise UserError(f"Every checkpoint in {run.path} is damaged. Start again in a new --output-dir.")
     if run.summary.exists():

@@ -64,10 +64,9 @@ class RunFolder:
         return [json.loads(line) for line in lines]
 
     def append_metrics(self, figures: dict[str, float]) -> None:
+        finite = {key: value if math.isfinite(value) else None for key, value in figures.items()}
         with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(
-                json.dumps({key: value if math.isfinite(value) else None for key, value in figures.items()}) + "\n"
-            )
+            file.write(json.dumps(finite) + "\n")
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, which the resumed run computes again."""

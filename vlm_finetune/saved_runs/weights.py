@@ -16,12 +16,7 @@ from vlm_finetune.models.devices import device_problems
 from vlm_finetune.models.loading import load_base_model, load_trainable_model, unwrap
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.signature import weights_signature
-from vlm_finetune.saved_runs.checkpoint_io import (
-    AdapterCheckpointIO,
-    DamagedCheckpoint,
-    StoredTensor,
-    verify_checkpoint,
-)
+from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO, DamagedCheckpoint, verify_checkpoint, whole
 from vlm_finetune.saved_runs.saved_run import SavedRun, refuse_named_code
 from vlm_finetune.terminal import warn
 
@@ -30,9 +25,8 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
     """`model` is the run's settings, or those without quantisation."""
     if run.step is not None:
         check_base(run)
-        return _with_checkpoint(
-            load_trainable_model(run.spec, replace(run.settings, model=model), dtype, device), run, run.step
-        )
+        fresh = load_trainable_model(run.spec, replace(run.settings, model=model), dtype, device)
+        return _with_checkpoint(fresh, run, run.step)
     if run.is_full:
         with _damage_reported(run):
             return load_base_model(run.spec, replace(model, name=run.spec.name), dtype, device)
@@ -80,7 +74,7 @@ def _with_checkpoint(model: nn.Module, run: SavedRun, step: int) -> nn.Module:
     for name, saved in AdapterCheckpointIO().load_checkpoint(path)["state_dict"].items():
         if name not in parameters or parameters[name].shape != tuple(saved.shape):
             raise UserError(f"The checkpoint {path} does not fit {run.settings.model.name}, at {name}. See --model.")
-        parameters[name].data.copy_(saved.read().view(saved.shape) if isinstance(saved, StoredTensor) else saved)
+        parameters[name].data.copy_(whole(saved))
     return model
 
 

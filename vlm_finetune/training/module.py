@@ -170,13 +170,13 @@ class FinetuneModule(LightningModule):
         torch.manual_seed(int(fingerprint(self.settings.seed, step, self.global_rank)[:15], 16))
         images, scale = self.network.images, self._loss_scale.value
         counted_before = images.encoded, images.reused
-        weight = ranks * scale / self.objective.denominator(batch)
+        weight = ranks * scale / self.objective.denominator(batch)  # gradients are averaged over the ranks
         loss = torch.zeros((), device=self.device)
         self._gradients.begin()
         with self._passes(batch.recurring_images):
             for micro_batch in batch.micro_batches:
                 share = self._loss(micro_batch) * weight
-                self._gradients.backward(share)
+                self.manual_backward(share)
                 loss += share.detach().to(self.device) / (ranks * scale)
         totals = sum_over_ranks(
             self.device,
@@ -275,9 +275,7 @@ class FinetuneModule(LightningModule):
         order = self.settings.data.resumed_order(checkpoint[STATE_KEY].get("fit_groups", False))
         self.batch_plan = replace(self.batch_plan, fits_groups=order)
         step, loop = checkpoint["global_step"], self.trainer.fit_loop
-        epoch = step // self.data.sampler.steps_per_epoch
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
         loop.epoch_loop.batch_progress.total.ready = step
-        loop.epoch_progress.current.load_state_dict(
-            dict.fromkeys(["ready", "started", "processed", "completed"], epoch)
-        )
+        done = dict.fromkeys(["ready", "started", "processed", "completed"], step // self.data.sampler.steps_per_epoch)
+        loop.epoch_progress.current.load_state_dict(done)

@@ -15,7 +15,7 @@ from vlm_finetune.inspection.plan import plan_facts
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.recipe import saved_settings
 from vlm_finetune.saved_runs.provenance import Provenance
-from vlm_finetune.saved_runs.resume import find_resume_point, has_unfitted_order, run_identity
+from vlm_finetune.saved_runs.resume import has_unfitted_order, run_identity, step_to_resume
 from vlm_finetune.saved_runs.run_folder import RunFolder, new_run_folder
 from vlm_finetune.terminal import say, show_facts
 from vlm_finetune.training.callbacks.recorder import RunRecorder
@@ -99,14 +99,14 @@ def _prepare(run: RunFolder, data: FinetuneDataModule, stack: ExitStack) -> tupl
     identity = run_identity(data)
     stack.enter_context(run.locked())
     run.check_free(resume)  # another run may have come and gone while the data was read
-    point = find_resume_point(run, identity) if resume else None
-    if point and point.step > data.total_steps:
+    step = step_to_resume(run, identity) if resume else None
+    if step and step > data.total_steps:
         raise UserError(
-            f"{run.path} has done {point.step} steps, more than the {data.total_steps} asked for. Raise the limit."
+            f"{run.path} has done {step} steps, more than the {data.total_steps} asked for. Raise the limit."
         )
     if resume:
-        facts.append(("Resume", f"after step {point.step}" if point else "no checkpoint yet, so starting afresh"))
+        facts.append(("Resume", f"after step {step}" if step else "no checkpoint yet, so starting afresh"))
     data.save_skipped_rows(run.path)
     say("Plan", "bold")
     show_facts([*facts, ("Output", str(run.path))])
-    return identity, point.path if point else None
+    return identity, run.checkpoint(step) if step else None

@@ -15,19 +15,21 @@ from vlm_finetune.distributed.sharding import local_part, whole_shape
 from vlm_finetune.distributed.zero import ZeRO3
 from vlm_finetune.errors import UserError
 from vlm_finetune.models.devices import device_type, first_device
-from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor
+from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor, whole
 from vlm_finetune.training.module import FinetuneModule
 
 
 class AdapterCheckpoints(Strategy):
     """Saves and loads tuned weights and their optimizer state, by name. No weight of the base model is touched."""
 
+    lightning_module: FinetuneModule
+
     @property
     def lightning_restore_optimizer(self) -> bool:
         return True
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {name: parameter.detach() for name, parameter in self._tuned().items()}
+        return {name: parameter.detach() for name, parameter in self.lightning_module.tuned_weights().items()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         # The optimizer's own settings are left out: the recipe gives them.
@@ -41,8 +43,8 @@ class AdapterCheckpoints(Strategy):
         return self.checkpoint_io.load_checkpoint(self.broadcast(checkpoint_path))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        saved, tuned = checkpoint["state_dict"], self._tuned()
-        for name in sorted(saved.keys() | self._trainable().keys()):  # older checkpoints lack MiCA's frozen B
+        saved, tuned = checkpoint["state_dict"], self.lightning_module.tuned_weights()
+        for name in sorted({*saved, *self._names().values()}):  # older checkpoints lack MiCA's frozen B
             if name not in saved or name not in tuned or not _is_shaped_like(saved[name], tuned[name]):
                 raise UserError(f"The checkpoint and this run differ in the weight {name}. Use the run's own settings.")
         with torch.no_grad():
@@ -50,7 +52,8 @@ class AdapterCheckpoints(Strategy):
                 self._load_weight(value, tuned[name])
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        optimizer, saved, trainable = self.optimizers[0], checkpoint["optimizer_states"][0], self._trainable()
+        optimizer, saved = self.optimizers[0], checkpoint["optimizer_states"][0]
+        trainable = self.lightning_module.trainable()
         state = {
             number: {key: _laid_out_like(value, trainable[name]) for key, value in saved[name].items()}
             for number, name in enumerate(self._names_in(optimizer))
@@ -61,17 +64,12 @@ class AdapterCheckpoints(Strategy):
     def _load_weight(self, saved: Tensor | StoredTensor, parameter: nn.Parameter) -> None:
         parameter.copy_(_laid_out_like(saved, parameter))
 
-    def _trainable(self) -> dict[str, nn.Parameter]:
-        assert isinstance(self.lightning_module, FinetuneModule)
-        return self.lightning_module.trainable()
-
-    def _tuned(self) -> dict[str, nn.Parameter]:
-        assert isinstance(self.lightning_module, FinetuneModule)
-        return self.lightning_module.tuned_weights()
-
     def _names_in(self, optimizer: Optimizer) -> list[str]:
-        names = {parameter: name for name, parameter in self._trainable().items()}
+        names = self._names()
         return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+
+    def _names(self) -> dict[nn.Parameter, str]:
+        return {parameter: name for name, parameter in self.lightning_module.trainable().items()}
 
 
 def _is_shaped_like(saved: Any, parameter: Tensor) -> bool:
@@ -87,7 +85,7 @@ def _laid_out_like(saved: Any, parameter: Tensor) -> Any:
     if not _is_shaped_like(saved, parameter):
         return saved
     if not isinstance(parameter, DTensor):
-        return saved if isinstance(saved, Tensor) else saved.read().view(saved.shape)
+        return whole(saved)
     shard = Shard.of(parameter)
     values = _elements(saved, shard.start, shard.start + shard.values.numel())
     local = values.view(parameter.to_local().shape).to(parameter.device)
@@ -114,7 +112,6 @@ class SingleDevice(AdapterCheckpoints, SingleDeviceStrategy, StaysOnDevice):
 
 class DDP(AdapterCheckpoints, DDPStrategy, StaysOnDevice):
     def configure_ddp(self) -> None:
-        assert isinstance(self.lightning_module, FinetuneModule)
         # `Gradients` does the syncing. With all weights trained, torch's idle buckets would be a second copy of them.
         if not self.lightning_module.settings.model.full:
             super().configure_ddp()
@@ -128,10 +125,12 @@ class DeepSpeed(AdapterCheckpoints, ZeRO3, StaysOnDevice):
     """ZeRO-3 cuts each flattened tensor into equal runs, padded at the end. They are saved as FSDP2's shards are."""
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {name: self._shard(local_part(parameter), parameter) for name, parameter in self._tuned().items()}
+        return {
+            name: self._shard(local_part(each), each) for name, each in self.lightning_module.tuned_weights().items()
+        }
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        names = {parameter: name for name, parameter in self._trainable().items()}
+        names = self._names()
         saved: dict[str, dict[str, Any]] = {}
         for flat, members in self.flat_groups():
             for key, value in optimizer.state.get(flat, {}).items():
@@ -144,7 +143,7 @@ class DeepSpeed(AdapterCheckpoints, ZeRO3, StaysOnDevice):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         optimizer, saved = self.optimizers[0], checkpoint["optimizer_states"][0]
-        names, groups = {parameter: name for name, parameter in self._trainable().items()}, self.flat_groups()
+        names, groups = self._names(), self.flat_groups()
         state: dict[int, dict[str, Any]] = {}
         for number, (_, members) in enumerate(groups):
             for key, value in saved.get(names[members[0]], {}).items():

@@ -44,14 +44,15 @@ class RunRecorder(Callback):
     ) -> None:
         self.run, self._settings, self._identity, self._recipe = run, settings, identity, recipe
         self.train_seconds = 0.0
-        self._best: dict[str, float] = {}
+        self.best: dict[str, float] = {}
+        """The `step` and the monitored score of the best validation so far. Empty without one."""
         self._recorded_step = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "train_seconds": self.train_seconds}
+        return {"best": self.best, "train_seconds": self.train_seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best, self.train_seconds = state_dict["best"], state_dict["train_seconds"]
+        self.best, self.train_seconds = state_dict["best"], state_dict["train_seconds"]
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[IDENTITY_KEY] = self._identity
@@ -96,10 +97,10 @@ class RunRecorder(Callback):
             self.run.append_metrics(figures)
         evaluation = module.settings.evaluation
         key, worst = evaluation.monitored, math.inf if evaluation.mode == "min" else -math.inf
-        score, best = figures.get(key, worst), self._best.get(key, worst)
+        score, best = figures.get(key, worst), self.best.get(key, worst)
         is_best = score < best if evaluation.mode == "min" else score > best
         if is_best:
-            self._best = {"step": step, key: score}
+            self.best = {"step": step, key: score}
         if not self._settings.disabled and (force_save or is_best or self._is_due(step, module.agreed_seconds)):
             self._saved_at = module.agreed_seconds
             self._save(trainer)
@@ -112,10 +113,5 @@ class RunRecorder(Callback):
         trainer.save_checkpoint(self.run.checkpoint(trainer.global_step), weights_only=False)
         if trainer.is_global_zero:
             for step in self.run.checkpoint_steps()[: -self._settings.keep]:
-                if step != self._best.get("step"):
+                if step != self.best.get("step"):
                     trainer.strategy.checkpoint_io.remove_checkpoint(self.run.checkpoint(step))
-
-    @property
-    def best(self) -> dict[str, float]:
-        """The `step` and the monitored score of the best validation so far. Empty without one."""
-        return dict(self._best)

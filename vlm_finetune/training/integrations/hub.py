@@ -12,15 +12,9 @@ from vlm_finetune.errors import RunError, UserError, first_line
 
 # What an earlier upload of another kind may have left, and a loader would prefer or mix in.
 _REPLACED = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-?????-of-?????.safetensors",
-    "processor_config.json",
-    "chat_template.jinja",
+    *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
+    *("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"),
+    *("processor_config.json", "chat_template.jinja"),
 )
 
 
