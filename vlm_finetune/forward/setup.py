@@ -1,6 +1,5 @@
 """The one place where a model becomes a network, and gets its fast path."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -10,7 +9,7 @@ from torch import nn
 from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.forward.comparison.probe import Trial
-from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
+from vlm_finetune.forward.comparison.verify import TOLERANCES, Agree, verified
 from vlm_finetune.forward.kernels.liger import Liger
 from vlm_finetune.forward.kernels.shortcuts import candidate_shortcuts
 from vlm_finetune.forward.network import Network
@@ -43,11 +42,7 @@ def wanted_path(network: Network, settings: Settings, purpose: Purpose) -> FastP
 
 
 def speed_up(
-    network: Network,
-    settings: Settings,
-    purpose: Purpose,
-    agree: Callable[[str | None], str | None] = lambda own: own,
-    trial: Trial | None = None,
+    network: Network, settings: Settings, purpose: Purpose, agree: Agree = lambda own: own, trial: Trial | None = None
 ) -> None:
     """Turn on all that equals the stock pass on this model. The last two arguments are those of `verified`."""
     tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]

@@ -61,12 +61,10 @@ class Shapes:
 
     def patches(self, image: ImageFile) -> int:
         """The tokens that the tower computes."""
-        return self._measure(image)[0]
+        return self.measure(image)[0]
 
-    def feature_values(self, image: ImageFile) -> int:
-        return self._measure(image)[1]
-
-    def _measure(self, image: ImageFile) -> tuple[int, int]:
+    def measure(self, image: ImageFile) -> tuple[int, int]:
+        """Its patches, and the values in its features."""
         spec, images = self._encoder.spec, self._encoder.image_tokens
         assert images is not None, "a row with an image has passed the encoder"
         expansion = images.expansion(image.width, image.height)

@@ -55,7 +55,7 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
         rows = {number: train.index.encoded(number, data.encoder) for number in numbers.tolist()}
         sampled_rows += len(rows)
         for image in (image for row in rows.values() for image in row.images):
-            image_sizes[image.digest] = shapes.patches(image), shapes.feature_values(image)
+            image_sizes[image.digest] = shapes.measure(image)
         for passes, parts, limits in sides:
             for share in share_out(train.index, numbers, settings.trainer.world_size, limits):
                 passes += [_pass([rows[cost.number] for cost in members], parts, shapes, data) for members in share]
@@ -74,11 +74,8 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
         """Products with each weight: one forward, one more backward, and a third for a weight that is trained."""
         language = tokens * shapes.language.weights * (2 + shapes.language.is_trained)
         head = logits * shapes.width * shapes.vocabulary * (2 + shapes.language.is_trained)
-        return (
-            language
-            + head
-            + images * patches * shapes.vision.weights * (1 + shapes.trains_vision + shapes.vision.is_trained)
-        )
+        tower = images * patches * shapes.vision.weights * (1 + shapes.trains_vision + shapes.vision.is_trained)
+        return language + head + tower
 
     saved = 1 - operations(tokens, logits, images) / operations(stock_tokens, stock_tokens, stock_images)
     store_bytes = round(stored * values * itemsize)
@@ -91,13 +88,9 @@ def heaviest_passes(data: FinetuneDataModule, shapes: Shapes, path: FastPath, li
     facts = train.index.facts
     passes = [[train.numbers[np.argmax(facts[name][train.numbers])]] for name in ("tokens", "labels", "image_count")]
     if 1 not in (limits.rows, limits.tokens):
-        passes.append(
-            [cost.number for cost in largest_pass(train.index, data.sampler, data.total_steps, ranks, limits)]
-        )
-    return [
-        _pass([train.index.encoded(number, data.encoder) for number in numbers], path, shapes, data)
-        for numbers in passes
-    ]
+        largest = largest_pass(train.index, data.sampler, data.total_steps, ranks, limits)
+        passes.append([cost.number for cost in largest])
+    return [_pass([train.index.encoded(row, data.encoder) for row in rows], path, shapes, data) for rows in passes]
 
 
 def _pass(rows: list[EncodedRow], path: FastPath, shapes: Shapes, data: FinetuneDataModule) -> Pass:

@@ -14,12 +14,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.models.anatomy import language_modules, vision_parameters, vision_tower
-from vlm_finetune.models.quantisation import (
-    is_prequantised,
-    keep_trainable_layout,
-    quantisation_config,
-    quantising_device,
-)
+from vlm_finetune.models.quantisation import forbid_repacking, is_prequantised, quantisation_config, quantising_device
 from vlm_finetune.models.spec import ModelSpec, hub_options, loading_errors
 from vlm_finetune.models.trainable import make_trainable
 
@@ -55,7 +50,7 @@ def load_base_model(
         )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError(f"The model {settings.name} does not fit on these GPUs together. Try --use-4bit.")
-    keep_trainable_layout(model)
+    forbid_repacking(model)
     return model
 
 

@@ -97,10 +97,5 @@ def _kinds(names: list[str]) -> str:
 
 def adapter_switches_off(settings: Settings) -> bool:
     """Whether the base model is still whole beneath the adapter. PiSSA, for one, moves part of it into the adapter."""
-    extra = settings.lora.extra
-    untouched = extra.get("bias", "none") == "none" and extra.get("init_lora_weights", True) in (
-        True,
-        False,
-        "gaussian",
-    )
-    return untouched and not settings.model.full
+    bias, start = settings.lora.extra.get("bias", "none"), settings.lora.extra.get("init_lora_weights", True)
+    return bias == "none" and start in (True, False, "gaussian") and not settings.model.full

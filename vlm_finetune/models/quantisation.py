@@ -37,7 +37,7 @@ def quantising_device(outline: PreTrainedModel, device: torch.device, will_be_sh
     return device
 
 
-def keep_trainable_layout(model: nn.Module) -> None:
+def forbid_repacking(model: nn.Module) -> None:
     """On CPUs with AVX512-BF16, an eval pass would repack 4-bit weights into a layout that is for inference only."""
     module: Any
     for module in model.modules():

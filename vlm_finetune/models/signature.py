@@ -10,12 +10,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundE
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.spec import ModelSpec, known_mend
 
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 

@@ -85,13 +85,8 @@ class ModelSpec:
 
     def token_fingerprint(self) -> str:
         """Changes with anything that shapes a row's tokens."""
-        tokenizer = self.tokenizer
-        return fingerprint(
-            self.image_fingerprint(),
-            self.processor.chat_template,
-            tokenizer.get_vocab(),
-            tokenizer.special_tokens_map,
-        )
+        tokens = self.tokenizer.get_vocab(), self.tokenizer.special_tokens_map
+        return fingerprint(self.image_fingerprint(), self.processor.chat_template, *tokens)
 
 
 def load_spec(settings: ModelSettings) -> ModelSpec:
@@ -169,13 +164,8 @@ def _refuse_tuned(path: Path, name: str) -> None:
     run = next((folder for folder in (path, *path.resolve().parents[:2]) if (folder / "recipe.json").is_file()), None)
     is_adapter = (path / "adapter_config.json").is_file()
     if run and (is_adapter or run == path or "checkpoints" in path.resolve().parts[-2:]):
-        what = (
-            "an adapter"
-            if is_adapter
-            else "a run, with its adapter or weights inside"
-            if run == path
-            else "part of a run"
-        )
+        of_run = "a run, with its adapter or weights inside" if run == path else "part of a run"
+        what = "an adapter" if is_adapter else of_run
         raise UserError(
             f"{name} is {what}, and --model takes a whole model. To train on from it, run "
             f"`python -m vlm_finetune export {shlex.quote(str(run))} --output merged`, and pass --model merged."

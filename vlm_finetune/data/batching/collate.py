@@ -30,7 +30,7 @@ class StockCollator:
     def __call__(self, rows: list[EncodedRow]) -> MicroBatch:
         if self.encoder.spec.is_seq2seq:
             return self._two_sided(rows)
-        inputs = pad_rows(rows, self.encoder.spec.tokenizer.pad_token_id, self.padding_side)
+        inputs = pad_rows([row.input_ids for row in rows], self.encoder.spec.tokenizer.pad_token_id, self.padding_side)
         if any(row.images for row in rows):
             inputs = self._process(rows, inputs)
         return MicroBatch(rows, inputs, Labels.of_padded(rows, inputs["input_ids"].shape[1]))
@@ -38,8 +38,8 @@ class StockCollator:
     def _two_sided(self, rows: list[EncodedRow]) -> MicroBatch:
         """An encoder is padded on the right even for generation, as its positions may be absolute."""
         pad = self.encoder.spec.tokenizer.pad_token_id
-        inputs = _pad([row.input_ids[: row.source_length] for row in rows], pad, "right")
-        decoder = _pad([row.input_ids[row.source_length :] for row in rows], pad, "right")
+        inputs = pad_rows([row.input_ids[: row.source_length] for row in rows], pad, "right")
+        decoder = pad_rows([row.input_ids[row.source_length :] for row in rows], pad, "right")
         if width := decoder["input_ids"].shape[1]:
             inputs |= {f"decoder_{name}": value for name, value in decoder.items()}
         return MicroBatch(rows, inputs, Labels.of_padded(rows, width))
@@ -68,11 +68,7 @@ class StockCollator:
         return cast_pixels(inputs | padded, self.dtype)
 
 
-def pad_rows(rows: Sequence[EncodedRow], pad_token_id: int, side: Side = "right") -> dict[str, Tensor]:
-    return _pad([row.input_ids for row in rows], pad_token_id, side)
-
-
-def _pad(rows: Sequence[NDArray[np.int64]], pad_token_id: int, side: Side) -> dict[str, Tensor]:
+def pad_rows(rows: Sequence[NDArray[np.int64]], pad_token_id: int, side: Side) -> dict[str, Tensor]:
     ids = [torch.from_numpy(row) for row in rows]
     return {
         "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_token_id, padding_side=side),

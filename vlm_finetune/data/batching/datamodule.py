@@ -131,9 +131,8 @@ class FinetuneDataModule(LightningDataModule):
         if validation is None:
             return []
         by_image = validation.numbers[np.argsort(validation.index.leading_images(validation.numbers), kind="stable")]
-        return self._loader(
-            self._dataset(validation, partial(_chunk, by_image, size)), range(ceil(len(by_image) / size))
-        )
+        dataset = self._dataset(validation, partial(_chunk, by_image, size))
+        return self._loader(dataset, range(ceil(len(by_image) / size)))
 
     @property
     def _device_type(self) -> str:

@@ -18,11 +18,9 @@ def largest_pass(
     index: RowIndex, sampler: StepSampler, total_steps: int, ranks: int, limits: PassLimits
 ) -> list[RowCost]:
     """Among the steps with the most tokens, and those with the longest rows."""
-    epochs = min(
-        ceil(total_steps / sampler.steps_per_epoch), ceil(_SEARCHED_ROWS / len(sampler.rows)), _SEARCHED_EPOCHS
-    )
+    searched = min(ceil(_SEARCHED_ROWS / len(sampler.rows)), _SEARCHED_EPOCHS)
     totals, longest = [], []
-    for epoch in range(epochs):
+    for epoch in range(min(ceil(total_steps / sampler.steps_per_epoch), searched)):
         order = sampler.order(epoch)
         # Within each step, rows with the same prefix become neighbours.
         order = order[np.lexsort((index.facts["prefix"][order], np.arange(len(order)) // sampler.batch_size))]

@@ -51,12 +51,8 @@ class StepDataset(Dataset[StepBatch | UserError | RunError]):
         if self.placement.in_lockstep:
             micro_batches += [self._filler() for _ in range(max(map(len, shares)) - len(passes))]
         totals = int(facts["labels"].sum()), int(facts["tokens"].sum())
-        return StepBatch(
-            micro_batches,
-            *totals,
-            numbers.tolist(),
-            self._recurring(step, [cost.number for each in passes for cost in each]),
-        )
+        recurring = self._recurring(step, [cost.number for each in passes for cost in each])
+        return StepBatch(micro_batches, *totals, numbers.tolist(), recurring)
 
     def collate(self, members: list[RowCost]) -> MicroBatch:
         return self.collator([self.index.encoded(cost.number, self.encoder) for cost in members])

@@ -99,8 +99,8 @@ class RowEncoder:
             raise BadRow(f"it has an image, and {self.spec.name} reads only text. Choose a vision --model.")
 
     def _join(self, row: Row, source: str, decoder_ids: list[int]) -> EncodedRow:
-        assert self._seq2seq is not None
-        source_ids = self._seq2seq.source_ids(source, self.adds_special_tokens(source))
+        tokens = self.spec.tokenizer(source, add_special_tokens=self.adds_special_tokens(source), verbose=False)
+        source_ids = list(tokens["input_ids"])
         input_ids = np.array(source_ids + decoder_ids, dtype=np.int64)
         supervised = np.arange(len(input_ids)) > len(source_ids)
         is_document = row.turns[0].role == "document"

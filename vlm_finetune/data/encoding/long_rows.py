@@ -21,10 +21,8 @@ def encode_enough(
     while limit and sum(_TURN_SIZE + sum(map(_size, turn.parts)) for turn in row.turns) > 2 * size:
         part = _middle(row, size) if is_seq2seq and row.turns[0].role == "document" else _start(row, size)
         encoded = encode(part)
-        halves = (
-            (encoded.source_length, len(encoded) - encoded.source_length) if is_seq2seq and encoded.is_document else ()
-        )
-        if min(halves, default=len(encoded)) > limit + _MARGIN_TOKENS:
+        halves = encoded.source_length, len(encoded) - encoded.source_length
+        if (min(halves) if is_seq2seq and encoded.is_document else len(encoded)) > limit + _MARGIN_TOKENS:
             return part, encoded
         size *= 2
     return row, encode(row)

@@ -35,9 +35,6 @@ class Seq2SeqFormat:
             return "\n\n".join(turn.text for turn in turns)
         return "".join(f"{turn.role.capitalize()}: {turn.text}\n" for turn in turns) + "Assistant:"
 
-    def source_ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
-
     def decoder_ids(self, text: str) -> list[int]:
         """The start token, then the target with one end token."""
         self._chat.refuse_end_tokens(text)

@@ -70,9 +70,8 @@ def suffix_of(content: bytes) -> str | None:
     """The usual ending of a file with this content, or None where it is no image."""
     try:
         with _image_errors(Path()), _open(content, Path()) as image:
-            return {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}.get(
-                image.format or "", f".{image.format}".lower()
-            )
+            name = image.format or ""
+            return {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}.get(name, f".{name.lower()}")
     except BadRow:
         return None
 

@@ -66,8 +66,6 @@ def _first_layer_alone(layers: list[nn.Module]) -> Iterator[None]:
     if len(layers) < 2 or any(build(layer) != build(layers[0]) for layer in layers):
         yield
         return
-    with (
-        layers[0].register_forward_hook(watch),
-        overridden({each: partial(shifted, each.forward) for each in layers[1:]}),
-    ):
+    later = {each: partial(shifted, each.forward) for each in layers[1:]}
+    with layers[0].register_forward_hook(watch), overridden(later):
         yield

@@ -18,17 +18,15 @@ GRADIENT_TOLERANCES = 3
 # A model that amplifies rounding is allowed this many times its own noise, and at most this many tolerances.
 _NOISE_MARGIN = 3
 
+Agree = Callable[[str | None], str | None]
+"""Turns this rank's mismatch into that of any rank, so that all of them run the same trials."""
+
 
 def verified(
-    network: Network,
-    wanted: FastPath,
-    tolerance: float,
-    agree: Callable[[str | None], str | None],
-    trial: Trial | None = None,
+    network: Network, wanted: FastPath, tolerance: float, agree: Agree, trial: Trial | None = None
 ) -> FastPath:
     """`wanted`, less each part and each shortcut that disagrees with the stock pass.
 
-    `agree` turns this rank's mismatch into that of any rank, so that all of them run the same trials.
     Without `trial`, only the forward pass is compared.
     """
     if not wanted.on and not wanted.taken:

@@ -79,12 +79,8 @@ class _LoraLinears(torch.autograd.Function):
         down, ups = _joined(adapters[:count], 0).to(rows.dtype), [up.to(rows.dtype) for up in adapters[count:]]
         ctx.scales, ctx.ranks, ctx.has_dropout = scales, [up.shape[1] for up in ups], dropped is not None
         narrow = linear(adapted, down)
-        outputs = tuple(
-            linear(rows, weight, bias).addmm_(own.mul_(scale), up.T)
-            for weight, bias, scale, own, up in zip(
-                frozen, biases, scales, narrow.split(ctx.ranks, 1), ups, strict=True
-            )
-        )
+        layers = zip(frozen, biases, scales, narrow.split(ctx.ranks, 1), ups, strict=True)
+        outputs = tuple(linear(rows, weight, bias).addmm_(own.mul_(by), up.T) for weight, bias, by, own, up in layers)
         ctx.save_for_backward(adapted, narrow, down, *ups, *frozen)
         return outputs
 
@@ -93,9 +89,8 @@ class _LoraLinears(torch.autograd.Function):
         adapted, narrow, down, *weights = ctx.saved_tensors
         ups, frozen = weights[: len(upstreams)], weights[len(upstreams) :]
         of_ups, of_narrows, of_rows, of_dropped = [], [], None, None
-        for upstream, up, weight, scale, own in zip(
-            upstreams, ups, frozen, ctx.scales, narrow.split(ctx.ranks, 1), strict=True
-        ):
+        layers = zip(upstreams, ups, frozen, ctx.scales, narrow.split(ctx.ranks, 1), strict=True)
+        for upstream, up, weight, scale, own in layers:
             of_ups.append(upstream.T @ own)
             of_narrows.append((upstream @ up).mul_(scale))
             if ctx.needs_input_grad[0]:

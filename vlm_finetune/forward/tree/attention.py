@@ -145,42 +145,28 @@ def tree_attention(
         raise NotImplementedError("the model's attention has a mask, sinks or a bias of its own")
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
     tree_layout.uses += 1
-    is_plain = tree_layout.is_causal(window) and softcap is None
-    if tree_layout.prefers_varlen and is_plain and takes_heads(query, value) and not dropout:
+    is_causal = tree_layout.is_causal(window)
+    if tree_layout.prefers_varlen and is_causal and softcap is None and takes_heads(query, value) and not dropout:
         return varlen_attention(query, key, value, tree_layout.sequences, scaling, window), None
-    return _block_attention(query, key, value, tree_layout, window, dropout, scaling, softcap), None
-
-
-def _block_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: TreeLayout,
-    window: int | None,
-    dropout: float,
-    scaling: float | None,
-    softcap: float | None,
-) -> Tensor:
-    """One kernel call for each block."""
-    # A model may be spread over several devices.
-    nodes = layout.keys.to(query.device)
-    masks = [mask.to(query.device) for mask in layout.masks(window, value.dtype)]
+    # Otherwise one kernel call for each block. A model may be spread over several devices.
+    nodes = tree_layout.keys.to(query.device)
+    masks = [mask.to(query.device) for mask in tree_layout.masks(window, value.dtype)]
     key, value = key.index_select(2, nodes), value.index_select(2, nodes)
     takes_groups = query.device.type == "cpu" and softcap is None  # on a GPU, no fast kernel takes them with a mask
     if not takes_groups:
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
-    keys, values = (states.split(layout.key_counts, dim=2) for states in (key, value))
-    blocks = zip(query.split(layout.query_counts, 2), keys, values, masks, strict=True)
+    keys, values = (states.split(tree_layout.key_counts, dim=2) for states in (key, value))
+    blocks = zip(query.split(tree_layout.query_counts, 2), keys, values, masks, strict=True)
     if softcap is None:
         attend = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scaling, enable_gqa=takes_groups)
-        is_plain = window is None and layout.is_causal(window)
+        is_plain = window is None and is_causal
         outputs = [
             _causal_attention(attend, *states[:3]) if is_plain and block.is_nearly_a_row else attend(*states)
-            for block, states in zip(layout.blocks, blocks, strict=True)
+            for block, states in zip(tree_layout.blocks, blocks, strict=True)
         ]
     else:
         outputs = [_capped_attention(*block, dropout, scaling or query.shape[-1] ** -0.5, softcap) for block in blocks]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 
 
 def _causal_attention(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

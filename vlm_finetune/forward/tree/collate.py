@@ -56,7 +56,7 @@ class FastCollator:
         return batch
 
     def _padded(self, rows: list[EncodedRow]) -> FastBatch:
-        inputs = pad_rows(rows, self.encoder.spec.tokenizer.pad_token_id, self.padding_side)
+        inputs = pad_rows([row.input_ids for row in rows], self.encoder.spec.tokenizer.pad_token_id, self.padding_side)
         order = [image.digest for row in rows for image in row.images]
         return FastBatch(rows, inputs, Labels.of_padded(rows, inputs["input_ids"].shape[1]), image_order=order)
 

@@ -5,23 +5,10 @@ from transformers import PreTrainedConfig
 _TREE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _SPAN_SETTINGS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "local_attention")
 
-HONOURED_WINDOWS = frozenset(
-    {
-        "cohere2",
-        "gemma2",
-        "gemma3_text",
-        "gemma4_text",
-        "ministral",
-        "mistral",
-        "olmo3",
-        "phi3",
-        "qwen2",
-        "qwen2_5_vl_text",
-        "qwen2_vl_text",
-        "qwen3",
-        "starcoder2",
-    }
-)
+HONOURED_WINDOWS = {
+    *("cohere2", "gemma2", "gemma3_text", "gemma4_text", "ministral", "mistral", "olmo3", "phi3"),
+    *("qwen2", "qwen2_5_vl_text", "qwen2_vl_text", "qwen3", "starcoder2"),
+}
 """The text model types that the tests pack with a window shorter than their rows."""
 
 
