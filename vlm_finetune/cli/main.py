@@ -49,5 +49,4 @@ def _dispatch(words: list[str]) -> int:
             description=f"commands (train is the default, and its flags follow):\n{listing}",
         )
     command.add_arguments(parser)
-    status: int = command.run(parser.parse(words[named:]))
-    return status
+    return command.run(parser.parse(words[named:]))

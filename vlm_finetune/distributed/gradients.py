@@ -21,10 +21,6 @@ class LossScale:
     is_dynamic: bool = False
     good_steps: int = 0
 
-    @classmethod
-    def for_dtype(cls, dtype: torch.dtype) -> "LossScale":
-        return cls(2.0**16, is_dynamic=True) if dtype == torch.float16 else cls()
-
     def back_off(self) -> bool:
         """Halve after an overflow. False where a smaller scale cannot be the cure."""
         if not self.is_dynamic or self.value <= 1:

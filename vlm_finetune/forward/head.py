@@ -32,8 +32,7 @@ def chunked_log_probs(hidden: Tensor, head: Head, targets: Tensor, chunk_rows: i
         return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
     # Each chunk's gradient is taken while its logits exist, so that they are neither kept nor computed again.
     known = zip(*(_with_gradient(head, *chunk) for chunk in chunks), strict=True)
-    log_probs: Tensor = _KnownGradient.apply(hidden, *map(torch.cat, known))
-    return log_probs
+    return _KnownGradient.apply(hidden, *map(torch.cat, known))
 
 
 def _with_gradient(head: Head, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -76,9 +76,8 @@ def _trained(settings: Settings) -> str:
 def _answering(spec: ModelSpec, settings: Settings) -> str:
     """Only an export has a generation config that is greedy, and stops at the end of a turn."""
     parts = ['{"type": "image", "path": "image.png"}', '{"type": "text", "text": question}']
-    content = (
-        f"[{', '.join(parts[::-1] if settings.data.prompt_first else parts)}]" if spec.reads_images else "question"
-    )
+    ordered = parts[::-1] if settings.data.prompt_first else parts
+    content = f"[{', '.join(ordered)}]" if spec.reads_images else "question"
     start = "1" if spec.is_seq2seq else 'inputs["input_ids"].shape[1] '
     framing = sorted(framing_tokens(RowEncoder(spec)))
     return f"""question = {settings.data.prompt or "Your question"!r}

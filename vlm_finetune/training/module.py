@@ -119,7 +119,7 @@ class FinetuneModule(LightningModule):
             raise UserError("Leave the Trainer's precision at its default, and set settings.model.precision.")
         strategy = self.trainer.strategy
         dtype = compute_dtype(self.settings.model.precision, strategy.root_device.type, self.data.encoder.spec.config)
-        self._loss_scale = LossScale.for_dtype(dtype)
+        self._loss_scale = LossScale(2.0**16, is_dynamic=True) if dtype == torch.float16 else LossScale()
         commit = strategy.broadcast(self.data.encoder.spec.commit)  # a branch may move while the ranks start
         settings = replace(self.settings, model=at_commit(self.settings.model, commit))
         self.parallelism = parallelism_of(self.trainer)

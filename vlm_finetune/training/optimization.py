@@ -23,10 +23,9 @@ def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optim
     if chosen.canonical_name in ("adamw", "adam") and can_fuse and not {"foreach", "differentiable"} & options.keys():
         options.setdefault("fused", True)
     try:
-        optimizer: Optimizer = chosen.upstream()([{"params": group} for group in groups if group], **options)
+        return chosen.upstream()([{"params": group} for group in groups if group], **options)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"The optimizer refuses its settings: {first_line(error)}") from error
-    return optimizer
 
 
 def build_schedule(optimizer: Optimizer, settings: Settings, total_steps: int) -> LRScheduler:

@@ -125,9 +125,8 @@ class DeepSpeed(AdapterCheckpoints, ZeRO3, StaysOnDevice):
     """ZeRO-3 cuts each flattened tensor into equal runs, padded at the end. They are saved as FSDP2's shards are."""
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {
-            name: self._shard(local_part(each), each) for name, each in self.lightning_module.tuned_weights().items()
-        }
+        tuned = self.lightning_module.tuned_weights()
+        return {name: self._shard(local_part(parameter), parameter) for name, parameter in tuned.items()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         names = self._names()

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from vlm_finetune.data.encoding.encoder import EncodedRow
 
-TensorMap = Callable[[Tensor], Tensor]
-
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Without waiting for the work that a GPU has queued."""
@@ -66,7 +64,7 @@ class MicroBatch:
     is_filler: bool = False
     """A pass of zero weight, which keeps this rank in step with the others."""
 
-    def map_tensors(self, function: TensorMap) -> None:
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
         self.inputs = {name: function(value) for name, value in self.inputs.items()}
         own = self.labels
         self.labels = Labels(function(own.positions), function(own.targets), function(own.shared), own.sizes)

@@ -4,8 +4,7 @@ import json
 import signal
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import cached_property, partial
-from math import ceil
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -131,8 +130,8 @@ class FinetuneDataModule(LightningDataModule):
         if validation is None:
             return []
         by_image = validation.numbers[np.argsort(validation.index.leading_images(validation.numbers), kind="stable")]
-        dataset = self._dataset(validation, partial(_chunk, by_image, size))
-        return self._loader(dataset, range(ceil(len(by_image) / size)))
+        steps = [by_image[start : start + size] for start in range(0, len(by_image), size)]
+        return self._loader(self._dataset(validation, steps.__getitem__), range(len(steps)))
 
     @property
     def _device_type(self) -> str:
@@ -183,10 +182,6 @@ class _Steps(DistributedSampler[int]):
 
     def __len__(self) -> int:
         return len(self._steps)
-
-
-def _chunk(numbers: Numbers, size: int, step: int) -> Numbers:
-    return numbers[step * size : (step + 1) * size]
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:

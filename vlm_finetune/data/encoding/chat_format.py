@@ -135,7 +135,8 @@ class ChatFormat:
             start = cursor + len(commonprefix([text[cursor : cursor + len(frame)], frame]))  # noqa: RUF071  These are not paths.
             end = next(islice(end_token.finditer(text, start), len(end_token.findall(between)), None), None)
             framed_end = end_token.search(next_frame)
-            if end is None or framed_end is None or start - cursor < _through_last(end_token, frame):
+            last_in_frame = max((match.end() for match in end_token.finditer(frame)), default=0)
+            if end is None or framed_end is None or start - cursor < last_in_frame:
                 raise BadRow("the model's chat template renders it so that its answer cannot be found.")
             spans.append((start - len(self.lead) * text.endswith(self.lead, 0, start), end.end()))
             cursor = end.end() - framed_end.end()
@@ -145,12 +146,11 @@ class ChatFormat:
         if not self._processor.chat_template:
             raise UserError(f"The model {self._name} has no chat template. Choose its instruction-tuned version.")
         try:
-            text: str = self._processor.apply_chat_template(
+            return self._processor.apply_chat_template(
                 [self.message(turn) for turn in turns], tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except TemplateError as error:
             raise BadRow(f"the model's chat template refuses it: {first_line(error)}") from error
-        return text
 
     def message(self, turn: Turn) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn.role}
@@ -162,7 +162,3 @@ class ChatFormat:
             return message | {"content": turn.text}
         content = [{"type": "text", "text": p.text} if isinstance(p, Text) else {"type": "image"} for p in turn.parts]
         return message | {"content": content}
-
-
-def _through_last(pattern: re.Pattern[str], text: str) -> int:
-    return max((match.end() for match in pattern.finditer(text)), default=0)

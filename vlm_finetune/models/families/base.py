@@ -120,8 +120,7 @@ class Family:
 
     def final_states(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
         """What the model gives to its head."""
-        states: Tensor = model.base_model(**inputs, use_cache=False).last_hidden_state
-        return states
+        return model.base_model(**inputs, use_cache=False).last_hidden_state
 
     def finish_logits(self, config: PreTrainedConfig, logits: Tensor) -> Tensor:
         """What the model does to the output of its head."""

@@ -43,10 +43,8 @@ class Gemma4(Family):
         from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
 
         images = processor.image_processor
-        patches = images.max_soft_tokens * images.pooling_kernel_size**2
-        return tuple(
-            get_aspect_ratio_preserving_size(height, width, images.patch_size, patches, images.pooling_kernel_size)
-        )
+        size, pooled = images.patch_size, images.pooling_kernel_size
+        return tuple(get_aspect_ratio_preserving_size(height, width, size, images.max_soft_tokens * pooled**2, pooled))
 
     def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
         return sliding and config.get_text_config().use_bidirectional_attention == "vision"

@@ -99,10 +99,8 @@ def nemo_schedule(optimizer: Optimizer, settings: NemoSettings, total_steps: int
     by_step = AVAILABLE_SCHEDULERS.keys() - {"ReduceLROnPlateau"}  # it needs a metric, and is no function of the step
     if settings.schedule not in by_step:
         raise UserError(f"nemo.schedule cannot be {settings.schedule}. {suggestion(str(settings.schedule), by_step)}")
+    options = {"max_steps": total_steps, **settings.schedule_options}
     try:
-        schedule: LRScheduler = get_scheduler(
-            settings.schedule, **{"max_steps": total_steps, **settings.schedule_options}
-        )(optimizer)
+        return get_scheduler(settings.schedule, **options)(optimizer)
     except (TypeError, ValueError, AssertionError) as error:
         raise UserError(f"{settings.schedule} refuses nemo.schedule_options: {first_line(error)}") from error
-    return schedule
