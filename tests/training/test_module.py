@@ -3,7 +3,7 @@
 import pytest
 import torch
 from lightning import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -14,6 +14,7 @@ from tests.support.runs import make_settings
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule, UserError
 from vlm_finetune.errors import RunError
+from vlm_finetune.isolation import isolated
 
 
 def fit(settings, ckpt_path=None, **arguments):
@@ -86,3 +87,19 @@ def test_fp16_skips_an_overflow_and_goes_on(tiny_model, dataset):
     changed = [not torch.equal(poison.before[step][name], poison.before[step + 1][name]) for step in (5, 6, 7)]
     assert changed == [True, False, True]
     assert module.global_step == 9
+
+
+def test_a_second_trainer_brings_its_own_strategy(tiny_model, dataset):
+    """If torch synced each backward pass, ranks with unequal numbers of passes would wait for ever."""
+    settings, syncs = make_settings(tiny_model, dataset), []
+    settings.fast.plain = True
+    module = FinetuneModule(settings)
+    quiet_trainer(max_steps=1).fit(module, FinetuneDataModule(settings))
+    watch = LambdaCallback(
+        on_before_backward=lambda trainer, *_: syncs.append(trainer.strategy.model.require_backward_grad_sync)
+    )
+    with isolated():
+        quiet_trainer(max_steps=1, strategy="ddp", devices=1, callbacks=[watch]).fit(
+            module, FinetuneDataModule(settings)
+        )
+    assert set(syncs) == {False}

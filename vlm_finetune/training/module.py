@@ -113,6 +113,7 @@ class FinetuneModule(LightningModule):
         self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def configure_model(self) -> None:
+        self.parallelism = parallelism_of(self.trainer)  # even where an earlier Trainer has loaded the network
         if hasattr(self, "network"):
             return
         if self.trainer.precision != "32-true":
@@ -122,7 +123,6 @@ class FinetuneModule(LightningModule):
         self._loss_scale = LossScale(2.0**16, is_dynamic=True) if dtype == torch.float16 else LossScale()
         commit = strategy.broadcast(self.data.encoder.spec.commit)  # a branch may move while the ranks start
         settings = replace(self.settings, model=at_commit(self.settings.model, commit))
-        self.parallelism = parallelism_of(self.trainer)
         load = partial(load_network, self.data.encoder, settings, dtype, strategy.root_device)
         self.network = self.parallelism.place(load)
 
