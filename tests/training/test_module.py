@@ -103,3 +103,13 @@ def test_a_second_trainer_brings_its_own_strategy(tiny_model, dataset):
             module, FinetuneDataModule(settings)
         )
     assert set(syncs) == {False}
+
+
+def test_a_token_budget_set_on_the_data_module_holds_under_a_trainer(tiny_model, dataset):
+    data, sizes = FinetuneDataModule(make_settings(tiny_model, dataset)), set()
+    data.pass_tokens = 1
+    watch = LambdaCallback(
+        on_train_batch_start=lambda _, __, step, ___: sizes.update(len(each.rows) for each in step.micro_batches)
+    )
+    quiet_trainer(max_steps=1, callbacks=[watch]).fit(FinetuneModule(data.settings), data)
+    assert sizes == {1}

@@ -59,7 +59,11 @@ class FinetuneDataModule(LightningDataModule):
 
     @property
     def pass_tokens(self) -> int | None:
-        return self.plan.pass_tokens
+        return self.plan.pass_tokens or self._own_plan.pass_tokens
+
+    @pass_tokens.setter
+    def pass_tokens(self, tokens: int | None) -> None:
+        self._own_plan = replace(self._own_plan, pass_tokens=tokens)
 
     @property
     def sampler(self) -> StepSampler:
@@ -153,7 +157,7 @@ class FinetuneDataModule(LightningDataModule):
     def _dataset(self, split: Split, rows_of: Any, tokens: int | None = None) -> StepDataset:
         trainer, plan, device = self.trainer, self.plan, self._device_type
         limits = self.pass_limits(device, plan.packed, plan.shares_prefixes)
-        limits = replace(limits, tokens=tokens or plan.pass_tokens or limits.tokens)
+        limits = replace(limits, tokens=tokens or self.pass_tokens or limits.tokens)
         placement = Placement(trainer.global_rank, trainer.world_size, plan.in_lockstep) if trainer else Placement()
         dtype = compute_dtype(self.settings.model.precision, device, self.encoder.spec.config)
         collator = plan.collator or StockCollator(self.encoder, dtype)
