@@ -5,9 +5,11 @@ PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 NEMO_VENV := $(VENV)-nemo
 OLDEST_VENV := $(VENV)-oldest
 OLDEST_TESTS ?= tests/forward tests/families tests/end_to_end/test_strategies.py tests/evaluation/test_other_stack.py
+QUICK_TESTS ?= tests/cli tests/models tests/recipe tests/data tests/forward/test_tree.py tests/forward/test_equivalence.py \
+	tests/evaluation/test_scores.py tests/training/test_objective.py tests/api/test_train.py
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: install demo test test-nemo test-oldest lint
+.PHONY: install demo test test-quick test-nemo test-oldest lint
 
 install: $(VENV)/.installed
 
@@ -36,6 +38,9 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
+
+test-quick: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) $(QUICK_TESTS)
 
 test-nemo: $(NEMO_VENV)/.installed
 	OMP_NUM_THREADS=1 $(NEMO_VENV)/bin/python -m pytest $(PARALLEL) tests/nemo tests/end_to_end/test_strategies.py

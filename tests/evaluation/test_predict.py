@@ -38,6 +38,12 @@ def test_one_image_prints_the_answer_alone(predicted, trained, dataset, capsys):
     assert capsys.readouterr().out == read_jsonl(predicted)[0]["prediction"] + "\n"
 
 
+def test_rows_whose_media_are_not_read_get_no_blind_answers(trained, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "What is this?", "scan": "missing.png"}])
+    assert predict(trained, rows, tmp_path / "out.jsonl") == 2
+    assert "scan" in capsys.readouterr().err
+
+
 def test_an_interrupted_job_continues(predicted, trained, dataset, tmp_path, monkeypatch):
     output, asked, generate = tmp_path / "out.jsonl", [], Generator.generate
 

@@ -96,6 +96,8 @@ def test_any_spelling_of_the_runs_dataset_keeps_its_subset(tiny_model, tmp_path,
     assert run_here(*train_flags(tiny_model, "data", "run", *flags)) == 0
     for spelling in ("./data/", tmp_path / "data", "link"):
         assert [each["reference"] for each in evaluate("run", spelling, max_new_tokens=1).answers] == ["two"]
+    assert run_here("predict", "run", "--dataset", "link", "--output", "out.jsonl", "--max-new-tokens", 1) == 0
+    assert json.loads((tmp_path / "out.jsonl").read_text())["answer"] == "two"
 
 
 def test_a_changed_file_does_not_redraw_the_rows_held_out(tiny_model, tmp_path, capsys):

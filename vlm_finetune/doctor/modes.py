@@ -1,6 +1,7 @@
 """Tries 4-bit weights, Liger and two processes, each against a stock step of the built-in model."""
 
 import copy
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ FOUR_BIT_TOLERANCE = 0.5
 """Rounding to 4 bits moves the built-in model's gradient by a quarter. A broken kernel moves it by all of its size."""
 TWO_PROCESS_TOLERANCE = 1e-3
 TWO_PROCESS_SECONDS = 180
+_CAUSE = re.compile(r"\w*(?<!ChildFailed)Error: .+|Signal \d+ \(\w+\)")
+"""In torchrun's log: what a rank raised, or what killed it."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,8 @@ def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Fin
     def attempt() -> Finding:
         loss, gradient = TrialModel(settings).step(STOCK)
         if process.wait(TWO_PROCESS_SECONDS):
-            lines = (folder / "log").read_text(errors="replace").splitlines()
-            raise RuntimeError(next((line for line in lines if "Error" in line), f"status {process.returncode}"))
+            cause = _CAUSE.search((folder / "log").read_text(errors="replace"))
+            raise RuntimeError(cause[0] if cause else f"status {process.returncode}")
         (step,) = RunFolder(folder / "run").read_metrics()
         error = max(abs(step["loss"] / loss - 1), abs(step["grad_norm"] / gradient.norm().item() - 1))
         where = "two GPUs" if has_two_gpus else "the CPU"

@@ -138,8 +138,9 @@ class Predictor:
         return self._network
 
     def _reader(self, dataset: str) -> Callable[[], Iterator[Entry]]:
-        run = self._run
-        return partial(read_rows, dataset, run.flags.get("split"), run.settings_for(dataset), check=self._check)
+        run, name = self._run, self._run.name_of(dataset)
+        split, settings = run.flags.get("split"), run.settings_for(name)
+        return partial(read_rows, name, split, settings, check=self._check, expects_images=run.spec.reads_images)
 
     def _check(self, row: Row) -> None:
         encoder, room = self._run.encoder, self._run.spec.context_length

@@ -43,6 +43,9 @@ def forbid_repacking(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+        if hasattr(module, "init_8bit_state") and module.weight.device.type == "cpu":
+            # The CPU's int8 kernel writes to an fp16 input, which the layers before it keep for their backward pass.
+            module.register_forward_pre_hook(lambda _, inputs: (inputs[0].clone(),))
 
 
 def is_prequantised(config: Any) -> bool:
