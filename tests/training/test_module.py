@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lightning import Callback
+from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from peft import PeftModel
 from safetensors.torch import load_file
@@ -113,3 +113,20 @@ def test_a_token_budget_set_on_the_data_module_holds_under_a_trainer(tiny_model,
     )
     quiet_trainer(max_steps=1, callbacks=[watch]).fit(FinetuneModule(data.settings), data)
     assert sizes == {1}
+
+
+def test_a_module_of_the_users_own_gets_a_new_order_in_each_epoch(tiny_model, dataset):
+    class Own(LightningModule):
+        def training_step(self, step):
+            seen.append(step.row_numbers)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+        def transfer_batch_to_device(self, step, *_):
+            return step
+
+    data, seen = FinetuneDataModule(make_settings(tiny_model, dataset, data__gbs=4)), []
+    quiet_trainer(max_epochs=2).fit(Own(), data)
+    assert seen == [data.sampler.rows_of(step).tolist() for step in range(8)]
+    assert seen[:4] != seen[4:]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from lightning import LightningDataModule
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vlm_finetune.config import Settings
@@ -92,6 +93,13 @@ class FinetuneDataModule(LightningDataModule):
 
     def prepare_data(self) -> None:
         _ = self.splits
+
+    def setup(self, stage: str) -> None:
+        """A `FinetuneModule` arranges all this itself. A module of the user's own relies on it being done here."""
+        if self.trainer is not None and self.plan is self._own_plan:
+            self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+            sharded = isinstance(self.trainer.strategy, ModelParallelStrategy | DeepSpeedStrategy)
+            self._own_plan = replace(self._own_plan, in_lockstep=sharded)
 
     def on_exception(self, exception: BaseException) -> None:
         # During validation Lightning would leave the training loader's processes, and Python wait for them at exit.
