@@ -1,77 +1,30 @@
-"""A model of Qwen2-VL-2B's shape with random weights, and rows for it. Nothing is downloaded."""
+"""The shapes of the benchmark's random Qwen2-VL, which `doctor`'s code builds."""
 
-import json
-import random
 from pathlib import Path
+from typing import Any
 
-import torch
 import transformers as hf
-from PIL import Image
-from tokenizers import ByteLevelBPETokenizer, Tokenizer
+
+from vlm_finetune.doctor import random_qwen
 
 IMAGE_TOKENS = 256
-QUESTIONS_AN_IMAGE = 3
-_IMAGE_SIDE = 448  # a token is 28 x 28 pixels
-_WORDS = [first + second for first in ("ba", "ko", "mi", "su", "te") for second in ("lan", "rim", "tos", "vek")]
-_MARKS = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
-_TEMPLATE = (
-    "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\n' }}{% for part in turn.content %}"
-    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}"
-    "{{ '<|im_end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-)
-_TEXT = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
-_TOWER = {"depth": 32, "embed_dim": 1280, "num_heads": 16}
-_SMALL_TEXT = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-_SMALL_TOWER = {"depth": 1, "embed_dim": 16, "num_heads": 2}
+_2B: dict[str, dict[str, Any]] = {
+    "text": {
+        **{"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12},
+        "vocab_size": 151_936,
+    },
+    "tower": {"depth": 32, "embed_dim": 1280, "num_heads": 16},
+}
+_SMALL: dict[str, dict[str, Any]] = {
+    "text": {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "tower": {"depth": 1, "embed_dim": 16, "num_heads": 2},
+}
 
 
 def save_model(folder: Path, device: str, small: bool) -> Path:
     """`small` keeps the architecture and shrinks it, to try the script out."""
-    tokenizer = make_tokenizer()
-    hf.Qwen2VLProcessor(
-        hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=_TEMPLATE
-    ).save_pretrained(folder)
-    config = model_config(tokenizer, small)
-    torch.manual_seed(0)
-    with torch.device(device):
-        hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return folder
+    return random_qwen.save_model(folder, _SMALL if small else _2B, device)
 
 
 def model_config(tokenizer: hf.PreTrainedTokenizerFast, small: bool) -> hf.Qwen2VLConfig:
-    text = _SMALL_TEXT if small else _TEXT
-    return hf.Qwen2VLConfig(
-        text_config={
-            **text,
-            "vocab_size": len(tokenizer) if small else 151_936,
-            "num_key_value_heads": 2,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
-            **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")},
-        },
-        vision_config={**(_SMALL_TOWER if small else _TOWER), "hidden_size": text["hidden_size"]},
-        tie_word_embeddings=True,
-        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in _MARKS.items()},
-    )
-
-
-def write_rows(folder: Path, images: int) -> Path:
-    chance = random.Random(0)
-    folder.mkdir(parents=True)
-    with (folder / "rows.jsonl").open("w") as file:
-        for number in range(images):
-            picture = Image.frombytes("RGB", (16, 16), chance.randbytes(768))
-            picture.resize((_IMAGE_SIDE, _IMAGE_SIDE)).save(folder / f"{number}.jpg")
-            for _ in range(QUESTIONS_AN_IMAGE):
-                question, answer = (" ".join(chance.choices(_WORDS, k=chance.randint(*n))) for n in ((8, 20), (2, 12)))
-                file.write(json.dumps({"image": f"{number}.jpg", "question": question, "answer": answer}) + "\n")
-    return folder / "rows.jsonl"
-
-
-def make_tokenizer() -> hf.PreTrainedTokenizerFast:
-    """Each word is one token."""
-    control = [f"<|{name}|>" for name in ("endoftext", "im_start", "im_end", *_MARKS.values())]
-    trained = ByteLevelBPETokenizer()
-    corpus = [prefix + word for word in (*_WORDS, "user", "assistant") for prefix in ("", " ")]
-    trained.train_from_iterator(corpus, min_frequency=1, special_tokens=control, show_progress=False)
-    core = Tokenizer.from_str(trained.to_str())
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    return random_qwen.model_config(tokenizer, _SMALL if small else _2B)

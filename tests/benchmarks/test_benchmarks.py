@@ -7,6 +7,7 @@ from transformers import AutoModelForImageTextToText
 from benchmarks import gpu, random_qwen, versus_trl
 from benchmarks.job import Job, Options
 from tests.support.data import read_jsonl
+from vlm_finetune.doctor.random_qwen import make_tokenizer, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +15,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmark")
     model, rows = (
         random_qwen.save_model(folder / "model", "cpu", small=True),
-        random_qwen.write_rows(folder / "data", 2),
+        write_rows(folder / "data", 2),
     )
     return Job(Options(str(model), str(rows), "train", None, 256, 6, 1, "fp32", "cpu"), folder / "job")
 
@@ -42,5 +43,5 @@ def test_weak_case_has_the_same_tokens_and_one_row_an_image(job):
 
 def test_full_model_has_the_size_of_qwen2_vl_2b():
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(random_qwen.model_config(random_qwen.make_tokenizer(), False))
+        model = AutoModelForImageTextToText.from_config(random_qwen.model_config(make_tokenizer(), False))
     assert model.num_parameters() == pytest.approx(2.21e9, rel=0.005)
