@@ -4,9 +4,11 @@ BIN := $(VENV)/bin
 PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 NEMO_VENV := $(VENV)-nemo
 OLDEST_VENV := $(VENV)-oldest
-OLDEST_TESTS ?= tests/forward tests/families tests/end_to_end/test_strategies.py tests/evaluation/test_other_stack.py
-QUICK_TESTS ?= tests/cli tests/models tests/recipe tests/data tests/forward/test_tree.py tests/forward/test_equivalence.py \
-	tests/evaluation/test_scores.py tests/training/test_objective.py tests/api/test_train.py
+OLDEST_TESTS ?= tests/forward tests/families tests/end_to_end/test_strategies.py tests/evaluation/test_other_stack.py \
+	tests/data/test_memory.py
+QUICK_TESTS ?= tests/cli tests/models tests/data tests/recipe/test_recipes.py tests/test_docs.py \
+	tests/forward/test_tree.py tests/forward/test_fused_lora.py tests/training/test_module.py \
+	tests/training/test_objective.py tests/evaluation/test_scores.py tests/evaluation/test_predict.py
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo test test-quick test-nemo test-oldest lint
