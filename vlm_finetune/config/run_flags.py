@@ -21,7 +21,7 @@ def _replacing(path: str, **about: Any) -> Declared:
 
 
 WEIGHTS = [
-    _own("checkpoint", str | int, "STEP", "A kept checkpoint's step, or best; by default the result"),
+    _own("checkpoint", str | int, "STEP", "A kept checkpoint's step, best or last; by default the result"),
     _replacing("model.name", help="Where the base model is, if it has moved"),
     _replacing("model.precision", help="By default the run's"),
     _replacing("model.trust_remote_code", help="Run the code that the model or run names"),
