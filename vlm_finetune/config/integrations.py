@@ -16,7 +16,13 @@ class WandbSettings(Section):
         None, "The run's name; by default made of the model, the devices and the strategy", NOTHING
     )
     tags: list[str] = setting([], "The run's tags", NOTHING)
-    table_rows: int = setting(16, "Validation rows whose images and answers are uploaded", NOTHING, minimum=0)
+    table_rows: int = setting(
+        0,
+        "Send W&B the prompt, and this many rows with their images and answers at each validation",
+        NOTHING,
+        "--wandb-rows N",
+        minimum=0,
+    )
     artifact: bool = setting(False, "Upload the result to W&B as a model artifact", NOTHING, "--wandb-artifact")
 
     def conflicts(self) -> Iterator[str]:
@@ -28,6 +34,7 @@ class WandbSettings(Section):
 class HubSettings(Section):
     repo: str | None = setting(None, "Upload the result to this Hub repository", NOTHING, "--push-to-hub REPO")
     private: bool = setting(True, "Keep the repository private", NOTHING)
+    card_prompt: bool = setting(False, "Show the prompt and the tools in the model card of the result", NOTHING)
 
 
 @dataclass(kw_only=True, slots=True)
