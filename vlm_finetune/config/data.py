@@ -34,6 +34,16 @@ class DataSettings(Section):
     val_fraction: float = setting(
         0.0, "Share of the images held out for validation", RESUME, "--val-fraction", minimum=0, below=1
     )
+    group_column: str | None = setting(
+        None,
+        "Rows with the same value in this column stay on one side of --val-fraction, and count as one in intervals",
+        INDEX | RESUME,
+        "--group-column NAME",
+        on_saved_runs=True,
+    )
+    split_version: Literal[1, 2] = setting(
+        2, "The rule for --val-fraction. Runs saved by version 0.1 use 1, which links rows only by image files", NOTHING
+    )
     prompt: str | None = _reading("The instruction for rows that have none", "--prompt TEXT")
     system: str | None = _reading("The system turn for rows that have none", "--system TEXT")
     tools: str | None = _reading("The tools of rows that have none, as a JSON list in OpenAI's form", "--tools JSON")

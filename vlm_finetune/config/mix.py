@@ -17,7 +17,7 @@ _DEFAULTS = {
     name: each.default
     for name, each in _SETTINGS.items()
     if (each.about.affects is INPUTS or name.startswith("eval_") or name.endswith("_column") or name in _READINGS)
-    and name != "shared_image_root"
+    and name not in ("shared_image_root", "group_column")
 }
 """What describes --dataset alone, so that a further dataset starts from the default."""
 _SHARED = (
@@ -27,6 +27,7 @@ _SHARED = (
     "prompt_first",
     "ignore_keys",
     "val_fraction",
+    "group_column",
     "max_length",
     "truncate",
     "fetch_urls",

@@ -84,6 +84,8 @@ class ImageFile:
     """From 1, where it is a page of a PDF or of a multi-page TIFF. Each page has a digest of its own."""
     is_scalable: bool = False
     """A PDF's page is drawn at whatever size this object has: in points, until it is encoded for a model."""
+    document: str | None = field(default=None, compare=False)
+    """For a page, the digest of the whole PDF or TIFF file."""
 
     def scaled(self, scale: float) -> Self:
         """Any other image keeps its pixels."""
@@ -178,6 +180,10 @@ class Row:
     """The other side of a preference pair, with the prompt. Its images may be others."""
     columns: dict[str, Any] | None = field(default=None, hash=False)
     """The record's own, where a reward function needs them."""
+    dataset: str | None = None
+    """Its dataset's name, in a mixed run."""
+    group: str | None = None
+    """Its value in --group-column, if it has one."""
 
     @property
     def sides(self) -> tuple["Row", ...]:
@@ -188,9 +194,6 @@ class Row:
         """With those that only its rejected side shows."""
         others = self.rejected.images if self.rejected else ()
         return (*self.images, *(image for image in others if image not in self.images))
-
-    dataset: str | None = None
-    """Its dataset's name, in a mixed run."""
 
     @property
     def images(self) -> tuple[ImageFile, ...]:

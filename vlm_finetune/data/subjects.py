@@ -11,6 +11,18 @@ def subjects_of(row: Row) -> list[str]:
     return [image.digest for image in row.images] or [fingerprint([turn.text for turn in row.prompt])]
 
 
+def group_key(row: Row) -> str:
+    """Return a key that is the same for rows that are not independent, so that intervals resample them together.
+
+    The key is the row's --group-column value if it has one, or else all its images together, or else its prompt.
+    The pages of one PDF or TIFF count as that file.
+    """
+    if row.group is not None:
+        return f"group {row.group}"
+    files = {image.document or image.digest for image in row.images}
+    return " ".join(sorted(files or subjects_of(row)))
+
+
 def by_subject(rows: Sequence[Row]) -> list[list[int]]:
     """The places of the rows about each first image, in order of appearance."""
     groups: dict[str, list[int]] = {}

@@ -43,7 +43,8 @@ class Provenance:
     """Whether most of their answers had reasoning."""
     boxes: dict[str, Any] | None = None
     """Where the rows had boxes: their `convention`, the `forms` that they had, the `prompt` of all lists,
-    how many `numbers` they had (2 for a point), and the `most_tokens` in a row's answers."""
+    how many `numbers` they had (2 for a point), the `most_tokens` in a row's answers, and whether boxes were
+    `in_every_answer` that was trained."""
     tools: str | None = None
     """Those that the training rows had in common."""
 
@@ -98,7 +99,21 @@ def _box_habits(split: Split, rows: list[Row], convention: str) -> dict[str, Any
     prompt, most = min(prompts) if len(prompts) == 1 else None, int(split.index.facts["labels"][split.numbers].max())
     forms = sorted({part.form for _, part in parts})
     numbers = sorted({len(box.corners) for _, part in parts for box in part.boxes})
-    return {"convention": convention, "forms": forms, "numbers": numbers, "prompt": prompt, "most_tokens": most}
+    return {
+        "convention": convention,
+        "forms": forms,
+        "numbers": numbers,
+        "prompt": prompt,
+        "most_tokens": most,
+        # This reads all rows and not the sample, because one answer without a box is enough to make it false.
+        "in_every_answer": all(_answers_with_boxes(split.index.row(number)) for number in split.numbers),
+    }
+
+
+def _answers_with_boxes(row: Row) -> bool:
+    """Return whether the row has trained answers, and each of them has a box or a list of boxes."""
+    answers = [turn for turn in row.turns if turn.role == "assistant" and turn.trained]
+    return bool(answers) and all(box_parts([turn]) for turn in answers)
 
 
 class ProvenanceWriter(Callback):
@@ -113,7 +128,8 @@ class ProvenanceWriter(Callback):
         self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out, *habits)
         start = data.settings.model.init_from
         if start and data.settings.objective.name != "sft" and not self._sources.boxes:  # it still writes them
-            self._sources = replace(self._sources, boxes=Start.find(start).sources.get("boxes"))
+            boxes = Start.find(start).sources.get("boxes")
+            self._sources = replace(self._sources, boxes=boxes and boxes | {"in_every_answer": False})
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         write_json(self._run.path / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self._sources)})

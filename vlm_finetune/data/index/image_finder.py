@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,14 @@ from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.index.earlier import Earlier
 from vlm_finetune.data.index.row_index import saved_part, to_json
 from vlm_finetune.data.media.clips import require_sound
-from vlm_finetune.data.media.images import content_digest, is_image_name, is_pdf_name, suffix_of
+from vlm_finetune.data.media.images import (
+    content_digest,
+    image_errors,
+    is_image_name,
+    is_pdf_name,
+    read_file,
+    suffix_of,
+)
 from vlm_finetune.data.media.pages import inspect_pages, without_fragment
 from vlm_finetune.data.media.urls import fetch
 from vlm_finetune.data.media.videos import video_suffix_of
@@ -52,10 +60,17 @@ class ImageFinder:
                 self._known.clear()
             image, own_page = without_fragment(image)
             path, page = self._path(image, root), own_page or page or self._settings.page
-            files = self._known[key] = self._held_by(
-                path, f"pages {page}", lambda: inspect_pages(path, page, self._settings.max_pages)
-            )
+            files = self._known[key] = self._held_by(path, f"pages {page}", lambda: self._inspect(path, page))
         return files
+
+    def _inspect(self, path: Path, pages: str | None) -> tuple[ImageFile, ...]:
+        """Identify the images in a file, and mark each page with the file that it belongs to."""
+        images = inspect_pages(path, pages, self._settings.max_pages)
+        if images[0].page is None:
+            return images
+        with image_errors(path):
+            _, document = read_file(path)
+        return tuple(replace(image, document=document) for image in images)
 
     def _held_by(self, path: Path, choice: str, inspect: Callable[[], tuple[ImageFile, ...]]) -> tuple[Any, ...]:
         stamp = self._stamp(path, choice)

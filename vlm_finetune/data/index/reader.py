@@ -1,5 +1,6 @@
 """Turns a source's records into rows, with what only the whole source can show."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,11 +10,12 @@ from pathlib import Path
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.index.image_finder import guess_root, is_relative
 from vlm_finetune.data.layouts import Reading, divided
-from vlm_finetune.data.layouts.cells import Agree
+from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.purposes import Purpose
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import Record, Source
-from vlm_finetune.data.sources.column_names import IMAGE_ROOT
+from vlm_finetune.data.sources.column_names import IMAGE_ROOT, plain_name
+from vlm_finetune.errors import UserError
 
 PROBED_IMAGES = 50
 
@@ -66,6 +68,20 @@ class Reader:
                 root = self.given_root or (folder / own if own else self.image_root or folder)
                 part = replace(part, image_root=root)
             yield part, reading
+
+    def group_of(self, record: Record) -> str | None:
+        """Return the record's value in --group-column as text, or None if the cell is missing or empty."""
+        column = self.settings.group_column
+        if not column or not isinstance(record.fields, dict):
+            return None
+        try:
+            value = Cells.of_row(record.fields, self.settings).peek(plain_name(column))
+        except BadRow as problem:
+            raise UserError(f"--group-column {column} cannot be read in {record.location}: {problem}") from problem
+        if value is None:
+            return None
+        # pandas writes the id 7 as 7.0 in a column that has empty cells.
+        return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
     def _read(self, record: Record, agree: Agree | None = None) -> Iterator[tuple[Record, Reading | BadRow]]:
         try:

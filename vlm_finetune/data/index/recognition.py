@@ -48,12 +48,14 @@ class Recognition:
     def summary(self) -> dict[str, Any]:
         read = {name for names in self._read.values() for name in names}
         never_read = [name for name in self._columns if name not in read]
+        unread = [name for name in dict.fromkeys([*never_read, *self._ignored]) if name != IMAGE_ROOT]
+        group_column = plain_name(self._reader.settings.group_column or "")
         return {
             "source": self._reader.source.name,
             "format": self._reader.source.kind,
             "layouts": {name: {"rows": rows, "columns": list(self._read[name])} for name, rows in self._rows.items()},
             "columns": list(self._columns),
-            "unread_columns": [name for name in dict.fromkeys([*never_read, *self._ignored]) if name != IMAGE_ROOT],
+            "unread_columns": [name for name in unread if not group_column or plain_name(name) != group_column],
             "image_roots": list(self._roots),
             "unused_predictions": self._unused_predictions,
         }

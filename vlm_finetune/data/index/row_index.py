@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -32,7 +32,7 @@ from vlm_finetune.data.row import (
     origin_of,
 )
 
-INDEX_VERSION = 11
+INDEX_VERSION = 12
 NO_IMAGE = -1
 Numbers = NDArray[np.int64]
 
@@ -167,7 +167,8 @@ class Entry(NamedTuple):
     ) -> Self:
         """`row` and `digests` are what is kept of `whole`, where that may not be all."""
         all_digests = tuple(image.digest for image in whole.all_images)
-        row, digests = row or whole, all_digests if digests is None else digests
+        row = replace(row, group=whole.group) if row else whole
+        digests = all_digests if digests is None else digests
         content = _content(_as_json(whole, lambda _: None), digests, measures)
         if whole.rejected:
             content += json.dumps([_as_json(whole.rejected, lambda _: None), measures.fork.rejected_tokens]).encode()
@@ -178,7 +179,9 @@ class Entry(NamedTuple):
         return cls(line, content, identity, measures, digests, columns, has_clips)
 
     @classmethod
-    def plain(cls, location: str, turns: PlainTurns, measure: Callable[[int], Measures | None]) -> Self | None:
+    def plain(
+        cls, location: str, turns: PlainTurns, group: str | None, measure: Callable[[int], Measures | None]
+    ) -> Self | None:
         """`measure` is given its identity."""
         blank = [(role, [part if type(part) is str else None for part in parts], own) for role, parts, own in turns]
         digests = tuple([part.digest for _, parts, _ in turns for part in parts if type(part) is not str])
@@ -186,7 +189,8 @@ class Entry(NamedTuple):
         if (measures := measure(identity)) is None:
             return None
         content = _content(blank, digests, measures) if measures.truncated else content
-        return cls(to_json([location, turns, (), None, None]).encode() + b"\n", content, identity, measures, digests)
+        line = to_json([location, turns, (), None, None, group]).encode() + b"\n"
+        return cls(line, content, identity, measures, digests)
 
 
 def _content(turns: list[Any], digests: Sequence[str], measures: Measures | None = None) -> bytes:
@@ -200,13 +204,14 @@ def identity_of(row: Row) -> int:
 
 
 def _saved(row: Row) -> list[Any]:
-    return [row.location, _as_json(row, asdict), row.accepted, row.rejected and _saved(row.rejected), row.columns]
+    rejected = row.rejected and _saved(row.rejected)
+    return [row.location, _as_json(row, asdict), row.accepted, rejected, row.columns, row.group]
 
 
 def _row(saved: list[Any]) -> Row:
-    location, saved_turns, accepted, rejected, columns = saved
+    location, saved_turns, accepted, rejected, columns, group = saved
     turns = tuple(Turn(role, tuple(map(saved_part, parts)), trained) for role, parts, trained in saved_turns)
-    return Row(location, turns, tuple(accepted), rejected=rejected and _row(rejected), columns=columns)
+    return Row(location, turns, tuple(accepted), rejected=rejected and _row(rejected), columns=columns, group=group)
 
 
 def _as_json(row: Row, media: Callable[[Any], Any]) -> list[Any]:

@@ -111,7 +111,7 @@ def _tasks(reader: Reader, recognition: Recognition) -> Iterator[Task]:
         if formed := forms and forms.read(whole):
             form, turns = formed
             recognition.see_again(form.reading)
-            task.rows.append((whole.location, form.image_root, turns))
+            task.rows.append((whole.location, form.image_root, turns, reader.group_of(whole)))
             size += sum([len(part) for _, parts, _ in turns for part in parts])
         for record, reading in () if formed else reader.entries(whole):
             recognition.see(record, reading)
@@ -120,7 +120,7 @@ def _tasks(reader: Reader, recognition: Recognition) -> Iterator[Task]:
                 row = (forms and plain_turns(reading.row)) or reading.row
                 size += sum(len(image.source or "") for image in reading.row.references)
                 size += sum(len(turn.text) for turn in reading.row.turns)
-            task.rows.append((record.location, record.image_root, row))
+            task.rows.append((record.location, record.image_root, row, reader.group_of(record)))
         if len(task.rows) >= TASK_ROWS or size >= TASK_BYTES:
             yield task
             task, size = Task([]), 0

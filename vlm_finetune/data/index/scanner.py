@@ -1,7 +1,7 @@
 """From rows as they were read to entries of the index: the part of the scan that runs on all cores."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ from vlm_finetune.data.sources import Record
 
 @dataclass
 class Task:
-    rows: list[tuple[str, Path | None, PlainTurns | Row | BadRow]]
-    """Each with its location and its image root."""
+    rows: list[tuple[str, Path | None, PlainTurns | Row | BadRow, str | None]]
+    """For each row: its location, its image root, the row, and its value in --group-column."""
     records: int = 0
 
 
@@ -42,8 +42,10 @@ class Scanner:
 
     def __call__(self, task: Task) -> tuple[int, list[Entry | Problem], str]:
         entries = [
-            self._plain(location, root, row) if isinstance(row, list) else self._entry(location, root, row)
-            for location, root, row in task.rows
+            self._plain(location, root, row, group)
+            if isinstance(row, list)
+            else self._entry(location, root, row, group)
+            for location, root, row, group in task.rows
         ]
         stamps = "".join(stamp + "\n" for stamp in self.finder.stamps)
         self.finder.stamps.clear()
@@ -53,16 +55,16 @@ class Scanner:
     def _counter(self) -> PlainCounter | None:
         return PlainCounter.of(self.encoder)
 
-    def _plain(self, location: str, root: Path | None, turns: PlainTurns) -> Entry | Problem:
+    def _plain(self, location: str, root: Path | None, turns: PlainTurns, group: str | None) -> Entry | Problem:
         """The first row of each case is also encoded in full. After any difference, all rows are."""
         try:
             found = self._found(turns, root or Path.cwd())
         except BadRow as problem:
-            return self._entry(location, root, full_row(turns), problem)
-        entry, case = self._quickly(location, found)
+            return self._entry(location, root, full_row(turns), group, problem)
+        entry, case = self._quickly(location, found, group)
         if entry and (case is None or case in self._compared):
             return entry
-        in_full = self._entry(location, root, full_row(turns))
+        in_full = self._entry(location, root, full_row(turns), group)
         if entry:
             self._compared.add(case)
             self._counter = self._counter if entry == in_full else None
@@ -77,7 +79,7 @@ class Scanner:
             found.append((role, own, trained))
         return found
 
-    def _quickly(self, location: str, turns: PlainTurns) -> tuple[Entry | None, Hashable]:
+    def _quickly(self, location: str, turns: PlainTurns, group: str | None) -> tuple[Entry | None, Hashable]:
         case = None
 
         def measure(identity: int) -> Measures | None:
@@ -90,10 +92,10 @@ class Scanner:
             case = counted.case
             return Measures.of(*counted[:3], [counted.first_image])
 
-        return Entry.plain(location, turns, measure), case
+        return Entry.plain(location, turns, group, measure), case
 
     def _entry(
-        self, location: str, root: Path | None, row: Row | BadRow, unfound: BadRow | None = None
+        self, location: str, root: Path | None, row: Row | BadRow, group: str | None, unfound: BadRow | None = None
     ) -> Entry | Problem:
         """`unfound` is why an image could not be found, which may have taken a download's time limit."""
         try:
@@ -102,6 +104,7 @@ class Scanner:
                 if self.encoder.spec.is_seq2seq and (reasoning := row.turns[-1].reasoning):
                     raise refusal(f"the model has no place for {reasoning.key}", reasoning.key)
             row = self.encoder.boxes.written(find_images(Record(location, {}, root), unfound or row, self.finder))
+            row = replace(row, group=group)
             if known := self.finder.earlier and self.finder.earlier.measures(identity_of(row)):
                 return Entry.measured(row, known)
             if row.rejected or self.purpose.objective == "grpo":

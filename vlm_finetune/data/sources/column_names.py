@@ -46,7 +46,8 @@ def chosen_names(choice: str | None) -> list[str]:
 
 
 def chosen_columns(settings: DataSettings) -> list[str]:
-    whole = [plain_name(name) for name in (settings.question_column, settings.answer_column) if name]
+    single = (settings.question_column, settings.answer_column, settings.group_column)
+    whole = [plain_name(name) for name in single if name]
     return [*whole, *chosen_names(settings.question_column), *chosen_names(settings.image_column)]
 
 
