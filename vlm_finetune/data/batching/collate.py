@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -18,10 +18,29 @@ from vlm_finetune.data.encoding.image_tokens import cast_pixels, is_among_others
 from vlm_finetune.data.media.clips import load_frames, load_picture
 from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
 from vlm_finetune.errors import RunError, UserError
-from vlm_finetune.models.families.base import Pixels, joined
+from vlm_finetune.models.families.base import Features, Pixels, joined
 
 Side = Literal["left", "right"]
 _TOKEN_TYPES = "mm_token_type_ids"
+
+
+@dataclass(frozen=True)
+class PreparedRow(EncodedRow):
+    """A row whose images were loaded in advance, so that collating it opens no file.
+
+    The server prepares its requests outside the model's thread. The dictionaries are keyed by an image's digest.
+    """
+
+    pictures: dict[str, Image.Image] = field(default_factory=dict)
+    pixels: dict[str, Pixels] = field(default_factory=dict)
+    features: dict[str, Features] = field(default_factory=dict)
+    """The server's store still finds these features for as long as the row refers to them."""
+    batch: MicroBatch | None = None
+    """The finished stock batch of this row alone. Such a row cannot share a batch."""
+
+
+def needs_own_batch(row: EncodedRow) -> bool:
+    return isinstance(row, PreparedRow) and row.batch is not None
 
 
 @dataclass
@@ -31,6 +50,8 @@ class StockCollator:
     padding_side: Side = "right"
 
     def __call__(self, rows: list[EncodedRow]) -> MicroBatch:
+        if len(rows) == 1 and isinstance(rows[0], PreparedRow) and rows[0].batch is not None:
+            return rows[0].batch
         if self.encoder.spec.is_seq2seq:
             return self._two_sided(rows)
         inputs = padded_inputs(rows, self.encoder, self.padding_side)
@@ -113,12 +134,16 @@ def pad_rows(rows: Sequence[NDArray[np.int64]], pad_token_id: int, side: Side) -
 
 
 def read_image(image: ImageFile, row: EncodedRow) -> Image.Image:
+    if isinstance(row, PreparedRow):
+        return row.pictures[image.digest]
     with _located(row):
         return load_picture(image)
 
 
 def read_pixels(image: ImageFile, row: EncodedRow, encoder: RowEncoder, dtype: torch.dtype) -> Pixels:
     """The processor's tensors for one image or one clip."""
+    if isinstance(row, PreparedRow) and image.digest in row.pixels:
+        return row.pixels[image.digest]
     if isinstance(image, VideoFile):
         assert encoder.video_tokens is not None
         with _located(row):
