@@ -58,6 +58,8 @@ class FinetuneModule(LightningModule):
         self.strict_loading = False  # checkpoints hold no frozen weights
         self.figures: dict[str, float] = {}
         """Of the newest step, and of the validation after it."""
+        self.objective_metrics: dict[str, float] = {}
+        """What the objective reported for the newest step, under its own names."""
         self.may_answer = True
         """False where nothing will generate, which spares a part of the start-up comparison."""
         self.stop_signal = 0
@@ -211,11 +213,12 @@ class FinetuneModule(LightningModule):
         learning_rate, norm = self.trainer.optimizers[0].param_groups[0]["lr"], math.sqrt(totals["squared_norm"])
         self._update(step, batch, totals["loss"], norm, scale)
         seconds = time.perf_counter() - self._idle_since
+        self.objective_metrics = self.objective.metrics(gather)
         self.figures = {
             "step": step,
             "epoch": step / self.data.sampler.steps_per_epoch,
             "loss": totals["loss"],
-            **self.objective.metrics(gather),
+            **self.objective_metrics,
             "lr": learning_rate,
             "grad_norm": norm,
             "supervised_tokens": batch.supervised_tokens,
