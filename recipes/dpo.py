@@ -13,4 +13,5 @@ def recipe() -> fdl.Config:
     config.data.dataset = "builtin:parcel-pairs"
     config.data.val_fraction = 0.25
     config.data.gbs = 8
+    config.optimizer.lr = 2e-4  # ten times the default, since this short run starts from the base model
     return config

@@ -14,5 +14,6 @@ def recipe() -> fdl.Config:
     config.data.dataset = "builtin:parcels"
     config.data.val_fraction = 0.25
     config.data.gbs = 4
+    config.optimizer.lr = 2e-4  # ten times the default, since this short run starts from the base model
     config.trainer.max_epochs = 1
     return config

@@ -20,7 +20,12 @@ class OptimizerSettings(OpenSection):
         "adamw", "The optimizer", RESUME, saved_as=("optimizer.name", "canonical_name")
     )
     lr: float | None = setting(
-        None, "Peak learning rate; by default 2e-4, or 2e-5 with --full", NOTHING, "--lr", minimum=0, below=float("inf")
+        None,
+        "Peak learning rate; by default 2e-4, or 2e-5 with --full. For DPO and GRPO, 2e-5, or 1e-6 with --full",
+        NOTHING,
+        "--lr",
+        minimum=0,
+        below=float("inf"),
     )
     weight_decay: float = setting(0.0, "Weight decay", NOTHING, minimum=0)
 
