@@ -15,6 +15,7 @@ from vlm_finetune.inspection.mix import mix_statistics, share_in_words
 from vlm_finetune.inspection.model_notes import model_notes
 from vlm_finetune.inspection.shapes import count_parameters
 from vlm_finetune.inspection.start import start_facts
+from vlm_finetune.inspection.uploads import upload_facts
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import choose_precision, precision_name
 from vlm_finetune.terminal import counted
@@ -49,6 +50,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
             f"{trainer.world_size} x {device}" + (f", {trainer.strategy_name}" if trainer.strategy_name else ""),
         ),
         ("Precision", f"{precision_name(dtype)}, since {reason}"),
+        *upload_facts(settings),
     ]
     facts += [("Warning", visible(warning)) for warning in box_warnings(train, spec)]
     return facts + [

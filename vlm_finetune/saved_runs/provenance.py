@@ -1,7 +1,8 @@
 """`sources.json`: where a run's inputs were and what it was trained on, for the commands that open it later."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,6 +48,10 @@ class Provenance:
     `in_every_answer` that was trained."""
     tools: str | None = None
     """Those that the training rows had in common."""
+    layouts: list[str] | None = None
+    """The layouts that the training rows were read with."""
+    images_first: bool | None = None
+    """Whether their messages began with the image (True) or with the text (False). None if they had both orders."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
@@ -79,13 +84,26 @@ def row_digests(split: Split) -> list[str]:
     return [f"{content % 2**64:016x}" for content in split.index.facts["content"][split.numbers].tolist()]
 
 
-def _habits(split: Split, encoder: RowEncoder) -> tuple[str | None, bool, dict[str, Any] | None, str | None]:
-    """`system`, `reasons`, `boxes` and `tools`, of evenly spaced rows of each dataset."""
+def images_come_first(rows: Iterable[Row]) -> bool | None:
+    """Return whether the messages that have both an image and text begin with the image, or None if they differ."""
+    turns = (turn for row in rows for turn in row.turns if turn.media and turn.text.strip())
+    orders = {turn.parts[0] == turn.media[0] for turn in turns}
+    return orders.pop() if len(orders) == 1 else None
+
+
+def _habits(split: Split, encoder: RowEncoder) -> dict[str, Any]:
+    """Return the fields of `Provenance` that shape later prompts and answers, from a sample of each dataset."""
     rows = [split.index.row(number) for own in split.by_dataset() for number in own[:: len(own) // _SAMPLED_ROWS + 1]]
     systems = {turn.text if (turn := row.turns[0]).role == "system" and not turn.media else None for row in rows}
-    reasons = 2 * sum(map(encoder.reasons_in, (dict(enumerate(rows)) | scorable(rows)).values())) > len(rows)
-    tools = {row.tools.text if row.tools else None for row in rows}
-    return _only(systems), reasons, _box_habits(split, rows, encoder.boxes.name), _only(tools)
+    reasoning_rows = sum(map(encoder.reasons_in, (dict(enumerate(rows)) | scorable(rows)).values()))
+    return {
+        "system": _only(systems),
+        "reasons": 2 * reasoning_rows > len(rows),
+        "boxes": _box_habits(split, rows, encoder.boxes.name),
+        "tools": _only({row.tools.text if row.tools else None for row in rows}),
+        "layouts": sorted(split.index.summary["layouts"]),
+        "images_first": images_come_first(rows),
+    }
 
 
 def _only(values: set[str | None]) -> str | None:
@@ -125,11 +143,11 @@ class ProvenanceWriter(Callback):
         is_drawn = any(each.data.val_fraction for each in ingredients(data.settings.data))
         held_out = row_digests(data.splits[1]) if data.splits[1] and is_drawn else None
         habits = _habits(data.splits[0], data.encoder)
-        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out, *habits)
         start = data.settings.model.init_from
-        if start and data.settings.objective.name != "sft" and not self._sources.boxes:  # it still writes them
+        if start and data.settings.objective.name != "sft" and not habits["boxes"]:  # it still writes them
             boxes = Start.find(start).sources.get("boxes")
-            self._sources = replace(self._sources, boxes=boxes and boxes | {"in_every_answer": False})
+            habits["boxes"] = boxes and boxes | {"in_every_answer": False}
+        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out, **habits)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         write_json(self._run.path / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self._sources)})

@@ -62,6 +62,7 @@ def read_rows(
     decode: bool = False,
     image_root: str | None = None,
     expects_images: bool = False,
+    on_bad_row: Callable[[], object] | None = None,
 ) -> Iterator[tuple[Record, Row]]:
     """The good rows, with or without answers. The bad ones, by `check` too, are raised together at the end."""
     reader = replace(open_reader(name, split, settings, image_root), for_training=False)
@@ -74,6 +75,8 @@ def read_rows(
                     check(row)
             except BadRow as problem:
                 problems.append(Problem(record.location, str(problem)))
+                if on_bad_row:
+                    on_bad_row()
             else:
                 count, has_images = count + 1, has_images or bool(row.images)
                 yield record, row

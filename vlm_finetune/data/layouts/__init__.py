@@ -39,7 +39,7 @@ LAYOUTS: dict[str, Any] = {
     "text": document,
     "columns": columns,
 }
-_PLAIN = ("columns", "alpaca", "objects")
+PLAIN_LAYOUTS = ("columns", "alpaca", "objects")
 _NUMBERED_IMAGE = re.compile(r"(?:image|img)(?:_path)?_?(\d\d?)(?:_path)?")
 
 
@@ -76,7 +76,7 @@ def read_example(
 
 
 def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bool, agree: Agree) -> Row:
-    settings, is_plain = cells.settings, layout in _PLAIN
+    settings, is_plain = cells.settings, layout in PLAIN_LAYOUTS
     question, answer = columns.column_roles(cells, settings) if is_plain else (None, None)
     turns, tools = _with_earlier_turns(turns, cells), take_tools(cells)
     if not any(turn.role == "user" for turn in turns):
