@@ -127,3 +127,6 @@ class CheckpointSettings(Section):
     keep: int = setting(3, "How many of the newest checkpoints are kept, beside the best", NOTHING, minimum=1)
     disabled: bool = setting(False, "Save no checkpoints; the result is still saved", NOTHING, "--disable-ckpt")
     resume: bool = setting(False, "Continue the run in --output-dir, or start it if there is none", NOTHING, "--resume")
+    result: Literal["auto", "best", "last"] = setting(
+        "auto", "Whose weights the result holds; auto means the best with --monitor or --patience", NOTHING
+    )
