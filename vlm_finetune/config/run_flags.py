@@ -30,6 +30,7 @@ EXPORTING = [
     _own("format", Literal["transformers", "gguf"], "", "By default transformers; gguf is for llama.cpp"),
     _own("gguf_type", Literal["f16", "q8_0"], "", "The weights of a GGUF; by default f16"),
     _own("llama_cpp", str, "DIR", "A checkout of llama.cpp, for its converter; by default that of llama-server"),
+    _own("check_rows", int, "N", "How many of the run's rows to compare answers on; by default 16", minimum=0),
 ]
 ANSWERING = [
     _own("dataset_config", str, "NAME", "The subset of a Hub dataset"),
@@ -47,7 +48,10 @@ ANSWERING = [
     *map(_replacing, ["trainer.accelerator", "fast.cache_dir", "fast.plain"]),
 ]
 EVALUATING = [*ANSWERING, _replacing("objective.rewards", help="Score by a reward too, as in training; repeatable")]
-PREDICTING = [*ANSWERING, _replacing("trainer.devices", help="Share the rows among N devices; on a CPU, processes")]
+PREDICTING = [
+    *(each for each in ANSWERING if each.keyword != "group_column"),
+    _replacing("trainer.devices", help="Share the rows among N devices; on a CPU, processes"),
+]
 API_KEY_VARIABLE = "VLM_FINETUNE_API_KEY"
 LISTENING = [
     _own("host", str, "ADDRESS", "The address to listen on", "127.0.0.1"),
