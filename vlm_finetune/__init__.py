@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use, so that `--help` does not wait for torch. Type checkers read `__init__.pyi`.
 _HOMES = {

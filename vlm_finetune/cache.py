@@ -16,9 +16,13 @@ from vlm_finetune.files import fingerprint, partial_folder, write_atomically
 
 DEFAULT_CAP_BYTES = 20 * 10**9
 INDEXES, COPIES, FEATURES = "index", "copies", "features"
-# Ours are known by their names, since --cache-dir may be a folder with a features/ or an index/ of the user's own.
 FEATURES_SUFFIX = ".features"
-_OURS = re.compile(r"\.?[0-9a-f]{32}\b")
+# --cache-dir may be a folder with a features/ or an index/ of the user's own. So an entry is ours only if it has
+# exactly the name that we would give it, and a folder only if our hold file lies beside it. A kill leaves ".partial".
+_DIGEST = "[0-9a-f]{32}"
+_OUR_FEATURES = re.compile(rf"{_DIGEST}/[^./]+\.features(\.{_DIGEST}\.partial)?")
+_OUR_FOLDER = re.compile(rf"\.?{_DIGEST}(-{_DIGEST})?((\.replaced)?\.partial)?")
+_LOCK_FILE, _USAGE_FILE = ".vlm_finetune.lock", ".vlm_finetune.bytes"
 _EVICTED_SHARE = 0.05  # freed at a time, so that the cache is not listed for every image
 
 _copies_in_use: dict[Path, "Hold"] = {}
@@ -83,11 +87,11 @@ class Budget:
 
     def lock(self) -> FileLock:
         """For `make_room` and `record`."""
-        return FileLock(self._root / "lock")
+        return FileLock(self._root / _LOCK_FILE)
 
     def make_room(self, wanted: int = 0, last: Path | None = None) -> int:
         """Evicts what was not used since this began, the oldest first and `last` last. Returns the bytes in use."""
-        used = int((self._root / "bytes").read_text())
+        used = int((self._root / _USAGE_FILE).read_text())
         if used + wanted <= self.cap_bytes or wanted > self.cap_bytes:
             return used
         entries, target = list(self._entries()), self.cap_bytes * (1 - _EVICTED_SHARE) - wanted
@@ -98,18 +102,20 @@ class Budget:
         return self.record(used)
 
     def record(self, used: int) -> int:
-        write_atomically(self._root / "bytes", str(used).encode())
+        write_atomically(self._root / _USAGE_FILE, str(used).encode())
         return used
 
     def _entries(self) -> Iterator[_Entry]:
-        for path in self._root.glob(f"*/*{FEATURES_SUFFIX}*"):  # with those that a kill left half written
-            yield _Entry(path, (status := path.stat()).st_size, status.st_mtime_ns, False)
+        for path in self._root.glob(f"*/*{FEATURES_SUFFIX}*"):
+            if _OUR_FEATURES.fullmatch(f"{path.parent.name}/{path.name}"):
+                status = path.stat()
+                yield _Entry(path, status.st_size, status.st_mtime_ns, False)
         cache = self._cache
         for folder in (*cache.glob(f"{INDEXES}/*"), *cache.glob(f"{COPIES}/*")) if cache else ():
-            if _OURS.match(folder.name) and folder.is_dir():
+            if _OUR_FOLDER.fullmatch(folder.name) and folder.is_dir() and _hold_file(folder).exists():
                 with suppress(FileNotFoundError):  # an index that is being built has just got its name
-                    used = _hold_file(folder) if _hold_file(folder).exists() else folder
-                    yield _Entry(folder, sum(map(_size, os.scandir(folder))), used.stat().st_mtime_ns, True)
+                    size = sum(map(_size, os.scandir(folder)))
+                    yield _Entry(folder, size, _hold_file(folder).stat().st_mtime_ns, True)
 
 
 def trim(cache: Path, gigabytes: float | None) -> None:

@@ -1,7 +1,12 @@
 """The failures that are reported as a message, without a traceback."""
 
-from collections.abc import Iterable
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
@@ -26,6 +31,20 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+@contextmanager
+def full_disk_explained(next_step: str = "run the command again") -> Iterator[None]:
+    """Turn any library's failure on a full disk into a `RunError` that says what to do."""
+    try:
+        yield
+    except (UserError, RunError):
+        raise
+    except Exception as error:
+        # safetensors and tokenizers raise classes of their own, which carry only the system's words for the cause.
+        if not any(os.strerror(code) in str(error) for code in _DISK_IS_FULL):
+            raise
+        raise RunError(f"The disk is full ({first_line(error)}). Free some space, then {next_step}.") from error
 
 
 def first_line(error: BaseException) -> str:

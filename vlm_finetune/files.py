@@ -71,7 +71,10 @@ def partial_folder(path: Path) -> Path:
 
 
 def publish_folder(partial: Path, path: Path) -> None:
-    """Give a finished folder its name. What had the name is deleted only afterwards."""
+    """Rename a finished folder to `path`, and then delete the folder that had this name.
+
+    The caller must know that `path` is ours. For a folder that a user names, see `ownership.writing_folder`.
+    """
     replaced = path.with_name(f".{path.name}.replaced{PARTIAL_SUFFIX}")
     shutil.rmtree(replaced, ignore_errors=True)
     if path.exists():
@@ -82,7 +85,7 @@ def publish_folder(partial: Path, path: Path) -> None:
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `path` if the block succeeds. One writer at a time."""
+    """Yield an empty folder that becomes the cache entry `path` if the block succeeds. The caller holds a lock."""
     partial = partial_folder(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
 from vlm_finetune.bitsandbytes_import import import_bitsandbytes
+from vlm_finetune.errors import full_disk_explained
 
 _LOGGERS = (
     *("lightning", "lightning.pytorch", "lightning.fabric", "torch"),
@@ -36,7 +37,7 @@ def isolated(verbose: bool = False) -> Iterator[None]:
                 _restore.enter_context(_library_state())
                 if not verbose:
                     quieten_libraries()
-        with _signal_handlers():
+        with _signal_handlers(), full_disk_explained():
             yield
     finally:
         with _lock:

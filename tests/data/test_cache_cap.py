@@ -63,12 +63,12 @@ def test_a_scan_evicts_what_was_used_longest_ago(folder, root, scanned):
 def test_features_and_indexes_evict_each_other(folder, root, scanned):
     path, entry = embedded(folder, "a.jsonl"), {"embeds": torch.zeros(10_000)}
     live = scanned(path)
-    store = FeatureStore(root / "features", "a", 60_000, root)
+    store = FeatureStore(root / "features", "a" * 32, 60_000, root)
     store.put("image", entry)
     assert (store.is_full, kept(root), len(live.rows())) == (True, [1, 1], 4)
     del live
     end_runs()
-    store = FeatureStore(root / "features", "a", 60_000, root)
+    store = FeatureStore(root / "features", "a" * 32, 60_000, root)
     store.put("image", entry)
     assert (store.get("image") is not None, kept(root)[1]) == (True, 0)
     scanned(path, cap=60_000)

@@ -49,15 +49,15 @@ def test_entry_under_another_name_is_not_served(tmp_path):
 
 
 def test_full_store_evicts_other_runs_then_stops_adding(tmp_path):
-    earlier = FeatureStore(tmp_path, "earlier", cap_bytes=5000)
+    earlier = FeatureStore(tmp_path, "e" * 32, cap_bytes=5000)
     for number in range(4):
         earlier.put(str(number), features(number))
-    store = FeatureStore(tmp_path, "now", cap_bytes=5000)
+    store = FeatureStore(tmp_path, "f" * 32, cap_bytes=5000)
     for number in range(9):
         store.put(str(number), features(number))
         assert stored_bytes(tmp_path) <= 5000
     assert [number for number in range(9) if store.get(str(number))] == [0, 1, 2, 3]
-    assert not list((tmp_path / "earlier").iterdir())
+    assert not list(earlier.folder.iterdir())
     assert store.is_full
 
 
@@ -70,7 +70,7 @@ def fill(store):
 
 
 def test_processes_share_one_cap(tmp_path):
-    store = FeatureStore(tmp_path, "a", cap_bytes=40_000)
+    store = FeatureStore(tmp_path, "a" * 32, cap_bytes=40_000)
     writers = [multiprocessing.get_context("fork").Process(target=fill, args=(store,)) for _ in range(4)]
     for writer in writers:
         writer.start()

@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from vlm_finetune.doctor.versions import installed_versions, unmet_requirements
-    from vlm_finetune.files import claim_json, write_json
+    from vlm_finetune.files import write_json
+    from vlm_finetune.ownership import claim_json
     from vlm_finetune.terminal import say, show_facts
 
     output = arguments.output and claim_json(arguments.output.expanduser(), {"versions", "right"}, "doctor's report")

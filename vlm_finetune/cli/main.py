@@ -7,7 +7,7 @@ from types import ModuleType
 
 from vlm_finetune.cli import check, compare, doctor, evaluate, export, predict, serve, train
 from vlm_finetune.cli.parser import Parser
-from vlm_finetune.errors import RunError, UserError, suggestion
+from vlm_finetune.errors import RunError, UserError, full_disk_explained, suggestion
 
 # Each has SUMMARY, add_arguments(parser) and run(arguments).
 COMMANDS: dict[str, ModuleType] = {
@@ -26,7 +26,8 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' rows are printed, and a pipe may not be UTF-8
     try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
+        with full_disk_explained():
+            return _dispatch(sys.argv[1:] if argv is None else argv)
     except (UserError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -4,13 +4,14 @@ import argparse
 import json
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlm_finetune.cli.flags import add_train_flags, resolve_recipe
 from vlm_finetune.cli.libraries import load_libraries
 from vlm_finetune.config import Settings
 
 if TYPE_CHECKING:
+    from vlm_finetune.saved_runs.run_folder import RunFolder
     from vlm_finetune.training.run import Trained
 
 PROGRAM = "python -m vlm_finetune"
@@ -46,13 +47,21 @@ def run(arguments: argparse.Namespace) -> int:
             raise
         error_console.print(str(ending))
         if ending.run.checkpoint_steps():
-            words = ["--recipe", str(ending.run.recipe), "--resume"]
-            words += [word for reward in settings.objective.rewards or [] for word in ("--reward", reward)]
-            error_console.print(f"To continue:\n  {PROGRAM} {shlex.join(words)}")
+            error_console.print(_how_to_continue(ending.run, settings, to_json(recipe)))
         return ending.exit_status
     if trained.is_global_zero:
         say("\n".join(["Next:", *(f"  {PROGRAM} {command}" for command in _next_commands(trained, settings))]))
     return 0
+
+
+def _how_to_continue(run: "RunFolder", settings: Settings, recipe: dict[str, Any]) -> str:
+    from vlm_finetune.recipe.serialization import opens_as_json
+
+    if not opens_as_json(recipe):
+        return f"To continue, repeat the command with --resume --output-dir {shlex.quote(str(run.path))}"
+    words = ["--recipe", str(run.recipe), "--resume"]
+    words += [word for reward in settings.objective.rewards or [] for word in ("--reward", reward)]
+    return f"To continue:\n  {PROGRAM} {shlex.join(words)}"
 
 
 def _next_commands(trained: "Trained", settings: Settings) -> Iterator[str]:

@@ -46,6 +46,12 @@ class ModelSettings(Section):
     family_table: int = setting(
         FAMILY_TABLE, "The edition of the table of families. A saved run keeps its own", RESUME, minimum=1
     )
+    template_date: str | None = setting(
+        None, "The date, as YYYY-MM-DD, for a chat template that writes one; by default the day the run began", NOTHING
+    )
+    always_append_eos: bool = setting(
+        False, "End each answer with EOS, even where the template puts another end token after it", NOTHING
+    )
     train_vision: bool = setting(False, "LoRA also reaches the vision tower", RESUME, "--train-vision")
     gradient_checkpointing: bool = setting(
         False, "Recompute activations to save memory", NOTHING, "--gradient-checkpointing"

@@ -14,8 +14,9 @@ from vlm_finetune.config.section import NOTHING, RESUME, Section, setting
 from vlm_finetune.config.training import CheckpointSettings, OptimizerSettings, ScheduleSettings, TrainerSettings
 from vlm_finetune.errors import raise_together
 
-LORA_LEARNING_RATE = 2e-4
-FULL_LEARNING_RATE = 2e-5
+SUPERVISED_RATES = {"lora": 2e-4, "full": 2e-5}
+PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}
+"""DPO and GRPO adjust a model that can already do the task, so they take smaller steps."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -43,7 +44,15 @@ class Settings(Section):
     def learning_rate(self) -> float:
         if self.optimizer.lr is not None:
             return self.optimizer.lr
-        return FULL_LEARNING_RATE if self.model.full else LORA_LEARNING_RATE
+        rates = SUPERVISED_RATES if self.objective.name == "sft" else PREFERENCE_RATES
+        return rates["full" if self.model.full else "lora"]
+
+    @property
+    def wants_best_weights(self) -> bool:
+        """Whether the run's result is the weights of its best validation, instead of those of its last step."""
+        if self.checkpoint.result == "auto":
+            return self.evaluation.monitor != "loss" or self.evaluation.patience is not None
+        return self.checkpoint.result == "best"
 
     def conflicts(self) -> Iterator[str]:
         """What no machine could run. What this one cannot is in `training.machine`."""

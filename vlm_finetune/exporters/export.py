@@ -1,9 +1,6 @@
 """Merges a run's weights, and has an exporter write them into a new folder."""
 
 import gc
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -11,18 +8,17 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors import SafetensorError
 
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS, as_path
-from vlm_finetune.errors import RunError, UserError, first_line, raise_together
+from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.exporters.base import Exporter
 from vlm_finetune.exporters.gguf.exporter import GgufExporter
 from vlm_finetune.exporters.stock import StockExporter
-from vlm_finetune.files import PARTIAL_SUFFIX
 from vlm_finetune.isolation import isolated
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import DTYPES, compute_dtype
 from vlm_finetune.models.quantisation import is_prequantised
+from vlm_finetune.ownership import writing_folder
 from vlm_finetune.saved_runs.card import model_card
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import load_tuned_model
@@ -64,12 +60,13 @@ def _export(run: SavedRun, output: Path) -> Export:
     settings, exporter = run.settings.model, EXPORTERS[run.flags.get("format", "transformers")]
     if is_prequantised(run.spec.config):
         raise UserError(
-            f"{settings.name} is quantised, so nothing can be merged into it. Pass its original as --model."
+            f"{settings.name} is quantised, so nothing can be merged into it. "
+            "Pass its original as --model, with --allow-other-base."
         )
     raise_together(exporter.problems(run))
     named = DTYPES.get(run.flags.get("precision") or run.summary.get("precision", ""))
     dtype = named or compute_dtype(settings.precision, device_type("auto"), run.spec.config)
-    with _filled(output) as staged:
+    with writing_folder(output, must_be_empty=True) as staged:
         whole = replace(settings, use_4bit=False, use_8bit=False, device_map=None, attn_implementation=None)
         model = load_tuned_model(run, whole, torch.float32, torch.device("cpu"))
         expected = exporter.probe(model, run)
@@ -78,36 +75,10 @@ def _export(run: SavedRun, output: Path) -> Export:
         del model
         gc.collect()
         notes = [exporter.check(staged, run, dtype, expected)]
-        steps = run.step or run.summary.get("steps")
+        steps = run.step or run.result_step
         boxes = run.boxes["convention"] if run.boxes else None
         card = model_card(run.spec, run.settings, dtype, steps, exported=True, usage=exporter.usage(run), boxes=boxes)
         card.save(staged / "README.md")
     if flag := settings.quantisation_flag:
         notes.append(f"The base weights are unquantised here. The run had {flag}, so some answers may change.")
     return Export(output.absolute(), exporter.precision(run, dtype), [*notes, exporter.how_to_serve(run, output)])
-
-
-@contextmanager
-def _filled(output: Path) -> Iterator[Path]:
-    """Files reach `output` only once all are written and checked. It may be a mount point, so it is not replaced."""
-    staged, existed = output / f".export{PARTIAL_SUFFIX}", output.exists()
-    try:
-        if existed and (not output.is_dir() or set(output.iterdir()) - {staged}):
-            raise UserError(f"{output} exists and is not an empty folder. Choose a new --output.")
-        shutil.rmtree(staged, ignore_errors=True)
-        staged.mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from error
-    try:
-        yield staged
-        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
-            if path.suffix == ".safetensors":  # written for the owner alone, and a server is often another user
-                shutil.copymode(staged / "config.json", path)
-            path.rename(output / path.name)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write {output}: {first_line(error)}. Free some space, or choose another.") from error
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
-        if not existed:
-            with suppress(OSError):
-                output.rmdir()  # only if it is still empty

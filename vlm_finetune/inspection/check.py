@@ -21,6 +21,7 @@ from vlm_finetune.inspection.statistics import gather_statistics
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.objectives import objective_of
+from vlm_finetune.ownership import claim_file, page_titled
 from vlm_finetune.terminal import error_console, say, show_facts
 
 TERMINAL_ROWS = 3
@@ -30,6 +31,8 @@ ASSUMED_PRECISION = "bf16, assumed, since there is no GPU here to ask"
 
 def check(settings: Settings, as_json: bool, report: Path | None, rows: int | None, gpu_gb: float | None = None) -> int:
     """Bad rows and too small a GPU end it with an error, but only after all that can be shown has been."""
+    if report:
+        claim_file(report, page_titled("Check of "), "report of check", "--report")
     device = "cuda" if gpu_gb else device_type(settings.trainer.accelerator)
     assumes_bf16 = device == "cuda" and not torch.cuda.is_available() and settings.model.precision == "auto"
     if assumes_bf16:
@@ -45,7 +48,8 @@ def check(settings: Settings, as_json: bool, report: Path | None, rows: int | No
     if report:
         shown = list(_samples(data, PAGE_ROWS if rows is None else rows))
         lengths = train.index.facts["tokens"][train.numbers]
-        _write(report, render_page(statistics, plan + found, lengths, shown, data.encoder))
+        page = render_page(statistics, plan + found, lengths, shown, data.encoder)
+        write_atomically(report, page.encode(errors="backslashreplace"))
     if as_json:
         _print_json(statistics, _samples(data, rows))
     else:
@@ -74,11 +78,3 @@ def _print_json(statistics: dict[str, Any], rows: Iterator[Sample]) -> None:
     for number, row in enumerate(rows):
         sys.stdout.write(f"{',' if number else ''}\n    {json.dumps(row.to_json())}")
     sys.stdout.write("\n  ]\n}\n")
-
-
-def _write(path: Path, page: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, page.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise UserError(f"Cannot write the report {path}: {error.strerror}. Choose another --report.") from error

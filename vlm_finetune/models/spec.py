@@ -1,16 +1,18 @@
 """A model without its weights: config, processor and family."""
 
 import errno
+import json
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
 import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from vlm_finetune.config.model import ModelSettings
@@ -45,6 +47,12 @@ class ModelSpec:
     family: Family
     commit: str | None = None
     """Where the revision pointed when the config was read. None for a folder."""
+    template_date: str | None = None
+    """The ISO date that a chat template gets as today's. None for a template that writes no date."""
+    declared_end_ids: tuple[int, ...] = ()
+    """The tokens at which the model's own generation config ends an answer."""
+    appends_eos: bool = False
+    """Whether each answer ends with the EOS token even where the chat template puts a declared end token after it."""
 
     @property
     def reads_images(self) -> bool:
@@ -90,8 +98,13 @@ class ModelSpec:
 
     def token_fingerprint(self) -> str:
         """Changes with anything that shapes a row's tokens."""
-        tokens = self.tokenizer.get_vocab(), self.tokenizer.special_tokens_map
-        return fingerprint(self.image_fingerprint(), self.processor.chat_template, type(self.family).__name__, *tokens)
+        tokenizer, template = self.tokenizer, [self.processor.chat_template, self.template_date]
+        ends = [self.declared_end_ids, self.appends_eos]
+        tokens = [tokenizer.get_vocab(), tokenizer.special_tokens_map]
+        if tokenizer.is_fast:
+            rules = json.loads(tokenizer.backend_tokenizer.to_str())  # merges, normalizer and post-processor
+            tokens.append(rules | {"padding": None, "truncation": None})  # these two are left over from the last call
+        return fingerprint(self.image_fingerprint(), template, ends, type(self.family).__name__, tokens)
 
 
 def load_spec(settings: ModelSettings) -> ModelSpec:
@@ -103,8 +116,9 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
         kind = _kind(config, settings.name)
         loader = AutoProcessor if kind == "vision" else AutoTokenizer
         processor = loader.from_pretrained(name, **hub_options(settings))
+        end_ids = _declared_end_ids(name, config, settings)
     family = family_of(config.model_type, kind == "seq2seq", settings.family_table)
-    spec = ModelSpec(name, kind, config, processor, family, commit)
+    spec = ModelSpec(name, kind, config, processor, family, commit, None, end_ids, settings.always_append_eos)
     if kind == "vision":
         if not hasattr(processor, "image_processor"):
             raise UserError(f"The model {settings.name} has no image processor. Save its processor beside it.")
@@ -119,7 +133,27 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
         processor.chat_template = "{{ bos_token }}" * adds_bos + _PLAIN_TEMPLATE
     if spec.tokenizer.pad_token is None or spec.tokenizer.pad_token_id >= spec.vocabulary_size:
         spec.tokenizer.pad_token = spec.tokenizer.eos_token  # a new token would have no embedding
-    return spec
+    return replace(spec, template_date=_template_date(processor.chat_template, settings.template_date))
+
+
+def _declared_end_ids(name: str, config: PreTrainedConfig, settings: ModelSettings) -> tuple[int, ...]:
+    """Read the end tokens where `generate` finds them: in generation_config.json, or else in the model's config."""
+    try:
+        generation = GenerationConfig.from_pretrained(name, revision=settings.revision)
+    except OSError:
+        generation = GenerationConfig.from_model_config(config)
+    declared = generation.eos_token_id
+    return (declared,) if isinstance(declared, int) else tuple(declared or ())
+
+
+def _template_date(template: Any, chosen: str | None) -> str | None:
+    """Fix the date that a template writes, so that a row has the same tokens on every day of a run and afterwards."""
+    if "strftime_now" not in str(template):
+        return None
+    try:
+        return (date.fromisoformat(chosen) if chosen else date.today()).isoformat()
+    except ValueError as error:
+        raise UserError(f"model.template_date must be a date such as 2026-03-31, not {chosen!r}.") from error
 
 
 def _read_template(name: str) -> str:

@@ -17,6 +17,8 @@ from vlm_finetune.recipe.overrides import set_value
 _HABITS = (
     "model.max_image_tokens",
     "model.family_table",
+    "model.template_date",
+    "model.always_append_eos",
     "data.prompt",
     "data.system",
     "data.tools",

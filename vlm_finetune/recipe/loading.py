@@ -8,6 +8,7 @@ import fiddle as fdl
 
 from vlm_finetune.config import Settings
 from vlm_finetune.errors import UserError, raise_together, suggestion
+from vlm_finetune.kept_rows import with_kept_rows
 from vlm_finetune.recipe.building import Recipe
 from vlm_finetune.recipe.serialization import from_json
 from vlm_finetune.user_code import blamed_on
@@ -52,7 +53,7 @@ def _read_json(path: Path, *, with_objects: bool) -> Recipe:
         raise UserError(f"The recipe {path} is not valid JSON: {error}.") from error
     if not isinstance(document, dict):
         raise UserError(f"The recipe {path} must hold one JSON object, like the output of --print-recipe.")
-    return from_json(document, with_objects=with_objects)
+    return from_json(with_kept_rows(document, path.expanduser().absolute().parent), with_objects=with_objects)
 
 
 def _run_python(path: Path, function: str) -> Recipe:

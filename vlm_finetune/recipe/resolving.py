@@ -40,6 +40,8 @@ def resolve_recipe(
     for each in [*values.items(), *overrides]:
         apply_override(recipe, each) if isinstance(each, str) else set_value(recipe, *each)
     spell_out_mix(recipe)
+    if "evaluation.monitor" in named and recipe.evaluation.monitor == "loss" and recipe.checkpoint.result == "auto":
+        recipe.checkpoint.result = "best"  # the settings alone cannot tell `--monitor loss` from the default
     if recipe.model.init_from and not (is_saved and original.model.init_from):  # that one has inherited already
         inherit(recipe, named)
     is_trusted = "model.trust_remote_code" in named and recipe.model.trust_remote_code  # not on the file's own word

@@ -9,17 +9,17 @@ import fiddle as fdl
 
 from vlm_finetune.config import Settings
 from vlm_finetune.errors import UserError
+from vlm_finetune.migrations import RECIPE_VERSION, upgrade_recipe
 from vlm_finetune.recipe.building import Recipe, default_recipe
 from vlm_finetune.recipe.overrides import set_value
 
-FORMAT_VERSION = 2
 CLASS_KEY = "$class"
 # A JSON recipe is data. These are the only classes that it can have built.
 _TRUSTED_MODULES = tuple(f"lightning.pytorch.{kind}." for kind in ("loggers", "callbacks", "profilers"))
 
 
 def to_json(recipe: Recipe) -> dict[str, Any]:
-    document: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    document: dict[str, Any] = {"format_version": RECIPE_VERSION}
     for name, value in fdl.ordered_arguments(recipe).items():
         document[name] = _encode(fdl.ordered_arguments(value) if name in Settings.subsections() else value)
     return document
@@ -28,21 +28,25 @@ def to_json(recipe: Recipe) -> dict[str, Any]:
 def from_json(document: dict[str, Any], *, with_objects: bool) -> Recipe:
     """Without objects, settings that name a class are left out, and nothing is imported."""
     values = dict(document)
-    version = values.pop("format_version", FORMAT_VERSION)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    version = values.pop("format_version", RECIPE_VERSION)
+    if not isinstance(version, int) or version > RECIPE_VERSION:
         raise UserError(f"The recipe has format version {version}, from a newer release. Upgrade vlm-finetune.")
     for section in Settings.subsections():
         if isinstance(values.get(section), dict):
             values |= {f"{section}.{name}": value for name, value in values.pop(section).items()}
-    if version == 1:
-        values.setdefault("data.fit_groups", False)  # its rows keep the order that they had
-    if "format_version" in document:
-        values.setdefault("model.family_table", 1)
     recipe = default_recipe()
-    for path, value in values.items():
+    for path, value in upgrade_recipe(values, version).items():
         if with_objects or not _names_class(value):
             set_value(recipe, path, _decode(value))
     return recipe
+
+
+def opens_as_json(document: Any) -> bool:
+    """Say whether --recipe accepts this saved recipe, which it does not if the recipe names a user's own class."""
+    if isinstance(document, dict):
+        names_own_class = CLASS_KEY in document and not document[CLASS_KEY].startswith(_TRUSTED_MODULES)
+        return not names_own_class and all(map(opens_as_json, document.values()))
+    return not isinstance(document, list) or all(map(opens_as_json, document))
 
 
 def _encode(value: Any) -> Any:

@@ -22,14 +22,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from vlm_finetune.distributed.ranks import AgreedFailure, first_problem, gather
+from vlm_finetune.distributed.ranks import AgreedFailure, AgreedUserError, first_problem, gather
 from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import partial_folder, publish_folder
+from vlm_finetune.files import PARTIAL_SUFFIX, partial_folder, publish_folder
+from vlm_finetune.ownership import remove_own_files
 
 FORMAT_VERSION = 1
 STATE_KEY = "vlm_finetune"
 MANIFEST = "checkpoint.json"
 _TENSOR_KEY = "$tensor"
+_OUR_FILES = (MANIFEST, "rank-*.safetensors", ".tmp*")  # safetensors writes through a temporary file
 
 
 class DamagedCheckpoint(Exception):
@@ -82,6 +84,8 @@ class AdapterCheckpointIO(CheckpointIO):
         path, rank = Path(path), dist.get_rank() if dist.is_initialized() else 0
         partial, tensors = partial_folder(path), dict[str, Tensor | Shard]()
         state = _without_tensors(checkpoint, "", tensors)
+        if problem := first_problem(_refusal_to_replace(path) if rank == 0 else None):
+            raise AgreedUserError(problem)
         try:
             with _agreeing(path):
                 if rank == 0:
@@ -112,10 +116,26 @@ class AdapterCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         doomed = partial_folder(Path(path))  # renamed first, so that half a checkpoint never has a checkpoint's name
-        shutil.rmtree(doomed, ignore_errors=True)
+        remove_partial_checkpoint(doomed)
         if Path(path).exists():
-            Path(path).rename(doomed)
-            shutil.rmtree(doomed)
+            remove_partial_checkpoint(Path(path).rename(doomed))
+
+
+def remove_partial_checkpoint(partial: Path) -> None:
+    """Remove the hidden folder of a checkpoint that is being written or removed. A user's files go to `NAME.kept`."""
+    name = partial.name.removeprefix(".").removesuffix(PARTIAL_SUFFIX)
+    remove_own_files(partial, _OUR_FILES, keep_as=partial.with_name(f"{name}.kept"))
+
+
+def _refusal_to_replace(path: Path) -> str | None:
+    """Return an error message if `path` is anything but absent, an empty folder or an earlier checkpoint."""
+    if not os.path.lexists(path):
+        return None
+    if path.is_dir() and not path.is_symlink():
+        ours = {file for pattern in _OUR_FILES for file in path.glob(pattern)}
+        if set(path.iterdir()) <= ours:
+            return None
+    return f"{path} exists, and is not just an earlier checkpoint. Move it away, or save under another name."
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

@@ -11,14 +11,22 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig
 
 from vlm_finetune.config import Settings
+from vlm_finetune.distributed.ranks import AgreedUserError, first_problem
 from vlm_finetune.distributed.sharding import reshard, whole_value
-from vlm_finetune.files import staged_folder
+from vlm_finetune.errors import UserError, full_disk_explained
 from vlm_finetune.forward.network import Network
+from vlm_finetune.migrations import adopt_result
 from vlm_finetune.models.lora import is_tuned
+from vlm_finetune.ownership import writing_folder
 from vlm_finetune.saved_runs.card import model_card
+from vlm_finetune.saved_runs.run_folder import RunFolder
 
 
-def save_result(network: Network, settings: Settings, folder: Path, trainer: Trainer) -> None:
+def save_result(network: Network, settings: Settings, folder: Path, trainer: Trainer, step: int | None = None) -> None:
+    """Write the weights that the network has now, into `folder`. Call it on every rank.
+
+    `step` is the step that these weights are from, if it is not the Trainer's newest.
+    """
     reshard(network)
     model, full = network.model, settings.model.full
     if full:
@@ -26,16 +34,28 @@ def save_result(network: Network, settings: Settings, folder: Path, trainer: Tra
     else:
         tuned = {name: value for name, value in model.named_parameters(remove_duplicate=False) if is_tuned(name, value)}
         weights = _gathered(dict(model.named_buffers()) | tuned, torch.float32, trainer)
+    problem = None
     if trainer.is_global_zero:
-        with staged_folder(folder) as staged:
-            if full:
-                _save_model(network, weights, staged)
-            else:
-                model.save_pretrained(staged, state_dict=weights, save_embedding_layers=False)
-            network.encoder.spec.processor.save_pretrained(staged)
-            card = model_card(network.encoder.spec, settings, network.dtype, trainer.global_step, exported=False)
-            card.save(staged / "README.md")
-    trainer.strategy.barrier()
+        try:
+            _write_files(network, settings, weights, folder, step or trainer.global_step)
+        except UserError as error:
+            problem = str(error)
+    if problem := first_problem(problem):
+        raise AgreedUserError(problem)
+
+
+def _write_files(network: Network, settings: Settings, weights: dict[str, Tensor], folder: Path, step: int) -> None:
+    run = RunFolder(folder.parent)
+    adopt_result(
+        folder, is_in_run_folder=folder in (run.adapter, run.model) and run.metrics.exists() and run.recipe.exists()
+    )
+    with full_disk_explained("save again, or continue with --resume"), writing_folder(folder) as staged:
+        if settings.model.full:
+            _save_model(network, weights, staged)
+        else:
+            network.model.save_pretrained(staged, state_dict=weights, save_embedding_layers=False)
+        network.encoder.spec.processor.save_pretrained(staged)
+        model_card(network.encoder.spec, settings, network.dtype, step, exported=False).save(staged / "README.md")
 
 
 def _gathered(tensors: dict[str, Tensor], dtype: torch.dtype, trainer: Trainer) -> dict[str, Tensor]:

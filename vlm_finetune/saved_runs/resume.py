@@ -15,6 +15,7 @@ from vlm_finetune.data.batching.datamodule import FinetuneDataModule
 from vlm_finetune.errors import UserError
 from vlm_finetune.files import fingerprint
 from vlm_finetune.inspection.start import refuse_other_base
+from vlm_finetune.migrations import settings_kept_on_resume, upgrade_identity
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.recipe import saved_settings
@@ -69,8 +70,8 @@ def step_to_resume(run: RunFolder, identity: dict[str, Any]) -> int | None:
             warn(f"The checkpoint {path} is damaged ({damage}), and is passed over.")
             continue
         saved = read_manifest(path)["state"][IDENTITY_KEY]
-        if identity.keys() - saved.keys():  # an earlier release recorded less, and its recipe has the rest
-            saved = compared_settings(saved_settings(run.recipe)) | {"--init-from": _NO_START} | saved
+        if identity.keys() - saved.keys():
+            saved = upgrade_identity(saved, compared_settings(saved_settings(run.recipe)))
         if changes := list(_differences(saved, identity)):
             listing = "".join(f"\n  - {change}" for change in changes)
             raise UserError(f"Cannot resume {run.path}:{listing}\nUse the run's own settings, or a new --output-dir.")
@@ -84,12 +85,16 @@ def step_to_resume(run: RunFolder, identity: dict[str, Any]) -> int | None:
     return None
 
 
-def has_unfitted_order(run: RunFolder) -> bool:
-    """Whether its checkpoints were trained with `data.fit_groups` off."""
+def settings_from_run(run: RunFolder, given: Settings) -> dict[str, Any]:
+    """Return the settings, by path, that a resumed run takes from its folder. Empty if it has no checkpoint yet."""
+    if not (run.recipe.is_file() and run.checkpoint_steps()):
+        return {}
+    state = {}
     for step in reversed(run.checkpoint_steps()):
         with suppress(DamagedCheckpoint):
-            return not read_manifest(run.checkpoint(step))["state"][STATE_KEY].get("fit_groups")
-    return False
+            state = read_manifest(run.checkpoint(step))["state"][STATE_KEY]
+            break
+    return settings_kept_on_resume(saved_settings(run.recipe), given, state)
 
 
 def _differences(saved: dict[str, Any], current: dict[str, Any]) -> Iterator[str]:

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import secrets
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +15,17 @@ from filelock import FileLock, Timeout
 
 from vlm_finetune.errors import UserError
 from vlm_finetune.files import PARTIAL_SUFFIX, write_atomically
+from vlm_finetune.ownership import ContentTest, json_with, may_replace, unused_name
 
 FORMAT_VERSION = 1
+SOURCES, SKIPPED_ROWS = "sources.json", "skipped_rows.jsonl"
 _LOCK = ".lock"
+_WRITTEN_FIRST: dict[str, ContentTest] = {
+    "recipe.json": json_with("format_version", "model", "data"),
+    SOURCES: json_with("base_weights", "trained_on"),
+    SKIPPED_ROWS: lambda content: json_with("location", "problem")(content.partition(b"\n")[0]),
+}
+"""The files that a run may leave behind if it fails before its first step, each with the test of its content."""
 
 
 @dataclass(frozen=True)
@@ -73,23 +80,27 @@ class RunFolder:
         kept = (json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= step)
         write_atomically(self.metrics, "".join(kept).encode())
         for later in (each for each in self.checkpoint_steps() if each > step):
-            damaged = self.checkpoint(later).with_suffix(".damaged")
-            shutil.rmtree(damaged, ignore_errors=True)
-            self.checkpoint(later).rename(damaged)
-        for leftover in (self.path / "checkpoints").glob(f".*{PARTIAL_SUFFIX}"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            self.checkpoint(later).rename(unused_name(self.checkpoint(later).with_suffix(".damaged")))
+
+    def partial_checkpoints(self) -> list[Path]:
+        """Return the folders of checkpoints that a kill left half written or half removed."""
+        return list((self.path / "checkpoints").glob(f".step-*{PARTIAL_SUFFIX}"))
 
     def check_free(self, resume: bool) -> None:
         """Refuse a folder that holds anything this run could overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output-dir {self.path} is a file. Choose a new folder.")
-        if self.recipe.exists():
-            if not resume:
-                raise UserError(f"{self.path} holds another run. Pass --resume to continue it, or a new --output-dir.")
-            return
-        ours = [self.adapter, self.summary, self.metrics, self.model, self.path / "checkpoints"]
-        if taken := [path.name for path in ours if path.exists()]:
-            raise UserError(f"{self.path} is no run folder, and already holds {taken[0]}. Choose a new --output-dir.")
+        taken = [name for name, is_ours in _WRITTEN_FIRST.items() if not may_replace(self.path / name, is_ours)]
+        if self.recipe.exists() and self.recipe.name not in taken and not resume:
+            raise UserError(f"{self.path} holds another run. Pass --resume to continue it, or a new --output-dir.")
+        if not self.recipe.exists():
+            written_later = [self.adapter, self.summary, self.metrics, self.model, self.path / "checkpoints"]
+            taken += [path.name for path in written_later if path.exists()]
+        if taken:
+            raise UserError(
+                f"{self.path} already holds {taken[0]}, which this run did not write and would replace. "
+                "Choose a new --output-dir."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

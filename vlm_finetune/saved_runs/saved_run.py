@@ -21,6 +21,7 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.sources.shard_names import shards_matching
 from vlm_finetune.errors import UserError, first_line, raise_together
 from vlm_finetune.files import read_object
+from vlm_finetune.kept_rows import kept_name
 from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.recipe import saved_settings
@@ -75,8 +76,8 @@ class SavedRun:
             named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
             refuse_code_in(folder.recipe, named, TRUST_MEND)
         run = cls(folder, settings, provenance, flags, is_bare)
-        if "checkpoint" in flags:
-            return replace(run, step=_checkpoint_step(run, str(flags["checkpoint"])))
+        if "checkpoint" in flags and (step := _checkpoint_step(run, str(flags["checkpoint"]))) is not None:
+            return replace(run, step=step)
         if not run.result.is_dir():
             other = f", or pass --checkpoint {steps[-1]}" if (steps := folder.checkpoint_steps()) else ""
             raise UserError(
@@ -90,7 +91,8 @@ class SavedRun:
         own = [name for each in datasets for name in (each.eval_dataset, each.dataset) if name]
         for name in [] if dataset in own else own:
             with suppress(OSError, ValueError, RuntimeError):
-                if Path(dataset).expanduser().samefile(Path(name).expanduser()):
+                same_rows = kept_name(dataset) is not None and kept_name(dataset) == kept_name(name)
+                if same_rows or Path(dataset).expanduser().samefile(Path(name).expanduser()):
                     return name
         return dataset
 
@@ -136,6 +138,11 @@ class SavedRun:
     def summary(self) -> dict[str, Any]:
         """Empty until the run has finished."""
         return read_object(self.folder.summary) if self.folder.summary.exists() else {}
+
+    @property
+    def result_step(self) -> int | None:
+        """The step whose weights the result holds. None until the run has finished."""
+        return self.summary.get("result_step", self.summary.get("steps"))
 
     @cached_property
     def base_spec(self) -> ModelSpec:
@@ -210,13 +217,18 @@ def _relocate(settings: Settings, trained_in: Path) -> None:
         settings.fast.cache_dir = None
 
 
-def _checkpoint_step(run: SavedRun, wanted: str) -> int:
+def _checkpoint_step(run: SavedRun, wanted: str) -> int | None:
+    """Return the step that --checkpoint names, or None where only the run's result has that step's weights."""
     steps, path = run.folder.checkpoint_steps(), run.folder.path
     if wanted == "best":
         if not run.summary.get("best"):
             raise UserError(f"{path} has no best checkpoint: that needs a finished run with validation rows.")
         wanted = str(run.summary["best"]["step"])
-    if not wanted.isdecimal() or int(wanted) not in steps:
-        kept = f"It has those of steps {', '.join(map(str, steps))}." if steps else "It has none."
-        raise UserError(f"{path} has no checkpoint of step {wanted}. {kept}")
-    return int(wanted)
+    elif wanted == "last" and (steps or run.summary):
+        wanted = str(max([*steps, run.summary.get("steps", 0)]))
+    if wanted.isdecimal() and int(wanted) in steps:
+        return int(wanted)
+    if wanted == str(run.result_step):
+        return None
+    kept = f"It has those of steps {', '.join(map(str, steps))}." if steps else "It has none."
+    raise UserError(f"{path} has no checkpoint of step {wanted}. {kept}")

@@ -18,7 +18,6 @@ from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO, DamagedCheckpoint, verify_checkpoint, whole
 from vlm_finetune.saved_runs.saved_run import SavedRun, refuse_named_code
-from vlm_finetune.terminal import warn
 
 
 def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, device: torch.device) -> nn.Module:
@@ -60,8 +59,15 @@ def answering_network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Ne
 
 
 def check_base(run: SavedRun) -> None:
-    if run.provenance and weights_signature(run.base_spec) != run.provenance.base_weights:
-        warn(f"The weights of {run.settings.model.name} are not those that the run started from. See --model.")
+    """Refuse base weights other than those that the run started from, since its result was fitted to those."""
+    if run.flags.get("allow_other_base") or not run.provenance:
+        return
+    if weights_signature(run.base_spec) != run.provenance.base_weights:
+        raise UserError(
+            f"The weights of {run.settings.model.name} are not those that the run started from. Pass the run's own "
+            "base model as --model. If this is that model in other files, such as before quantisation, "
+            "add --allow-other-base."
+        )
 
 
 def _with_checkpoint(model: nn.Module, run: SavedRun, step: int) -> nn.Module:

@@ -1,13 +1,15 @@
 """What follows the last step: the result, the summary, and a word on how it went."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vlm_finetune import __version__
-from vlm_finetune.distributed.ranks import gather
+from vlm_finetune.distributed.ranks import AgreedFailure, first_problem, gather
 from vlm_finetune.distributed.sharding import parameter_bytes, whole_shape
 from vlm_finetune.evaluation.comparison import Comparison
 from vlm_finetune.evaluation.display import show_answers, show_scores
@@ -17,7 +19,9 @@ from vlm_finetune.files import write_json
 from vlm_finetune.generation.generator import answer_limit
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
+from vlm_finetune.saved_runs.checkpoint_io import DamagedCheckpoint, verify_checkpoint
 from vlm_finetune.saved_runs.provenance import seen_subjects
+from vlm_finetune.saved_runs.result import save_result
 from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION
 from vlm_finetune.scores.references import scorable
 from vlm_finetune.scores.tallies import formatted
@@ -33,24 +37,56 @@ _PACKAGES = ("torch", "lightning", "transformers", "peft")
 
 
 def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
-    """On every rank."""
+    """Write the run's result and its summary, and tell the user how it went. Call it on every rank."""
     settings, trainer, run = module.settings, module.trainer, recorder.run
     result = run.model if settings.model.full else run.adapter
-    module.save(result)
-    summary = _write_summary(module, recorder)
-    if settings.evaluation.compare:
-        _compare(module)
+    with _weights_of_result(module, recorder) as result_step:
+        save_result(module.network, settings, result, trainer, result_step)
+        summary = _write_summary(module, recorder, result_step)
+        if settings.evaluation.compare:
+            _compare(module)
     for logger in trainer.loggers:
         if isinstance(logger, WandbRun):
             logger.close(summary, result if settings.wandb.artifact else None)
     if trainer.is_global_zero:
         say(f"\nDone: {counted(summary['steps'], 'step')} in {summary['train_seconds']:,.0f} s.", "bold")
         say(f"The {result.name} is in {result}. Its README.md shows how to load it.")
-        for note in _notes(module, recorder):
+        for note in _notes(module, recorder, result_step):
             say(note)
 
 
-def _write_summary(module: FinetuneModule, recorder: RunRecorder) -> dict[str, Any]:
+@contextmanager
+def _weights_of_result(module: FinetuneModule, recorder: RunRecorder) -> Iterator[int]:
+    """Put the weights that the user asked for into the model, the best or the last, and yield their step."""
+    has_best = module.settings.evaluation.monitored in recorder.best
+    step = int(recorder.best["step"]) if has_best and module.settings.wants_best_weights else module.global_step
+    if step == module.global_step:
+        yield step
+    elif recorder.best_weights:
+        with recorder.best_weights.in_place():
+            yield step
+    else:
+        _load_best_checkpoint(module, recorder.run.checkpoint(step))
+        yield step
+
+
+def _load_best_checkpoint(module: FinetuneModule, path: Path) -> None:
+    strategy, damage = module.trainer.strategy, None
+    if strategy.is_global_zero:
+        try:
+            verify_checkpoint(path)
+        except DamagedCheckpoint as error:
+            damage = str(error)
+    if damage := first_problem(damage):
+        raise AgreedFailure(
+            f"The best weights are lost: the checkpoint {path} is missing or damaged ({damage}). "
+            "For the last step's weights, continue with --resume --set checkpoint.result=last."
+        )
+    module.parallelism.release()
+    strategy.load_model_state_dict(strategy.load_checkpoint(path))
+
+
+def _write_summary(module: FinetuneModule, recorder: RunRecorder, result_step: int) -> dict[str, Any]:
     """Call it on every rank. Only rank 0 writes, and gets the summary back."""
     bytes_by_rank = gather(parameter_bytes(module))
     if not module.trainer.is_global_zero:
@@ -64,6 +100,7 @@ def _write_summary(module: FinetuneModule, recorder: RunRecorder) -> dict[str, A
         "loss": last.get("loss"),
         **{name: value for name, value in last.items() if name.startswith("val_")},
         "best": recorder.best or None,
+        "result_step": result_step,
         "train_seconds": recorder.train_seconds,
         "precision": precision_name(module.network.dtype),
         "fast_path": path.on,
@@ -100,11 +137,15 @@ def _compare(module: FinetuneModule) -> None:
         show_scores(report)
 
 
-def _notes(module: FinetuneModule, recorder: RunRecorder) -> Iterator[str]:
+def _notes(module: FinetuneModule, recorder: RunRecorder, result_step: int) -> Iterator[str]:
     evaluation, best = module.settings.evaluation, recorder.best
     if evaluation.patience and module.global_step < module.data.total_steps:
         yield f"It stopped early: {evaluation.monitored} was no better in {counted(evaluation.patience, 'validation')}."
     if evaluation.monitored in best and best["step"] < module.global_step:
-        kept = "" if module.settings.checkpoint.disabled else " To use those weights below, add --checkpoint best."
         score = formatted(evaluation.monitor, best[evaluation.monitored])
-        yield f"The best {evaluation.monitored}, {score}, was at step {best['step']}.{kept}"
+        yield f"The best {evaluation.monitored}, {score}, was at step {best['step']}."
+        result, other = ("best", "last") if result_step == best["step"] else ("last", "best")
+        choice = (
+            "" if module.settings.checkpoint.disabled else f" For the {other} ones, add --checkpoint {other} below."
+        )
+        yield f"The result holds the {result} weights.{choice}"

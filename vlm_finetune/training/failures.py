@@ -1,6 +1,5 @@
 """Turns the failures that users can mend into messages."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,7 +7,7 @@ import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from vlm_finetune.config import Settings
-from vlm_finetune.errors import RunError, first_line
+from vlm_finetune.errors import RunError, first_line, full_disk_explained
 from vlm_finetune.inspection.remedies import memory_remedies
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
@@ -18,7 +17,8 @@ from vlm_finetune.models.spec import load_spec
 @contextmanager
 def explained_failures(settings: Settings) -> Iterator[None]:
     try:
-        yield
+        with full_disk_explained("continue with --resume"):
+            yield
     except SystemExit as ending:  # how Lightning answers a signal that comes before the first step, or a second Ctrl-C
         if isinstance(ending.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
@@ -29,10 +29,6 @@ def explained_failures(settings: Settings) -> Iterator[None]:
         if not _is_out_of_memory(error):
             raise
         raise RunError(f"Out of memory: {first_line(error)}\n{_memory_advice(settings)}") from error
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise RunError(f"The disk is full ({error}). Free some space, then continue with --resume.") from error
 
 
 def _is_out_of_memory(error: Exception) -> bool:

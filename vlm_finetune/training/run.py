@@ -15,9 +15,10 @@ from vlm_finetune.inspection.plan import plan_facts
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.objectives.base import Objective
 from vlm_finetune.recipe import saved_settings
+from vlm_finetune.saved_runs.checkpoint_io import remove_partial_checkpoint
 from vlm_finetune.saved_runs.provenance import Provenance
-from vlm_finetune.saved_runs.resume import has_unfitted_order, run_identity, step_to_resume
-from vlm_finetune.saved_runs.run_folder import RunFolder, new_run_folder
+from vlm_finetune.saved_runs.resume import run_identity, settings_from_run, step_to_resume
+from vlm_finetune.saved_runs.run_folder import SKIPPED_ROWS, RunFolder, new_run_folder
 from vlm_finetune.terminal import say, show_facts
 from vlm_finetune.training.callbacks.recorder import RunRecorder
 from vlm_finetune.training.closing import finish
@@ -45,14 +46,11 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
     data = FinetuneDataModule(settings)
     run = _choose_folder(trainer, settings)
     with tied_to_launcher(), ExitStack() as stack, explained_failures(settings):
-        if settings.checkpoint.resume and settings.data.fit_groups is None and has_unfitted_order(run):
-            # Before the rows are checked, and so that the saved recipe still repeats the run.
-            settings.data.fit_groups = recipe.setdefault("data", {})["fit_groups"] = False
         if settings.checkpoint.resume:
+            for path, value in settings_from_run(run, settings).items():
+                _assign(settings, recipe, path, value)
             settings.model.revision = _resumed_commit(run, settings) or settings.model.revision
-        if settings.checkpoint.resume and run.recipe.is_file() and run.checkpoint_steps():
-            table = saved_settings(run.recipe).model.family_table
-            settings.model.family_table = recipe.setdefault("model", {})["family_table"] = table
+        _assign(settings, recipe, "model.template_date", data.encoder.spec.template_date)
         module = FinetuneModule(settings)
         if trainer.is_global_zero:
             identity, checkpoint = _prepare(run, data, module.objective, stack)
@@ -73,6 +71,13 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
             say(f"Uploaded to {upload(run.result, repo)}")
     media = data.encoder.spec.reads_images, data.encoder.meets_clips
     return Trained(recorder.run.path, trainer.is_global_zero, bool(data.splits[1]), *media)
+
+
+def _assign(settings: Settings, recipe: dict[str, Any], path: str, value: Any) -> None:
+    """Change a setting, also in the recipe that will be saved, so that this recipe still repeats the run."""
+    settings.assign(path, value)
+    section, name = path.split(".")
+    recipe.setdefault(section, {})[name] = value
 
 
 def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:
@@ -116,7 +121,9 @@ def _prepare(
         )
     if resume:
         facts.append(("Resume", f"after step {step}" if step else "no checkpoint yet, so starting afresh"))
-    data.save_skipped_rows(run.path)
+    data.save_skipped_rows(run.path / SKIPPED_ROWS)
+    for leftover in run.partial_checkpoints():
+        remove_partial_checkpoint(leftover)
     say("Plan", "bold")
     show_facts([*facts, ("Output", str(run.path))])
     return identity, run.checkpoint(step) if step else None

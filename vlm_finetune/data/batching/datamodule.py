@@ -34,7 +34,6 @@ from vlm_finetune.models.spec import load_spec
 PASS_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 8192}
 _LONG_ROW_QUANTILE = 0.9  # a few outliers, which a short run may never reach, must not enlarge every pass
 GPU_WORKERS = 4
-SKIPPED_ROWS = "skipped_rows.jsonl"
 
 
 class FinetuneDataModule(LightningDataModule):
@@ -89,12 +88,11 @@ class FinetuneDataModule(LightningDataModule):
             raise UserError("The learning-rate schedule needs an end. Give the Trainer max_steps or max_epochs.")
         return steps, epochs
 
-    def save_skipped_rows(self, folder: Path) -> None:
-        """List the rows that `data.skip_bad_rows` left out, if there are any, in `skipped_rows.jsonl`."""
+    def save_skipped_rows(self, path: Path) -> None:
+        """List the rows that `data.skip_bad_rows` left out, if there are any, in a JSON Lines file."""
         problems = (problem for split in self.splits if split is not None for problem in split.problems())
         if lines := "".join(json.dumps(asdict(problem)) + "\n" for problem in problems):
-            folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / SKIPPED_ROWS, lines.encode())
+            write_atomically(path, lines.encode())
 
     def prepare_data(self) -> None:
         _ = self.splits

@@ -1,5 +1,6 @@
 """Where rows come from."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from vlm_finetune.data.sources.hub import open_hub
 from vlm_finetune.data.sources.shard_names import is_shard, require_shards
 from vlm_finetune.data.sources.yolo import YAML_SUFFIXES, open_yaml
 from vlm_finetune.errors import UserError
+from vlm_finetune.kept_rows import images_folder, kept_name, with_image_paths
 
 __all__ = ["BUILTINS", "Record", "Source", "open_source"]
 
@@ -21,7 +23,22 @@ PARCELS = "builtin:parcels"
 
 
 def open_source(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
-    """With no `split`, the validation rows, or else the test rows, or else those that there are."""
+    """Open a dataset. With no `split`, take its validation rows, or else its test rows, or else all its rows."""
+    if kept_name(name) is None:
+        return _open_dataset(name, split, settings, cache)
+    if not Path(name).expanduser().exists():
+        raise UserError(
+            f"The rows that were given in Python are no longer at {name}. Pass the same rows again, as `dataset`."
+        )
+    source, images = _open_dataset(name, split, settings, cache), images_folder(name)
+
+    def records() -> Iterator[Record]:
+        return (replace(record, fields=with_image_paths(record.fields, images)) for record in source.records())
+
+    return replace(source, records=records)
+
+
+def _open_dataset(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
     path = builtin_file(name, cache) if name in BUILTINS else Path(name).expanduser()
     is_second = name == settings.eval_dataset != settings.dataset
     config = settings.eval_config if is_second else settings.config

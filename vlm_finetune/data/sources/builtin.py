@@ -29,7 +29,7 @@ def builtin_file(dataset: str, cache: Path) -> Path:
     name = dataset.partition(":")[2]
     folder = cache / f"{name}-{VERSION}"
     cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / f"{name}.lock"):
+    with FileLock(cache / f".vlm_finetune.{name}.lock"):
         if not folder.is_dir():
             with staged_folder(folder) as staged:
                 lines = (json.dumps(row) + "\n" for row in BUILTINS[dataset](staged))

@@ -1,4 +1,4 @@
-"""Rows in memory. They are written to the cache under their content's name, so a run can be resumed and evaluated."""
+"""Writes rows that were given in Python to the cache, where they are read like any file. See also `kept_rows`."""
 
 import hashlib
 import os
@@ -22,6 +22,7 @@ from vlm_finetune.data.sources.arrow import dataset_source
 from vlm_finetune.data.sources.column_names import IMAGE_ROOT
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.files import cache_root, write_atomically
+from vlm_finetune.kept_rows import IMAGE_PREFIX, IMAGES, ROWS
 
 
 def as_dataset(rows: Any, cache_dir: str | None) -> str:
@@ -29,13 +30,13 @@ def as_dataset(rows: Any, cache_dir: str | None) -> str:
     if isinstance(rows, str | os.PathLike):
         return os.fspath(rows)
     cache, has_splits = cache_root(cache_dir).absolute(), isinstance(rows, datasets.DatasetDict)
-    writer = _Writer(cache / "images")
+    writer = _Writer(cache / ROWS / IMAGES)
     try:
-        (cache / "rows").mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=cache / "rows") as staged:
+        (cache / ROWS).mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=cache / ROWS) as staged:
             for split, each in rows.items() if has_splits else [("rows", rows)]:
                 writer.write(_rows_of(each), Path(staged, f"{split}.json"))
-            folder = cache / "rows" / writer.digest.hexdigest()[:16]
+            folder = cache / ROWS / writer.digest.hexdigest()[:16]
             folder.mkdir(exist_ok=True)
             for file in Path(staged).iterdir():
                 if not (folder / file.name).exists():  # an index of it holds only while it is untouched
@@ -151,4 +152,4 @@ class _Writer:
         if not path.is_file():
             self._images.mkdir(exist_ok=True)
             write_atomically(path, content)
-        return str(path)
+        return IMAGE_PREFIX + path.name

@@ -11,9 +11,12 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.config.training import CheckpointSettings
-from vlm_finetune.distributed.ranks import AgreedFailure
+from vlm_finetune.distributed.ranks import AgreedFailure, sum_over_ranks
+from vlm_finetune.distributed.starting_weights import StartingWeights
 from vlm_finetune.files import write_json
+from vlm_finetune.kept_rows import keep_rows
 from vlm_finetune.saved_runs.resume import IDENTITY_KEY
 from vlm_finetune.saved_runs.run_folder import RunFolder
 from vlm_finetune.training.callbacks.watched import Watched
@@ -46,13 +49,17 @@ class RunRecorder(Callback):
         self.train_seconds = 0.0
         self.best: dict[str, float] = {}
         """The `step` and the monitored score of the best validation so far. Empty without one."""
+        self.best_weights: StartingWeights | None = None
+        """A copy of that step's weights in host memory, where they are wanted and checkpoints are disabled."""
+        self._loss_at_best = -math.inf
         self._recorded_step = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "train_seconds": self.train_seconds}
+        return {"best": self.best, "loss_at_best": self._loss_at_best, "train_seconds": self.train_seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best, self.train_seconds = state_dict["best"], state_dict["train_seconds"]
+        self._loss_at_best = state_dict.get("loss_at_best", -math.inf)
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[IDENTITY_KEY] = self._identity
@@ -66,7 +73,7 @@ class RunRecorder(Callback):
     def on_train_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
         self._recorded_step = trainer.global_step
         if trainer.is_global_zero:  # only now, so that a run that is refused leaves the folder as it was
-            write_json(self.run.recipe, self._recipe)
+            write_json(self.run.recipe, keep_rows(self._recipe, self.run.path))
             self.run.rewind(trainer.global_step)
 
         def ask_to_stop(number: int, _: FrameType | None) -> None:
@@ -79,8 +86,12 @@ class RunRecorder(Callback):
         # In place of Lightning's handler, which runs a collective from inside the signal. It restores both afterwards.
         on_stop_signals(ask_to_stop)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
-        self._record(trainer, module, force_save=bool(module.agreed_stop_signal))
+    def on_train_batch_start(self, trainer: Trainer, module: Watched, batch: Any, *_: Any) -> None:  # type: ignore[override]
+        # A batch that could not be loaded ends the run in `training_step`, so the steps so far are saved first.
+        will_fail = isinstance(batch, Exception)
+        if trainer.world_size > 1:
+            will_fail = bool(sum_over_ranks(trainer.strategy.root_device, failed=will_fail)["failed"])
+        self._record(trainer, module, force_save=will_fail or bool(module.agreed_stop_signal))
         if module.agreed_stop_signal:
             raise Stopped(module.agreed_stop_signal, trainer.global_step, self.run)
 
@@ -95,15 +106,26 @@ class RunRecorder(Callback):
         self.train_seconds, self._clock = self.train_seconds + now - self._clock, now
         if trainer.is_global_zero:
             self.run.append_metrics(figures)
-        evaluation = module.settings.evaluation
-        key, worst = evaluation.monitored, math.inf if evaluation.mode == "min" else -math.inf
-        score, best = figures.get(key, worst), self.best.get(key, worst)
-        is_best = score < best if evaluation.mode == "min" else score > best
+        is_best = self._is_best(figures, module.settings.evaluation)
         if is_best:
-            self.best = {"step": step, key: score}
+            key = module.settings.evaluation.monitored
+            self.best, self._loss_at_best = {"step": step, key: figures[key]}, figures["val_loss"]
+            if self._settings.disabled and module.settings.wants_best_weights:
+                self.best_weights = None  # frees the earlier copy first
+                self.best_weights = StartingWeights(module.trainable, module.parallelism.release)
         if not self._settings.disabled and (force_save or is_best or self._is_due(step, module.agreed_seconds)):
             self._saved_at = module.agreed_seconds
             self._save(trainer)
+
+    def _is_best(self, metrics: dict[str, float], evaluation: EvaluationSettings) -> bool:
+        """Say whether this step has the best validation score so far. Of two equal scores, the lower loss wins."""
+        key = evaluation.monitored
+        if not math.isfinite(metrics.get(key, math.nan)):
+            return False
+        if key not in self.best:
+            return True
+        sign = 1 if evaluation.mode == "min" else -1
+        return (sign * metrics[key], metrics["val_loss"]) < (sign * self.best[key], self._loss_at_best)
 
     def _is_due(self, step: int, seconds: float) -> bool:
         steps, minutes = self._settings.every_steps, self._settings.every_minutes

@@ -1,0 +1,73 @@
+"""Upgrades what earlier releases saved, so that it opens whole and a run resumes with the defaults that it began with.
+
+When you change a default that shapes training, raise the recipe's format version, and give the old value in
+`upgrade_recipe`. If a repeated command with --resume must also keep that value, add it to `settings_kept_on_resume`.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vlm_finetune.config import Settings
+from vlm_finetune.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
+
+RECIPE_VERSION = 3
+_OUR_CARD = b"Made with vlm-finetune."
+_WEIGHT_FILES = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors", "model.*.index.json")
+
+
+def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Return a saved recipe's settings, by path, with the defaults of its format version where it names no value."""
+    values = dict(values)
+    if version < 2:
+        values.setdefault("data.fit_groups", False)
+    if version < 3:
+        values.setdefault("model.family_table", 1)
+        values.setdefault("model.always_append_eos", True)
+        values.setdefault("data.split_version", 1)
+        values.setdefault("checkpoint.result", "last")
+        if values.get("objective.name", "sft") != "sft" and values.get("optimizer.lr") is None:
+            values["optimizer.lr"] = 2e-5 if values.get("model.full") else 2e-4  # then the rates of every objective
+    return values
+
+
+def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings, by path, that a resumed run takes from its own folder instead of from today's defaults.
+
+    Args:
+        saved: The run's recipe, after `upgrade_recipe`.
+        given: The settings of the command that resumes it.
+        state: Our part of the run's newest checkpoint.
+    """
+    kept: dict[str, Any] = {
+        "model.family_table": saved.model.family_table,
+        "model.always_append_eos": saved.model.always_append_eos,
+        "model.template_date": saved.model.template_date,
+        "data.split_version": saved.data.split_version,
+    }
+    if given.checkpoint.result == "auto":
+        kept["checkpoint.result"] = saved.checkpoint.result
+    if given.optimizer.lr is None:
+        kept["optimizer.lr"] = saved.optimizer.lr
+    if given.data.fit_groups is None and state and not state.get("fit_groups"):
+        kept["data.fit_groups"] = False
+    return kept
+
+
+def upgrade_identity(identity: Mapping[str, Any], from_recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete what a checkpoint says about its run. An earlier release recorded less, and its recipe has the rest."""
+    return {**from_recipe, "--init-from": {"name": "left out", "content": None}, **identity}
+
+
+def adopt_result(folder: Path, is_in_run_folder: bool) -> None:
+    """Add the list of our files to an adapter or a model that release 0.1 wrote without one.
+
+    Only the weights are certainly ours. The other files are listed without a digest, which counts as "perhaps edited":
+    none of them is removed, and one that has to be replaced is kept under another name.
+    """
+    card = folder / MODEL_CARD
+    has_our_card = card.is_file() and _OUR_CARD in card.read_bytes()
+    if not folder.is_dir() or (folder / FILE_LIST).exists() or not (is_in_run_folder or has_our_card):
+        return
+    weights = {path.name: [file_digest(path)] for pattern in _WEIGHT_FILES for path in folder.glob(pattern)}
+    write_file_list(folder, {name: weights.get(name, []) for name in files_below(folder)})
