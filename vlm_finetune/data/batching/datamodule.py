@@ -34,6 +34,7 @@ from vlm_finetune.models.spec import load_spec
 PASS_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 8192}
 _LONG_ROW_QUANTILE = 0.9  # a few outliers, which a short run may never reach, must not enlarge every pass
 GPU_WORKERS = 4
+SKIPPED_ROWS = "skipped_rows.jsonl"
 
 
 class FinetuneDataModule(LightningDataModule):
