@@ -9,9 +9,9 @@ import pytest
 import wandb
 
 from tests.support.data import read_jsonl
-from tests.support.ranks import free_port, train_on_ranks
+from tests.support.ranks import train_on_ranks
 from tests.support.runs import column, run_here, train_flags
-from tests.support.wandb_log import as_dict, of_kind, read_records, series
+from tests.support.wandb_log import as_dict, of_kind, offline_wandb, read_records, series
 from vlm_finetune.data.row import Row, Turn
 from vlm_finetune.training.integrations.wandb_run import log_answers
 from vlm_finetune.training.module import FinetuneModule
@@ -19,15 +19,8 @@ from vlm_finetune.training.module import FinetuneModule
 
 @pytest.fixture(autouse=True)
 def offline(tmp_path, monkeypatch):
-    """With no login, no files outside the test's folder, and no address beyond this machine."""
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    yield
-    wandb.teardown()
+    with offline_wandb(monkeypatch, tmp_path):
+        yield
 
 
 @pytest.fixture
@@ -37,7 +30,7 @@ def flags(tiny_model, dataset, unseen, tmp_path):
 
 
 def test_a_run_and_its_continuation(flags, tiny_model, unseen, tmp_path):
-    run = tmp_path / "run"
+    run, flags = tmp_path / "run", [*flags, "--wandb-rows", 16, "--system", "Be brief."]
     assert run_here(*flags, "--max-steps", 5) == 0
     assert run_here(*flags, "--max-steps", 8, "--resume", "--wandb-artifact") == 0
     first, second = read_records(run)
@@ -45,7 +38,10 @@ def test_a_run_and_its_continuation(flags, tiny_model, unseen, tmp_path):
     assert (started.project, started.display_name) == ("tests", f"{tiny_model.name}-1xcpu-single")
     assert continued.run_id == started.run_id
     config, recipe = as_dict(continued.config.update), json.loads((run / "recipe.json").read_text())
+    recipe["output_dir"], recipe["model"]["name"] = "run", tiny_model.name
+    recipe["data"] |= {"dataset": "rows.jsonl", "eval_dataset": "rows.jsonl"}
     assert {name: config[name] for name in recipe} == recipe
+    assert config["data"]["system"] == "Be brief."
 
     lines, records = read_jsonl(run / "metrics.jsonl"), first + second
     for name in ("train/loss", "train/lr", "train/grad_norm", "val/loss", "val/cer", "perf/data_wait_seconds"):
@@ -109,6 +105,14 @@ def test_a_missing_login_is_reported_before_the_model_loads(flags, monkeypatch, 
     monkeypatch.setattr(FinetuneModule, "configure_model", lambda _: pytest.fail("the model loaded"))
     assert run_here(*flags) == 2
     assert "wandb login" in capsys.readouterr().err
+
+
+def test_a_users_file_in_place_of_the_id_is_kept(flags, tmp_path, capsys):
+    (id_file := tmp_path / "run/wandb/id.txt").parent.mkdir(parents=True)
+    id_file.write_text("mine")
+    assert run_here(*flags) == 2
+    assert str(id_file) in capsys.readouterr().err
+    assert id_file.read_text() == "mine"
 
 
 def test_training_outlives_the_wandb_service(flags, tmp_path, monkeypatch, capsys):

@@ -59,6 +59,7 @@ def test_a_budget_that_lowers_llavas_grids_reaches_the_card_and_the_export(model
     assert run_here("export", run, "--output", folder / "merged") == 0
     for result in (run / "adapter", folder / "merged"):
         code = re.search(r"```python\n(.*?processor = .*?\n)", (result / "README.md").read_text(), re.DOTALL)[1]
+        code = code.replace("path/to/the/base/model", str(model_of("llava_onevision")))
         exec(code.replace("path/to/this/folder", str(result)), names := {})
         stock = Stock(model_of("llava_onevision"), run / "adapter", FRAMES["llava_onevision"], folder)
         stock.model, stock.processor = names["model"].requires_grad_(), names["processor"]

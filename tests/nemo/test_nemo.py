@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,7 +38,14 @@ def test_missing_extra_is_named(flags, capsys):
 
 @needs_nemo
 def test_trains_stops_and_resumes_under_exp_manager(flags):
+    Path("notes.txt").write_text("committed\n")
+    identity = ["-c", "user.name=Tester", "-c", "user.email=tester@example.com"]
+    for words in (["init"], ["add", "notes.txt"], [*identity, "commit", "--message", "Add notes"]):
+        subprocess.run(["git", *words], check=True, capture_output=True)
+    Path("notes.txt").write_text("a private change\n")
+
     train_on_ranks(1, *flags("whole", *SHIPPED))
+    assert not any(b"a private change" in path.read_bytes() for path in Path("whole/nemo").rglob("*.*"))
     cosine = [(1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)]
     assert column(Path("whole"), "lr") == pytest.approx([0.003 * factor for factor in [1 / 3, 2 / 3, *cosine]])
     assert Path("whole/nemo/cmd-args.log").exists()

@@ -6,6 +6,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants
+
 TOKEN, USER = "hf_valid", "me"
 
 
@@ -92,8 +94,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def running_hub():
+def signed_in_hub(monkeypatch, folder):
+    """Run the Hub, and point the client at it with a valid token."""
     with Hub() as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(folder / "no-token"))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         yield hub
         hub.shutdown()

@@ -1,12 +1,32 @@
-"""Reads back the `.wandb` file of an offline run, which is a LevelDB log of protobuf records."""
+"""Runs W&B offline, and reads back the `.wandb` file of a run, which is a LevelDB log of protobuf records."""
 
 import json
 import struct
+from contextlib import contextmanager
 
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
+
+from tests.support.ranks import free_port
 
 _BLOCK, _HEADER = 32768, 7
 _ENDS_A_RECORD = (1, 4)
+
+
+@contextmanager
+def offline_wandb(monkeypatch, folder):
+    """With no login, no files outside `folder`, and no address beyond this machine."""
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(folder / name))
+    for name in ("WANDB_BASE_URL", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    try:
+        yield
+    finally:
+        wandb.teardown()
 
 
 def read_records(folder):

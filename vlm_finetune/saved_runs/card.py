@@ -1,6 +1,5 @@
 """The model card of a run's result, or of its export."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.generation.draft import Vocabulary
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.saved_runs.sharing import is_hub_id, public_name
 
 _CHAT = """\
 inputs = processor.apply_chat_template(
@@ -39,16 +39,24 @@ def model_card(
     usage: Usage | None = None,
     boxes: str | None = None,
 ) -> ModelCard:
-    """The user's text stands only as Python literals in code blocks, where no Markdown applies."""
-    model, data = settings.model, settings.data
-    base, is_adapter = model.name if exported else spec.name, not (model.full or exported)
+    """Return the model card of a run's result or, with `exported`, of its export.
+
+    The card contains no local path. The user's text appears only as Python literals in code blocks, where no Markdown
+    applies.
+    """
+    model = settings.model
+    is_adapter = not (model.full or exported)
+    base = model.name if exported else spec.name
+    # An export of a whole model is loaded from the run folder, so only its settings know the base model's commit.
+    is_on_hub = bool(spec.commit) or is_hub_id(base)
+    commit = (spec.commit or model.revision) if is_on_hub else None
+    base = base if is_on_hub else public_name(base)
     metadata = ModelCardData(
-        base_model=None if Path(base).is_dir() or Path(base).is_absolute() else base,
+        base_model=base if is_on_hub else None,
         library_name=usage.library if usage else "peft" if is_adapter else "transformers",
         pipeline_tag="image-text-to-text" if spec.reads_images else "text-generation",
         tags=["lora", "vlm-finetune"] if is_adapter else ["vlm-finetune"],
     )
-    commit = spec.commit or (metadata.base_model and model.revision)
     revision, trust = f", revision={commit!r}" if commit else "", ", trust_remote_code=True" * model.trust_remote_code
     loader, processor, here = spec.auto_class.__name__, spec.processor_class.__name__, '"path/to/this/folder"'
     imports, loading = "", f"{loader}.from_pretrained({here}{trust})"
@@ -56,18 +64,11 @@ def model_card(
         imports = "from peft import PeftModel\n"
         changes = spec.family.config_changes(spec.processor, spec.config)
         options = revision + trust + "".join(f", {name}={value!r}" for name, value in changes.items())
-        loading = f"PeftModel.from_pretrained({loader}.from_pretrained({base!r}{options}), {here})"
-    start = f"started from   {model.init_from!r}\n" if model.init_from else ""
-    datasets = "".join(
-        f"dataset        {own.dataset!r}, split {own.split!r}{f', weight {own.weight:g}' if own.weight else ''}\n"
-        f"prompt         {own.prompt!r}\n"
-        for own in (each.data for each in ingredients(data))
-    )
-    training = f"""{datasets}{_objective(settings)}\
-training       {steps} steps of {data.gbs} rows, peak learning rate {settings.learning_rate}
-"""
-    training += f"tools          {data.tools!r}\n" if data.tools else ""
-    training += f"boxes          {CONVENTIONS[boxes].description}\n" if boxes else ""
+        source = repr(base) if is_on_hub else '"path/to/the/base/model"'
+        loading = f"PeftModel.from_pretrained({loader}.from_pretrained({source}{options}), {here})"
+    start = f"started from   {public_name(model.init_from)!r}\n" if model.init_from else ""
+    # A run may upload its result. An export stays on this machine, and its example needs the prompt.
+    training = _training(settings, steps, boxes, with_prompt=exported or settings.hub.card_prompt)
     code = f"""\
 ```python
 {imports}from transformers import {loader}, {processor}
@@ -86,11 +87,31 @@ Made with vlm-finetune. The chat template and any image budget are those of trai
 ```text
 base model     {base!r}{revision}
 trained        {_trained(settings)}{", merged" * (exported and not model.full)}
-{start}{training if data.dataset else ""}precision      {usage.precision if usage else precision_name(dtype)}
+{start}{training}precision      {usage.precision if usage else precision_name(dtype)}
 ```
 
 {usage.markdown if usage else code}
 """)
+
+
+def _training(settings: Settings, steps: int | None, boxes: str | None, with_prompt: bool) -> str:
+    """Return the card's lines about the data and the training, which are unknown for a folder without its run."""
+    data = settings.data
+    if not data.dataset:
+        return ""
+    text = ""
+    for own in (ingredient.data for ingredient in ingredients(data)):
+        weight = f", weight {own.weight:g}" if own.weight else ""
+        text += f"dataset        {public_name(str(own.dataset))!r}, split {own.split!r}{weight}\n"
+        if with_prompt:
+            text += f"prompt         {own.prompt!r}\n"
+    text += _objective(settings)
+    text += f"training       {steps} steps of {data.gbs} rows, peak learning rate {settings.learning_rate}\n"
+    if with_prompt and data.tools:
+        text += f"tools          {data.tools!r}\n"
+    if boxes:
+        text += f"boxes          {CONVENTIONS[boxes].description}\n"
+    return text
 
 
 def _objective(settings: Settings) -> str:

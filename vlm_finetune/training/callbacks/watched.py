@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from lightning import Trainer
+from torch import nn
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.batching.datamodule import FinetuneDataModule
@@ -17,11 +18,14 @@ class Watched(Protocol):
     objective: Objective
     parallelism: Parallelism
     figures: dict[str, float]
+    objective_metrics: dict[str, float]
     stop_signal: int
     agreed_stop_signal: int
     agreed_seconds: float
 
     def log(self, name: str, value: float, *, logger: bool) -> None: ...
+
+    def trainable(self) -> dict[str, nn.Parameter]: ...
 
     @property
     def trainer(self) -> Trainer: ...

@@ -1,6 +1,7 @@
 """Uploads a run's result to the Hub."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
@@ -9,6 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from vlm_finetune.config.integrations import HubSettings
 from vlm_finetune.errors import RunError, UserError, first_line
+from vlm_finetune.saved_runs.sharing import public_copy
 
 # What an earlier upload of another kind may have left, and a loader would prefer or mix in.
 _REPLACED = (
@@ -41,16 +43,19 @@ def prepare_repository(settings: HubSettings) -> str:
     return repo
 
 
-def upload(folder: Path, repo: str) -> str:
-    """Returns the repository's address."""
+def upload(result: Path, repo: str) -> str:
+    """Upload the public copy of a run's result, and return the repository's address."""
+    folder = public_copy(result)
     try:
         commit = HfApi().upload_folder(
             repo_id=repo, folder_path=folder, commit_message="Upload with vlm-finetune", delete_patterns=list(_REPLACED)
         )
     except Exception as error:
+        # The copy stays for this command. The result itself may contain local paths and the user's own files.
         retry = ["hf", "upload", repo, str(folder), ".", *(f"--delete={pattern}" for pattern in _REPLACED)]
         raise RunError(
-            f"The upload to {repo} failed: {first_line(error)}\nThe result is safe in {folder}. To try again:\n"
-            f"  {shlex.join(retry)}"
+            f"The upload to {repo} failed: {first_line(error)}\nThe result is safe in {result}. "
+            f"To try again, run this command, and then delete {folder}:\n  {shlex.join(retry)}"
         ) from error
+    shutil.rmtree(folder, ignore_errors=True)
     return str(commit.repo_url)

@@ -1,6 +1,7 @@
 """The only importer of NeMo: its experiment manager and its learning-rate schedules."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.integrations import NemoSettings
 from vlm_finetune.errors import UserError, first_line, suggestion
 from vlm_finetune.terminal import say
+from vlm_finetune.training.integrations.environment import environment_variable
 
 # NeMo's checkpoints would be a second format, and its epoch loop would not know the step that a run resumes at.
 _FIXED_OPTIONS = {"create_checkpoint_callback": False, "disable_validation_on_resume": False}
@@ -68,7 +70,9 @@ def hand_to_exp_manager(trainer: Trainer, nemo: NemoSettings, run: Path | None) 
         "create_tensorboard_logger": not trainer.loggers,
     }
     try:
-        log_dir = exp_manager(trainer, _DEFAULT_OPTIONS | config | nemo.options | _FIXED_OPTIONS)
+        # NeMo has no option against saving the `git diff` of the working directory, so git must find no repository.
+        with environment_variable("GIT_DIR", os.devnull):
+            log_dir = exp_manager(trainer, _DEFAULT_OPTIONS | config | nemo.options | _FIXED_OPTIONS)
     except (NeMoBaseException, OmegaConfBaseException, ValueError) as error:
         raise UserError(f"NeMo's exp_manager refuses its settings: {first_line(error)}") from error
     if nemo.max_time_per_run:

@@ -1,5 +1,8 @@
 """Weights & Biases. It may refuse to start, and after that it cannot stop training."""
 
+import os
+import re
+import shutil
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,16 +17,30 @@ from vlm_finetune.data.media.thumbnails import thumbnail
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.subjects import by_subject
 from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.files import write_atomically
 from vlm_finetune.models.devices import device_type
+from vlm_finetune.ownership import claim_file
 from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.saved_runs.sharing import public_copy, public_recipe
 from vlm_finetune.scores.references import right_answers
 from vlm_finetune.scores.tallies import exact_match
 from vlm_finetune.terminal import warn
+from vlm_finetune.training.integrations.environment import environment_variable
 
 STEP = "trainer/global_step"
 FINISH_SECONDS = 900
 """The longest that a finished job holds its devices for uploads. `wandb sync` sends what is left."""
 _OFFLINE_MEND = "or set WANDB_MODE=offline to keep the logs in the run folder"
+# Left to itself, the client also sends what the program prints, its command line, paths and source code, the git
+# remote and diff, the list of installed packages, and the name of the host.
+_NOTHING_ABOUT_THE_MACHINE: dict[str, Any] = {
+    "console": "off",
+    "x_disable_meta": True,
+    "save_code": False,
+    "disable_git": True,
+    "x_save_requirements": False,
+    "host": "",
+}
 
 
 class WandbRun(WandbLogger):
@@ -52,12 +69,19 @@ class WandbRun(WandbLogger):
         with self.surviving():
             self.experiment.summary.update({name: summary[name] for name in ("best", "train_seconds", "fast_path")})
             if artifact:
-                self.experiment.log_artifact(str(artifact), name=f"{artifact.name}-{self.experiment.id}", type="model")
+                self._log_result(artifact)
         with self.surviving():
             self.experiment.finish()
         with self.surviving():
             if wandb.run is None:  # or it would end a run of the caller's own
                 wandb.teardown()  # left to the interpreter's exit, a dead service would print a traceback
+
+    def _log_result(self, result: Path) -> None:
+        folder = public_copy(result)
+        try:  # the client has made its own copy of the files when this call returns
+            self.experiment.log_artifact(str(folder), name=f"{result.name}-{self.experiment.id}", type="model")
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def surviving(self) -> Iterator[None]:
@@ -70,9 +94,16 @@ class WandbRun(WandbLogger):
 
 
 def open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -> WandbRun:
+    """Start the W&B run, or continue the one that the run folder names."""
+    # The client's own error reports contain tracebacks, and so local paths. They stay off unless the user asks.
+    with environment_variable("WANDB_ERROR_REPORTING", os.environ.get("WANDB_ERROR_REPORTING", "false")):
+        return _open_wandb_run(settings, run, recipe)
+
+
+def _open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -> WandbRun:
     import wandb
 
-    options, id_file = settings.wandb, run.path / "wandb" / "id.txt"
+    options, id_file = settings.wandb, _claim_id_file(run)
     continued = id_file.read_text(encoding="utf-8").strip() if settings.checkpoint.resume and id_file.exists() else None
 
     def start(run_id: str | None) -> wandb.Run:
@@ -84,10 +115,10 @@ def open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -
             id=run_id,
             resume="allow",
             dir=run.path,
-            config=recipe,
+            config=public_recipe(recipe, with_prompt=options.table_rows > 0),
             allow_val_change=True,
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True, finish_timeout=FINISH_SECONDS),
+            settings=wandb.Settings(quiet=True, finish_timeout=FINISH_SECONDS, **_NOTHING_ABOUT_THE_MACHINE),
         )
 
     try:
@@ -104,11 +135,24 @@ def open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -
         raise UserError(
             f"W&B cannot start the run: {first_line(error)}\nCheck --wandb-project and your login, {_OFFLINE_MEND}."
         ) from error
-    id_file.parent.mkdir(exist_ok=True)
-    id_file.write_text(experiment.id, encoding="utf-8")
+    write_atomically(id_file, experiment.id.encode())
     experiment.define_metric(STEP, hidden=True)
     experiment.define_metric("*", step_metric=STEP)
     return WandbRun(experiment=experiment, save_dir=run.path)
+
+
+def _claim_id_file(run: RunFolder) -> Path:
+    """Return the file that keeps the id of the W&B run, unless the user has another file of that name."""
+    path = run.path / "wandb" / "id.txt"
+
+    def is_our_id(content: bytes) -> bool:
+        run_id = content.decode(errors="replace").strip()
+        if not re.fullmatch(r"[\w.-]+", run_id):
+            return False
+        # A start that failed before the first step has left no recipe, but W&B's own folder for that id.
+        return run.recipe.exists() or any(path.parent.glob(f"*run-*-{run_id}"))
+
+    return claim_file(path, is_our_id, "id of a W&B run", flag="--output-dir")
 
 
 def run_name(settings: Settings) -> str:
@@ -117,7 +161,7 @@ def run_name(settings: Settings) -> str:
 
 
 def log_answers(logger: WandbLogger, answered: Sequence[tuple[Row, str]], count: int, step: int) -> None:
-    """A table of `count` rows, about as many images as there are."""
+    """Log a table of up to `count` validation rows, chosen so that they show as many different images as possible."""
     groups = by_subject([row for row, _ in answered])
     by_turns = sorted((turn, place) for group in groups for turn, place in enumerate(group))
     shown = [answered[place] for _, place in by_turns[:count]]
@@ -131,7 +175,7 @@ def log_answers(logger: WandbLogger, answered: Sequence[tuple[Row, str]], count:
 def log_table(
     logger: WandbLogger, name: str, columns: list[str], lines: Sequence[tuple[Row, list[Any]]], step: int
 ) -> None:
-    """Each line begins with its row's images."""
+    """Log a table in which each line begins with the images of its row. Without lines, nothing is logged."""
     import wandb
 
     if not lines:
