@@ -25,6 +25,7 @@ WEIGHTS = [
     _replacing("model.name", help="Where the base model is, if it has moved"),
     _replacing("model.precision", help="By default the run's"),
     _replacing("model.trust_remote_code", help="Run the code that the model or run names"),
+    _own("allow_other_base", bool, "", "Accept base weights that differ from those that the run started from"),
 ]
 EXPORTING = [
     _own("format", Literal["transformers", "gguf"], "", "By default transformers; gguf is for llama.cpp"),
