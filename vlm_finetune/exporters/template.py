@@ -5,6 +5,7 @@ import json
 from functools import partial
 from typing import Any
 
+from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Turn
 from vlm_finetune.saved_runs.saved_run import SavedRun
@@ -41,7 +42,7 @@ def literal(value: object) -> str:
 
 
 def served_processor(run: SavedRun) -> Any:
-    processor, encoder = copy.copy(run.spec.processor), run.encoder
+    processor, encoder = copy.copy(dated_processor(run.spec)), run.encoder
     serving = partial(
         serving_template, chat=encoder.chat, system=run.settings.data.system, reasons=bool(encoder.trained_to_reason)
     )

@@ -1,6 +1,6 @@
 """One answer while it is written, and when it is done."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import exp, inf, isnan
@@ -36,7 +36,10 @@ class Generation:
     redrawn: int = 0
     """How many draws hit an image or a video token, and were drawn again without those."""
     calls: tuple[ToolCall, ...] | None = None
-    """Once `replies.with_calls` has taken them out of the text. None for a row that has no tools."""
+    """Once `replies.with_calls` has taken them out of the text.
+
+    None for a row that has no tools, and where the model's syntax for calls is unknown.
+    """
     cut_in_reasoning: bool = False
     """The token limit came before the answer, so `text` is the reasoning."""
 
@@ -45,11 +48,9 @@ class Vocabulary:
     """The tokens that have a part to play in an answer, with or without reasoning before it."""
 
     def __init__(self, encoder: RowEncoder, reasons: bool) -> None:
-        self.encoder, self.reasons, spec = encoder, reasons, encoder.spec
-        ends = dict.fromkeys(filter(None, [*encoder.chat.stop_tokens(reasons), spec.tokenizer.eos_token]))
-        self.ends: list[int] = spec.tokenizer.convert_tokens_to_ids(list(ends))
-        around = spec.tokenizer(text_target="")["input_ids"] if spec.is_seq2seq else []
-        self.framing: set[int] = {*self.ends, spec.tokenizer.pad_token_id, *around}
+        self.encoder, self.reasons = encoder, reasons
+        self.ends = encoder.chat.end_ids(reasons)
+        self.framing = encoder.chat.hidden_ids(reasons)
         """End, padding, and what a seq2seq tokenizer puts around a target. Other special tokens are text."""
         self.media = encoder.image_tokens.marker_ids if encoder.image_tokens else frozenset()
 
@@ -62,8 +63,16 @@ class Vocabulary:
 
 
 class Draft:
-    def __init__(self, prompt: EncodedRow, sampling: Sampling, vocabulary: Vocabulary, number: int = 0) -> None:
-        """`number` tells the draws of one row apart."""
+    def __init__(
+        self,
+        prompt: EncodedRow,
+        sampling: Sampling,
+        vocabulary: Vocabulary,
+        number: int = 0,
+        on_token: Callable[[bool], None] | None = None,
+    ) -> None:
+        """`number` tells the draws of one row apart. `on_token` is told after each token whether the answer is done."""
+        self._on_token = on_token
         self.prompt, self.sampling, self.vocabulary = prompt, sampling, vocabulary
         spec, self.limit = vocabulary.encoder.spec, sampling.max_new_tokens
         if spec.context_length:
@@ -83,7 +92,12 @@ class Draft:
         self._log_chance += -inf if isnan(log_chance) else log_chance
         if token in self.vocabulary.ends:
             self.end_token, self.is_done = token, True
-            return
+        else:
+            self._append(token)
+        if self._on_token:
+            self._on_token(self.is_done)
+
+    def _append(self, token: int) -> None:
         self.tokens.append(token)
         self.is_done = len(self.tokens) >= self.limit
         if self._is_reasoning:

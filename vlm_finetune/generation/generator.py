@@ -47,9 +47,17 @@ class Generator:
     """Each answer is as it would be alone. `batch_size` is the most that are written at a time.
 
     With `in_lockstep`, weights are sharded: all ranks call `generate` and `sample` alike, with no rows if need be.
+    `on_token` is called after each generated token, and is told whether that token finished its answer.
     """
 
-    def __init__(self, network: Network, in_lockstep: bool = False, batch_size: int | None = None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        in_lockstep: bool = False,
+        batch_size: int | None = None,
+        on_token: Callable[[bool], None] | None = None,
+    ) -> None:
+        self._on_token = on_token
         self._network, self._encoder, self._in_lockstep = network, network.encoder, in_lockstep
         self._places = batch_size or sys.maxsize
         self._vocabulary = cache(partial(Vocabulary, network.encoder))
@@ -78,10 +86,13 @@ class Generator:
         self._write([draft for group in groups for draft in group])
         return [[draft.generation() for draft in group] for group in groups]
 
-    def submit(self, row: Row, sampling: Sampling) -> int:
-        """A ticket, for `advance` to answer. Raises `UserError` for a bad row or schema."""
+    def submit(self, row: Row, sampling: Sampling, prompt: EncodedRow | None = None) -> int:
+        """Queue a row for `advance` to answer, and return its ticket. Raises `UserError` for a bad row or schema.
+
+        Pass `prompt` if the row's prompt is encoded already.
+        """
         try:
-            (draft,) = self._drafts(row, sampling, 1)
+            (draft,) = self._drafts(row, sampling, 1, prompt)
         except BadRow as problem:
             raise UserError(f"Cannot answer the question: {problem}") from problem
         if (room := self._encoder.spec.context_length) and len(draft.prompt) >= room:
@@ -132,9 +143,11 @@ class Generator:
         if draft := self._requests.pop(ticket, None):
             self._served.give_up(draft)
 
-    def _drafts(self, row: Row, sampling: Sampling, answers: int) -> list[Draft]:
-        prompt, vocabulary = self._encoder.encode_prompt(row), self._vocabulary(self._encoder.reasons_in(row))
-        return [Draft(prompt, sampling, vocabulary, number) for number in range(answers)]
+    def _drafts(self, row: Row, sampling: Sampling, answers: int, prompt: EncodedRow | None = None) -> list[Draft]:
+        if prompt is None:
+            prompt = self._encoder.encode_prompt(row)
+        vocabulary = self._vocabulary(self._encoder.reasons_in(row))
+        return [Draft(prompt, sampling, vocabulary, number, self._on_token) for number in range(answers)]
 
     def _write(self, drafts: Sequence[Draft], readings: Sequence[Reading] = ()) -> None:
         network = self._network

@@ -17,7 +17,10 @@ def with_calls(chat: ToolChatFormat, row: Row, generation: Generation) -> Genera
     if not uses_tools(row.turns):
         return generation
     text = chat.without_opening(split_reasoning(generation.text)[1])
-    text, calls = syntax.parse(text, _schemas(row)) if (syntax := syntax_of(chat)) else (text, [])
+    syntax = syntax_of(chat)
+    if syntax is None:
+        return replace(generation, text=text)
+    text, calls = syntax.parse(text, _schemas(row))
     return replace(generation, text=text, calls=tuple(calls))
 
 
@@ -27,7 +30,7 @@ def syntax_of(chat: ToolChatFormat) -> Syntax | None:
     for syntax in SYNTAXES.values():
         if syntax.parse(written, {}) == ("", [_PROBE]):
             return syntax
-    warn(f"This model writes a tool call as {written!r}, which cannot be parsed. Calls stay text, and score as wrong.")
+    warn(f"This model writes a tool call as {written!r}, which cannot be parsed. Calls stay text, and are not scored.")
     return None
 
 

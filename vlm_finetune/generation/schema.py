@@ -33,6 +33,10 @@ _LAYOUT = {"x-guidance": {"whitespace_pattern": r"[ \t\r\n]{1,32}"}}
 _GRAMMAR = "start: /[ \\n]{1,2}/? answer\nanswer: %json "
 
 
+class SchemaDeadEnd(RunError):
+    """The answer so far cannot be continued in a way that fits its JSON schema."""
+
+
 def load_schema(source: str | PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     """A file's schema, or one given as a dict, once it is known that decoding can follow it."""
     if isinstance(source, Mapping):
@@ -86,7 +90,7 @@ class Constraint:
         """Rules out, in place, each token that cannot come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         if self._matcher.is_error():
-            raise RunError(f"The answer cannot go on within its JSON schema: {self._problem}")
+            raise SchemaDeadEnd(f"The answer cannot go on within its JSON schema: {self._problem}")
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
         allowed[self._ends] = self._matcher.is_accepting()
         logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device), -torch.inf)

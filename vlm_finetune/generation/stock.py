@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from vlm_finetune.data.batching.collate import needs_own_batch
 from vlm_finetune.data.batching.steps import FILLER_ROW
 from vlm_finetune.forward.network import Network
 from vlm_finetune.generation.draft import AnyJob, Draft, Reading, Vocabulary, by_subject, extend
@@ -18,10 +19,11 @@ from vlm_finetune.generation.sampling import Sampling
 
 def write_in_batches(network: Network, drafts: Sequence[Draft], in_lockstep: bool, size: int = sys.maxsize) -> None:
     """Until all drafts are done."""
-    encoder, kinds = network.encoder, dict[tuple[int, bool, int], list[Draft]]()
+    encoder, kinds = network.encoder, dict[tuple[int, bool, int, Draft | None], list[Draft]]()
     for draft in drafts:  # one near the context's end must not cut its neighbours' answers
         images = 0 if encoder.spec.family.mixes_image_and_text_rows else len(draft.prompt.images)
-        kinds.setdefault((draft.limit, draft.vocabulary.reasons, images), []).append(draft)
+        alone = draft if needs_own_batch(draft.prompt) else None
+        kinds.setdefault((draft.limit, draft.vocabulary.reasons, images, alone), []).append(draft)
     batches = _pieces(kinds.values(), size)
     for _ in range(most_on_any_rank(len(batches), network.device) - len(batches) if in_lockstep else 0):
         batches.append([Draft(encoder.encode_prompt(FILLER_ROW), Sampling(1), Vocabulary(encoder, False))])

@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice, pairwise, zip_longest
 from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
+from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.row import BadRow, ImageReference, Reasoning, Text, Turn, VideoFile, split_reasoning
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.spec import ModelSpec
@@ -39,10 +40,12 @@ class ChatFormat:
     """Needs no generation markers: it renders a chat twice, once with its answers blanked, and compares."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._processor, self._name = spec.processor, spec.name
+        self._spec, self._processor, self._name = spec, dated_processor(spec), spec.name
         self._takes_parts = spec.reads_images
         self._eos: str = spec.tokenizer.eos_token or ""
         self._appended = self.lead = self._document_start = ""
+        self._user_turn_ends_answer = False
+        """True for a template such as GLM's, where the token that opens a user's turn also ends the answer before."""
         self.end_tokens: tuple[str, ...] = (self._eos,)
         if self._processor.chat_template:
             self._study_template(list(spec.tokenizer.get_added_vocab()))
@@ -56,6 +59,10 @@ class ChatFormat:
         closers = [next((t for t in longest_first if text.lstrip().startswith(t)), None) for text in after_answers]
         if closers and all(closers):
             self.end_tokens = tuple(dict.fromkeys(filter(None, closers)))
+        elif closers and (opener := closers[0]) and opener in self._declared_ends and not self._spec.appends_eos:
+            # The template writes this token only if a user's turn follows, so we add it after the other answers.
+            self.end_tokens, self._user_turn_ends_answer = (opener,), True
+            self._appended = after_answers[0].partition(opener)[0] + opener
         elif self._eos:
             self._appended = self._eos  # the template closes no answer, so the model would never learn to stop
         else:
@@ -73,7 +80,7 @@ class ChatFormat:
             return Rendered(text, ((0, len(text)),))
         answers = [turn for turn in turns if turn.role == "assistant"]
         for turn in turns:
-            self.refuse_end_tokens(turn.text + (turn.reasoning.text if turn.reasoning else ""))
+            self.check_turn(turn)
         text = self._apply(turns)
         blanked = [(_REASONED if turn.reasoning else _MARKED) if turn.role == "assistant" else turn for turn in turns]
         frames = self._apply(blanked).split(_MARK)
@@ -90,11 +97,12 @@ class ChatFormat:
     ) -> tuple[str, list[Span]]:
         """As `render`, for roles with their texts and images, and whether they are trained."""
         messages, blanked, taught = [], [], []
-        for role, parts, trained in turns:
-            self.refuse_end_tokens(text := "".join([part for part in parts if type(part) is str]))
+        for (role, parts, trained), next_role in zip_longest(turns, [turn[0] for turn in turns[1:]]):
+            text = "".join([part for part in parts if type(part) is str])
+            self.refuse_control_tokens(text, is_answer=role == "assistant" and trained)
             if role == "assistant":
-                messages.append(self._plain_message(role, [text + self._appended]))
-                blanked.append(self._plain_message(role, [_MARK + self._appended]))
+                messages.append(self._plain_message(role, [text + self._answer_ending(next_role)]))
+                blanked.append(self._plain_message(role, [_MARK + self._answer_ending(next_role)]))
                 taught.append(trained)
             else:
                 messages.append(message := self._plain_message(role, parts if self._takes_parts else [text]))
@@ -148,16 +156,61 @@ class ChatFormat:
         """An end token may close the reasoning too, and the answer has to follow."""
         return [token for token in self.end_tokens if not (reasons and token in self._after_reasoning)]
 
+    def end_ids(self, reasons: bool) -> list[int]:
+        """Return the tokens that stop generation: those that training puts after an answer, and the model's own."""
+        tokenizer = self._spec.tokenizer
+        trained = tokenizer.convert_tokens_to_ids([token for token in (*self.stop_tokens(reasons), self._eos) if token])
+        declared = [
+            number
+            for token, number in self._declared_ends.items()
+            if not (reasons and token in self._after_reasoning)  # the answer has yet to follow such a token
+        ]
+        return list(dict.fromkeys([*trained, *declared]))
+
+    def hidden_ids(self, reasons: bool) -> set[int]:
+        """Return the tokens that are left out of a generated answer's text.
+
+        They are the end tokens, padding, and what a seq2seq tokenizer puts around a target.
+        """
+        tokenizer = self._spec.tokenizer
+        around = tokenizer(text_target="")["input_ids"] if self._spec.is_seq2seq else []
+        return {*self.end_ids(reasons), tokenizer.pad_token_id, *around}
+
+    @cached_property
+    def _declared_ends(self) -> dict[str, int]:
+        """The end tokens of the model's generation config, with their ids. Some configs name ids that do not exist."""
+        tokenizer = self._spec.tokenizer
+        size = min(len(tokenizer), self._spec.vocabulary_size)
+        known = [number for number in self._spec.declared_end_ids if 0 <= number < size]
+        return dict(zip(tokenizer.convert_ids_to_tokens(known), known, strict=True))
+
+    @cached_property
+    def _hidden_tokens(self) -> list[str]:
+        hidden = self.hidden_ids(reasons=False)
+        return [token for token, number in self._spec.tokenizer.get_added_vocab().items() if number in hidden]
+
     @cached_property
     def _after_reasoning(self) -> str:
         """What parts reasoning from its answer. Empty where the template has no place for reasoning."""
         text = self._apply([_QUESTION, _REASONED]) if self._processor.chat_template else ""
         return text.partition(_THOUGHT)[2].partition(_MARK)[0].strip()
 
-    def refuse_end_tokens(self, text: str) -> None:
+    def check_turn(self, turn: Turn) -> None:
+        """Raise `BadRow` if a turn's text or reasoning holds a token that it must not."""
+        words = turn.text + (turn.reasoning.text if turn.reasoning else "")
+        self.refuse_control_tokens(words, is_answer=turn.role == "assistant" and turn.trained)
+
+    def refuse_control_tokens(self, text: str, is_answer: bool) -> None:
+        """Refuse text that would end its turn early, and an answer that generation could not give back whole."""
         for token in self.end_tokens:
             if token in text:
                 raise BadRow(f"the text holds {token}, which ends a turn for this model. Remove it.")
+        for token in self._hidden_tokens if is_answer else ():
+            if token in text:
+                raise BadRow(
+                    f"its answer holds {token}, which this model keeps for ending or padding a text, so it could never "
+                    "appear in a prediction. Remove it, or spell it in another way."
+                )
 
     def without_and_with_image(self) -> tuple[str, str]:
         """A turn without an image and with one. The control tokens that only the second has are image markers."""
@@ -186,7 +239,7 @@ class ChatFormat:
         return spans
 
     def _apply(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
-        return self._render([self.message(turn) for turn in turns], add_generation_prompt)
+        return self._render(self.messages(turns), add_generation_prompt)
 
     def _render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, **options: Any) -> str:
         if not self._processor.chat_template:
@@ -201,12 +254,21 @@ class ChatFormat:
         except TemplateError as error:
             raise BadRow(f"the model's chat template refuses it: {first_line(error)}") from error
 
-    def message(self, turn: Turn) -> dict[str, Any]:
+    def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        """Return a chat in the form that the template takes."""
+        next_roles = [turn.role for turn in turns[1:]]
+        return [self.message(turn, next_role) for turn, next_role in zip_longest(turns, next_roles)]
+
+    def _answer_ending(self, next_role: str | None) -> str:
+        """Return what we add to an answer because the template would not end it."""
+        return "" if self._user_turn_ends_answer and next_role == "user" else self._appended
+
+    def message(self, turn: Turn, next_role: str | None = None) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn.role}
         if turn.reasoning:  # templates read one name or the other
             message |= dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning.text)
         if turn.role == "assistant":
-            turn = Turn.of(turn.role, turn.text + self._appended)
+            turn = Turn.of(turn.role, turn.text + self._answer_ending(next_role))
         if not self._takes_parts:
             return message | {"content": turn.text}
         content = [{"type": "text", "text": p.text} if isinstance(p, Text) else _medium(p) for p in turn.parts]

@@ -98,6 +98,9 @@ class RowEncoder:
         self._check(row := self.as_shown(self.boxes.written(row)))
         if self._seq2seq:
             return self._join(row, self._seq2seq.source(row.prompt), [])
+        for turn in row.prompt:
+            if turn.role != "document":
+                self.chat.check_turn(replace(turn, trained=False))
         return self._tokenize(row, self.chat.render_prompt(row.prompt, self.reasons_in(row)), (), everything=False)
 
     @property

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from transformers.utils import chat_template_utils
 
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.encoding.words import Words
 from vlm_finetune.data.row import ImageFile, ImageReference, Role, Row, Text, Turn
 
@@ -83,11 +84,10 @@ class PlainCounter:
         tokenizer("a")  # each call sets its backend's truncation and padding, and this one to none
         # No public function gives transformers' sandboxed template, and its wrappers cost five times the rendering.
         compiled = getattr(chat_template_utils, "_compile_jinja_template", None)
-        if not (compiled and isinstance(spec.processor.chat_template, str)) or _overrides(
-            spec.processor, "chat", "conv"
-        ):
-            return cls(encoder, lambda messages: spec.processor.apply_chat_template(messages, tokenize=False))
-        template = compiled(spec.processor.chat_template)
+        processor = dated_processor(spec)
+        if not (compiled and isinstance(processor.chat_template, str)) or _overrides(processor, "chat", "conv"):
+            return cls(encoder, lambda messages: processor.apply_chat_template(messages, tokenize=False))
+        template = compiled(processor.chat_template)
         names = {**template.globals, **tokenizer.special_tokens_map}
         names |= {"tools": None, "documents": None, "add_generation_prompt": False}
 

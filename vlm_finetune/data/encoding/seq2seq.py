@@ -37,7 +37,7 @@ class Seq2SeqFormat:
 
     def decoder_ids(self, text: str) -> list[int]:
         """The start token, then the target with one end token."""
-        self._chat.refuse_end_tokens(text)
+        self._chat.refuse_control_tokens(text, is_answer=True)
         ids = list(self._tokenizer(text_target=text, verbose=False)["input_ids"])
         end = self._tokenizer.convert_tokens_to_ids(self._chat.end_tokens[-1])
         return [self.start, *(ids[1:] if ids[:1] == [self.start] else ids), *([] if ids[-1:] == [end] else [end])]

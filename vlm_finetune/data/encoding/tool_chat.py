@@ -107,7 +107,8 @@ class ToolChatFormat(ChatFormat):
         def marked(number: int, part: Part) -> Part:
             if not (isinstance(part, ToolCall | Tools) or (isinstance(part, Text | Reasoning) and part.text.strip())):
                 return part
-            self._refuse_closers(part.name + part.arguments if isinstance(part, ToolCall) else part.text)
+            words = part.name + part.arguments if isinstance(part, ToolCall) else part.text
+            self._refuse_closers(words, is_answer=turns[number].role == "assistant" and turns[number].trained)
             parts.append((number, part))
             return _with_mark(part, f"\ue001{len(parts) - 1}\ue001")
 
@@ -126,10 +127,11 @@ class ToolChatFormat(ChatFormat):
             raise self._refusal("renders it so that its answers cannot be found")
         return text, [_Place(at, *parts[number]) for number, at in found.items()]
 
-    def _refuse_closers(self, text: str) -> None:
-        self.refuse_end_tokens(text)
-        if (closer := self._known_habits().closer) in text:
+    def _refuse_closers(self, text: str, is_answer: bool) -> None:
+        closer = self._known_habits().closer
+        if closer in text and closer not in self.end_tokens:
             raise BadRow(f"the text holds {closer}, which ends a call for this model. Remove it.")
+        self.refuse_control_tokens(text, is_answer)
 
     def _refuse_loss(self, turn: Turn, part: Part) -> None:
         if isinstance(part, Reasoning):
@@ -205,14 +207,18 @@ class ToolChatFormat(ChatFormat):
             return super()._apply(turns, add_generation_prompt)
         tools = next((part.listed for turn in turns for part in turn.parts if isinstance(part, Tools)), None)
         try:
-            return self._render(list(self._messages(turns)), add_generation_prompt, tools=tools)
+            return self._render(self.messages(turns), add_generation_prompt, tools=tools)
         except (TypeError, ValueError, AttributeError, KeyError) as error:  # a template is a program
             raise self._refusal(f"fails on its tools or calls: {error}") from error
 
-    def _messages(self, turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
+    def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        """Return a chat in the form that the template takes, with its calls and their results but not its tools."""
         numbers, waiting = count(1), list[dict[str, Any]]()
-        for turn in turns:
-            message = self.message(replace(turn, parts=tuple(p for p in turn.parts if not isinstance(p, Tools))))
+        without_tools = [
+            replace(turn, parts=tuple(p for p in turn.parts if not isinstance(p, Tools))) for turn in turns
+        ]
+        messages = super().messages(without_tools)
+        for turn, message in zip(turns, messages, strict=True):
             if turn.role == "tool":
                 if not turn.media:  # given parts, some templates would print them as JSON
                     message["content"] = turn.text
@@ -222,7 +228,7 @@ class ToolChatFormat(ChatFormat):
             elif waiting := [_with_id(call, next(numbers)) for call in turn.calls]:
                 parts = [{"type": "text", "text": turn.text}] if turn.text else []
                 message |= {"content": parts if self._takes_parts else turn.text, "tool_calls": waiting.copy()}
-            yield message
+        return messages
 
 
 def _with_id(call: ToolCall, number: int) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def require_answer(turns: tuple[Turn, ...]) -> None:
     if not answers and any(turn.role == "assistant" for turn in turns):
         raise BadRow("none of its answers is marked to be trained.")
     if not answers or not all(turn.calls or turn.text.strip() for turn in answers):
-        raise BadRow("it has no answer to learn from.")
+        raise BadRow("it has no answer, which training and evaluate need. To get answers for such rows, use predict.")
 
 
 def fit(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool) -> Fitted:

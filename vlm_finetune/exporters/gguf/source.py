@@ -48,7 +48,9 @@ def model_class(run: SavedRun) -> str:
 
 def end_of_turn(run: SavedRun) -> str:
     """llama.cpp stops at the file's EOS, and at other tokens only if it knows their names."""
-    ends, eos = run.encoder.chat.stop_tokens(bool(run.encoder.trained_to_reason)), run.spec.tokenizer.eos_token
+    chat, eos = run.encoder.chat, run.spec.tokenizer.eos_token
+    stops = chat.stop_tokens(bool(run.encoder.trained_to_reason))
+    ends = [token for token in chat.end_tokens if token in stops]  # without the token that ends only a tool call
     return str(eos) if eos in ends or not ends else ends[-1]
 
 
