@@ -109,6 +109,17 @@ def test_an_output_of_the_first_release_is_continued(predicted, trained, dataset
     assert output.read_bytes() == predicted.read_bytes()
 
 
+@pytest.mark.parametrize("rest", [b"", b'{"image": "'])
+def test_an_output_without_marks_of_cut_answers_is_continued(predicted, trained, dataset, tmp_path, rest):
+    """Version 0.1.0 wrote the column only with a schema."""
+    output = shutil.copytree(predicted.parent, tmp_path / "copy") / predicted.name
+    lines = read_jsonl(predicted)
+    begun = [{name: value for name, value in line.items() if name != "prediction_cut"} for line in lines[:1]]
+    output.write_bytes(write_jsonl(output, begun).read_bytes() + rest)
+    assert predict(trained, dataset, output) == 0
+    assert read_jsonl(output) == begun + lines[1:]
+
+
 def test_a_long_prompt_does_not_cut_its_neighbours_answers(trained, tmp_path, capsys):
     rows = [{"question": "Say no."}, {"question": "#" * 500}]
     for name, part in (("both", rows), ("alone", rows[:1])):

@@ -56,6 +56,28 @@ def test_answers_fit_the_schema_and_cut_ones_are_flagged(trained, unseen, tmp_pa
     assert "another --json-schema" in capsys.readouterr().err
 
 
+def test_every_output_marks_the_answers_that_were_cut(trained, dataset, tmp_path, capsys):
+    whole = vf.Predictor(trained, max_new_tokens=6, plain=True).predict(dataset)
+    short = vf.Predictor(trained, max_new_tokens=2, plain=True)
+    answers = short.predict(dataset)
+    cuts = [answer.cut for answer in answers]
+    assert set(cuts) == {False, True}
+    assert all(answer.cut for answer, expected in zip(answers, whole, strict=True) if answer != expected)
+    for name in ("out.jsonl", "out.csv", "out.parquet"):
+        short.predict_to_file(dataset, tmp_path / name)
+        rows = read_jsonl(tmp_path / name) if name == "out.jsonl" else read_table(tmp_path / name)
+        assert [row["prediction_cut"] for row in rows] == (list(map(json.dumps, cuts)) if name == "out.csv" else cuts)
+    capsys.readouterr()
+    assert run_here("predict", trained, "--prompt", "Say no.", "--max-new-tokens", 1) == 0
+    assert "It is incomplete." in capsys.readouterr().err
+
+
+def test_an_answer_names_its_row_when_bad_rows_are_skipped(trained):
+    rows = [{"question": text} for text in ("", "Say no.", "a <end_of_utterance>", "#" * 600, "one")]
+    predictor = vf.Predictor(trained, max_new_tokens=3, plain=True, skip_bad_rows=True)
+    assert {answer.row: answer for answer in predictor.predict(rows)} == {1: predictor("Say no."), 4: predictor("one")}
+
+
 def test_confidence_is_higher_for_what_was_learnt(predictor, trained, tmp_path, capsys):
     rows = [{"question": "Say no."}, {"question": "blue How many?"}]
     predictor.predict_to_file(rows, output := tmp_path / "out.jsonl")
@@ -89,10 +111,10 @@ def test_a_file_with_the_inputs_confidence_is_continued_and_not_taken_for_ours(p
 
 
 def test_text_stays_text_in_csv_and_is_read_back_as_it_was(predictor, tmp_path):
-    notes = [*FORMULAS, "-5", 'a;=1,"b"\nü', "'tis"]
+    notes = [*FORMULAS, "-5", 'a;=1,"b"\nü', "'tis", "a\rb", "a\r\nb"]
     predictor.predict_to_file([{"question": "Say no.", "note": note, "=head": 1} for note in notes], tmp_path / "o.csv")
     rows = read_table(tmp_path / "o.csv")
-    assert list(rows[0]) == ["question", "note", "'=head", "prediction", "confidence"]
+    assert list(rows[0]) == ["question", "note", "'=head", "prediction", "confidence", "prediction_cut"]
     assert [row["note"] for row in rows] == [f"'{note}" if note in FORMULAS else note for note in notes]
     assert (tmp_path / "o.csv").read_bytes().startswith(b'\xef\xbb\xbf"question"')
     assert [record.fields["note"] for record in read_delimited(tmp_path / "o.csv", vf.Settings().data)] == notes
@@ -116,6 +138,7 @@ def test_parquet_keeps_each_value(predictor, tmp_path):
         **{"question": ["=1", "Hi"], "id": ["007", "8"], "n": [1, None], "price": ["1.50", "2.5"]},
         **{"tags": [["a"], []], "mixed": ["1", '{"a": 1.0}'], "ok": [True, None], "late": [None, "\\ud83d"]},
         **{"prediction": answers, "confidence": [answer.confidence for answer in answers]},
+        "prediction_cut": [answer.cut for answer in answers],
     }
 
 

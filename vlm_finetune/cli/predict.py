@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments, PREDICTING)
     load_libraries(arguments.verbose)
     from vlm_finetune.cli.allocator import suit_allocator_to_answering
-    from vlm_finetune.inference.predictor import Answer, Predictor
+    from vlm_finetune.inference.predictor import Predictor
     from vlm_finetune.terminal import counted, error_console, say
 
     suit_allocator_to_answering(flags)
@@ -44,6 +44,6 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"{counted(total, 'prediction')} in {arguments.output}")
     else:
         print(answer := predictor(image=arguments.image, video=arguments.video))
-        if arguments.confidence and isinstance(answer, Answer):
+        if arguments.confidence:
             error_console.print(f"Confidence: {answer.confidence:.4g}")
     return 0

@@ -19,6 +19,7 @@ from vlm_finetune.files import fingerprint, write_atomically
 from vlm_finetune.generation.generator import Generation, Sampling
 from vlm_finetune.inference import tables
 from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.ownership import file_digest
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.terminal import warn
 
@@ -34,7 +35,7 @@ class PredictionFile:
 
     def __init__(self, path: Path, job: dict[str, Any], existing: BinaryIO | None, table: tables.Table | None) -> None:
         self._path, self._job, self._table = path, job, table
-        self._added = [COLUMN] + [CONFIDENCE] * job["--confidence"] + [CUT] * (job["--json-schema"] is not None)
+        self._added = [COLUMN] + [CONFIDENCE] * job["--confidence"] + [CUT]
         self._lines = (line for line in existing or () if self._count_bytes(line))
         self._answered: list[tuple[str, str]] = []
         """For each line that is there, the place of its row and a digest of what the row asks now."""
@@ -151,17 +152,17 @@ class PredictionFile:
         if answer.calls is not None:
             added[PREDICTED_CALLS] = [call.as_json() for call in answer.calls]
         fields = _fields(record)
-        stale = {CUT, PREDICTED_CALLS, *self._added} - {COLUMN} if COLUMN in fields else set()
+        stale = {PREDICTED_CALLS, *self._added} - {COLUMN} if COLUMN in fields else set()
         own = {name: value for name, value in fields.items() if name not in stale}
         return json_line(replace(record, fields=own), self._path, **added).encode()
 
     def _columns(self, line: bytes) -> dict[str, Any] | None:
-        """With those that we add blanked. None for a line that lacks one."""
+        """Return a line's columns, with those that we add blanked, or None if the line is no prediction."""
         try:
             fields = json.loads(line, parse_constant=str)
         except ValueError:
             return None
-        blanks = dict.fromkeys(self._added)
+        blanks = dict.fromkeys(name for name in self._added if name != CUT)  # a line of 0.1.0 may lack that one
         if not (isinstance(fields, dict) and blanks.keys() <= fields.keys()):
             return None
         # Versions differ in whether they copy an input's columns of these names.
@@ -201,7 +202,7 @@ def prediction_job(run: SavedRun, sampling: Sampling) -> dict[str, Any]:
 
 
 def _digests(paths: Iterable[Path]) -> list[str]:
-    return [tables.file_digest(path) for path in sorted(paths)]
+    return [file_digest(path) for path in sorted(paths)]
 
 
 def _prompt_digest(row: Row) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,7 +30,7 @@ from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.generation.generator import BATCHES_AT_ONCE, Generation
 from vlm_finetune.inference.answerer import Answerer, sampling_of
 from vlm_finetune.inference.devices import answer_together, other_devices
-from vlm_finetune.inference.prediction_file import SUFFIXES, PredictionFile, prediction_job
+from vlm_finetune.inference.prediction_file import CUT, SUFFIXES, PredictionFile, prediction_job
 from vlm_finetune.isolation import isolated
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.scores.calls import calls_text
@@ -41,11 +41,14 @@ Entry = tuple[Record, Row]
 
 
 class Answer(str):
-    """What a `Predictor` gives in place of a plain `str`, with `confidence`, `json_schema` or tools."""
+    """The text of an answer, as a `str` that also says how it came about."""
 
+    row: int
+    """The position of its row among those given to `predict`, from 0. Skipped rows are counted too."""
     confidence: float
+    """The probability that the model writes exactly this answer and then stops."""
     cut: bool
-    """Whether the token limit came before the answer's end."""
+    """True if the answer is incomplete, because it reached the token limit."""
     calls: list[dict[str, Any]]
     """The `name` and `arguments` of each tool call. Where there are any, the text is their JSON."""
 
@@ -88,7 +91,7 @@ class Predictor:
         image: AnyImage | Sequence[AnyImage] | None = None,
         *,
         video: AnyImage | Sequence[AnyImage] | None = None,
-    ) -> str:
+    ) -> Answer:
         """The answer to one question.
 
         Args:
@@ -113,23 +116,30 @@ class Predictor:
             except BadRow as problem:
                 raise UserError(f"Cannot answer the question: {problem}") from problem
             (answer,) = self._answerer.answer([row])
-        self._warn_of_cuts(not answer.finished)
-        return self._text(answer)
+        self._warn_of_cuts(not answer.finished, "It is incomplete.")
+        return _as_answer(answer, row=0)
 
-    def predict(self, rows: Any) -> list[str]:
-        """The answers to a dataset's rows, in order. With `skip_bad_rows`, a bad row has none.
+    def predict(self, rows: Any) -> list[Answer]:
+        """Answer a dataset's rows, in order.
+
+        With `skip_bad_rows`, a bad row gets no answer, so the list is shorter. `rows[answer.row]` is an answer's row.
 
         Args:
             rows: A path, a Hub id, a Dataset, a DataFrame or a list of dicts, in any layout that training reads.
         """
         with isolated(self._verbose):
             read = self._reader(as_dataset(rows, self._run.settings.fast.cache_dir))
-            total, recurring = _survey(entries := list(track(read(), "Reading rows")))
-            batches = self._answer(iter(entries), ProgressBar("Answering", total), recurring)
-            return [self._text(answer) for _, answers in batches for answer in answers]
+            positions = count()  # a bad row uses up a position too
+            good_rows = track(read(on_bad_row=lambda: next(positions)), "Reading rows")
+            entries = {next(positions): entry for entry in good_rows}
+            total, recurring = _survey(entries.values())
+            bar, marks = ProgressBar("Answering", total), "Each incomplete answer has `cut` set to True."
+            batches = self._answer(iter(entries.values()), bar, recurring, marks)
+            answers = [answer for _, batch in batches for answer in batch]
+            return [_as_answer(answer, position) for answer, position in zip(answers, entries, strict=True)]
 
     def predict_to_file(self, rows: Any, output: str | PathLike[str]) -> int:
-        """Write each row with its `prediction` added, and return how many there are.
+        """Write each row with its `prediction` and `prediction_cut` added, and return how many there are.
 
         Args:
             rows: As for `predict`.
@@ -147,13 +157,13 @@ class Predictor:
             if done := file.continue_after():
                 say(f"{path} already has {done:,} of the {counted(total, 'row')}, which are kept.")
             if done < total:
-                bar = ProgressBar("Answering", total, done)
-                with closing(self._answer(islice(read(), done, None), bar, recurring)) as batches:
+                bar, marks = ProgressBar("Answering", total, done), f"The column {CUT} marks each incomplete answer."
+                with closing(self._answer(islice(read(), done, None), bar, recurring, marks)) as batches:
                     for batch, answers in batches:
                         file.append(batch, answers)
         return total
 
-    def _reader(self, dataset: str) -> Callable[[], Iterator[Entry]]:
+    def _reader(self, dataset: str) -> Callable[..., Iterator[Entry]]:
         run, name = self._run, self._run.name_of(dataset)
         split, settings = run.flags.get("split"), run.settings_for(name)
         return partial(
@@ -161,8 +171,9 @@ class Predictor:
         )
 
     def _answer(
-        self, entries: Iterator[Entry], bar: ProgressBar, recurring: set[str]
+        self, entries: Iterator[Entry], bar: ProgressBar, recurring: set[str], marks: str
     ) -> Generator[tuple[list[Entry], list[Generation]], None, None]:
+        """Yield batches of rows with their answers. `marks` tells the user how to find the answers that were cut."""
         first, settings, cut = self._answerer, self._run.settings, 0
         worth_storing = None if settings.fast.cache_dir else recurring
         devices = min(settings.trainer.devices, (bar.total or 1) - bar.done)
@@ -174,21 +185,19 @@ class Predictor:
                     yield batch, answers
                     cut += sum(not answer.finished for answer in answers)
                     bar.advance(len(batch))
-        self._warn_of_cuts(cut)
+        self._warn_of_cuts(cut, marks)
 
-    def _text(self, generation: Generation) -> str:
-        is_plain = not self._run.settings.evaluation.confidence and self._answerer.sampling.schema is None
-        if is_plain and generation.calls is None:
-            return generation.text
-        answer = Answer(calls_text(generation.calls) if generation.calls else generation.text)
-        answer.calls = [call.as_json() for call in generation.calls or ()]
-        answer.confidence, answer.cut = generation.confidence, not generation.finished
-        return answer
+    def _warn_of_cuts(self, answers: int, marks: str) -> None:
+        if answers:
+            advice = f"Raise --max-new-tokens, now {self._answerer.sampling.max_new_tokens}."
+            warn(f"{counted(answers, 'answer')} had not ended at the token limit. {marks} {advice}")
 
-    def _warn_of_cuts(self, count: int) -> None:
-        if count:
-            mend = f"Raise --max-new-tokens, now {self._answerer.sampling.max_new_tokens}."
-            warn(f"{counted(count, 'answer')} had not ended at the token limit. {mend}")
+
+def _as_answer(generation: Generation, row: int) -> Answer:
+    answer = Answer(calls_text(generation.calls) if generation.calls else generation.text)
+    answer.calls = [call.as_json() for call in generation.calls or ()]
+    answer.row, answer.confidence, answer.cut = row, generation.confidence, not generation.finished
+    return answer
 
 
 def _survey(entries: Iterable[Entry], see: Callable[[Record, Row], None] | None = None) -> tuple[int, set[str]]:

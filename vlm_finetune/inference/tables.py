@@ -1,7 +1,6 @@
 """Predictions as CSV or Parquet. They are collected as JSON lines in a hidden file, from which the table is made."""
 
 import csv
-import hashlib
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
@@ -14,6 +13,7 @@ from pyarrow import parquet
 from vlm_finetune.data.sources import exact_json
 from vlm_finetune.data.sources.formulas import as_text_cell
 from vlm_finetune.files import PARTIAL_SUFFIX, write_atomically
+from vlm_finetune.ownership import file_digest
 
 SUFFIXES = (".csv", ".parquet")
 _GROUP_ROWS = 10_000
@@ -66,11 +66,6 @@ class Table:
             while group := list(islice(rows, _GROUP_ROWS)):
                 cells = [[_parquet_cell(row.get(name), kind) for row in group] for name, kind in columns.items()]
                 writer.write_table(pyarrow.table(cells, schema=schema))
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _type_of(value: Any) -> pyarrow.DataType:

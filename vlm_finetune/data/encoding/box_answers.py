@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from vlm_finetune.data.boxes import Box, Frame
@@ -18,6 +18,8 @@ _PLACE = re.compile(
 )
 _NAME = re.compile(r"(?:<\|object_ref_start\|>|<ref>)(.*?)(?:<\|object_ref_end\|>|</ref>)")
 _LABEL_AFTER = re.compile(r"(?:<loc\d{4}>)+(?:<seg\d{3}>)*(.*?)(?= ; |;? ?<loc|$)", re.MULTILINE)
+_MOST_OVERSHOOT = 1.1
+"""A model may miss the edge of the image by a little. Numbers that begin further out, such as years, are no place."""
 
 
 def read_boxes(text: str, frame: Frame, is_list: bool) -> list[Box]:
@@ -32,16 +34,21 @@ def list_in_pixels(text: str, frame: Frame) -> str:
     return json.dumps([box.to_json() for box in boxes], ensure_ascii=False) if boxes else text
 
 
-def sentence_in_pixels(text: str, frame: Frame, only: Collection[int] | None = None) -> str:
-    """Each box or point is replaced where it stands.
+def sentence_in_pixels(text: str, frame: Frame, is_trained_form: Callable[[str], bool] | None = None) -> str:
+    """Replace each box or point in the text with its pixels, and leave all other numbers as they are.
 
-    Where numbers may mean something else, `only` says how many a place has. It must then also lie on the image.
+    Pass `is_trained_form` if the model was also trained on answers without boxes. A group of numbers then counts only
+    if that function accepts its text, and it lies wholly on the image.
     """
     for match, box in reversed(list(_found(text, frame, False))):
-        if only is not None and not (len(box.corners) in only and _is_place(_numbers(match), frame)):
-            continue
-        text = text[: match.start()] + json.dumps(box.rounded) + text[match.end() :]
+        if _means_a_place(match[0], frame, is_trained_form):
+            text = text[: match.start()] + json.dumps(box.rounded) + text[match.end() :]
     return _NAME.sub(r"\1", text)
+
+
+def punctuation_of(place: str) -> str:
+    """Return a box or a point without its digits and spaces, which leaves the syntax that it is written in."""
+    return re.sub(rf"{_NUMBER}|\s", "", place)
 
 
 def label_at(text: str, start: int, by_line: bool = False) -> str:
@@ -64,13 +71,19 @@ def label_at(text: str, start: int, by_line: bool = False) -> str:
 
 def _found(text: str, frame: Frame, by_line: bool) -> Iterator[tuple[re.Match[str], Box]]:
     for match in _PLACE.finditer(text):
-        yield match, frame.to_original(Box(label_at(text, match.start(), by_line), _numbers(match)))
+        yield match, frame.to_original(Box(label_at(text, match.start(), by_line), _numbers(match[0])))
 
 
-def _numbers(match: re.Match[str]) -> tuple[float, ...]:
-    return tuple(map(float, re.findall(_NUMBER, match[0])))
+def _numbers(place: str) -> tuple[float, ...]:
+    return tuple(map(float, re.findall(_NUMBER, place)))
 
 
-def _is_place(numbers: tuple[float, ...], frame: Frame) -> bool:
-    """Clipping also puts the corners in order."""
-    return Box("", numbers).clipped(*frame.scale[:: -1 if frame.y_first else 1]).corners == numbers
+def _means_a_place(written: str, frame: Frame, is_trained_form: Callable[[str], bool] | None) -> bool:
+    if written.startswith("<"):  # tokens such as <box> have no other meaning
+        return True
+    numbers = _numbers(written)
+    limits = frame.scale[::-1] if frame.y_first else frame.scale
+    if is_trained_form is None:
+        return all(number <= limit * _MOST_OVERSHOOT for number, limit in zip(numbers[:2], limits, strict=True))
+    # Clipping also puts the corners in order, so numbers that are out of order do not pass.
+    return is_trained_form(written) and Box("", numbers).clipped(*limits).corners == numbers

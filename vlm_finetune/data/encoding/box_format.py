@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from vlm_finetune.data.boxes import Box, Boxes, Frame, with_each
-from vlm_finetune.data.encoding.box_answers import label_at
+from vlm_finetune.data.encoding.box_answers import label_at, punctuation_of
 from vlm_finetune.data.encoding.image_tokens import ImageTokens
 from vlm_finetune.data.row import BadRow, ImageFile, Row, Text, Turn
 from vlm_finetune.models.spec import ModelSpec
@@ -84,6 +84,15 @@ class BoxFormat:
         pattern = re.escape(item).replace("\ue001", ".+").replace(r"0\.000", "0").replace("000", r"\d{3}")
         pattern = pattern.replace("0", r"[\d.]+")
         return bool(re.match(rf"\[{pattern}" if self.convention.is_json else rf"{pattern}(\n|$)", text.strip()))
+
+    def is_trained_form(self, place: str, lengths: Collection[int], in_list: bool) -> bool:
+        """Tell whether a box or a point is written as training wrote them.
+
+        `lengths` holds 4 if training had boxes and 2 if it had points. `in_list` says that `place` stands in a list
+        of objects, where some conventions write bare numbers.
+        """
+        forms = {punctuation_of(self._place(Box("", (0,) * length))) for length in lengths}
+        return in_list or punctuation_of(place) in forms
 
     def frame(self, image: ImageFile) -> Frame:
         spec, convention = self._spec, self.convention

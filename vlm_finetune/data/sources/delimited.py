@@ -25,9 +25,9 @@ def read_delimited(path: Path, settings: DataSettings) -> Iterator[Record]:
     known = known_names(settings)
     above, delimiter, header = _find_header(path, known)
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as `a, b, c`
-    reader = csv.reader(
-        islice(text.lines(path), above, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
+    # `predict` writes each cell exactly. In other files, a CR in a cell is the line end of the editor that saved it.
+    lines = text.lines(path, keep_line_ends=PREDICTION in header)
+    reader = csv.reader(islice(lines, above, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header = _made_up_names(header, settings) if _is_a_row(header, settings) else []
     while True:
         location = f"{path}:{above + reader.line_num + 1}"

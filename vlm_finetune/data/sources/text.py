@@ -11,9 +11,9 @@ MAX_ROW_CHARACTERS = 64_000_000
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
             yield file
     except UnicodeDecodeError as error:
         raise UserError(
@@ -23,8 +23,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def lines(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
+def lines(path: Path, keep_line_ends: bool = False) -> Iterator[str]:
+    """Yield the lines of a file. A CR or a CRLF becomes LF, unless `keep_line_ends` is set."""
+    with open_text(path, "" if keep_line_ends else None) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_long(path, number)

@@ -1,0 +1,46 @@
+"""Numbers that are no boxes stay as the model wrote them, in `predict` and `serve` alike."""
+
+from dataclasses import replace
+
+import pytest
+
+from vlm_finetune.data.row import ImageFile, Row, Turn
+from vlm_finetune.generation.generator import Generation, Sampling
+from vlm_finetune.inference.answerer import Answerer
+from vlm_finetune.saved_runs.provenance import Provenance
+from vlm_finetune.saved_runs.saved_run import SavedRun
+
+ROW = Row("", (Turn.of("user", ImageFile("a.png", "0", 1998, 1998), "Read it."),))
+SENTENCES = {"convention": "plain", "forms": ["box"], "numbers": [4], "prompt": None}
+LISTS = SENTENCES | {"forms": ["list"], "prompt": "Detect."}
+ONLY_BOXES, ALSO_TEXT = {"in_every_answer": True}, {"in_every_answer": False}
+RECEIPT = "Shop\nTel 555 123 656 789"
+
+
+@pytest.mark.parametrize(
+    ("boxes", "written", "expected"),
+    [
+        (SENTENCES | ALSO_TEXT, "[2019, 2020]", None),
+        (SENTENCES | ALSO_TEXT, "Pages [3, 14], marks [9, 7, 5, 3]", None),
+        (SENTENCES | ALSO_TEXT, "From (1, 2), (3, 4)", None),
+        (SENTENCES | ALSO_TEXT, RECEIPT, None),
+        (SENTENCES | ALSO_TEXT, "At [10, 20, 30, 40].", "At [20.0, 40.0, 60.0, 80.0]."),
+        (SENTENCES | ALSO_TEXT | {"numbers": [2]}, "[2019, 2020] at [3, 14]", "[2019, 2020] at [6.0, 28.0]"),
+        (SENTENCES | ALSO_TEXT | {"convention": "qwen2"}, "[10, 20, 30, 40]", None),
+        (
+            SENTENCES | ALSO_TEXT | {"convention": "qwen2"},
+            "<|box_start|>(0,0),(500,1003)<|box_end|>",
+            "[0.0, 0.0, 999.0, 1998.0]",
+        ),
+        (SENTENCES, "Pages [3, 14]", None),  # a run of 0.1.0 does not say what else it learnt
+        (SENTENCES | ONLY_BOXES, "[2019, 2020]", None),
+        (SENTENCES | ONLY_BOXES, "[10, 20, 30, 1003]", "[20.0, 40.0, 60.0, 1998.0]"),
+        (LISTS | ALSO_TEXT, RECEIPT, None),
+        (LISTS, RECEIPT, None),
+        (LISTS | ALSO_TEXT, "red 100 100 200 200", '[{"label": "red", "xyxy": [200.0, 200.0, 400.0, 400.0]}]'),
+    ],
+)
+def test_only_boxes_become_pixels(tiny_model, boxes, written, expected):
+    run = replace(SavedRun.open(tiny_model, {}), provenance=Provenance(".", "", [], boxes=boxes))
+    answer = Answerer(run, Sampling(1)).for_user(ROW, Generation([], written, True))
+    assert answer.text == (expected or written)
