@@ -53,6 +53,14 @@ def test_4_bits_give_one_run_on_any_devices(flags, on_one_device, summary, tmp_p
     assert (max(held) < whole) == (strategy == "fsdp2")
 
 
+def test_sharded_4_bit_layers_are_fused_with_their_adapters(flags, on_one_device, summary, tmp_path):
+    mode = *NESTED_FP4, "--precision", "bf16", "--gradient-checkpointing", "--max-steps", 1
+    train_on_ranks(2, *flags(tmp_path, *mode, "--strategy", "fsdp2"))
+    assert "fused_lora" in summary(tmp_path)["shortcuts"]
+    for name in ("loss", "grad_norm"):
+        assert column(tmp_path, name) == pytest.approx(column(on_one_device(*mode), name), rel=0.02)
+
+
 def test_int8_keeps_the_fast_path_and_follows_the_unquantised_curve(flags, on_one_device, summary, tmp_path):
     train_on_ranks(2, *flags(tmp_path, "--use-8bit"))
     for run in (on_one_device("--use-8bit"), tmp_path):

@@ -1,16 +1,24 @@
-"""Frozen linear layers and their adapters as one operation, which adds in place where PEFT makes three copies."""
+"""Computes frozen linear layers and their adapters as one operation, which keeps a small adapter in 16 bits.
+
+PEFT rounds the frozen product to 16 bits and then adds the adapter's output. That loses every output that is smaller
+than half the distance between two 16-bit numbers, which is most of a young adapter. Here the adapter's output comes
+first, and the frozen product is added to it in the product's fp32 accumulator, so the sum is rounded once.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from vlm_finetune.forward.kernels import onednn
+from vlm_finetune.forward.kernels.frozen_weights import has_readable_weight, is_4bit, weight_matrix
 from vlm_finetune.forward.overrides import Forwards, is_stock
+
+MOST_DECODED_ROWS = 128
+"""A pass of at most this many tokens, without gradients, is taken for a step of decoding."""
 
 
 def fused_lora_forwards(modules: Iterable[Any]) -> Forwards:
@@ -30,14 +38,14 @@ def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
     """Each layer's output for the same input."""
     device = states.device.type
     autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    weights = [
-        (layer.lora_A[name].weight, layer.lora_B[name].weight, (base := layer.base_layer).weight, base)
-        for layer in layers
-    ]
-    downs, ups, frozen, bases = zip(*weights, strict=True)
-    dtype = torch.get_autocast_dtype(device) if autocasts else downs[0].dtype
-    if any(weight.dtype != dtype for weight in frozen) or any(each.disable_adapters or each.merged for each in layers):
-        return [lora.Linear.forward(layer, states) for layer in layers]
+    dtype = torch.get_autocast_dtype(device) if autocasts else states.dtype
+    bases = [layer.base_layer for layer in layers]
+    # To decode, bitsandbytes multiplies by the packed weights, which reads far less memory than unpacking them.
+    decodes_4bit = not torch.is_grad_enabled() and states.shape[:-1].numel() <= MOST_DECODED_ROWS and is_4bit(bases[0])
+    if decodes_4bit or any(layer.disable_adapters or layer.merged for layer in layers):
+        return [type(layer).forward(layer, states) for layer in layers]
+    frozen = [base.weight for base in bases]
+    downs, ups = [layer.lora_A[name].weight for layer in layers], [layer.lora_B[name].weight for layer in layers]
     rows, dropout = states.reshape(-1, states.shape[-1]).to(dtype), layers[0].lora_dropout[name]
     dropped = None if isinstance(dropout, nn.Identity) else dropout(rows)
     scales = [layer.scaling[name] for layer in layers]
@@ -46,8 +54,8 @@ def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
 
 
 def _is_plain(layer: Any) -> bool:
-    """No quantisation, DoRA or other variant, and nothing trained but the two matrices."""
-    if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear or layer.lora_variant:
+    """Return whether the layer is plain LoRA: no DoRA or other variant, and nothing trained but the two matrices."""
+    if not has_readable_weight(layer) or layer.lora_variant:
         return False
     if len(names := layer.active_adapters) != 1 or names[0] not in layer.lora_A:
         return False
@@ -81,29 +89,36 @@ class _LoraLinears(torch.autograd.Function):
         ctx.scales, ctx.ranks, ctx.has_dropout = scales, [up.shape[1] for up in ups], dropped is not None
         narrow = linear(adapted, down)
         ctx.by_onednn = [onednn.pays(base, len(rows)) for base in bases]
-        products = [
-            (onednn.product if by_onednn else linear)(rows, weight, base.bias)
-            for by_onednn, weight, base in zip(ctx.by_onednn, frozen, bases, strict=True)
-        ]
-        layers = zip(products, scales, narrow.split(ctx.ranks, 1), ups, strict=True)
-        outputs = tuple(product.addmm_(own.mul_(scale), up.T) for product, scale, own, up in layers)
+        ctx.bases, outputs = bases, []
+        layers = zip(bases, frozen, scales, narrow.split(ctx.ranks, 1), ups, ctx.by_onednn, strict=True)
+        for base, weight, scale, own, up, by_onednn in layers:
+            matrix, own = weight_matrix(base, weight, rows.dtype), own.mul_(scale)
+            if rows.dtype == torch.float32:  # fp32 keeps a small adapter in either order, and oneDNN needs this one
+                product = (onednn.product if by_onednn else linear)(rows, matrix, base.bias)
+                outputs.append(product.addmm_(own, up.T))
+            else:
+                output = linear(own, up).addmm_(rows, matrix.T)
+                # The bias comes last. Added to the adapter's output first, it would round that away.
+                outputs.append(output if base.bias is None else output.add_(base.bias))
         ctx.save_for_backward(adapted, narrow, down, *ups, *frozen)
-        return outputs
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         adapted, narrow, down, *weights = ctx.saved_tensors
         ups, frozen = weights[: len(upstreams)], weights[len(upstreams) :]
         of_ups, of_narrows, of_rows, of_dropped = [], [], None, None
-        layers = zip(upstreams, ups, frozen, ctx.scales, narrow.split(ctx.ranks, 1), ctx.by_onednn, strict=True)
-        for upstream, up, weight, scale, own, by_onednn in layers:
+        narrows = narrow.split(ctx.ranks, 1)
+        layers = zip(upstreams, ups, ctx.bases, frozen, ctx.scales, narrows, ctx.by_onednn, strict=True)
+        for upstream, up, base, weight, scale, own, by_onednn in layers:
             of_ups.append(upstream.T @ own)
             of_narrows.append((upstream @ up).mul_(scale))
             if ctx.needs_input_grad[0] and by_onednn:
                 share = onednn.gradient(upstream, weight)
                 of_rows = share if of_rows is None else of_rows.add_(share)
             elif ctx.needs_input_grad[0]:
-                of_rows = upstream @ weight if of_rows is None else of_rows.addmm_(upstream, weight)
+                matrix = weight_matrix(base, weight, upstream.dtype)
+                of_rows = upstream @ matrix if of_rows is None else of_rows.addmm_(upstream, matrix)
         of_narrow = _joined(of_narrows, 1)
         if of_rows is not None and ctx.has_dropout:
             of_dropped = of_narrow @ down

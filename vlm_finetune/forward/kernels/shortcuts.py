@@ -20,7 +20,7 @@ from vlm_finetune.models.anatomy import language_layers, tower_layers
 from vlm_finetune.models.families import Family
 
 SHORTCUTS = {
-    "fused_lora": "plain LoRA on unquantised layers",
+    "fused_lora": "plain LoRA on unquantised layers, or on 4-bit layers with bf16 or fp16",
     "fused_layers": "packing and Llama-like layers",
     "merged_inputs": "a GPU, packing, and a family that only embeds its images",
     "onednn_products": "an AMD CPU with AVX-512, and fp32",
