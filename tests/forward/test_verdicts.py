@@ -10,6 +10,7 @@ import torch
 from tests.support.generating import encoder_of
 from tests.support.ranks import torchrun_variables, train_on_ranks
 from tests.support.runs import assert_same_run, make_settings, run_here, train_flags
+from vlm_finetune.files import fingerprint
 from vlm_finetune.forward import setup
 from vlm_finetune.forward.comparison import conditions
 from vlm_finetune.forward.comparison.probe import Errors, Probe
@@ -91,6 +92,17 @@ def test_damaged_entry_is_a_miss_and_is_mended(network, settings, tmp_path):
         entry.write_bytes(damaged)
         assert not path_of(network, settings).is_remembered
         assert (network.path, entry.read_bytes()) == (expected, whole)
+
+
+def test_verdict_without_measured_errors_is_not_trusted(network, settings, tmp_path):
+    """Version 0.1.0 wrote such verdicts, also where it had nothing to compare with."""
+    expected = path_of(network, settings)
+    (entry,) = (tmp_path / "verdicts").iterdir()
+    verdict = json.dumps([expected.off, expected.shortcuts, expected.dropped])
+    entry.write_text(f"{fingerprint(entry.name, verdict)}\n{verdict}")
+    assert not path_of(network, settings).is_remembered
+    again = path_of(network, settings)
+    assert (again.is_remembered, again.errors) == (True, expected.errors)
 
 
 def test_each_change_is_a_miss(network, settings, monkeypatch, tmp_path):

@@ -1,10 +1,13 @@
 """A part that disagrees with the stock forward pass is switched off, and the loss stays right."""
 
+import re
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
 
+from tests.support.generating import encoder_of
 from tests.support.pretend_gpu import varlen_by_hand
 from tests.support.reference import relative_error
 from tests.support.runs import make_settings
@@ -13,15 +16,18 @@ from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.forward import head
 from vlm_finetune.forward.comparison import cheap_tower
+from vlm_finetune.forward.comparison.probe import Errors, Probe
 from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
 from vlm_finetune.forward.kernels import fused_layers, fused_lora, onednn, product_attention
 from vlm_finetune.forward.overrides import is_stock
 from vlm_finetune.forward.parts import STOCK
+from vlm_finetune.forward.setup import INT8_TOLERANCE, load_network, speed_up, wanted_path
 from vlm_finetune.forward.tree import varlen
 from vlm_finetune.generation.generator import Generator
 from vlm_finetune.models.anatomy import tower_layers
 from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.families.idefics import Idefics
+from vlm_finetune.training.callbacks.progress import fast_path_facts
 
 
 class RenamedArgument(Idefics):
@@ -82,13 +88,13 @@ def test_kernel_that_aligns_its_mask_to_the_first_key_is_dropped(tiny_model, dat
     assert list(one_step(make_settings(tiny_model, dataset))[0].network.path.dropped) == ["varlen_attention"]
 
 
-def skewed(function, output):
-    """Its backward pass gives one gradient that is a twentieth too large."""
+def skewed(function, output, factor=1.05):
+    """Return a backward pass for `function` in which one gradient is multiplied by `factor`."""
     backward = function.backward
 
     def wrong(ctx, *upstreams):
         gradients = list(backward(ctx, *upstreams))
-        gradients[output] = None if gradients[output] is None else 1.05 * gradients[output]
+        gradients[output] = None if gradients[output] is None else factor * gradients[output]
         return tuple(gradients)
 
     return staticmethod(wrong)
@@ -205,3 +211,82 @@ def test_dropout_does_not_disturb_the_comparison(tiny_model, dataset):
     assert not module.network.path.off
     assert module.network.base.get_decoder().training
     assert not module.network.base.model.vision_model.training
+
+
+@pytest.mark.parametrize(
+    ("factor", "cause"), [(0.0, "are zero"), (torch.inf, "are not finite"), (torch.nan, "are not finite")]
+)
+def test_everything_is_off_where_the_stock_gradient_is_no_reference(tiny_model, factor, cause):
+    network, settings, trial = to_compare(tiny_model, torch.float32)
+    for parameter in (each for each in network.parameters() if each.requires_grad):
+        parameter.register_hook(lambda gradient: gradient * factor)
+    speed_up(network, settings, "training", trial=trial, afresh=True)
+    assert (network.path.on, network.path.taken, network.path.errors) == ([], [], {})
+    assert set(network.path.off.values()) == {f"it cannot be checked, since the stock gradients {cause}"}
+
+
+def to_compare(model, dtype):
+    """Return a network, its settings, and a trial that collects its gradients."""
+    settings = make_settings(model, "unused")
+    network = load_network(encoder_of(model), settings, dtype, torch.device("cpu"))
+
+    @contextmanager
+    def trial():
+        network.zero_grad()
+        yield (found := {})
+        found |= {name: each.grad for name, each in network.named_parameters() if each.grad is not None}
+
+    return network, settings, trial
+
+
+def overflow_at_full_scale(network, only_on_the_fast_path):
+    """Pass the final states' gradient through a value that fp16 cannot hold, unless the loss is scaled down."""
+
+    def through_a_large_value(gradient):
+        factor = 1 if only_on_the_fast_path and network.path is STOCK else 2**20
+        large = (gradient.float() * factor).half()
+        overflows.append(not large.isfinite().all())
+        return (large.float() / factor).half()
+
+    def on_forward(_, __, states):
+        if states.requires_grad:
+            states.register_hook(through_a_large_value)
+
+    overflows = []
+    network.base.get_decoder().norm.register_forward_hook(on_forward)
+    return overflows
+
+
+@pytest.mark.parametrize("only_on_the_fast_path", [False, True])
+@pytest.mark.parametrize("wrong_factor", [1.0, 1.5])
+def test_fp16_overflow_is_retried_at_a_lower_scale(tiny_model, monkeypatch, only_on_the_fast_path, wrong_factor):
+    network, settings, trial = to_compare(tiny_model, torch.float16)
+    overflows = overflow_at_full_scale(network, only_on_the_fast_path)
+    known_gradient = head._KnownGradient  # noqa: SLF001
+    monkeypatch.setattr(known_gradient, "backward", skewed(known_gradient, 0, wrong_factor))
+    speed_up(network, settings, "training", trial=trial, afresh=True)
+    assert any(overflows)
+    assert list(network.path.off | network.path.dropped) == ([] if wrong_factor == 1 else ["sparse_logits"])
+    assert 0 < network.path.errors["gradient"] < 0.02
+
+
+@pytest.mark.parametrize("noise", [0.5, torch.inf])
+def test_no_noise_lets_a_zero_gradient_pass(tiny_model, monkeypatch, noise):
+    network, settings, trial = to_compare(tiny_model, torch.float32)
+    known_gradient = head._KnownGradient  # noqa: SLF001
+    monkeypatch.setattr(known_gradient, "backward", skewed(known_gradient, 0, 0.0))
+    monkeypatch.setattr(Probe, "rounding_noise", lambda _: Errors(noise, noise, noise))
+    path = verified(network, wanted_path(network, settings, "training"), INT8_TOLERANCE, lambda own: own, trial)
+    assert path.off == {"sparse_logits": "its gradients differ from the stock backward pass by 1.0e+00"}
+
+
+def test_plan_gives_the_errors_that_were_measured(tiny_model, monkeypatch, tmp_path):
+    network, settings, trial = to_compare(tiny_model, torch.bfloat16)
+    settings.fast.cache_dir = str(tmp_path)
+    known_gradient = head._KnownGradient  # noqa: SLF001
+    monkeypatch.setattr(known_gradient, "backward", skewed(known_gradient, 0, 1.15))  # which bf16's limit allows
+    for is_remembered in (False, True):
+        speed_up(network, settings, "training", trial=trial)
+        line = dict(fast_path_facts(network.path))["Checked"]
+        assert float(re.search(r"gradient ([\d.e-]+)", line)[1]) == pytest.approx(0.15, abs=0.02)
+        assert ("an earlier run" in line) == is_remembered

@@ -1,5 +1,6 @@
 """One model on this machine's device, with a few rows to step over."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -93,5 +94,7 @@ def _verdict(measure: Callable[[FastPath], Errors], trial: FastPath | None, why_
         if why_off is None:
             raise
         errors = None  # `why_off` holds the cause
+    if errors:  # JSON has no number for an error that could not be measured
+        errors = {name: error if math.isfinite(error) else None for name, error in errors.items()}
     mend = None if why_off is None else _UPGRADE if trial else "Nothing to install."
     return {"on": why_off is None, "errors": errors, "reason": why_off, "mend": mend}

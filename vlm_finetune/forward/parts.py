@@ -27,6 +27,8 @@ class FastPath:
     shortcuts: tuple[str, ...] = ()
     dropped: dict[str, str] = field(default_factory=dict)
     """The shortcuts that the start-up comparison has ruled out, each with the reason."""
+    errors: dict[str, float] = field(default_factory=dict, compare=False)
+    """The relative errors that the start-up comparison measured: `logits`, and in training `loss` and `gradient`."""
     is_remembered: bool = field(default=False, compare=False)
     """The comparison was made by an earlier run."""
 

@@ -10,13 +10,13 @@ from torch import nn
 from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.files import cache_root
-from vlm_finetune.forward.comparison.probe import Trial
+from vlm_finetune.forward.comparison.probe import Agree, Trial
 from vlm_finetune.forward.comparison.verdicts import remembered
-from vlm_finetune.forward.comparison.verify import TOLERANCES, Agree, verified
+from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
 from vlm_finetune.forward.kernels.liger import Liger
 from vlm_finetune.forward.kernels.shortcuts import candidate_shortcuts
 from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import DECODING, FastPath, candidate_parts, why_no_decoding
+from vlm_finetune.forward.parts import DECODING, STOCK, FastPath, candidate_parts, why_no_decoding
 from vlm_finetune.forward.vision.encoder import open_store
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_trainable_model, trains_vision
@@ -58,6 +58,16 @@ def wanted_path(network: Network, settings: Settings, purpose: Purpose) -> FastP
     if purpose != "training":
         settings = replace(settings, fast=replace(settings.fast, compile=False))  # it would not repay its time
     return replace(path, shortcuts=candidate_shortcuts(network.base, spec.family, settings, network.dtype))
+
+
+def use_fused_lora(network: Network, settings: Settings) -> None:
+    """Take the stock forward pass, but add the adapter as training did, so that 16 bits do not round it away.
+
+    This is for a single question, where the start-up comparison would take longer than the answer. `fused_lora` can
+    do without it, since it replaces only PEFT's own layers and depends on no code of the model.
+    """
+    if network.dtype != torch.float32 and wanted_path(network, settings, "generation").takes("fused_lora"):
+        network.path = replace(STOCK, shortcuts=("fused_lora",))
 
 
 def speed_up(

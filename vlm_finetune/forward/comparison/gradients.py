@@ -33,16 +33,19 @@ def nonzero_adapters(network: nn.Module) -> Iterator[None]:
             weight.data.zero_()
 
 
-def sampled(gradients: NamedGradients) -> NamedGradients:
-    """Evenly spaced values of each. The stride is odd, so that it meets every column."""
+def sampled(gradients: NamedGradients, loss_scale: float = 1.0) -> NamedGradients:
+    """Return evenly spaced values of each gradient, unscaled. The stride is odd, so that it meets every column."""
     return {
-        name: each.flatten()[:: each.numel() // _SAMPLED_VALUES | 1].to("cpu", torch.float64, copy=True)
+        name: each.flatten()[:: each.numel() // _SAMPLED_VALUES | 1].to("cpu", torch.float64) / loss_scale
         for name, each in gradients.items()
     }
 
 
 def gradient_error(found: NamedGradients, expected: NamedGradients) -> float:
-    """Of the worst kind of weight, such as `q_proj`'s A in all layers, which a sum over all kinds could hide."""
+    """Return the relative error of the worst kind of weight, such as `q_proj`'s A in all layers.
+
+    A sum over all kinds could hide that one. The error is infinite where `expected` is zero or not finite.
+    """
     kinds: dict[str, Tensor] = {}
     for name in found.keys() | expected.keys():
         zeros = torch.zeros_like(found[name] if name in found else expected[name])
@@ -52,6 +55,6 @@ def gradient_error(found: NamedGradients, expected: NamedGradients) -> float:
         kinds[kind] = kinds.get(kind, 0) + sums
     errors, sizes, counts = torch.stack([torch.zeros(3), *kinds.values()]).T
     if not 0 < sizes.sum() < torch.inf:
-        return 0.0  # nothing to compare with, as when the stock pass overflows fp16
+        return torch.inf
     floors = _NEGLIGIBLE**2 * sizes.sum() / counts.sum() * counts.clamp(min=1)
     return (errors / sizes.maximum(floors)).max().sqrt().item()

@@ -30,6 +30,13 @@ from vlm_finetune.forward.tree.mixers import check_state_gradient
 Trial = Callable[[], AbstractContextManager[NamedGradients]]
 """Wraps backward passes. Afterwards, what it gave holds this rank's share of their gradients."""
 
+Agree = Callable[[str | None], str | None]
+"""Turns this rank's mismatch into that of any rank, so that all of them run the same trials."""
+
+_LOSS_SCALE_STEP = 16
+_LOWEST_LOSS_SCALE = 2.0**-12
+_STOCK_OVERFLOWS = "the stock gradients are not finite"
+
 
 @dataclass(frozen=True)
 class Errors:
@@ -47,20 +54,48 @@ class Outcome:
     loss: float | None = None
     gradients: NamedGradients | None = None
 
+    def why_no_reference(self) -> str | None:
+        """Return why no other pass can be compared with this stock pass, or None if one can."""
+        if not all(row.isfinite().all() for row in self.logits):
+            return "the stock logits are not finite"
+        if self.loss is None or self.gradients is None:
+            return None
+        if not 0 < self.loss < torch.inf:
+            return f"the stock loss is {self.loss:g}"
+        if not all(gradient.isfinite().all() for gradient in self.gradients.values()):
+            return _STOCK_OVERFLOWS
+        if not any(gradient.any() for gradient in self.gradients.values()):
+            return "the stock gradients are zero"
+        return None
+
     def errors(self, expected: "Outcome") -> Errors:
         # A fault moves a whole row. One position can jump by rounding alone, as when a router picks another expert.
         rows = [_relative_error(*pair).mean() for pair in zip(self.logits, expected.logits, strict=True)]
         logits = torch.stack(rows).max().item()
-        if self.loss is None or not expected.loss or self.gradients is None or expected.gradients is None:
+        if self.loss is None or expected.loss is None or self.gradients is None or expected.gradients is None:
             return Errors(logits)
-        return Errors(logits, abs(self.loss / expected.loss - 1), gradient_error(self.gradients, expected.gradients))
+        loss = abs(self.loss / expected.loss - 1) if expected.loss else torch.inf
+        return Errors(logits, loss, gradient_error(self.gradients, expected.gradients))
 
 
 class Probe:
-    def __init__(self, network: Network, rows: list[EncodedRow], trial: Trial | None) -> None:
+    def __init__(self, network: Network, rows: list[EncodedRow], trial: Trial | None, agree: Agree) -> None:
         self._network, self._rows, self._trial = network, rows, trial
         self._passes = [rows] if network.encoder.spec.family.mixes_image_and_text_rows else [rows[:-1], rows[-1:]]
-        self.stock = self._outcome(STOCK, [[row] for row in rows], backward=True)
+        self._loss_scale = 1.0
+        while True:
+            self.stock = self._outcome(STOCK, [[row] for row in rows], backward=True)
+            self.why_no_reference = agree(self.stock.why_no_reference())
+            """Why nothing can be compared with the stock pass, or None. It is the same on every rank."""
+            if self.why_no_reference != _STOCK_OVERFLOWS or not self.lower_loss_scale():
+                break
+
+    def lower_loss_scale(self) -> bool:
+        """Scale the loss of later backward passes down. Return False where that cannot cure an overflow."""
+        if self._network.dtype != torch.float16 or self._loss_scale <= _LOWEST_LOSS_SCALE:
+            return False
+        self._loss_scale /= _LOSS_SCALE_STEP
+        return True
 
     def errors(self, path: FastPath, backward: bool = True) -> Errors:
         if backward and self._trial and "shared_prefix" in path:
@@ -123,9 +158,9 @@ class Probe:
                     keep = partial(_keep_logits, logits, batch)
                     with network.base.register_forward_hook(keep) if path is STOCK else nullcontext():
                         share = -network(batch).sum()
-                    share.backward()
+                    (share * self._loss_scale).backward()
                     loss += share.item()
-        return Outcome(logits, loss, sampled(gradients))
+        return Outcome(logits, loss, sampled(gradients, self._loss_scale))
 
     def _logits(self, batch: MicroBatch) -> Sequence[Tensor]:
         logits = self._network.label_logits(batch).float().cpu()
@@ -143,7 +178,9 @@ def _keep_logits(rows: list[Tensor], batch: MicroBatch, _: nn.Module, __: Any, o
 
 
 @contextmanager
-def probing(network: Network, in_batches: bool, trial: Trial | None, is_sketch: bool = False) -> Iterator[Probe]:
+def probing(
+    network: Network, in_batches: bool, trial: Trial | None, agree: Agree = lambda own: own, is_sketch: bool = False
+) -> Iterator[Probe]:
     """No dropout and no stored features. Afterwards the network and the random generators are as they were.
 
     The tolerances of 16 bits are for real features, so there only a sketch has a short tower.
@@ -160,7 +197,7 @@ def probing(network: Network, in_batches: bool, trial: Trial | None, is_sketch: 
                 for module in network.modules():
                     module.training = isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
             with nonzero_adapters(network), torch.enable_grad(), torch.random.fork_rng(gpus):
-                yield Probe(network, probe_rows(network.encoder, Path(folder), second_image), trial)
+                yield Probe(network, probe_rows(network.encoder, Path(folder), second_image), trial, agree)
     finally:
         network.path, network.images.store = path, store
         network.images.begin_step(())

@@ -9,7 +9,8 @@ from typing import Any
 
 from vlm_finetune.files import fingerprint, write_atomically
 from vlm_finetune.forward.comparison.conditions import conditions_of
-from vlm_finetune.forward.comparison.verify import FAILS, Agree
+from vlm_finetune.forward.comparison.probe import Agree
+from vlm_finetune.forward.comparison.verify import FAILS
 from vlm_finetune.forward.network import Network
 from vlm_finetune.forward.parts import FastPath
 
@@ -23,14 +24,17 @@ def remembered(
     """
     entry = _entry(folder, network, wanted, asked)
     known = _read(entry) if entry else None
-    first = agree(known)
-    if not agree(None if known and known == first else "a miss") and known:
-        off, shortcuts, dropped = json.loads(known)
-        return replace(wanted, off=off, shortcuts=tuple(shortcuts), dropped=dropped, is_remembered=True)
+    # The errors have a line of their own, since ranks that agree on the verdict have measured different shards.
+    decision, _, errors = (known or "").partition("\n")
+    first = agree(decision or None)
+    if not agree(None if errors and decision == first else "a miss"):
+        off, shortcuts, dropped = json.loads(decision)
+        path = replace(wanted, off=off, shortcuts=tuple(shortcuts), dropped=dropped)
+        return replace(path, errors=json.loads(errors), is_remembered=True)
     path = compare()
     # An exception may come from the moment, as a lack of memory does.
     if entry and not any(reason.startswith(FAILS) for reason in (path.off | path.dropped).values()):
-        verdict = json.dumps([path.off, path.shortcuts, path.dropped])
+        verdict = f"{json.dumps([path.off, path.shortcuts, path.dropped])}\n{json.dumps(path.errors)}"
         with suppress(OSError):
             write_atomically(entry, f"{fingerprint(entry.name, verdict)}\n{verdict}".encode())
     return path

@@ -1,14 +1,15 @@
 """Decides which of the fast path equals the stock pass, on the user's own model, before the first step."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 
 import torch
 
 from vlm_finetune.errors import first_line
 from vlm_finetune.forward.comparison.cheap_tower import can_be_short
-from vlm_finetune.forward.comparison.probe import Errors, Trial, probing
+from vlm_finetune.forward.comparison.probe import Agree, Errors, Probe, Trial, probing
 from vlm_finetune.forward.network import Network
 from vlm_finetune.forward.parts import DECODING, FastPath
 
@@ -19,71 +20,116 @@ GRADIENT_TOLERANCES = 3
 
 # A model that amplifies rounding is allowed this many times its own noise, and at most this many tolerances.
 _NOISE_MARGIN = 3
+_HIGHEST_LIMIT = 0.75
+"""No noise raises a limit above this. A gradient that is all zeros has an error of 1, and must never pass."""
 
 FAILS = "it fails on this model"
 """How the reason begins where a trial raised an exception."""
+_OVERFLOWS = "its gradients are not finite, unlike the stock ones"
 
-Agree = Callable[[str | None], str | None]
-"""Turns this rank's mismatch into that of any rank, so that all of them run the same trials."""
+
+class _Judge:
+    """Compares paths with the stock pass, on all ranks at once."""
+
+    def __init__(self, probe: Probe, agree: Agree, has_backward: bool) -> None:
+        self._probe, self._agree, self._has_backward = probe, agree, has_backward
+        self.accepted_errors: dict[str, float] = {}
+        """The errors of the last path that `path_mismatch` has accepted, on this rank."""
+
+    def path_mismatch(self, path: FastPath, limits: Errors) -> str | None:
+        """Return why the path's logits, loss or gradients are beyond the limits, or None if they are within."""
+        while True:
+            measure = cache(partial(self._probe.errors, path))
+            reason = self.mismatch(measure, limits)
+            # Rows that share a prefix add up their gradients there, so fp16 can overflow where the stock pass did not.
+            if reason != _OVERFLOWS or not self._probe.lower_loss_scale():
+                break
+        if reason is None:
+            self.accepted_errors = asdict(measure()) if self._has_backward else {"logits": measure().logits}
+        return reason
+
+    def mismatch(self, measure: Callable[[], Errors], limits: Errors) -> str | None:
+        return self._agree(_mismatch(measure, limits))
 
 
 def verified(
     network: Network, wanted: FastPath, tolerance: float, agree: Agree, trial: Trial | None = None, answers: bool = True
 ) -> FastPath:
-    """`wanted`, less each part and each shortcut that disagrees with the stock pass.
+    """Return `wanted` without each part and shortcut that disagrees with the stock pass, and with the measured errors.
 
     Without `trial`, only the forward pass is compared. Without `answers`, nothing that only generation uses.
+    Where the stock pass gives nothing to compare with, everything is switched off.
     """
     if not wanted.on and not wanted.taken:
         return wanted
-    strict = limits = Errors(tolerance, tolerance, GRADIENT_TOLERANCES * tolerance)
-    if _holds_in_a_sketch(network, wanted, strict, agree, trial, answers):
-        return wanted
-    with probing(network, wanted.takes("tower_batches"), trial) as probe:
-        widened = cache(lambda: _widened(strict, probe.rounding_noise()))
-
-        def mismatch(path: FastPath, backward: bool = True) -> str | None:
-            return agree(_mismatch(partial(probe.errors, path, backward), limits))
-
-        def with_decoding(path: FastPath) -> FastPath:
-            if not (answers and path.decodes):
-                return path
-            errors = cache(partial(probe.decoding_errors, path))
-            if agree(_mismatch(errors, limits)) and (reason := agree(_mismatch(errors, widened()))):
-                return path.dropping(DECODING, reason)
-            return path
-
-        path = replace(wanted, shortcuts=())  # stock `generate` takes none, so the parts must hold without them too
-        if mismatch(wanted) is None and (not (answers and wanted.taken) or mismatch(path, backward=False) is None):
-            return with_decoding(wanted)
-        limits = widened()
-        for number, part in enumerate(wanted.on):
-            if part in path and (reason := mismatch(up_to(path, wanted.on[number + 1 :]))):
-                path = path.without(part, reason)
-        for shortcut in wanted.shortcuts:
-            longer = replace(path, shortcuts=(*path.shortcuts, shortcut))
-            reason = mismatch(longer) if longer.takes(shortcut) else None
-            path = path.dropping(shortcut, reason) if reason else longer
-        return with_decoding(path)
+    limits = Errors(tolerance, tolerance, GRADIENT_TOLERANCES * tolerance)
+    if errors := _errors_in_a_sketch(network, wanted, limits, agree, trial, answers):
+        return replace(wanted, errors=errors)
+    with probing(network, wanted.takes("tower_batches"), trial, agree) as probe:
+        if probe.why_no_reference:
+            return _all_off(wanted, f"it cannot be checked, since {probe.why_no_reference}")
+        judge = _Judge(probe, agree, trial is not None)
+        widened = cache(lambda: _widened(limits, probe.rounding_noise()))
+        path = wanted
+        if not _whole_path_holds(probe, judge, wanted, limits, answers):
+            judge.accepted_errors = {}
+            path = _what_holds(judge, wanted, widened())
+        if answers and path.decodes:
+            decoding = cache(partial(probe.decoding_errors, path))
+            if judge.mismatch(decoding, limits) and (reason := judge.mismatch(decoding, widened())):
+                path = path.dropping(DECODING, reason)
+        return replace(path, errors=judge.accepted_errors)
 
 
-def _holds_in_a_sketch(
+def _whole_path_holds(probe: Probe, judge: _Judge, wanted: FastPath, limits: Errors, answers: bool) -> bool:
+    if judge.path_mismatch(wanted, limits):
+        return False
+    if not (answers and wanted.taken):
+        return True
+    # Stock `generate` takes few of the shortcuts, so the parts must also hold without them.
+    return not judge.mismatch(partial(probe.errors, replace(wanted, shortcuts=()), backward=False), limits)
+
+
+def _what_holds(judge: _Judge, wanted: FastPath, limits: Errors) -> FastPath:
+    """Add the parts and then the shortcuts one at a time, and keep each with which the path is within the limits."""
+    path = replace(wanted, shortcuts=())
+    for number, part in enumerate(wanted.on):
+        if part in path and (reason := judge.path_mismatch(up_to(path, wanted.on[number + 1 :]), limits)):
+            path = path.without(part, reason)
+    for shortcut in wanted.shortcuts:
+        longer = replace(path, shortcuts=(*path.shortcuts, shortcut))
+        reason = judge.path_mismatch(longer, limits) if longer.takes(shortcut) else None
+        path = path.dropping(shortcut, reason) if reason else longer
+    return path
+
+
+def _all_off(wanted: FastPath, reason: str) -> FastPath:
+    off = wanted.off | dict.fromkeys(wanted.on, reason)
+    return FastPath(off, dropped=wanted.dropped | dict.fromkeys(wanted.taken, reason))
+
+
+def _errors_in_a_sketch(
     network: Network, wanted: FastPath, limits: Errors, agree: Agree, trial: Trial | None, answers: bool
-) -> bool:
-    """In 16 bits on a CPU, the whole tower would be most of the cost. So the same trials come first with a short one.
+) -> dict[str, float] | None:
+    """Run the trials with a short vision tower, and return the errors if they settle the matter.
 
-    They count only if all pass, by limits that are not widened, and that another image would break.
+    In 16 bits on a CPU, the whole tower would be most of the cost. The short one counts only if all trials pass,
+    by limits that are not widened, and that another image would break.
     """
     on_cpu = network.device.type == "cpu"
     if network.dtype == torch.float32 or not on_cpu or not can_be_short(network, wanted.takes("tower_batches")):
-        return False
-    with probing(network, False, trial, is_sketch=True) as probe:
+        return None
+    with probing(network, False, trial, agree, is_sketch=True) as probe:
+        if probe.why_no_reference:
+            return None
         if agree(None if probe.image_effect() > limits.logits else "wrong features would not show"):
-            return False
-        trials = [partial(probe.errors, wanted)]
-        trials += [partial(probe.errors, replace(wanted, shortcuts=()), False)] * bool(answers and wanted.taken)
-        trials += [partial(probe.decoding_errors, wanted)] * (answers and wanted.decodes)
-        return not any(agree(_mismatch(each, limits)) for each in trials)
+            return None
+        judge = _Judge(probe, agree, trial is not None)
+        if not _whole_path_holds(probe, judge, wanted, limits, answers):
+            return None
+        if answers and wanted.decodes and judge.mismatch(partial(probe.decoding_errors, wanted), limits):
+            return None
+        return judge.accepted_errors
 
 
 def up_to(path: FastPath, untried: list[str]) -> FastPath:
@@ -101,6 +147,8 @@ def _mismatch(measure: Callable[[], Errors], limits: Errors) -> str | None:
         return f"its logits differ from the stock forward pass by {errors.logits:.1e}"
     if not errors.loss <= limits.loss:
         return f"its loss differs from the stock one by {errors.loss:.1e}"
+    if not math.isfinite(errors.gradient):
+        return _OVERFLOWS
     if not errors.gradient <= limits.gradient:
         return f"its gradients differ from the stock backward pass by {errors.gradient:.1e}"
     return None
@@ -108,7 +156,9 @@ def _mismatch(measure: Callable[[], Errors], limits: Errors) -> str | None:
 
 def _widened(limits: Errors, noise: Errors) -> Errors:
     def widen(limit: float, own: float) -> float:
-        return _NOISE_MARGIN * min(max(limit / _NOISE_MARGIN, own), limit)
+        if not math.isfinite(own):  # the noise could not be measured
+            return limit
+        return min(max(limit, _NOISE_MARGIN * own), _NOISE_MARGIN * limit, _HIGHEST_LIMIT)
 
     logits = widen(limits.logits, noise.logits)
     return Errors(logits, logits, widen(limits.gradient, noise.gradient))

@@ -98,5 +98,5 @@ def check_state_gradient(model: PreTrainedModel, device: torch.device, dtype: to
     expected, found = (
         torch.autograd.grad(each.sum() + 0 * first.sum(), first)[0].float() for each in (whole, handed_on)
     )
-    if not (found - expected).norm() <= _LOST_GRADIENT * expected.norm():
+    if not (found - expected).norm() < _LOST_GRADIENT * expected.norm():  # this fails for zero and NaN too
         raise NotImplementedError("its linear-attention kernel loses the gradient of a state that it hands on")

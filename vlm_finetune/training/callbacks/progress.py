@@ -21,13 +21,17 @@ _SHOWN = {
 
 
 def fast_path_facts(path: FastPath) -> list[tuple[str, str]]:
-    verdict = "equal to the stock pass on this model" + ", as an earlier run found" * path.is_remembered
-    facts = [("Fast path", f"{', '.join(path.on)}; {verdict}" if path.on else "off")]
+    facts = [("Fast path", ", ".join(path.on) or "off")]
     for reason in dict.fromkeys(path.off[part] for part in PARTS if part not in path):
         facts.append(("Off", f"{', '.join(part for part in PARTS if path.off.get(part) == reason)}: {reason}"))
     if path.taken:
         facts.append(("Shortcuts", ", ".join(path.taken)))
-    return facts + [("Off", f"{shortcut}: {reason}") for shortcut, reason in path.dropped.items()]
+    facts += [("Off", f"{shortcut}: {reason}") for shortcut, reason in path.dropped.items()]
+    if path.errors:
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in path.errors.items())
+        source = ", as an earlier run found" if path.is_remembered else ""
+        facts.append(("Checked", f"relative error against the stock pass: {errors}{source}"))
+    return facts
 
 
 class Progress(Callback):
