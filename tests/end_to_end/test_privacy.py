@@ -19,12 +19,15 @@ from tests.support.data import draw, write_jsonl
 from tests.support.hub_server import signed_in_hub
 from tests.support.runs import ROOT, make_settings, run_here, train_flags
 from tests.support.wandb_log import as_dict, of_kind, offline_wandb, read_records, series
+from tests.support.wandb_server import online_wandb
 from vlm_finetune.inspection.uploads import upload_facts
 from vlm_finetune.models.spec import load_spec
 from vlm_finetune.ownership import writing_folder
 from vlm_finetune.recipe import saved_settings
 from vlm_finetune.saved_runs.card import model_card
+from vlm_finetune.saved_runs.run_folder import RunFolder
 from vlm_finetune.saved_runs.sharing import public_copy, public_name, public_recipe
+from vlm_finetune.training.integrations.wandb_run import open_wandb_run
 
 FOLDER, PROMPT, ROW = "secretfolder", "secretprompt", "secretrow"
 TOOLS = [{"type": "function", "function": {"name": PROMPT, "parameters": {"type": "object", "properties": {}}}}]
@@ -111,6 +114,23 @@ def test_wandb_gets_no_image_and_nothing_about_the_machine(sent):
     assert [artifact.type for artifact in of_kind(sent.records, "artifact")] == ["model"]
     assert socket.gethostname() not in [run.host for run in of_kind(sent.records, "run")]
     assert containing(sys.prefix, sent.wandb) == []
+
+
+def test_the_requests_of_an_online_run_name_no_path_and_no_host(sent, tmp_path, monkeypatch):
+    """The client adds some fields only when it talks to a server, so the offline log does not show them."""
+    home = sent.run.parent
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("WANDB_PROGRAM", str(home / "train.py"))
+    monkeypatch.setenv("WANDB_HOST", FOLDER)
+    recipe = json.loads((sent.run / "recipe.json").read_text())
+    with offline_wandb(monkeypatch, tmp_path), online_wandb(monkeypatch) as server:
+        logger = open_wandb_run(saved_settings(sent.run / "recipe.json"), RunFolder(home / "online"), recipe)
+        logger.log_metrics({"train/loss": 1.0}, step=1)
+        logger.close(json.loads((sent.run / "summary.json").read_text()), artifact=None)
+    requests = {f"{number} {path}": body for number, (path, body) in enumerate(server.requests)}
+    assert containing("train/loss", requests)
+    for marker in (FOLDER, PROMPT, sys.prefix, f'"{socket.gethostname()}"'):
+        assert containing(marker, requests) == []
 
 
 def test_wandb_still_gets_the_settings_and_the_metrics_of_each_dataset(sent):

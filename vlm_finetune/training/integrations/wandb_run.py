@@ -40,6 +40,7 @@ _NOTHING_ABOUT_THE_MACHINE: dict[str, Any] = {
     "disable_git": True,
     "x_save_requirements": False,
     "host": "",
+    "program": "vlm_finetune",
 }
 
 
