@@ -28,6 +28,8 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
         values.setdefault("checkpoint.result", "last")
         if values.get("objective.name", "sft") != "sft" and values.get("optimizer.lr") is None:
             values["optimizer.lr"] = 2e-5 if values.get("model.full") else 2e-4  # then the rates of every objective
+        if values.get("wandb.table_rows") == 16:
+            values["wandb.table_rows"] = 0  # the one old default that is not kept: it sent rows to W&B unasked
     return values
 
 

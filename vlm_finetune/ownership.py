@@ -100,8 +100,8 @@ def writing_folder(folder: Path, must_be_empty: bool = False) -> Iterator[Path]:
 
 
 def own_files(folder: Path) -> list[str]:
-    """Return the relative paths of the files that `writing_folder` put into `folder`, and that are still there."""
-    return sorted(name for name in _read_file_list(folder) if (folder / name).is_file())
+    """Return the relative paths of the files that `writing_folder` put into `folder`, and that nobody has edited."""
+    return sorted(name for name, digests in _read_file_list(folder).items() if _has_digest(folder / name, digests))
 
 
 def write_file_list(folder: Path, files: FileList) -> None:

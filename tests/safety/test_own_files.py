@@ -41,7 +41,7 @@ def test_a_second_write_replaces_our_files_and_keeps_the_users(tmp_path, capsys)
     publish(folder, {"weights": "2", "config": "2", "README.md": "2"})
     kept = {"NOTES.md": "mine", "merged/weights": "mine", "extra": "edit", "README.md": "edit", "config.edited": "edit"}
     assert texts(folder) == {"weights": "2", "config": "2", **kept}
-    assert own_files(folder) == ["README.md", "config", "weights"]
+    assert own_files(folder) == ["config", "weights"]
     assert "kept as config.edited" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["result"]
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 
 import fiddle as fdl
 import pytest
@@ -19,9 +20,11 @@ from vlm_finetune.saved_runs.saved_run import SavedRun
 @pytest.fixture(scope="module")
 def overfitting(flags, tmp_path_factory):
     """Return the flags of a run whose validation loss is lowest before its last step."""
-    rows = [{"question": "Say no.", "answer": "green"}]
-    unseen = write_jsonl(tmp_path_factory.mktemp("unseen") / "rows.jsonl", rows)
-    more = ["--eval-dataset", unseen, "--set", "trainer.val_check_interval=1", "--max-steps", 6, "--lr", 0.03]
+    folder, row = tmp_path_factory.mktemp("contradiction"), {"question": "Say no."}
+    trained = write_jsonl(folder / "trained.jsonl", [row | {"answer": "no no no no no no"}] * 4)
+    unseen = write_jsonl(folder / "unseen.jsonl", [row | {"answer": string.ascii_letters + string.digits}])
+    more = ["--dataset", trained, "--eval-dataset", unseen, "--set", "trainer.val_check_interval=1"]
+    more += ["--max-steps", 3, "--lr", 0.03, "--image-column", ""]
     return lambda run, *own: flags(run, *more, *own)
 
 
@@ -48,7 +51,7 @@ def test_the_result_holds_the_best_weights(overfitting, tmp_path, more):
     assert json.loads((run / "summary.json").read_text())["result_step"] == step
     assert loss_of(run, tmp_path) == loss_of(run, tmp_path, checkpoint="best") == pytest.approx(min(losses), rel=1e-4)
     if "--disable-ckpt" in more:
-        with pytest.raises(vf.UserError, match="no checkpoint of step 6"):
+        with pytest.raises(vf.UserError, match="no checkpoint of step 3"):
             SavedRun.open(run, {"checkpoint": "last"})
     else:
         assert loss_of(run, tmp_path, checkpoint="last") == pytest.approx(losses[-1], rel=1e-4)

@@ -107,6 +107,7 @@ def _write_summary(module: FinetuneModule, recorder: RunRecorder, result_step: i
         "fast_path_off": path.off,
         "shortcuts": path.taken,
         "shortcuts_off": path.dropped,
+        "comparison_errors": path.errors,
         "comparison_remembered": path.is_remembered,
         "peak_memory_gb": max(filter(None, peaks), default=None),
         "trainable_parameters": sum(whole_shape(parameter).numel() for parameter in module.trainable().values()),

@@ -46,6 +46,8 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
     data = FinetuneDataModule(settings)
     run = _choose_folder(trainer, settings)
     with tied_to_launcher(), ExitStack() as stack, explained_failures(settings):
+        if trainer.is_global_zero:
+            run.check_free(settings.checkpoint.resume)
         if settings.checkpoint.resume:
             for path, value in settings_from_run(run, settings).items():
                 _assign(settings, recipe, path, value)
@@ -108,7 +110,6 @@ def _prepare(
 ) -> tuple[dict[str, Any], Path | None]:
     """Check all input, lock the folder and show the plan. Returns the run's identity and its checkpoint."""
     settings, resume = data.settings, data.settings.checkpoint.resume
-    run.check_free(resume)
     facts = plan_facts(data, outline_model(data.encoder.spec, settings))
     objective.check(data.splits[0])
     identity = run_identity(data)
