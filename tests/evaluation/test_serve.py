@@ -1,6 +1,5 @@
 """`serve`: a real server on loopback, and OpenAI's own client."""
 
-import base64
 import json
 import re
 import signal
@@ -12,11 +11,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from http.client import HTTPConnection
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from typing import Literal
-from urllib.request import urlopen
 
 import openai
 import pydantic
@@ -25,45 +22,17 @@ import torch
 
 import vlm_finetune as vf
 from tests.support.answers import stock_answers
-from tests.support.clients import KEY, asker, client, image, text, user
+from tests.support.clients import KEY, asker, client, health, image, post, text, until, user, video
 from tests.support.clips import write_clip
 from tests.support.data import draw, read_jsonl
 from tests.support.runs import COMMAND, environment, run_here, train_flags
 from vlm_finetune.generation.generator import Event, Generator
-from vlm_finetune.serving import completions
+from vlm_finetune.serving import completions, models
 from vlm_finetune.serving import server as serving
 from vlm_finetune.serving.recent_features import RecentFeatures
 
 PROMPT = "What is it?"
 FLAGS = {"max_new_tokens": 6, "prompt": PROMPT}
-
-
-def video(url):
-    return {"type": "video_url", "video_url": {"url": url}}
-
-
-def health(server):
-    with urlopen(f"{server.url}/health") as reply:
-        return json.load(reply)
-
-
-def until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("it never happened")
-
-
-def connect(server):
-    return HTTPConnection(server.url.removeprefix("http://"), timeout=120)
-
-
-def post(server, body, **headers):
-    (connection := connect(server)).request(
-        "POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {KEY}"} | headers
-    )
-    return connection
 
 
 @contextmanager
@@ -135,6 +104,7 @@ def test_usage_finish_reason_and_confidence_whole_or_streamed(ask, predictor):
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     cut = ask(messages=user("Say hi."), max_completion_tokens=1)
     assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 1)
+    assert [*ask(messages=user("Say hi."), max_tokens=1, stream=True)][-1].choices[0].finish_reason == "length"
     assert cut.usage.total_tokens - 1 == whole.usage.prompt_tokens > ask(messages=user("S")).usage.prompt_tokens
 
 
@@ -147,20 +117,17 @@ def test_an_image_alone_gets_the_runs_prompt_and_is_encoded_once(server, ask, pr
     assert health(server)["images_encoded"] == before + 1
 
 
-def test_text_before_the_image_keeps_its_place_and_is_remarked_on_once(ask, predictor, dataset, capsys):
-    messages = user("How many?", image(dataset.parent / "0.png"))
-    (expected,) = predictor.predict([{"messages": messages}])
-    found = [ask(messages=messages).choices[0].confidence for _ in range(2)]
-    assert found == pytest.approx([expected.confidence] * 2, rel=1e-4, abs=0)
-    assert capsys.readouterr().err.count("text before its image") == 1
+def test_text_before_the_image_gets_the_prompt_of_training(ask, predictor, dataset):
+    messages = user("How many?", image(path := dataset.parent / "0.png"))
+    expected, (as_sent,) = predictor("How many?", path), predictor.predict([{"messages": messages}])
+    assert ask(messages=messages).choices[0].confidence == pytest.approx(expected.confidence, rel=1e-4, abs=0)
+    assert as_sent.confidence != pytest.approx(expected.confidence, rel=1e-4, abs=0)
 
 
 def test_a_clip(ask, predictor, tmp_path):
     write_clip(path := tmp_path / "clip.mp4", frames=2)
     (expected,) = predictor.predict([{"video": str(path)}])
-    (reply,) = ask(
-        messages=user(video("data:video/mp4;base64," + base64.b64encode(path.read_bytes()).decode()))
-    ).choices
+    (reply,) = ask(messages=user(video(path))).choices
     assert (reply.message.content, reply.confidence) == (expected, pytest.approx(expected.confidence, rel=1e-4, abs=0))
 
 
@@ -170,12 +137,22 @@ def test_a_conversation_goes_on_from_the_clients_own_message(ask, predictor):
     assert text(ask(messages=turns, user="me", n=1, stop=None)) == predictor.predict([{"messages": turns}])[0]
 
 
-@pytest.mark.parametrize("more", [None, ["--train-vision"], ["--full"]], ids=str)
-def test_base_and_tuned_at_once(server, trained, tiny_model, dataset, tmp_path, more):
-    run, row = tmp_path / "run" if more else trained, read_jsonl(dataset)[0]
-    if more:
-        flags = [*more, "--max-steps", 2, "--lr", 0.02, "--system", "one", "--split", "train[:2]"]
-        assert run_here(*train_flags(tiny_model, dataset, run, *flags, "--fetch-urls")) == 0
+def train_briefly(model, dataset, run, *more):
+    flags = [*more, "--max-steps", 2, "--lr", 0.02, "--system", "one", "--split", "train[:2]", "--fetch-urls"]
+    assert run_here(*train_flags(model, dataset, run, *flags)) == 0
+    return run
+
+
+@pytest.fixture(scope="module")
+def fully_tuned(tiny_model, dataset, tmp_path_factory):
+    return train_briefly(tiny_model, dataset, tmp_path_factory.mktemp("full") / "run", "--full")
+
+
+@pytest.mark.parametrize("more", [None, "--train-vision", "--full"])
+def test_base_and_tuned_at_once(server, trained, fully_tuned, tiny_model, dataset, tmp_path, more):
+    run, row = fully_tuned if more == "--full" else trained, read_jsonl(dataset)[0]
+    if more == "--train-vision":
+        run = train_briefly(tiny_model, dataset, tmp_path / "run", more)
     path = dataset.parent / row["image"]
     tuned = vf.Predictor(run, confidence=True, **FLAGS)(row["question"], path)
     with vf.Server(run, port=0, confidence=True, **FLAGS) if more else nullcontext(server) as own:
@@ -249,7 +226,7 @@ def test_a_damaged_image_is_refused_without_a_path(ask, tmp_path):
 
 def test_no_file_is_opened_and_no_url_fetched_unless_told(ask, predictor, trained, tmp_path):
     path, seen = draw(tmp_path / "a.png", 0), []
-    for part in (image(url=str(path)), image(url=path.as_uri()), video(str(tmp_path)), f"<img>{path}</img> Hi"):
+    for part in (image(url=str(path)), image(url=path.as_uri()), video(url=str(tmp_path)), f"<img>{path}</img> Hi"):
         with pytest.raises(openai.BadRequestError, match="opens no files"):
             ask(messages=user(part))
 
@@ -379,6 +356,10 @@ def test_the_features_that_were_used_longest_ago_make_room():
     for digest in "abac":
         store.put(digest, {"values": torch.zeros(1)})
     assert [digest for digest in "abc" if store.get(digest)] == ["a", "c"]
+    awaited = store.get("a")  # by a request that waits for its place
+    for digest in "de":
+        store.put(digest, {"values": torch.zeros(1)})
+    assert (store.get("a"), store.get("c")) == (awaited, None)
 
 
 def test_the_page_shows_both_answers_to_a_dropped_image(server, ask, dataset, tab):
@@ -398,3 +379,37 @@ def test_the_page_shows_both_answers_to_a_dropped_image(server, ask, dataset, ta
         assert tab.text_content(f"{side} output") == text(ask(model=model, messages=user(image(path))))
     assert tab.text_content("#name") == "<b>.png"
     assert tab.locator("#base").bounding_box()["y"] == tab.locator("#tuned").bounding_box()["y"]
+
+
+def test_the_page_marks_cut_answers_and_loads_no_second_model_unasked(fully_tuned, tab, monkeypatch):
+    from playwright.sync_api import expect
+
+    def out_of_memory(*given):
+        loads.append(given)
+        raise torch.OutOfMemoryError
+
+    loads = []
+    monkeypatch.setattr(models, "load_base_model", out_of_memory)
+    with vf.Server(fully_tuned, port=0, plain=True, max_new_tokens=1, prompt=PROMPT) as server:
+        tab.goto(server.url)
+        expect(tab.get_by_label("Question")).to_have_value(PROMPT, timeout=60_000)
+        tab.get_by_role("button", name="Ask").click()
+        expect(tab.locator("#tuned small")).to_contain_text("Cut at the token limit", timeout=60_000)
+        assert loads == []
+        tab.get_by_role("button", name="Load the base model").click()
+        expect(tab.locator("#base small")).to_contain_text("could not be loaded", timeout=60_000)
+        with pytest.raises(openai.InternalServerError, match="could not be loaded"):
+            asker(server)(model="base")
+        assert len(loads) == 1
+
+        def broken(generator):
+            steps.append(generator)
+            if len(steps) > 1:
+                raise vf.RunError("Out of memory")
+            return [Event(ticket, "half") for ticket in range(10)]
+
+        steps = []
+        until(lambda: health(server)["requests"] == 0)
+        monkeypatch.setattr(Generator, "advance", broken)
+        tab.get_by_role("button", name="Ask").click()
+        expect(tab.locator("#tuned small")).to_have_text("Cut before its end. Out of memory.", timeout=60_000)

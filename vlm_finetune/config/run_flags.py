@@ -55,15 +55,17 @@ PREDICTING = [
 ]
 API_KEY_VARIABLE = "VLM_FINETUNE_API_KEY"
 LISTENING = [
-    _own("host", str, "ADDRESS", "The address to listen on", "127.0.0.1"),
+    _own("host", str, "ADDRESS", "The address to listen on; beyond loopback it needs --api-key", "127.0.0.1"),
     _own("port", int, "N", "0 takes a free one", 8000, minimum=0, below=2**16),
     _own("api_key", str, "KEY", f"What clients must send as their bearer token; by default ${API_KEY_VARIABLE}"),
     _own("max_queue", int, "N", "Requests that may wait for a place in the batch; more get a 429", 64, minimum=0),
     _own("max_body_mb", float, "MB", "A larger request gets a 413", 20, above=0),
+    _own("max_megapixels", float, "N", "For all images, pages and video frames of one request", 250, above=0),
+    _own("no_base", bool, "", "Do not offer the base model, which after --full needs its own memory"),
 ]
 SERVING = [
     *LISTENING,
-    *map(_replacing, ["data.prompt", "data.system", "data.tools"]),
+    *map(_replacing, ["data.prompt", "data.system", "data.tools", "data.max_pages"]),
     _replacing("data.fetch_urls", help="Download the images that requests give as URLs, from any address"),
     _replacing(
         "evaluation.max_new_tokens", flag="--max-new-tokens", help="For requests that set no limit; by default 512"

@@ -1,23 +1,20 @@
 """A request to `/v1/chat/completions`, read as `predict` reads a row of `messages`."""
 
+import json
 import re
 import secrets
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.index.reading import find_images
-from vlm_finetune.data.index.video_finder import MediaFinder
 from vlm_finetune.data.layouts import Unrecognised, read_example
 from vlm_finetune.data.row import BadRow, Row
-from vlm_finetune.data.sources import Record
 from vlm_finetune.generation.generator import Sampling
+from vlm_finetune.serving import limits
 from vlm_finetune.serving.replies import Refusal
 
-MAX_IMAGES = 64
 _WITHOUT_EFFECT = (
     *("user", "name", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation", "cache_control"),
@@ -128,6 +125,22 @@ class ChatRequest(_Object):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _within_limits(cls, given: Any) -> Any:
+        """Count the request's parts before they are validated, which takes much longer."""
+        messages = given.get("messages") if isinstance(given, dict) else None
+        if not isinstance(messages, list):
+            return given
+        _require_at_most(limits.MAX_MESSAGES, len(messages), "messages", "messages")
+        parts, calls = _listed(messages, "content"), _listed(messages, "tool_calls")
+        _require_at_most(limits.MAX_PARTS, len(parts) + len(calls), "content parts and tool calls", "messages")
+        tools = json.dumps([given.get("tools"), calls], ensure_ascii=False)
+        _require_at_most(limits.MAX_TOOL_CHARACTERS, len(tools), "characters of tools and tool calls", "tools")
+        schema = json.dumps(given.get("response_format"), ensure_ascii=False)
+        _require_at_most(limits.MAX_SCHEMA_CHARACTERS, len(schema), "characters of schema", "response_format")
+        return given
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
@@ -149,8 +162,8 @@ class ChatRequest(_Object):
             raise Refusal(400, "An answer that is held to a schema cannot call tools. Keep one.", param="tools")
         return Sampling(limit, self.temperature, self.top_p, self.seed, schema)
 
-    def row(self, settings: DataSettings, folder: Path) -> Row:
-        """Its images are decoded, so that a damaged one fails no batch, and written to `folder`."""
+    def row(self, settings: DataSettings) -> Row:
+        """The request as a row, whose images are still data URIs or URLs."""
         if self.messages[-1].role in ("system", "developer", "assistant"):
             raise BadRow("its last message is not a user's or a tool's, and an answer cannot be continued.")
         fields = self.model_dump(include={"messages", "tools"}, exclude_defaults=True)
@@ -159,11 +172,19 @@ class ChatRequest(_Object):
         except Unrecognised as problem:
             raise BadRow("it has no question, and the run has no --prompt to take its place.") from problem
         # Checked in the row and not in the request, since a tag in the text can name a file too.
-        if len(images := reading.row.references) > MAX_IMAGES:
-            raise BadRow(f"it has {len(images):,} images and videos, and the limit is {MAX_IMAGES}.")
+        images = reading.row.references
+        _require_at_most(limits.MAX_IMAGES, len(images), "images and videos", "messages")
         if not all(isinstance(image.source, str) and _NOT_A_PATH.match(image.source) for image in images):
             raise BadRow("this server opens no files. Send each image as a data URI: data:image/png;base64,...")
-        try:
-            return find_images(Record("the request", fields), reading, MediaFinder(settings, folder, decodes=True))
-        except BadRow as problem:
-            raise BadRow(re.sub(rf"{re.escape(str(folder))}\S*", "that was sent", str(problem))) from problem
+        return replace(reading.row, location="the request")
+
+
+def _listed(messages: list[Any], key: str) -> list[Any]:
+    """The items of all the lists that the messages have under this key."""
+    values = (message.get(key) for message in messages if isinstance(message, dict))
+    return [item for value in values if isinstance(value, list) for item in value]
+
+
+def _require_at_most(limit: int, count: int, what: str, param: str) -> None:
+    if count > limit:
+        raise Refusal(400, f"The request has {count:,} {what}, and the limit is {limit:,}. Send fewer.", param=param)

@@ -2,52 +2,62 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator
+import pickle
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from vlm_finetune.data.row import Row, Text
+from vlm_finetune.data.row import Row
 from vlm_finetune.generation.generator import Event
+from vlm_finetune.saved_runs.weights import check_base
+from vlm_finetune.serving.catalogue import Catalogue
 from vlm_finetune.serving.chat_request import ChatRequest
-from vlm_finetune.serving.model_thread import ModelThread
-from vlm_finetune.serving.models import BASE, TunedModel, UntunedModel
+from vlm_finetune.serving.model_thread import Job, ModelThread
+from vlm_finetune.serving.models import TunedModel
+from vlm_finetune.serving.part_order import in_training_order, trained_with_images_first
+from vlm_finetune.serving.preparation import MEDIA_AT_A_TIME, TEXTS_AT_A_TIME, PreparerPool
 from vlm_finetune.serving.replies import Refusal, Reply, event
-from vlm_finetune.terminal import warn
+
+Result = TypeVar("Result")
 
 BODY_SECONDS = 60
 """A client that stalls must not keep its place."""
-READ_AT_A_TIME = 4
-"""Requests whose images are decoded at once. A small file may hold a large image."""
 
 
 class Completions:
-    def __init__(self, tuned: TunedModel, thread: ModelThread, max_queue: int, max_body_mb: float) -> None:
-        run = tuned.answerer.run
-        self.tuned, self._thread, self._settings, self._max_body_mb = tuned, thread, run.settings, max_body_mb
-        has_base = not (run.is_bare and run.is_full) or "model" in run.flags
-        self.base = UntunedModel(tuned.answerer) if has_base else None
+    def __init__(self, models: Catalogue, max_queue: int, max_body_mb: float, max_megapixels: float) -> None:
+        run = models.tuned.answerer.run
+        self.models, self._settings, self._max_body_mb = models, run.settings, max_body_mb
         self.admitted: set[asyncio.Queue[Event]] = set()
         self._places = run.settings.evaluation.batch_size + max_queue
-        self._reading = asyncio.Semaphore(READ_AT_A_TIME)
-        self._watches_order = not run.settings.data.prompt_first
+        self._images_first = trained_with_images_first(run)
+        self._model_names = {run.spec.name, run.settings.model.name}
+        self._thread, encoder = ModelThread(), pickle.dumps(run.encoder)
+        self._for_media = PreparerPool(MEDIA_AT_A_TIME, encoder, max_megapixels)
+        self._for_text = PreparerPool(TEXTS_AT_A_TIME, encoder, max_megapixels)
+        self._base_loading: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._place() as events, TemporaryDirectory(prefix="vlm-finetune-") as folder:
-                response = await self._answer(Request(scope, receive), send, events, Path(folder))
+            with self._place() as events:
+                response = await self._answer(Request(scope, receive), send, events)
         except Exception as error:
-            response = _refusal(error).response()
+            response = self._refusal(error).response()
         if response:  # only now, so that the client's next request finds the place free
             await response(scope, receive, send)
 
     def abandon(self) -> None:
         for events in self.admitted:
             events.put_nowait(Event(-1, error=Refusal(503, "The server is shutting down.")))
+
+    def close(self) -> None:
+        self._for_media.close()
+        self._for_text.close()
+        self._thread.executor.shutdown()
 
     @contextmanager
     def _place(self) -> Iterator[asyncio.Queue[Event]]:
@@ -60,23 +70,17 @@ class Completions:
         finally:
             self.admitted.remove(events)
 
-    async def _answer(self, http: Request, send: Send, events: asyncio.Queue[Event], folder: Path) -> Response | None:
-        """A stream is sent from here."""
-        body = await self._body(http)
-        async with self._reading:
-            request = await asyncio.to_thread(ChatRequest.parse, body)
-            row = await asyncio.to_thread(request.row, self._settings.data, folder)
-        self._remark_on_order(row)
-        if (model := self.base if request.model == BASE else self.tuned) is None:
-            message = "The folder does not say which model it was tuned from. Start the server with that as --model."
-            raise Refusal(404, message, "model_not_found", "model")
-        reply = Reply(model.name, self._settings.evaluation.confidence)
+    async def _answer(self, http: Request, send: Send, events: asyncio.Queue[Event]) -> Response | None:
+        """Return the response to a request, or None after sending it as a stream."""
+        body = await _unless_interrupted(self._body(http), events)
         watch = asyncio.create_task(_watch(http.receive, events))
         try:
-            async with self._thread.answering(model, row, request.sampling(model.answerer.sampling), events):
+            request, job = await _unless_interrupted(self._prepare(body, events), events)
+            reply = Reply(job.model.name, self._settings.evaluation.confidence)
+            async with self._thread.answering(job):
                 latest = await _next(events)  # before a stream's headers, so that an early failure has its status
                 if request.stream:
-                    pieces = _pieces(latest, events, reply, request.stream_options.include_usage)
+                    pieces = self._pieces(latest, events, reply, request.stream_options.include_usage)
                     stream = StreamingResponse(pieces, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
                     await stream.stream_response(send)
                     return None
@@ -86,11 +90,31 @@ class Completions:
         finally:
             watch.cancel()
 
-    def _remark_on_order(self, row: Row) -> None:
-        """Many examples for OpenAI's API put the text first, and plain columns are trained the other way round."""
-        if self._watches_order and any(turn.media and isinstance(turn.parts[0], Text) for turn in row.turns):
-            self._watches_order = False
-            warn("A request has text before its image. Unless the training rows did too, send the image first.")
+    async def _prepare(self, body: bytes, events: asyncio.Queue[Event]) -> tuple[ChatRequest, Job]:
+        request, row = await asyncio.to_thread(self._read, body)
+        model = self.models.find(request.model)
+        sampling = request.sampling(model.answerer.sampling)
+        if not model.is_loaded:
+            # The task is kept, so a load that has failed is not tried again.
+            self._base_loading = self._base_loading or asyncio.create_task(self._load_base(model))
+            await asyncio.shield(self._base_loading)
+            if not model.is_loaded:
+                raise Refusal(500, "The base model could not be loaded. The server's log has the cause.", param="model")
+        row, prompt = await (self._for_media if row.references else self._for_text).prepare(row, model)
+        return request, Job(model, row, prompt, sampling, events)
+
+    def _read(self, body: bytes) -> tuple[ChatRequest, Row]:
+        request = ChatRequest.parse(body)
+        return request, in_training_order(request.row(self._settings.data), self._images_first)
+
+    async def _load_base(self, base: TunedModel) -> None:
+        try:
+            await asyncio.to_thread(check_base, base.answerer.run)  # it downloads the weights if need be
+            # transformers changes the default dtype of the whole process while it loads, so no other work may run.
+            async with self._for_media.paused():
+                await self._thread.run(base.load)
+        except Exception:
+            logging.getLogger(__name__).exception("The base model could not be loaded.")
 
     async def _body(self, http: Request) -> bytes:
         limit, body = self._max_body_mb * 10**6, bytearray()
@@ -108,6 +132,41 @@ class Completions:
             raise Refusal(408, f"The request did not arrive within {BODY_SECONDS} seconds.") from error
         return bytes(body)
 
+    async def _pieces(
+        self, latest: Event, events: asyncio.Queue[Event], reply: Reply, with_usage: bool
+    ) -> AsyncIterator[str]:
+        yield reply.piece(role="assistant", content="")
+        while True:
+            if latest.text:
+                yield reply.piece(content=latest.text)
+            if latest.generation:
+                break
+            if (latest := await events.get()).error:
+                yield event(self._refusal(latest.error).body())
+                return
+        yield reply.ending(latest.generation, with_usage)
+
+    def _refusal(self, error: Exception) -> Refusal:
+        if isinstance(error, ClientDisconnect):
+            return Refusal(400, "The client has left.")
+        refusal = Refusal.of(error, self._model_names)
+        if refusal.status == 500 and refusal is not error:
+            logging.getLogger(__name__).error("A request failed.", exc_info=error)
+        return refusal
+
+
+async def _unless_interrupted(work: Awaitable[Result], events: asyncio.Queue[Event]) -> Result:
+    """Await the work. If the client leaves or the server stops first, cancel it and raise that event's error."""
+    working, interruption = asyncio.ensure_future(work), asyncio.create_task(events.get())
+    try:
+        await asyncio.wait([working, interruption], return_when=asyncio.FIRST_COMPLETED)
+        if interruption.done() and (error := interruption.result().error):
+            raise error
+        return working.result()
+    finally:
+        working.cancel()
+        interruption.cancel()
+
 
 async def _watch(receive: Receive, events: asyncio.Queue[Event]) -> None:
     await receive()  # after the body, all that can come is the disconnection
@@ -118,23 +177,3 @@ async def _next(events: asyncio.Queue[Event]) -> Event:
     if (latest := await events.get()).error:
         raise latest.error
     return latest
-
-
-async def _pieces(latest: Event, events: asyncio.Queue[Event], reply: Reply, with_usage: bool) -> AsyncIterator[str]:
-    yield reply.piece(role="assistant", content="")
-    while True:
-        if latest.text:
-            yield reply.piece(content=latest.text)
-        if latest.generation:
-            break
-        if (latest := await events.get()).error:
-            yield event(_refusal(latest.error).body())
-            return
-    yield reply.ending(latest.generation, with_usage)
-
-
-def _refusal(error: Exception) -> Refusal:
-    refusal = Refusal(400, "The client has left.") if isinstance(error, ClientDisconnect) else Refusal.of(error)
-    if refusal.status == 500:
-        logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    return refusal

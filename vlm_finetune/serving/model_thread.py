@@ -3,53 +3,96 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.row import Row
 from vlm_finetune.generation.generator import Event, Sampling
 from vlm_finetune.serving.models import TunedModel
 
 Result = TypeVar("Result")
 
+_RELEASE_SECONDS = 0.25
+"""How long a request that ends early waits for the model to drop it. The model may be in a long pass."""
+
+
+@dataclass(eq=False)
+class Job:
+    """A prepared request, and the queue that gets its answer."""
+
+    model: TunedModel
+    row: Row
+    prompt: EncodedRow
+    sampling: Sampling
+    events: asyncio.Queue[Event]
+    ticket: int | None = None
+    is_wanted: bool = True
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
 
 class ModelThread:
-    """Tickets come and go between two calls of `advance`, so requests join the batch that is being written."""
+    """Jobs come and go between two decoding steps, so a request joins the batch that is being written."""
 
     def __init__(self) -> None:
         self.executor = ThreadPoolExecutor(1, "model")
-        self._listeners: dict[tuple[TunedModel, int], asyncio.Queue[Event]] = {}
-        self._advancing: asyncio.Task[None] | None = None
+        self._waiting: list[Job] = []
+        self._running: list[Job] = []
+        self._driver: asyncio.Task[None] | None = None
 
     @asynccontextmanager
-    async def answering(
-        self, model: TunedModel, row: Row, sampling: Sampling, events: asyncio.Queue[Event]
-    ) -> AsyncIterator[None]:
-        """The answer goes to `events`. After the block, the model has let go of the row and its files."""
-        key = model, await self._run(model.submit, row, sampling)
-        self._listeners[key] = events
-        if self._advancing is None or self._advancing.done():
-            self._advancing = asyncio.create_task(self._advance())
+    async def answering(self, job: Job) -> AsyncIterator[None]:
+        """Send the job's answer to its queue. Leaving the block early cancels the job."""
+        self._waiting.append(job)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
         try:
             yield
         finally:
-            if self._listeners.pop(key, None):
-                await self._run(model.cancel, key[1])
+            job.is_wanted = False
+            if job in self._waiting:
+                self._waiting.remove(job)
+            else:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(job.released.wait(), _RELEASE_SECONDS)
 
-    async def _advance(self) -> None:
-        while self._listeners:
-            for model in dict.fromkeys(model for model, _ in self._listeners):
-                try:
-                    events = await self._run(model.advance)
-                except Exception as error:  # such as a lack of memory: this batch fails, and the server goes on
-                    events = [Event(ticket, error=error) for own, ticket in self._listeners if own is model]
-                    for event in events:
-                        self.executor.submit(model.cancel, event.ticket)
-                for event in events:
-                    if listener := self._listeners.get(key := (model, event.ticket)):
-                        listener.put_nowait(event)
-                        if event.generation or event.error:
-                            del self._listeners[key]
-
-    async def _run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self.executor, function, *arguments)
+
+    async def _drive(self) -> None:
+        while self._waiting or self._running:
+            for _ in range(len(self._waiting)):  # not those that arrive meanwhile, or the batch would never advance
+                if self._waiting:
+                    await self._submit(self._waiting.pop(0))
+            for job in [job for job in self._running if not job.is_wanted]:
+                await self.run(job.model.cancel, job.ticket)
+                self._release(job)
+            for model in dict.fromkeys(job.model for job in self._running):
+                await self._advance(model)
+
+    async def _submit(self, job: Job) -> None:
+        self._running.append(job)
+        try:
+            job.ticket = await self.run(job.model.submit, job.row, job.sampling, job.prompt)
+        except Exception as error:
+            job.events.put_nowait(Event(-1, error=error))
+            self._release(job)
+
+    async def _advance(self, model: TunedModel) -> None:
+        jobs = {job.ticket: job for job in self._running if job.model is model and job.ticket is not None}
+        try:
+            events = await self.run(model.advance)
+        except Exception as error:  # such as a lack of memory: this batch fails, and the server goes on
+            events = [Event(ticket, error=error) for ticket in jobs]
+            for ticket in jobs:
+                self.executor.submit(model.cancel, ticket)
+        for event in events:
+            if job := jobs.get(event.ticket):
+                job.events.put_nowait(event)
+                if event.generation or event.error:
+                    self._release(job)
+
+    def _release(self, job: Job) -> None:
+        self._running.remove(job)
+        job.released.set()

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
+from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.row import Row
 from vlm_finetune.forward.network import Network
 from vlm_finetune.forward.setup import adapts_vision
@@ -11,30 +12,33 @@ from vlm_finetune.generation.generator import Event, Generator, Sampling
 from vlm_finetune.inference.answerer import Answerer
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
-from vlm_finetune.saved_runs.weights import answering_network, check_base
+from vlm_finetune.saved_runs.weights import answering_network
 from vlm_finetune.serving.recent_features import RecentFeatures
 
 BASE = "base"
 
 
 class TunedModel:
-    def __init__(self, answerer: Answerer) -> None:
-        self.answerer = answerer
-        self.name = name if (name := answerer.run.folder.path.resolve().name) != BASE else "tuned"
+    def __init__(self, answerer: Answerer, name: str) -> None:
+        self.answerer, self.name = answerer, name
+        self.is_loaded = False
+        self.network: Network
         self._rewritten: dict[int, tuple[Answerer, Row]] = {}
         """The tickets whose answers are given out only when they are whole."""
 
-    @cached_property
-    def generator(self) -> Generator:
+    def load(self) -> None:
         self.answerer.run.encoder.meets_clips = True  # any request may bring one
         self.answerer.speed_up()
-        images = self.answerer.network.images
-        images.store, images.encoded = RecentFeatures(), 0
-        return self.answerer.generator
+        self.network = self.answerer.network
+        self.network.images.store, self.network.images.encoded = RecentFeatures(), 0
+        self.is_loaded = True
 
-    def submit(self, row: Row, sampling: Sampling) -> int:
-        self.answerer.check(row)
-        ticket = self.generator.submit(row, sampling)
+    @cached_property
+    def generator(self) -> Generator:
+        return Generator(self.network, batch_size=self.answerer.run.settings.evaluation.batch_size)
+
+    def submit(self, row: Row, sampling: Sampling, prompt: EncodedRow) -> int:
+        ticket = self.generator.submit(row, sampling, prompt)
         if (own := replace(self.answerer, sampling=sampling)).rewrites(row):
             self._rewritten[ticket] = own, row
         return ticket
@@ -61,25 +65,23 @@ class TunedModel:
 
 
 class UntunedModel(TunedModel):
-    """Where it needs weights of its own, they are loaded for its first request."""
+    """The tuned model with its adapter switched off, or where that is not possible, a second set of weights."""
 
     def __init__(self, answerer: Answerer) -> None:
-        super().__init__(answerer)
-        self.name, self._is_beneath = BASE, adapter_switches_off(answerer.run.settings)
+        super().__init__(answerer, BASE)
+        self.shares_weights = adapter_switches_off(answerer.run.settings)
 
-    @cached_property
-    def generator(self) -> Generator:
+    def load(self) -> None:
         run, tuned = self.answerer.run, self.answerer.network
-        if self._is_beneath:
+        if self.shares_weights:
             network = Network(tuned.model, run.encoder, tuned.dtype, run.settings.model.attn_implementation)
         else:
-            check_base(run)
             weights = load_base_model(run.base_spec, run.settings.model, tuned.dtype, run.device)
             network = answering_network(weights, run, tuned.dtype)
         network.path, network.images.store = tuned.path, RecentFeatures()
-        if self._is_beneath and not adapts_vision(tuned.base):
+        if self.shares_weights and not adapts_vision(tuned.base):
             network.images = tuned.images
-        return Generator(network, batch_size=run.settings.evaluation.batch_size)
+        self.network, self.is_loaded = network, True
 
     def _weights(self) -> AbstractContextManager[object]:
-        return self.answerer.network.model.disable_adapter() if self._is_beneath else nullcontext()
+        return self.answerer.network.model.disable_adapter() if self.shares_weights else nullcontext()

@@ -1,8 +1,10 @@
 """Answers and errors, in the forms of OpenAI's API."""
 
 import json
+import re
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +13,10 @@ from starlette.responses import Response
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.errors import RunError, UserError
 from vlm_finetune.generation.generator import Generation
+from vlm_finetune.generation.schema import SchemaDeadEnd
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ABSOLUTE_PATH = re.compile(r"""(?<![^\s('"])(?:~?/[^\s/]+/|[A-Za-z]:\\)\S*\w""")
 
 
 @dataclass
@@ -23,13 +27,21 @@ class Refusal(Exception):
     param: str | None = None
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: Exception, model_names: Iterable[str] = ()) -> "Refusal":
+        """What to tell a client about any error. It shows no local path, such as one among `model_names`."""
         if isinstance(error, Refusal):
             return error
+        message = str(error).rstrip()
+        for name in sorted((name for name in model_names if re.search(r"[/\\]", name)), key=len, reverse=True):
+            message = re.sub(rf"(?:([Tt])he model )?{re.escape(name)}", lambda m: f"{m[1] or 't'}he model", message)
+        message = _ABSOLUTE_PATH.sub("a local file", message)
+        message += "" if message.endswith((".", "?")) else "."
         if isinstance(error, BadRow):
-            return cls(400, f"Cannot answer the request: {error}", param="messages")
+            return cls(400, f"Cannot answer the request: {message}", param="messages")
+        if isinstance(error, SchemaDeadEnd):
+            return cls(400, f"{message} Send a simpler schema.", param="response_format")
         if isinstance(error, UserError | RunError):
-            return cls(400 if isinstance(error, UserError) else 500, str(error))
+            return cls(400 if isinstance(error, UserError) else 500, message)
         return cls(500, "The server failed. Its log has the cause.")
 
     def body(self) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import os
 import re
 import signal
 import socket
+import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,9 +19,7 @@ from vlm_finetune.extras import require
 from vlm_finetune.inference.answerer import Answerer, sampling_of
 from vlm_finetune.isolation import isolated
 from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.serving.model_thread import ModelThread
-from vlm_finetune.serving.models import TunedModel
-from vlm_finetune.terminal import say, warn
+from vlm_finetune.terminal import say
 
 if TYPE_CHECKING:
     from vlm_finetune.serving.completions import Completions
@@ -28,8 +27,13 @@ if TYPE_CHECKING:
 GRACE_SECONDS = 8
 """For the answers that are under way at a stop. Docker kills a container after 10."""
 _LAST_SECONDS = 1
-_IDLE_SECONDS = 75
-"""Longer than clients and proxies keep a connection, or the server might close one just as a request is sent on it."""
+"""For the replies that tell the remaining clients of the stop."""
+_EXIT_SECONDS = 9.5
+"""After SIGTERM. By then only a thread that cannot be interrupted keeps the process, such as a model in a long pass."""
+
+
+class _Terminated(BaseException):
+    """SIGTERM has arrived."""
 
 
 class Server:
@@ -41,7 +45,7 @@ class Server:
         **flags: Any flag of the `serve` command, such as `api_key="..."`, or `port=0` for a free one.
 
     Raises:
-        UserError: An argument is wrong, or the port is taken. The message names the mend.
+        UserError: An argument is wrong, the port is taken, or a `host` beyond loopback has no `api_key`.
     """
 
     url: str
@@ -51,27 +55,33 @@ class Server:
         with isolated(verbose), ExitStack() as stack:
             *_, uvicorn = (require(name, "serve", "serve") for name in ("pydantic", "starlette", "uvicorn"))
             from vlm_finetune.serving.app import build_app
+            from vlm_finetune.serving.catalogue import Catalogue
             from vlm_finetune.serving.completions import Completions
+            from vlm_finetune.serving.connections import IDLE_SECONDS, ClosingProtocol
 
             saved = SavedRun.open(run, flags, WEIGHTS + SERVING)
             own = {each.keyword: saved.flags.get(each.keyword, each.default) for each in LISTENING}
             # Not inherited from the run: trusting a dataset's URLs says nothing of a client's.
             saved.settings.data.fetch_urls = saved.flags.get("fetch_urls", False)
-            key, tuned = _checked_key(own["api_key"]), TunedModel(Answerer(saved, sampling_of(saved)))
-            listener = stack.enter_context(_bound(own["host"], own["port"]))  # before the weights, which take long
+            key, models = (
+                _checked_key(own["api_key"]),
+                Catalogue(Answerer(saved, sampling_of(saved)), not own["no_base"]),
+            )
+            listener = stack.enter_context(_bound(own["host"], own["port"], key))  # before the weights, which take long
             host, port = listener.getsockname()[:2]
             self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            if not key and not ipaddress.ip_address(host).is_loopback:
-                warn(f"Whoever reaches {self.url} can use the model. Pass --api-key.")
-            _ = tuned.generator
-            stack.enter_context((thread := ModelThread()).executor)
-            completions = Completions(tuned, thread, own["max_queue"], own["max_body_mb"])
+            models.tuned.load()
+            if models.base and models.base.shares_weights:
+                models.base.load()
+            completions = Completions(models, own["max_queue"], own["max_body_mb"], own["max_megapixels"])
+            stack.callback(completions.close)
             config = uvicorn.Config(
-                build_app(completions, key),
+                build_app(completions, key, own["host"]),
+                http=ClosingProtocol,
                 log_config=None,
                 lifespan="off",
                 ws="none",
-                timeout_keep_alive=_IDLE_SECONDS,
+                timeout_keep_alive=IDLE_SECONDS,
                 timeout_graceful_shutdown=GRACE_SECONDS + _LAST_SECONDS,
             )
             self._server = uvicorn.Server(config)
@@ -105,14 +115,32 @@ class Server:
 
 
 def serve(run: str | PathLike[str], *, verbose: bool = False, **flags: Any) -> None:
-    """Serve a run until SIGTERM, which makes this return, or Ctrl-C. The arguments are those of `Server`."""
-    with isolated(verbose), Server(run, verbose=verbose, **flags) as server:
-        stopped: list[int] = []
+    """Serve a run until SIGTERM, which makes this return, or Ctrl-C. The arguments are those of `Server`.
+
+    If the server has not stopped 9.5 seconds after SIGTERM, the whole process ends, with status 0.
+    """
+    deadline = threading.Timer(_EXIT_SECONDS, _exit_now)
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        deadline.start()
+        raise _Terminated
+
+    with isolated(verbose), ExitStack() as stack, suppress(_Terminated):
+        stack.callback(deadline.cancel)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda number, _: stopped.append(number))
-        say(f"Serving {os.fspath(run)} at {server.url}/v1, with a page to try it at {server.url}/")
-        while not stopped:
-            time.sleep(0.1)
+            signal.signal(signal.SIGTERM, terminate)  # before the weights load: a container's first process has none
+        with Server(run, verbose=verbose, **flags) as server:
+            say(f"Serving {os.fspath(run)} at {server.url}/v1, with a page to try it at {server.url}/")
+            while True:
+                time.sleep(0.1)
+
+
+def _exit_now() -> None:
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(0)
 
 
 def _checked_key(given: str | None) -> str | None:
@@ -122,11 +150,16 @@ def _checked_key(given: str | None) -> str | None:
     return key
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bound(host: str, port: int, key: str | None) -> socket.socket:
     """It does not listen yet, so that a client is turned away and not kept waiting while the weights load."""
     with ExitStack() as stack:
         try:
             family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+            if not key and not ipaddress.ip_address(address[0]).is_loopback:
+                raise UserError(
+                    f"With --host {host}, other machines could use the model, so the server needs a key. "
+                    f"Set {API_KEY_VARIABLE} or pass --api-key. To serve this machine alone, leave out --host."
+                )
             listener = stack.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
             listener.bind(address)

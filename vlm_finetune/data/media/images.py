@@ -35,6 +35,10 @@ _QUARTER_TURNS = {5, 6, 7, 8}
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
+class TooManyPixels(BadRow):
+    """The image is over `MAX_PIXELS`."""
+
+
 def is_image_name(text: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:
     """Of a path or a URL."""
     name = text[:2000].strip().lower().partition("#page=")[0]
@@ -114,6 +118,8 @@ def suffix_of(content: bytes) -> str | None:
         with image_errors(Path()), open_image(content, Path()) as image:
             name = image.format or ""
             return {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}.get(name, f".{name.lower()}")
+    except TooManyPixels:
+        return ".image"  # it is one, and whoever opens the file names the limit
     except BadRow:
         return None
 
@@ -176,6 +182,6 @@ def image_errors(path: Path) -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise BadRow(f"{path} is damaged, or no image in a known format. Save it again as JPEG or PNG.") from error
     except Image.DecompressionBombError as error:
-        raise BadRow(f"the image {path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from error
+        raise TooManyPixels(f"the image {path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
         raise BadRow(f"the image {path} cannot be read: {first_line(error)}") from error

@@ -1,0 +1,44 @@
+"""What one request may hold, so that it cannot stall the server. docs/serving.md lists these limits."""
+
+from collections.abc import Sequence
+
+from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
+
+MAX_MESSAGES = 1000
+MAX_PARTS = 10_000
+"""The content parts and tool calls of all messages together."""
+MAX_IMAGES = 64
+"""Images, documents and videos, however many pages or frames each one has."""
+MAX_FRAMES = 512
+"""Images, pages and the frames that are taken from videos, all together."""
+MAX_IMAGE_MEGAPIXELS = 80
+"""For one image, page or frame. Phones take photos of 12 to 64 megapixels."""
+MAX_SCHEMA_CHARACTERS = 100_000
+MAX_TOOL_CHARACTERS = 1_000_000
+"""The tool definitions and tool calls together."""
+PAGE_SECONDS = 10
+"""To open a document or an image, and to draw one page of a PDF."""
+MEDIA_SECONDS = 60
+"""To download and decode all the media of one request."""
+
+
+def image_too_large() -> BadRow:
+    return BadRow(f"it has an image over the limit of {MAX_IMAGE_MEGAPIXELS * 10**6:,} pixels. Scale it down.")
+
+
+def check_media(files: Sequence[ImageFile], max_megapixels: float) -> None:
+    """Refuse media with too many pixels or frames. Only their sizes are needed, so nothing is decoded."""
+    frames = pixels = 0
+    for file in files:
+        if file.width * file.height > MAX_IMAGE_MEGAPIXELS * 10**6:
+            raise image_too_large()
+        count = len(file.times) if isinstance(file, VideoFile) else 1
+        frames += count
+        pixels += count * file.width * file.height
+    if frames > MAX_FRAMES:
+        raise BadRow(f"its images, pages and video frames are over the limit of {MAX_FRAMES} in all. Send fewer.")
+    if pixels > max_megapixels * 10**6:
+        raise BadRow(
+            f"its images, pages and video frames are over the limit of {max_megapixels * 10**6:,.0f} pixels in all. "
+            "Send fewer or smaller ones, or raise the server's --max-megapixels."
+        )

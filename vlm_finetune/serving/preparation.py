@@ -1,0 +1,121 @@
+"""Turns a request into tokens and pixels, outside the model's thread, where it would keep other requests waiting."""
+
+import asyncio
+import pickle
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import cached_property
+
+from vlm_finetune.data.batching.collate import PreparedRow, StockCollator
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.encoding.image_tokens import is_among_others
+from vlm_finetune.data.index.reading import find_images
+from vlm_finetune.data.row import Row, VideoFile
+from vlm_finetune.data.sources import Record
+from vlm_finetune.forward.network import Network
+from vlm_finetune.inference.answerer import checked_prompt
+from vlm_finetune.serving.limits import check_media
+from vlm_finetune.serving.media import RequestMedia
+from vlm_finetune.serving.models import TunedModel
+from vlm_finetune.serving.worker import Worker
+
+MEDIA_AT_A_TIME = 8
+TEXTS_AT_A_TIME = 2
+"""Requests without media have preparers of their own, so they never wait behind a slow file."""
+SHARED_BATCH_PIXELS = 16_000_000
+"""The stock path resizes a whole batch in the model's thread. A request with more pixels is a batch of its own."""
+
+
+class Preparer:
+    """Prepares one request at a time. It has its own encoder, since a tokenizer cannot be shared between threads."""
+
+    def __init__(self, pickled_encoder: bytes, max_megapixels: float) -> None:
+        self._pickled_encoder, self._max_megapixels = pickled_encoder, max_megapixels
+        self.worker = Worker()
+
+    @cached_property
+    def _encoder(self) -> RowEncoder:
+        return pickle.loads(self._pickled_encoder)
+
+    def prepare(self, row: Row, model: TunedModel, abandoned: threading.Event) -> tuple[Row, EncodedRow]:
+        """Return the row with its files found, and its prompt with all that the model needs of them."""
+        encoder = self._encoder
+        if not row.references:
+            return row, checked_prompt(row, encoder)
+        settings = model.answerer.run.settings.data
+        with RequestMedia.opened(settings, self.worker, self._max_megapixels, abandoned) as media:
+            row = find_images(Record(row.location, {}), row, media)
+            sized = row.with_images(encoder.image_tokens.at_budget) if encoder.image_tokens else row
+            check_media(sized.images, self._max_megapixels)
+            return row, self._with_media(checked_prompt(row, encoder), media, model.network)
+
+    def _with_media(self, prompt: EncodedRow, media: RequestMedia, network: Network) -> PreparedRow:
+        encoder, dtype = self._encoder, network.dtype
+        assert encoder.image_tokens is not None
+        is_stock = not network.path.decodes and isinstance(network.prompt_collator(), StockCollator)
+        store = None if is_stock else network.images.store
+        prepared = PreparedRow(**vars(prompt))
+        for digest, image in {image.digest: image for image in prompt.images}.items():
+            if store and (features := store.get(digest)):
+                prepared.features[digest] = features
+            elif isinstance(image, VideoFile):
+                assert encoder.video_tokens is not None
+                prepared.pixels[digest] = encoder.video_tokens.pixels(image, media.frames(image), dtype)
+            elif is_stock:
+                prepared.pictures[digest] = media.picture(image)
+            else:
+                prepared.pixels[digest] = encoder.image_tokens.pixels(
+                    media.picture(image), dtype, is_among_others(image)
+                )
+        if is_stock and sum(image.width * image.height for image in prompt.images) > SHARED_BATCH_PIXELS:
+            alone = StockCollator(encoder, dtype, "left")([prepared])
+            return PreparedRow(**vars(prompt), batch=replace(alone, rows=[prompt]))
+        return prepared
+
+
+class PreparerPool:
+    """Gives each request a free preparer, and a thread to run it in."""
+
+    def __init__(self, size: int, pickled_encoder: bytes, max_megapixels: float) -> None:
+        self._all = [Preparer(pickled_encoder, max_megapixels) for _ in range(size)]
+        self._threads = ThreadPoolExecutor(size, "prepare")
+        # The one that was used last is used next, so the others start no process until requests overlap.
+        self._free = asyncio.LifoQueue[Preparer]()
+        for preparer in self._all:
+            self._free.put_nowait(preparer)
+
+    async def prepare(self, row: Row, model: TunedModel) -> tuple[Row, EncodedRow]:
+        """Run `Preparer.prepare`. Cancelling this kills the process that is reading the request's media."""
+        preparer, abandoned = await self._free.get(), threading.Event()
+        work = asyncio.get_running_loop().run_in_executor(self._threads, preparer.prepare, row, model, abandoned)
+
+        def release(_: object) -> None:
+            work.exception()  # or asyncio would log the error of an abandoned request
+            if abandoned.is_set():
+                preparer.worker.close()  # the next request must not find a process that is dying
+            self._free.put_nowait(preparer)
+
+        work.add_done_callback(release)
+        try:
+            await asyncio.wait([work])
+        finally:
+            if not work.done():
+                abandoned.set()
+                preparer.worker.kill()
+        return work.result()
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Wait until no request is being prepared, and keep it so during the block."""
+        async with AsyncExitStack() as stack:
+            for _ in self._all:
+                stack.callback(self._free.put_nowait, await self._free.get())
+            yield
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        for preparer in self._all:
+            preparer.worker.close()
