@@ -53,7 +53,7 @@ def test_validation_and_evaluate_score_the_boxes(folder, tab):
     assert list(report["scores"]) == ["map50", "map50_95", "box_precision", "box_recall", "box_f1", "loss"]
     for name in report["leading"][:4]:
         score = report["scores"][name]
-        assert [score["base"], score["tuned"], *score["interval"]] == pytest.approx([0, 1, 1, 1])
+        assert [score["base"], score["tuned"], score["groups"]] == pytest.approx([0, 1, 3])
     assert [(each["reference_boxes"], each["boxes"]) for each in report["answers"]] == [(own, own) for own in OBJECTS]
 
     tab.goto((folder / "run/evaluation.html").as_uri())

@@ -34,7 +34,7 @@ def test_each_run_scores_as_in_evaluate_and_each_image_is_encoded_once(barely, t
     assert [each["run"] for each in found.runs] == [str(barely), str(trained)]
     for name, score in alone.scores.items():
         own = found.runs[1]["scores"][name]
-        assert [own["value"], *own["interval"]] == pytest.approx([score["tuned"], *score["tuned_interval"]], rel=1e-4)
+        assert (own["value"], own["groups"]) == pytest.approx((score["tuned"], score["groups"]), rel=1e-4)
     answers = {each["row"]: each["tuned"] for each in alone.answers}
     assert found.changed and all(each["answers"][1]["answer"] == answers[each["row"]] for each in found.changed)
     assert "on 7 unseen rows" in repr(found)
@@ -49,12 +49,12 @@ def test_verdicts_settings_curves_and_changed_rows(barely, trained, dataset, tmp
     found, (out, err) = json.loads(output.read_text()), (" ".join(text.split()) for text in capsys.readouterr())
     assert [each["scores"]["exact_match"]["value"] for each in found["runs"]] == [0, 1, 1]
     assert [(pair["runs"], pair["scores"]["loss"]["verdict"], pair["became_right"]) for pair in found["pairs"]] == [
-        ([0, 1], "better", 13),
-        ([0, 2], "better", 13),
-        ([1, 2], "within noise", 0),
+        ([0, 1], "no interval", 13),
+        ([0, 2], "no interval", 13),
+        ([1, 2], "no interval", 0),
     ]
-    assert found["pairs"][0]["scores"]["length"] == {"difference": 0, "interval": [0, 0], "verdict": "within noise"}
-    assert "<b>twin against run: +0.0 points (95% interval +0.0 to +0.0), which is within noise" in out
+    assert found["pairs"][0]["scores"]["length"] == {"difference": 0, "interval": None, "verdict": "no interval"}
+    assert "<b>twin against run: +0.0 points, with no interval and no verdict" in out
     assert "barely: In 13 of 13 rows, an image was in the training data" in err
     assert found["settings"]["optimizer.lr"] == [0.003, 0.01, 0.01]
     assert found["settings"]["trainer.log_every_n_steps"] == [7, None, None]

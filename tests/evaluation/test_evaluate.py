@@ -43,24 +43,17 @@ def test_answers_and_losses_are_those_of_stock_transformers(trained, tiny_model,
     loss = report["scores"]["loss"]
     assert loss["base"] == pytest.approx(AutoModelForImageTextToText.from_pretrained(tiny_model)(**batch).loss.item())
     assert loss["tuned"] == pytest.approx(column(trained, "val_loss")[-1], rel=1e-4)
-    assert loss["interval"][0] < loss["difference"] < loss["interval"][1]
+    assert (loss["interval"], loss["groups"]) == (None, 4)
     assert (report["rows"], report["images"], report["rows_seen_in_training"]) == (7, 3, 0)
     out, err = capsys.readouterr()
-    assert "Exact match on 7 unseen rows" in out
+    assert "Exact match on 7 unseen rows" in out and "No interval and no verdict" in out
     assert "training" not in err
 
 
 def test_a_run_that_helped_is_shown_to(trained, dataset, tmp_path):
     scores = evaluate(trained, tmp_path, "--dataset", dataset, "--max-new-tokens", 12)["scores"]
-    assert scores["exact_match"] == {
-        "base": 0,
-        "tuned": 1,
-        "difference": 1,
-        "interval": [1, 1],
-        "tuned_interval": [1, 1],
-    }
-    assert scores["loss"]["interval"][1] < 0
-    assert 'class="worse"' not in (tmp_path / "scores.html").read_text()
+    assert [scores["exact_match"][key] for key in ("base", "tuned", "difference")] == [0, 1, 1]
+    assert scores["loss"]["difference"] < 0
 
 
 def test_each_image_is_encoded_once_or_taken_from_the_store(trained, tmp_path, encoded):
@@ -132,8 +125,9 @@ def test_a_moved_run_opens_from_another_directory(tiny_model, dataset, tmp_path,
     assert evaluate(run, tmp_path, "--model", "elsewhere")["scores"]["loss"] == report["scores"]["loss"]
 
 
-def test_other_base_weights_are_pointed_out(trained, tmp_path, capsys):
-    evaluate(trained, tmp_path, "--model", save_tiny_idefics(tmp_path / "other", seed=1))
+def test_other_base_weights_are_refused(trained, tmp_path, capsys):
+    other = save_tiny_idefics(tmp_path / "other", seed=1)
+    assert run_here("evaluate", trained, "--model", other, "--output", tmp_path / "scores.json") == 2
     assert "not those that the run started from" in capsys.readouterr().err
 
 

@@ -79,7 +79,6 @@ def test_any_path_like_is_a_run_and_an_export_is_one(trained, tiny_model, unseen
         (lambda run: vf.evaluate(run, batch_size=0), "must be at least 1"),
         (lambda run: vf.evaluate(run, metrics=[len]), "must map names to functions"),
         (lambda run: vf.evaluate(run, metrics={"loss": max}), "built-in score named loss"),
-        (lambda run: vf.evaluate(run, metrics={"mine": lambda *_: None}, output="a.json"), "mine, given the answer"),
         (lambda run: vf.Predictor(run, precision="fp8"), "must be one of"),
         (lambda run: vf.Predictor(run, checkpoint=5), "no checkpoint of step 5"),
         (lambda run: vf.Predictor(None), "must be a path"),

@@ -1,17 +1,20 @@
 """Scores, against worked examples and a second library."""
 
 import json
+import unicodedata
 
 import numpy as np
 import pytest
 from torchmetrics.functional.text import char_error_rate, chrf_score
 
-from vlm_finetune.scores.bootstrap import intervals
-from vlm_finetune.scores.tallies import anls, exact_match, leading_scores, ratio, tally_scores
+from tests.support.scoring import scores_for
+from vlm_finetune.data.row import ToolCall
+from vlm_finetune.scores.bootstrap import percentile_interval, resampled_weights
+from vlm_finetune.scores.tallies import anls, exact_match
 
 
 def scores(answers, references):
-    return {name: ratio(tally) for name, tally in tally_scores(answers, references).items()}
+    return scores_for(answers, references).totals
 
 
 @pytest.mark.parametrize(
@@ -23,6 +26,9 @@ def scores(answers, references):
         ("**Yes**", "yes"),
         ("cafe\u0301", "CAFÉ"),
         ("猫。", "猫"),
+        ("\ufb01sh", "Fish"),
+        ("5 \u00b5g", "5 \u03bcg"),
+        ("GRO\u1e9e", "groß"),
         ("It is 5.", "it is 5"),
         ("Yes!", '"yes."'),
         ("(B)", "b"),
@@ -77,6 +83,7 @@ def test_same_answer(answer, reference):
         *[("if a:\n  b\n  c", "if a:\n  b\nc"), ("5 mW", "5 MW"), ("8Gb", "8GB"), ("mA", "MA"), ("5'", '5"')],
         *[("2x", "2X"), ("$x$", "$X$"), ("a;b", "a,b"), ("i++;", "i++"), ("ls -a", "ls -A"), ("5 µM", "5 µm")],
         *[("3 nm", "3 Nm"), ("$5", "€5"), ("", "?"), ("not red", "red"), ("<loc_1>cat", "cat")],
+        *[("daß", "dass"), ("Maße", "MASSE"), ("\u017fo", "so"), ("i\ufb05", "ist")],
     ],
 )
 def test_different_answer(answer, reference):
@@ -89,7 +96,7 @@ def test_a_row_takes_the_best_of_each_score_and_weighs_the_same_for_any_answer()
     assert scores(["wxyz", "yes"], references) == {"exact_match": 1, "anls": 1, "cer": 0, "chrf": 1}
     near = scores(["wxya", "yes"], references)
     assert (near["exact_match"], near["anls"], near["cer"]) == (0.5, (0.75 + 1) / 2, (3 * 0.25) / (3 + 3))
-    assert [tally_scores([each], references[:1])["cer"][0, 1] for each in ("ab", "wxyz")] == [3, 3]
+    assert [scores_for([each], references[:1]).tallies["cer"][0, 1] for each in ("ab", "wxyz")] == [3, 3]
     fields = scores(['{"a": 1, "b": 4}'], [['{"a": 1, "b": 2}', '{"a": 3, "b": 4}']])
     assert (fields["exact_match"], fields["json_fields"], fields["field:a"], fields["field:b"]) == (0, 0.5, 1, 1)
 
@@ -114,7 +121,7 @@ def test_json_answers_are_scored_by_field():
     found = scores(answers, [reference] * 4 + ["x"])
     assert found["json_valid"] == 1 / 4
     assert (found["field:total"], found["field:shop.name"], found["field:note"]) == (2 / 4, 1 / 4, 1 / 4)
-    assert found["json_fields"] == 4 / 12
+    assert found["json_fields"] == 2 * 4 / (12 + 5)
     assert scores(["{}"], ["12"]).keys() == {"exact_match", "anls", "cer", "chrf"}
 
 
@@ -125,6 +132,7 @@ def test_json_answers_are_scored_by_field():
         ("A dog runs along a beach.", "chrf"),
         ('{"a": 1}', "json_fields"),
         ("[1]", "exact_match"),
+        ('[{"a": 1}]', "json_fields"),
         ("一只小狗正沿着海边的沙滩奔跑。", "chrf"),
         ("犬が海辺の砂浜を走っています。", "chrf"),
         ("สุนัขตัวหนึ่งกำลังวิ่งอยู่บนชายหาด", "chrf"),
@@ -134,12 +142,78 @@ def test_json_answers_are_scored_by_field():
     ],
 )
 def test_the_leading_score_suits_the_answers(reference, first):
-    assert leading_scores([reference] * 3)[0] == first
+    assert scores_for([""] * 3, [reference] * 3).leading[0] == first
+
+
+@pytest.mark.parametrize(
+    "reference", ["Grüße aus Köln", '{"Größe": "Köln"}', ToolCall("grüße", '{"Größe": ["Köln"]}')], ids=str
+)
+def test_unicode_normal_forms_agree_in_every_score(reference):
+    def decomposed(text):
+        return unicodedata.normalize("NFD", text)
+
+    is_text = isinstance(reference, str)
+    other = decomposed(reference) if is_text else ToolCall(decomposed(reference.name), decomposed(reference.arguments))
+    perfect = scores([reference], [reference])
+    assert other != reference and perfect["exact_match"] == 1
+    assert scores([other], [reference]) == scores([reference], [other]) == perfect
+
+
+TEA, JAM = {"name": "tea", "price": 2}, {"name": "jam", "price": 3}
+
+
+@pytest.mark.parametrize(
+    ("found", "reference", "f1"),
+    [
+        ({"a": 1, "b": 2, "c": 3}, {"a": 1}, 2 / 4),
+        ({"a": 1}, {"a": 1, "b": 2, "c": 3}, 2 / 4),
+        ({"items": [TEA, JAM | {"price": 9}]}, {"items": [TEA, JAM]}, 6 / 8),
+        ({"items": [JAM]}, {"items": [TEA, JAM]}, 4 / 6),
+        ([JAM, TEA], [TEA, JAM], 1),
+        ([TEA | {"price": 3}, JAM | {"price": 2}], [TEA, JAM], 4 / 8),
+        ([TEA, TEA, TEA], [TEA], 4 / 8),
+        ({"items": [], "note": None}, {"items": [], "note": None}, 1),
+        ({"items": [TEA]}, {"items": []}, 0),
+    ],
+)
+def test_json_fields_is_an_f1_over_leaves(found, reference, f1):
+    assert scores([json.dumps(found)], [json.dumps(reference)])["json_fields"] == pytest.approx(f1)
+
+
+@pytest.mark.parametrize(("votes", "accuracy"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (10, 1)])
+def test_vqa_accuracy_of_ten_annotators(votes, accuracy):
+    assert scores(["Yes."], [["yes"] * votes + ["no"] * (10 - votes)])["vqa_accuracy"] == pytest.approx(accuracy)
+
+
+@pytest.mark.parametrize(
+    ("found", "listed", "accuracy"),
+    [
+        *[("Two", "2", 1), ("a cat", "cat", 1), ("dont know", "don't know", 1), ("1,000", "1000", 1)],
+        *[("black/white", "black white", 1), ("1.5", "15", 0), ("cats", "cat", 0), ("were", "we're", 0)],
+    ],
+)
+def test_vqa_accuracy_normalises_as_the_challenge_does(found, listed, accuracy):
+    assert scores([found], [[listed] * 10])["vqa_accuracy"] == accuracy
+
+
+def test_vqa_accuracy_leads_only_where_annotators_voted_on_short_answers():
+    def leading(*references):
+        return scores_for([""] * len(references), references).leading[0]
+
+    votes, caption = ["red", "red", "pink"], "A dog runs along a beach."
+    assert leading(votes, votes, "blue") == "vqa_accuracy"
+    assert leading(votes, "red", "blue") == leading(["NYC", "New York", "N.Y."]) == "exact_match"
+    assert leading([caption] * 3) == "chrf"
+    assert "vqa_accuracy" not in scores(["red"], [["red", "red"]])
 
 
 def test_interval_is_the_binomial_one_and_copies_of_an_image_do_not_narrow_it():
-    tally = np.array([(row % 2, 1) for row in range(400)], dtype=float)
-    (alone,) = intervals([tally], range(400))
+    def interval(values, groups):
+        draws = [np.average(values, weights=weights) for weights in resampled_weights(groups)]
+        return percentile_interval(np.array(draws), len(set(groups)))
+
+    values, groups = np.arange(400) % 2, [str(row) for row in range(400)]
+    alone = interval(values, groups)
     assert alone == pytest.approx((0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025), abs=0.005)
-    assert intervals([np.repeat(tally, 5, axis=0)], np.repeat(range(400), 5).tolist()) == [alone]
-    assert intervals([tally], [0] * 400) == [None]
+    assert interval(np.tile(values, 5), groups * 5) == interval(values[::-1], groups[::-1]) == alone
+    assert interval(values, ["one"] * 400) is None

@@ -11,9 +11,9 @@ from tests.support.clients import asker, client, text, user
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.families import save_tiny_causal, save_tiny_qwen3_vl
 from tests.support.runs import ROOT, assert_same_run, run_here, train_flags
+from tests.support.scoring import scores_for
 from vlm_finetune.data.row import ToolCall
 from vlm_finetune.scores.calls import calls_text
-from vlm_finetune.scores.tallies import leading_scores, ratio, tally_scores
 
 TOOLS = [{"name": "say", "parameters": {"type": "object", "properties": {"it": {"type": "string"}}}}]
 LEARNING = ["--lr", 0.01, "--max-steps", 120, "--full"]
@@ -188,15 +188,34 @@ def test_inline_reasoning_that_a_template_cuts_out_is_refused(tmp_path, capsys):
     ],
 )
 def test_scores_of_calls(calls, exact, names, arguments):
-    reference = calls_text([ToolCall("f", '{"x": 1, "y": "A"}'), ToolCall("f", '{"x": 2, "y": "B"}')])
-    tallies = tally_scores([calls_text([ToolCall(*each) for each in calls])], [reference])
-    expected = {"exact_match": exact, "tool_name": names, "tool_arguments": arguments}
-    assert {name: ratio(tally) for name, tally in tallies.items()} == expected
+    reference = ToolCall("f", '{"x": 1, "y": "A"}'), ToolCall("f", '{"x": 2, "y": "B"}')
+    found = scores_for([tuple(ToolCall(*each) for each in calls)], [reference]).totals
+    assert found == {"exact_match": exact, "tool_name": names, "tool_arguments": arguments, "tool_choice": 1}
 
 
 def test_plain_text_that_spells_a_call_is_scored_as_json():
-    made = calls_text([ToolCall("f", '{"x": 1}')])
-    tallies = tally_scores([spelt := str(made)], [spelt])
-    assert ("tool_name" in tallies, ratio(tallies["json_fields"])) == (False, 1)
-    assert leading_scores([spelt]) == ["json_fields", "json_valid"]
-    assert ratio(tally_scores([spelt], [made])["tool_name"]) == 0
+    made = ToolCall("f", '{"x": 1}')
+    spelt = calls_text([made])
+    as_json = scores_for([spelt], [spelt])
+    assert ("tool_name" in as_json.totals, as_json.totals["json_fields"]) == (False, 1)
+    assert as_json.leading[:2] == ["json_fields", "json_valid"]
+    assert scores_for([spelt], [made]).totals["tool_name"] == 0
+    assert scores_for([made], [spelt]).totals["exact_match"] == 0
+
+
+def test_calls_in_an_unknown_syntax_are_not_scored(model, tmp_path, capsys):
+    template = (ROOT / "recipes/chatml_with_tools.jinja").read_text().replace("tool_call>", "invoke>")
+    (tmp_path / "own.jinja").write_text(template)
+    rows = write_jsonl(tmp_path / "a.jsonl", ROWS)
+    flags = train_flags(model, rows, tmp_path / "run", "--chat-template", tmp_path / "own.jinja", "--max-steps", 1)
+    assert run_here(*flags, "--plain") == 0
+    found = vf.evaluate(tmp_path / "run", rows, max_new_tokens=1, plain=True)
+    assert not {"tool_name", "tool_arguments", "tool_choice"} & found.scores.keys()
+    assert ["exact_match" in each["scores"] for each in found.answers] == [False, False, True]
+    assert json.loads(found.path.read_text())["rows_with_unreadable_calls"] == 2
+    assert "not scored: base 2 and tuned 2 of 3" in repr(found) and "calls cannot be scored" in found.page
+    with pytest.raises(vf.UserError, match="calls cannot be scored"):
+        vf.evaluate(tmp_path / "run", rows, reward="exact_match")
+    capsys.readouterr()
+    assert run_here(*flags, "--output-dir", tmp_path / "b", "--eval-dataset", rows, "--monitor", "exact_match") == 2
+    assert "calls cannot be scored" in " ".join(capsys.readouterr().err.split())

@@ -22,7 +22,7 @@ from vlm_finetune.data.encoding.branches import continued
 from vlm_finetune.data.row import Row, Turn
 from vlm_finetune.forward.tree.collate import tree_of
 from vlm_finetune.generation.generator import Generation
-from vlm_finetune.scores.replies import scored_answer
+from vlm_finetune.scores.replies import Reply, reply_of
 from vlm_finetune.scores.rewards import Rewards
 
 
@@ -144,7 +144,7 @@ def test_a_saved_run_runs_its_reward_file_only_when_told(flags, tmp_path, capsys
 
 def test_the_terminal_and_wandb_show_rewards_and_answers(flags, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert run_here(*flags("grpo", tmp_path, "--wandb-project", "tests", "--max-steps", 2)) == 0
+    assert run_here(*flags("grpo", tmp_path, "--wandb-project", "tests", "--wandb-rows", 8, "--max-steps", 2)) == 0
     (records,) = read_records(tmp_path)
     for name in ("reward", "answer_tokens", "equal_groups", "answers_cut", "redrawn_tokens"):
         assert list(series(records, f"train/{name}").values()) == pytest.approx(column(tmp_path, name))
@@ -188,8 +188,8 @@ def test_a_box_run_keeps_its_convention_through_grpo(flags, tiny_model, prompts,
     assert run_here(*flags("grpo", tmp_path / "run", "--init-from", first, "--max-steps", 1)) == 0
     before, after = (json.loads((run / "sources.json").read_text())["boxes"] for run in (first, tmp_path / "run"))
     assert before["forms"] == ["list"]
-    assert after == before
+    assert after == before | {"in_every_answer": False}
 
 
 def test_reasoning_that_was_cut_is_no_answer():
-    assert scored_answer(Generation([1], "It may be red", False, cut_in_reasoning=True)) == ""
+    assert reply_of(Generation([1], "It may be red", False, cut_in_reasoning=True)) == Reply("")

@@ -17,7 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_scoring_flags(parser: argparse.ArgumentParser, default_output: str) -> None:
     parser.add_argument("--dataset", metavar="DATASET", help="Hub id, file or folder")
     parser.add_argument(
-        "--output", metavar="FILE.json", help=f"The scores, with an HTML page beside them; by default {default_output}"
+        "--output",
+        metavar="FILE.json",
+        help=f"The scores, with an HTML page beside them; by default {default_output}, "
+        "or a name of its own if that file is about something else",
     )
     parser.add_argument(
         "--metric",

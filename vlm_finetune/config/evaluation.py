@@ -9,6 +9,7 @@ from vlm_finetune.config.section import INPUTS, NOTHING, PREDICTIONS, Section, s
 ScoreName = Literal[
     "loss",
     "exact_match",
+    "vqa_accuracy",
     "anls",
     "cer",
     "chrf",
@@ -16,6 +17,7 @@ ScoreName = Literal[
     "json_fields",
     "map50",
     "map50_95",
+    "box_f1",
     "tool_name",
     "tool_arguments",
     "tool_choice",

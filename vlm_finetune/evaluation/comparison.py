@@ -39,8 +39,9 @@ class Comparison:
 def compare(models: BaseAndTuned, questions: Questions) -> Comparison:
     """Both models finish with a portion's images before the next, so that each image is encoded once."""
     limit = answer_limit(models.tuned.encoder, list(questions.asked.values()), questions.settings)
-    base, tuned = (Answerer(network, questions, limit) for network in (models.base or models.tuned, models.tuned))
-    with ProgressBar("Answering", len(questions.rows)) as bar:
+    with ProgressBar("Answering", 2 * len(questions.to_answer)) as bar:
+        base = Answerer(models.base or models.tuned, questions, limit, bar)
+        tuned = Answerer(models.tuned, questions, limit, bar)
         for places in questions.portions():
             models.tuned.images.begin_step(None)  # once stored, an image is not even decoded for its other passes
             tuned.answer(places)
@@ -48,5 +49,4 @@ def compare(models: BaseAndTuned, questions: Questions) -> Comparison:
                 if not models.share_features:
                     network.images.begin_step(None)
                 base.answer(places)
-            bar.advance(len(places))
     return Comparison(questions.rows, base.outputs, tuned.outputs, limit)

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from vlm_finetune.evaluation.scoring import Scored
+from vlm_finetune.scores.answers import SHORT_ANSWER_WORDS
 from vlm_finetune.scores.normalising import normalised, word_count
 from vlm_finetune.scores.references import right_answers
 from vlm_finetune.scores.structures import parse_structure
-from vlm_finetune.scores.tallies import SHORT_ANSWER_WORDS
 
 MOST_CLASSES = 30
 LEAST_CLASS_SHARE = 0.01
@@ -40,7 +40,7 @@ def confusion(model: Scored) -> Confusion | None:
     numbers, cells = {name: number for number, name in enumerate(common)}, {}
     for place, name in classes.items():
         if name in numbers:  # any accepted answer is on the diagonal
-            answer = name if model.is_right(place) else normalised(model.outputs.answers[place].text)
+            answer = name if model.is_right(place) else normalised(model.replies[place].shown)
             cells[place] = numbers[name], numbers.get(answer, len(numbers))
     if len(common) < 2 or len(cells) < LEAST_COVERED_SHARE * len(model.asked):
         return None

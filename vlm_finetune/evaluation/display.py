@@ -8,27 +8,29 @@ from rich.text import Text
 
 from vlm_finetune.evaluation.labels import suspect_labels
 from vlm_finetune.evaluation.report import Report
+from vlm_finetune.evaluation.scoring import Scored
 from vlm_finetune.scores.references import right_answers
 from vlm_finetune.terminal import console, counted, say, warn
 
 SHOWN_CHARACTERS = 120
 SHOWN_LABELS = 10
+CUT_MARK = "[cut at the token limit]"
 Shown = TypeVar("Shown")
 
 
 def show_answers(report: Report, count: int) -> None:
     table = Table("Question", "Reference", "Base model", "Tuned model")
     for place, row in list(report.tuned.answered.items())[:count]:
-        answers = (model.outputs.answers[place].text for model in (report.base, report.tuned))
-        table.add_row(*map(printable, (row.question, " | ".join(right_answers(row)), *answers)))
+        asked = map(printable, (row.question, " | ".join(right_answers(row))))
+        table.add_row(*asked, answer_cell(report.base, place), answer_cell(report.tuned, place))
     if table.row_count:
         console.print(table)
 
 
 def show_scores(report: Report) -> None:
     show_by_dataset(_show_table, report, report.datasets)
-    if report.warning:
-        warn(report.warning)
+    for warning in filter(None, [report.warning, report.unreadable_note]):
+        warn(warning)
     for note, is_of_tuned in ((report.cut_note, report.tuned.cut), (report.loop_note, report.tuned.looping)):
         if note:  # a base model that runs on is usual
             (warn if is_of_tuned else say)(note)
@@ -49,9 +51,12 @@ def _show_table(report: Report) -> None:
     for score in report.scores:
         leads = score.name in report.leading
         cells = map(printable, score.cells())
-        table.add_row(*cells, style="bold" if leads else None, end_section=score.name == report.leading[-1])
-    console.print(table)
+        table.add_row(*cells, style="bold" if leads else None, end_section=score.name in report.leading[-1:])
+    if table.row_count:
+        console.print(table)
     say(report.headline, "bold")
+    if report.interval_note:
+        say(report.interval_note)
 
 
 def show_confidence(report: Report) -> None:
@@ -70,7 +75,8 @@ def show_labels(report: Report) -> None:
         say("\nThe labels that the model most disagrees with:", "bold")
     for each in suspects:
         label, answer = (str(printable(each[key])) for key in ("reference", "tuned"))
-        say(f'  {each["row"]}  {each["disagreement"]:#.2g}  labelled "{label}", answered "{answer}"')
+        mark = f" {CUT_MARK}" if each["tuned_cut"] else ""
+        say(f'  {each["row"]}  {each["disagreement"]:#.2g}  labelled "{label}", answered "{answer}"{mark}')
     if report.conflicts:
         first = f" (the first {SHOWN_LABELS} are shown)" * (len(report.conflicts) > SHOWN_LABELS)
         say(
@@ -81,6 +87,12 @@ def show_labels(report: Report) -> None:
         rows = {right_answers(row)[0]: row for row in (report.tuned.asked[place] for place in reversed(places))}
         shown = [f'{row.location} "{printable(answer or "")}"' for answer, row in rows.items()][::-1]
         say("  " + ", ".join(shown[:SHOWN_LABELS]))
+
+
+def answer_cell(model: Scored, place: int) -> Text:
+    """Return one answer for a table, with a mark if the token limit cut it."""
+    cell = printable(model.replies[place].shown)
+    return cell.append(f" {CUT_MARK}", style="yellow") if model.is_cut(place) else cell
 
 
 def printable(text: str) -> Text:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from vlm_finetune.config.objective import reward_list
-from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS, as_path
+from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.comparison import BaseAndTuned, compare
+from vlm_finetune.evaluation.comparison import BaseAndTuned, Comparison, compare
 from vlm_finetune.evaluation.outputs import Questions
-from vlm_finetune.evaluation.pages.page import claim_with_page, evaluation_page, framed
+from vlm_finetune.evaluation.pages.page import evaluation_page, framed
 from vlm_finetune.evaluation.report import Report, build_report, report_json
-from vlm_finetune.evaluation.rewards import allowed_rewards
+from vlm_finetune.evaluation.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
 from vlm_finetune.evaluation.rows import rows_to_score
-from vlm_finetune.files import write_atomically, write_json
+from vlm_finetune.evaluation.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.forward.setup import adapts_vision, speed_up
 from vlm_finetune.isolation import isolated
 from vlm_finetune.models.anatomy import vision_parameters
@@ -29,6 +29,7 @@ from vlm_finetune.models.precision import precision_name
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import answering_network, check_base, open_network
 from vlm_finetune.scores.custom import Metric, named_metrics
+from vlm_finetune.terminal import counted, say
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,7 +37,7 @@ class Evaluation:
     """What `evaluate` found. Jupyter shows it as the page."""
 
     scores: dict[str, dict[str, Any]]
-    """By name: `base`, `tuned`, `difference`, `interval` and `tuned_interval`, as in the JSON file."""
+    """By name: `base`, `tuned`, `difference`, `interval`, `tuned_interval` and `groups`, as in the JSON file."""
     datasets: dict[str, dict[str, Any]]
     """On a mixed run's validation rows, by dataset: its `rows` and its own `scores`."""
     answers: list[dict[str, Any]]
@@ -55,7 +56,9 @@ class Evaluation:
     report: Report
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [self.report.headline, self.report.warning, self.report.cut_note]))
+        report = self.report
+        notes = [report.interval_note, report.warning, report.unreadable_note, report.cut_note]
+        return "\n".join([report.headline, *filter(None, notes)])
 
     def _repr_html_(self) -> str:
         return framed(self.page, "Evaluation")
@@ -79,41 +82,58 @@ def evaluate(
         metrics: Further scores by name, each the mean of `function(answer, reference)` over the rows.
             A row with several accepted answers takes the highest value.
         metric: The same as `FILE.py:FUNCTION`, or a list of those.
-        output: The JSON file; by default `evaluation.json` in `run`. An earlier evaluation is replaced.
+        output: The JSON file; an earlier evaluation there is replaced. By default it is `evaluation.json` in `run`.
+            If that is of other rows or another checkpoint, the dataset and the checkpoint are added to the name.
         verbose: Show the libraries' own logs and warnings.
         **flags: Any other flag of the `evaluate` command, such as `checkpoint="best"` or `max_new_tokens=32`.
 
     Raises:
-        UserError: An argument or a row is wrong. The message names the mend.
+        UserError: An argument or a row is wrong. The message names the fix. If a metric or a reward fails, the
+            answers are saved first.
     """
     with isolated(verbose):
         own = named_metrics(metrics, metric)
         saved = SavedRun.open(run, flags | {"reward": reward_list(flags.get("reward"))}, WEIGHTS + EVALUATING)
         name = None if dataset is None else as_dataset(dataset, saved.settings.fast.cache_dir)
-        scores = as_path(output, "--output") if output else saved.folder.path / "evaluation.json"
-        return _evaluate(saved, name, own, scores)
+        files = ReportFiles(EVALUATION, output, saved.folder.path, name_parts([saved], name))
+        return _evaluate(saved, name, own, files)
 
 
-def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric], scores: Path) -> Evaluation:
+def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles) -> Evaluation:
     if run.is_bare and run.is_full and "model" not in run.flags:
         raise UserError(f"{run.result} does not say which model it was tuned from. Pass that one as --model.")
-    page = claim_with_page(scores, {"format_version", "scores", "answers"}, "evaluation")
+    say("Reading the rows.")
     rows, description = rows_to_score(run, dataset)
-    questions = Questions(rows, run.settings, allowed_rewards(run))
+    user_scores = UserScores(metrics, allowed_rewards(run))
+    questions = Questions(rows, run.settings, has_rewards=user_scores.rewards is not None)
+    user_scores.check(questions, run.encoder.chat)
+    say("Loading the model.")
     models = load_base_and_tuned(run)
+    say(f"Answering {counted(len(rows), 'row')} with the base and the tuned model.")
+    answers = compare(models, questions)
     trained_on = set(run.provenance.trained_on) if run.provenance else None
-    report = build_report(compare(models, questions), trained_on, metrics, run.settings.evaluation.confidence)
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
         "model": run.settings.model.name,
         "dataset": description,
+        "inputs_digest": inputs_digest([run], [rows]),
         "precision": precision_name(models.tuned.dtype),
         "json_schema": questions.schema,
     }
-    write_json(scores, report_json(report, facts))
-    write_atomically(page, (text := evaluation_page(report, facts, run.folder.read_metrics())).encode())
-    written = json.loads(scores.read_bytes())
+
+    def save(comparison: Comparison) -> Evaluation:
+        report = build_report(comparison, trained_on, run.settings.evaluation.confidence)
+        page = evaluation_page(report, facts, run.folder.read_metrics())
+        return _as_saved(files.write(report_json(report, facts), page), page, report)
+
+    with answers_saved_on_failure(lambda: save(answers).path):
+        base, tuned = (user_scores.added_to(outputs, questions) for outputs in (answers.base, answers.tuned))
+    return save(replace(answers, base=base, tuned=tuned))
+
+
+def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
+    written = json.loads(path.read_bytes())
     public = (
         "scores",
         "datasets",
@@ -123,7 +143,7 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
         "confusion",
         "kept_by_confidence",
     )
-    return Evaluation(**{key: written[key] for key in public}, path=scores, page=text, report=report)
+    return Evaluation(**{key: written[key] for key in public}, path=path, page=page, report=report)
 
 
 def load_base_and_tuned(run: SavedRun) -> BaseAndTuned:

@@ -6,15 +6,16 @@ from typing import Any
 
 from vlm_finetune.data.row import Row
 from vlm_finetune.evaluation.scoring import Scored
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.scores.tallies import exact_match
+from vlm_finetune.scores.references import references_of, right_answers
+from vlm_finetune.scores.tallies import same_reply
 
 
 def disagreement(model: Scored, place: int) -> float:
     """From 0 to 1: high where the model rejects the label and is sure of another answer. The loss would put every
     long or rare label first, though the model knows no better."""
     outputs = model.outputs
-    return 0.0 if model.is_right(place) else outputs.doubts.get(place, 0.0) * outputs.answers[place].confidence
+    is_wrong = place in model.asked and not model.is_right(place)
+    return outputs.doubts.get(place, 0.0) * outputs.answers[place].confidence if is_wrong else 0.0
 
 
 def suspect_labels(model: Scored) -> list[dict[str, Any]]:
@@ -25,7 +26,8 @@ def suspect_labels(model: Scored) -> list[dict[str, Any]]:
             "row": model.asked[place].location,
             "question": model.asked[place].question,
             "reference": right_answers(model.asked[place])[0],
-            "tuned": model.outputs.answers[place].text,
+            "tuned": model.replies[place].shown,
+            "tuned_cut": model.is_cut(place),
             "disagreement": disagreement(model, place),
         }
         for place in ranked
@@ -40,7 +42,7 @@ def conflicts(asked: Mapping[int, Row]) -> list[list[int]]:
         groups.setdefault(repr(turns), []).append(place)
 
     def differ(places: list[int]) -> bool:
-        distinct = dict.fromkeys(tuple(right_answers(asked[place])) for place in places)
-        return any(not any(exact_match(*both) for both in product(*pair)) for pair in combinations(distinct, 2))
+        distinct = dict.fromkeys(tuple(references_of(asked[place])) for place in places)
+        return any(not any(same_reply(*both) for both in product(*pair)) for pair in combinations(distinct, 2))
 
     return list(filter(differ, groups.values()))

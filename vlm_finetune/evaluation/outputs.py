@@ -19,9 +19,8 @@ from vlm_finetune.generation.replies import with_calls
 from vlm_finetune.generation.schema import load_schema
 from vlm_finetune.scores.detections import require_scorer
 from vlm_finetune.scores.references import scorable
-from vlm_finetune.scores.replies import scored_answer
-from vlm_finetune.scores.rewards import Rewards
 from vlm_finetune.scores.tallies import Tally
+from vlm_finetune.terminal import ProgressBar
 
 
 @dataclass(frozen=True)
@@ -29,26 +28,27 @@ class Outputs:
     """One model's."""
 
     answers: dict[int, Generation]
-    """By the place of the row. Plain text, which asks nothing, has none."""
+    """By the place of the row, with their tool calls parsed. Plain text, which asks nothing, has none."""
     loss: Tally
     doubts: dict[int, float] = field(default_factory=dict)
     """By place: the most by which the model's likeliest token beats the reference's own, in probability."""
     preferences: dict[int, bool] = field(default_factory=dict)
     """By the place of a pair: whether the model finds its chosen answer the likelier."""
     rewards: dict[int, float] = field(default_factory=dict)
+    metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By place: the values of the user's metrics, by name."""
 
 
 class Questions:
     """The rows, as one run reads them."""
 
-    def __init__(self, split: Split, settings: Settings, rewards: Rewards | None = None) -> None:
-        self.rows, self.settings, self.rewards, self._split = split.rows(), settings.evaluation, rewards, split
+    def __init__(self, split: Split, settings: Settings, has_rewards: bool = False) -> None:
+        self.rows, self.settings, self._split = split.rows(), settings.evaluation, split
         if settings.objective.name == "grpo" and not self.settings.max_new_tokens:  # its answers are its own
             self.settings = replace(self.settings, max_new_tokens=settings.objective.max_new_tokens)
         self._labels = split.index.facts["labels"][split.numbers]
-        if rewards:
-            rewards.check(self.rows)
-        elif not self._labels.any():
+        self._has_rewards = has_rewards
+        if not has_rewards and not self._labels.any():
             raise UserError("The rows have no answers to score against. Add them, or name a --reward.")
         require_scorer(self.asked.values())
         self.schema = None if self.settings.json_schema is None else load_schema(self.settings.json_schema)
@@ -56,6 +56,15 @@ class Questions:
     @cached_property
     def asked(self) -> dict[int, Row]:
         return scorable(self.rows)
+
+    @cached_property
+    def to_answer(self) -> dict[int, Row]:
+        """By place, the rows that get an answer. Plain text only has a loss, unless there is a reward."""
+        return {
+            place: self.asked.get(place, row)
+            for place, row in enumerate(self.rows)
+            if self._has_rewards or place in self.asked or not self._labels[place]
+        }
 
     def references(self, places: Sequence[int], encoder: RowEncoder) -> dict[int, list[EncodedRow]]:
         """As training would take them. A pair has two, and a prompt alone has none."""
@@ -70,24 +79,22 @@ class Questions:
 class Answerer:
     """Fills one model's `outputs`, a portion at a time."""
 
-    def __init__(self, network: Network, questions: Questions, limit: int) -> None:
+    def __init__(self, network: Network, questions: Questions, limit: int, bar: ProgressBar) -> None:
+        """`bar` counts the finished answers. It hears of every token, so that it can report during long answers."""
         self._network, self._questions = network, questions
-        self._generator = Generator(network, batch_size=questions.settings.batch_size)
+        self._generator = Generator(network, batch_size=questions.settings.batch_size, on_token=bar.advance)
         self._sampling = Sampling(limit, schema=questions.schema)
         self.outputs = Outputs({}, np.zeros((len(questions.rows), 2)))
 
     def answer(self, places: Sequence[int]) -> None:
         encoder, questions = self._network.encoder, self._questions
         sides = questions.references(places, encoder)
-        wanted = [place for place in places if questions.rewards or place in questions.asked or place not in sides]
-        rows = [questions.asked.get(place, questions.rows[place]) for place in wanted]
+        wanted = [place for place in places if place in questions.to_answer]
+        rows = [questions.to_answer[place] for place in wanted]
         encoded = [side for each in sides.values() for side in each]
         answers, weighed = self._generator.generate_and_score(rows, self._sampling, encoded)
         for place, row, answer in zip(wanted, rows, answers, strict=True):
-            answer = with_calls(encoder.chat, row, answer)
-            self.outputs.answers[place] = replace(answer, text=scored_answer(answer))
-            if questions.rewards:
-                self.outputs.rewards[place] = questions.rewards(row, [answer])[0].total
+            self.outputs.answers[place] = with_calls(encoder.chat, row, answer)
         by_side = (found.cpu().double() for found in weighed)
         for place, (reference, *rejected) in sides.items():
             self._note_reference(place, reference, own := next(by_side))

@@ -12,11 +12,14 @@ from vlm_finetune.evaluation.confusion import Confusion, confusion
 from vlm_finetune.evaluation.datasets import by_dataset
 from vlm_finetune.evaluation.labels import conflicts, suspect_labels
 from vlm_finetune.evaluation.scoring import Score, Scored, paired_scores, row_json, seen_in_training
-from vlm_finetune.scores.custom import Metric
+from vlm_finetune.scores.answers import UNREADABLE_CALLS
+from vlm_finetune.scores.bootstrap import MIN_GROUPS
 from vlm_finetune.scores.references import right_answers
+from vlm_finetune.scores.tallies import label
 from vlm_finetune.terminal import counted
 
 FORMAT_VERSION = 1
+_MOST_NAMED_SCORES = 5
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Report:
 
     @property
     def headline(self) -> str:
+        if not self.scores:
+            return unscored_headline(self.tuned)
         score, rows = self.scores[0], counted(len(self.comparison.rows), "row" if self.warning else "unseen row")
         name, base, tuned, difference, interval = score.cells()
         change = f"{difference}, 95% interval {interval}" if score.interval else difference
@@ -72,18 +77,21 @@ class Report:
         return loop_note({"base": self.base, "tuned": self.tuned})
 
     @property
+    def unreadable_note(self) -> str | None:
+        return unreadable_note({"base": self.base, "tuned": self.tuned})
+
+    @property
+    def interval_note(self) -> str | None:
+        return interval_note(self.scores)
+
+    @property
     def warning(self) -> str | None:
         return overlap_warning(self.comparison.rows, self.seen)
 
 
-def build_report(
-    comparison: Comparison,
-    trained_on: Collection[str] | None,
-    metrics: Mapping[str, Metric] | None = None,
-    with_confidence: bool = False,
-) -> Report:
+def build_report(comparison: Comparison, trained_on: Collection[str] | None, with_confidence: bool = False) -> Report:
     def report_of(own: Comparison, datasets: dict[str, Report]) -> Report:
-        base, tuned = (Scored.of(own.rows, outputs, metrics or {}) for outputs in (own.base, own.tuned))
+        base, tuned = (Scored.of(own.rows, outputs) for outputs in (own.base, own.tuned))
         seen = seen_in_training(own.rows, trained_on)
         return Report(own, base, tuned, paired_scores(base, tuned), seen, with_confidence, datasets)
 
@@ -118,6 +126,32 @@ def loop_note(models: Mapping[str, Scored]) -> str | None:
     return counts and f"Answers that loop: {counts}."
 
 
+def unreadable_note(models: Mapping[str, Scored]) -> str | None:
+    counts = _counts(models, [len(model.built_in.unreadable) for model in models.values()])
+    return counts and f"Answers that are not scored: {counts}. {UNREADABLE_CALLS}"
+
+
+def interval_note(scores: Sequence[Score]) -> str | None:
+    """Say which scores rest on too few independent groups to have an interval, or return None if none does."""
+    lacking = [score for score in scores if score.interval is None]
+    if not lacking:
+        return None
+    names = ", ".join(label(score.name) for score in lacking[:_MOST_NAMED_SCORES])
+    if len(lacking) > _MOST_NAMED_SCORES:
+        names += f" and {len(lacking) - _MOST_NAMED_SCORES} more"
+    group_counts = {score.groups for score in lacking}
+    found = f"{'only' if len(group_counts) == 1 else 'at most'} {counted(max(group_counts), 'independent group')}"
+    which = "" if len(lacking) == len(scores) else f" for {names}"
+    return (
+        f"No interval and no verdict{which}: the rows form {found}, "
+        f"and {MIN_GROUPS} are needed. Rows with the same images, or with one value in --group-column, are one group."
+    )
+
+
+def unscored_headline(model: Scored) -> str:
+    return f"Answers to {counted(len(model.answered), 'row')}, with no score"
+
+
 def _counts(models: Mapping[str, Scored], counts: list[int]) -> str | None:
     *others, last = (f"{name} {count:,}" for name, count in zip(models, counts, strict=True))
     total = len(next(iter(models.values())).answered)
@@ -133,8 +167,8 @@ def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
         "images": report.images,
         "rows_seen_in_training": None if report.seen is None else sum(report.seen),
         "max_new_tokens": comparison.max_new_tokens,
-        "answers_cut": {"base": report.base.cut, "tuned": report.tuned.cut},
         "answers_looping": {"base": len(report.base.looping), "tuned": len(report.tuned.looping)},
+        "rows_with_unreadable_calls": len(report.tuned.built_in.unreadable),
         **_scores_json(report),
         "datasets": {
             name: {"rows": len(own.comparison.rows)} | _scores_json(own) for name, own in report.datasets.items()
@@ -151,7 +185,11 @@ def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scores_json(report: Report) -> dict[str, Any]:
-    return {"leading": report.leading, "scores": {fields.pop("name"): fields for fields in map(asdict, report.scores)}}
+    return {
+        "answers_cut": {"base": report.base.cut, "tuned": report.tuned.cut},
+        "leading": report.leading,
+        "scores": {fields.pop("name"): fields for fields in map(asdict, report.scores)},
+    }
 
 
 def _answer_json(report: Report, place: int) -> dict[str, Any]:

@@ -6,33 +6,32 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.row import Row
-from vlm_finetune.data.subjects import subjects_of
+from vlm_finetune.data.subjects import group_key, subjects_of
 from vlm_finetune.evaluation.outputs import Outputs
-from vlm_finetune.scores.bootstrap import Interval, intervals
-from vlm_finetune.scores.calls import CALL_LABELS
-from vlm_finetune.scores.custom import Metric, refuse_taken, tally_metric
-from vlm_finetune.scores.detections import ROW_SCORE, Detections, labelled_boxes, paired_intervals
+from vlm_finetune.scores.answers import AnswerScores, score_answers
+from vlm_finetune.scores.bootstrap import Interval, percentile_interval, resampled_weights
+from vlm_finetune.scores.detections import BOX_SCORES, ROW_SCORE, Detections, labelled_boxes
 from vlm_finetune.scores.looping import loops
 from vlm_finetune.scores.references import right_answers, scorable
-from vlm_finetune.scores.replies import tally_choice
+from vlm_finetune.scores.replies import Reply, reply_of
 from vlm_finetune.scores.tallies import (
-    FIELD,
     Tally,
-    exact_match,
     formatted,
     formatted_difference,
     is_built_in,
     is_share,
     label,
-    leading_scores,
     ratio,
-    tally_scores,
+    same_reply,
+    values_by_row,
 )
 
 PREFERENCE, REWARD = "prefers_chosen", "reward"
+NO_INTERVAL = "no interval"
 
 
 @dataclass(frozen=True)
@@ -40,79 +39,105 @@ class Scored:
     """One model's outputs, with their scores."""
 
     rows: list[Row]
-    asked: dict[int, Row]
-    """By place, those that have a reference, up to it."""
+    answered: dict[int, Row]
+    """By place, the rows that got an answer, each up to its reference if it has one."""
     outputs: Outputs
+    built_in: AnswerScores
     tallies: dict[str, Tally]
-    """Over all rows. One that a score does not apply to adds nothing to it."""
-    detections: Detections
+    """The built-in ones, the loss, and the user's. A row to which a score does not apply adds nothing to it."""
 
     @classmethod
-    def of(cls, rows: list[Row], outputs: Outputs, metrics: Mapping[str, Metric]) -> Self:
+    def of(cls, rows: list[Row], outputs: Outputs) -> Self:
+        def tally_of(values: Mapping[int, float]) -> Tally:
+            return np.array([(values.get(place, 0), place in values) for place in range(len(rows))], dtype=np.float64)
+
         asked = scorable(rows)
-        tallies = {"loss": outputs.loss} if outputs.loss[:, 1].any() else {}
-        for name, values in ((PREFERENCE, outputs.preferences), (REWARD, outputs.rewards)):
-            if values:
-                tallies[name] = np.array([(values.get(place, 0), place in values) for place in range(len(rows))], float)
-        answers, references = [outputs.answers[place].text for place in asked], list(map(right_answers, asked.values()))
-        own = {name: tally_metric(name, metric, answers, references) for name, metric in metrics.items() if asked}
-        built_in = tally_scores(answers, references) | tally_choice(answers, asked.values())
-        detections = Detections(asked, dict(zip(asked, answers, strict=True)))
-        of_boxes = [*detections.scores, ROW_SCORE] if detections.labelled else []
-        refuse_taken(name for name in [*tallies, *built_in, *of_boxes] if name in own)
-        for name, tally in (built_in | own).items():
-            tallies[name] = np.zeros((len(rows), 2))
-            tallies[name][list(asked)] = tally
-        if detections.labelled:
-            for name in [name for name in tallies if name not in ("loss", PREFERENCE, REWARD, *own)]:
-                tallies[name][list(detections.labelled)] = 0  # as text, a box that is one pixel off is wrong
-            tallies = {name: tally for name, tally in tallies.items() if tally[:, 1].any()}
-            tallies[ROW_SCORE] = detections.f1_tally(len(rows))
-        return cls(rows, asked, outputs, tallies, detections)
+        as_asked = [asked.get(place, row) for place, row in enumerate(rows)]
+        built_in = score_answers(as_asked, {place: outputs.answers[place] for place in asked})
+        tallies = {"loss": outputs.loss, PREFERENCE: tally_of(outputs.preferences), REWARD: tally_of(outputs.rewards)}
+        tallies |= built_in.tallies
+        for name in next(iter(outputs.metrics.values()), {}):
+            tallies[name] = tally_of({place: values[name] for place, values in outputs.metrics.items()})
+        answered = {place: as_asked[place] for place in sorted(outputs.answers)}
+        return cls(rows, answered, outputs, built_in, {name: own for name, own in tallies.items() if own[:, 1].any()})
+
+    @property
+    def asked(self) -> dict[int, Row]:
+        """By place, the rows whose answer is scored against a reference."""
+        return self.built_in.scored_rows
+
+    @property
+    def detections(self) -> Detections:
+        return self.built_in.detections
 
     @cached_property
-    def answered(self) -> dict[int, Row]:
-        """`asked`, and the prompts that have no reference."""
-        return {place: self.asked.get(place, self.rows[place]) for place in sorted(self.outputs.answers)}
+    def replies(self) -> dict[int, Reply]:
+        """By place, what is scored of each answer."""
+        return {place: reply_of(answer) for place, answer in self.outputs.answers.items()}
+
+    @cached_property
+    def totals(self) -> dict[str, float]:
+        """Every score over all rows, by name."""
+        return {name: ratio(tally) for name, tally in self.tallies.items()} | self.detections.scores
 
     @cached_property
     def leading(self) -> list[str]:
         """The scores that suit these rows, the most telling first."""
-        with_boxes = self.detections.labelled
-        references = [right_answers(row)[0] for place, row in self.asked.items() if place not in with_boxes]
-        leading = [PREFERENCE] * bool(self.outputs.preferences) + [REWARD] * bool(self.outputs.rewards)
-        if len(with_boxes) > len(references):
-            return [*leading, *self.detections.scores, ROW_SCORE]
-        leading += leading_scores(references) if references else ["loss"] * ("loss" in self.tallies)
-        leading = [name for name in leading if name in self.tallies or name not in CALL_LABELS]
-        return leading + [name for name in self.tallies if name.startswith(FIELD) and "json_fields" in leading]
+        of_objective = [PREFERENCE] * bool(self.outputs.preferences) + [REWARD] * bool(self.outputs.rewards)
+        return of_objective + (self.built_in.leading or ["loss"] * ("loss" in self.tallies))
+
+    def row_score_name(self, name: str) -> str:
+        """Return the score that stands for this one in a single row. A row has no mAP, but it has a box F1."""
+        return ROW_SCORE if name in self.detections.scores else name
+
+    def row_weights(self, name: str) -> NDArray[np.float64]:
+        """Return what each row adds to a score's denominator. It is 0 where the score does not apply."""
+        return self.tallies[self.row_score_name(name)][:, 1]
+
+    def resampled(self, groups: Sequence[str]) -> dict[str, NDArray[np.float64]]:
+        """Return each score's values in the bootstrap draws. The same groups always give the same draws."""
+        columns = np.concatenate(list(self.tallies.values()), axis=1)
+        sums, of_boxes = [], []
+        for weights in resampled_weights(groups):
+            sums.append(weights @ columns)
+            if self.detections.scores:
+                of_boxes.append(self.detections.weighted(weights))
+        by_column = np.transpose(sums)
+        with np.errstate(invalid="ignore"):  # a draw may have no row to which a score applies
+            draws = dict(zip(self.tallies, by_column[::2] / by_column[1::2], strict=True))
+        return draws | (dict(zip(BOX_SCORES, np.transpose(of_boxes), strict=True)) if of_boxes else {})
 
     @cached_property
     def by_row(self) -> list[dict[str, float]]:
         """The scores that apply to each row, its loss among them."""
         found: list[dict[str, float]] = [{} for _ in self.rows]
         for name, tally in self.tallies.items():
-            for own, (numerator, denominator) in zip(found, tally.tolist(), strict=True):
-                own.update({name: numerator / denominator} if denominator else {})
+            for own, value in zip(found, values_by_row(tally), strict=True):
+                if value is not None:
+                    own[name] = value
         return found
 
     @cached_property
     def looping(self) -> set[int]:
         """Places. An answer may repeat itself where a reference does."""
-        repeating = (place for place, answer in self.outputs.answers.items() if loops(answer.text))
+        repeating = (place for place, reply in self.replies.items() if loops(reply.shown))
         return {place for place in repeating if not any(map(loops, right_answers(self.answered[place])))}
 
     @property
     def cut(self) -> int:
-        return sum(not answer.finished for answer in self.outputs.answers.values())
+        return sum(map(self.is_cut, self.answered))
+
+    def is_cut(self, place: int) -> bool:
+        """Return whether the token limit ended this answer."""
+        return not self.outputs.answers[place].finished
 
     def is_right(self, place: int) -> bool:
-        return self.by_row[place].get(ROW_SCORE if place in self.detections.labelled else "exact_match") == 1
+        return self.built_in.is_right(place)
 
     def answer_json(self, place: int, with_confidence: bool) -> dict[str, Any]:
         answer, scores = self.outputs.answers[place], dict(self.by_row[place])
         loss = scores.pop("loss", None)
-        found = {"answer": answer.text, "cut": not answer.finished, "loops": place in self.looping}
+        found = {"answer": self.replies[place].shown, "cut": self.is_cut(place), "loops": place in self.looping}
         if place in self.detections.found:
             found["boxes"] = [box.to_json() for box in self.detections.found[place]]
         return found | {"scores": scores, "loss": loss} | ({"confidence": answer.confidence} if with_confidence else {})
@@ -129,10 +154,14 @@ class Score:
     interval: Interval | None
     """Of the difference."""
     tuned_interval: Interval | None
+    groups: int
+    """The number of independent groups among the rows to which it applies. With too few, both intervals are None."""
 
     @property
     def verdict(self) -> str:
-        if self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
+        if self.interval is None:
+            return NO_INTERVAL
+        if self.interval[0] <= 0 <= self.interval[1]:
             return "unclear"
         if not is_built_in(self.name):  # only its author knows which way is better
             return "lower" if self.difference < 0 else "higher"
@@ -146,44 +175,41 @@ class Score:
 
 
 def paired_scores(base: Scored, tuned: Scored) -> list[Score]:
-    """The leading ones come first. One that the models count differently, as two tokenizers do a loss, is left out."""
-    scores = [*_paired_tallies(base, tuned), *_paired_detections(base, tuned)]
-    return sorted(scores, key=lambda score: [*tuned.leading, score.name].index(score.name))
-
-
-def _paired_detections(base: Scored, tuned: Scored) -> list[Score]:
-    before, after, subjects = base.detections, tuned.detections, [subjects_of(row)[0] for row in tuned.rows]
-    if not after.scores or before.labelled.keys() != after.labelled.keys():
+    """Return the scores that two models can be compared by, with paired intervals. The leading ones come first."""
+    names = [name for name in dict.fromkeys([*tuned.leading, *tuned.totals]) if _is_comparable(name, base, tuned)]
+    if not names:
         return []
-    found = paired_intervals(before.resampled(subjects), after.resampled(subjects))
-    return [
-        Score(name, before.scores[name], value, value - before.scores[name], *own)
-        for (name, value), own in zip(after.scores.items(), found, strict=True)
-    ]
-
-
-def _paired_tallies(base: Scored, tuned: Scored) -> list[Score]:
-    before, after = base.tallies, tuned.tallies
-    names = [name for name in dict.fromkeys([*tuned.leading, *after]) if name in before and name in after]
-    if not (names := [name for name in names if np.array_equal(before[name][:, 1], after[name][:, 1])]):
-        return []
-    # With the same denominators, the difference is a ratio too, and is resampled in pairs.
-    differences = [after[name] - before[name] * [1, 0] for name in names]
-    found = intervals([*differences, *(after[name] for name in names)], [subjects_of(row)[0] for row in tuned.rows])
-    return [
-        Score(name, ratio(before[name]), ratio(after[name]), ratio(difference), interval, tuned_interval)
-        for name, difference, interval, tuned_interval in zip(
-            names, differences, found, found[len(names) :], strict=False
+    groups = [group_key(row) for row in tuned.rows]
+    after = tuned.resampled(groups)
+    before = after if base is tuned else base.resampled(groups)
+    scores = []
+    for name in names:
+        group_count = len({groups[place] for place in np.flatnonzero(tuned.row_weights(name))})
+        score = Score(
+            name,
+            base=base.totals[name],
+            tuned=tuned.totals[name],
+            difference=tuned.totals[name] - base.totals[name],
+            interval=percentile_interval(after[name] - before[name], group_count),
+            tuned_interval=percentile_interval(after[name], group_count),
+            groups=group_count,
         )
-    ]
+        scores.append(score)
+    return scores
+
+
+def _is_comparable(name: str, base: Scored, tuned: Scored) -> bool:
+    """Both models must have the score on the same rows. Losses must also be over the same tokens."""
+    if name not in base.totals or name not in tuned.totals:
+        return False
+    before, after = base.row_weights(name), tuned.row_weights(name)
+    return np.array_equal(before, after) if name == "loss" else np.array_equal(before > 0, after > 0)
 
 
 def has_changed(models: Sequence[Scored], place: int) -> bool:
     """Whether the models' answers differ in more than exact match overlooks."""
-    first, *others = (model.outputs.answers[place].text for model in models)
-    return len({model.is_right(place) for model in models}) > 1 or any(
-        other != first and not exact_match(other, first) for other in others
-    )
+    first, *others = (model.replies[place] for model in models)
+    return len({model.is_right(place) for model in models}) > 1 or not all(same_reply(each, first) for each in others)
 
 
 def seen_in_training(rows: Sequence[Row], trained_on: Collection[str] | None) -> list[bool] | None:

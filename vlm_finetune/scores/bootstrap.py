@@ -1,31 +1,41 @@
-"""How far a score could move on other images like these."""
+"""Confidence intervals, from resampling groups of rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vlm_finetune.data.batching.sampling import random_state
-from vlm_finetune.scores.tallies import Tally
 
 RESAMPLES = 2000
+MIN_GROUPS = 20
+"""A score that rests on fewer independent groups of rows gets no interval, and so no verdict.
+
+On fewer groups the percentile interval is far too narrow: two images that both turn right give "+100 to +100".
+"""
+
 Interval = tuple[float, float]
 
 
-def intervals(tallies: Sequence[Tally], subjects: Sequence[Hashable]) -> list[Interval | None]:
-    """The 95% percentile interval of each tally's ratio. Rows with one subject are drawn together.
+def resampled_weights(groups: Sequence[str]) -> Iterator[NDArray[np.float64]]:
+    """Yield, for each bootstrap draw, how many times each row is drawn.
 
-    Questions about one image are right or wrong together, so drawing rows would give too narrow an interval.
-    None where fewer than two subjects count towards the score.
+    `groups` has a key for each row. Rows with the same key are drawn together, because questions about one image tend
+    to be right or wrong together. The draws are the same in every call, whatever the order of the rows.
     """
-    numbers: dict[Hashable, int] = {}
-    groups = [numbers.setdefault(subject, len(numbers)) for subject in subjects]
-    count, chance = len(numbers), random_state(0)
-    sums = np.zeros((count, 2 * len(tallies)))
-    np.add.at(sums, groups, np.concatenate(tallies, axis=1))
-    drawn = np.stack([np.bincount(chance.randint(count, size=count), minlength=count) @ sums for _ in range(RESAMPLES)])
-    found: list[Interval | None] = []
-    for column in range(0, sums.shape[1], 2):
-        numerators, denominators = drawn[drawn[:, column + 1] > 0, column : column + 2].T
-        low, high = np.percentile(numerators / denominators, [2.5, 97.5]).tolist()
-        found.append((low, high) if np.count_nonzero(sums[:, column + 1]) > 1 else None)
-    return found
+    keys, group_of_row = np.unique(np.array(groups), return_inverse=True)
+    chance = random_state(0)
+    for _ in range(RESAMPLES):
+        times_drawn = np.bincount(chance.randint(len(keys), size=len(keys)), minlength=len(keys))
+        yield times_drawn[group_of_row].astype(np.float64)
+
+
+def percentile_interval(draws: NDArray[np.float64], group_count: int) -> Interval | None:
+    """Return the 95% interval of a score's values in the draws, or None if it rests on too few groups.
+
+    A draw that has no row to which the score applies has the value NaN, and is left out.
+    """
+    if group_count < MIN_GROUPS:
+        return None
+    low, high = np.nanpercentile(draws, [2.5, 97.5]).tolist()
+    return low, high

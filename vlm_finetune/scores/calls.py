@@ -1,57 +1,61 @@
-"""Tool calls as the text that is scored and shown, whatever a model's own syntax, and their scores."""
+"""Shows tool calls as text, whatever a model's own syntax is, and scores them."""
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 
 from vlm_finetune.data.row import ToolCall
+from vlm_finetune.scores.normalising import composed
+from vlm_finetune.scores.pairing import paired_agreement
 
 CALL_LABELS = {"tool_name": "Right tools", "tool_arguments": "Arguments correct", "tool_choice": "Calls when it should"}
 
-Calls = list[tuple[str, dict[str, str]]]
-"""Names, with each argument's value in a form that is equal for equal values. Calls of one turn have no order."""
-
-
-class _CallsText(str):
-    """Its type tells it from a plain answer with the same characters."""
+_Comparable = tuple[str, list[tuple[str, str]]]
+"""A call's name and its sorted arguments. Each value is text that is equal for equal values."""
 
 
 def calls_text(calls: Sequence[ToolCall]) -> str:
+    """Return the JSON text in which reports show calls, and in which users' metrics get them."""
     named = (
         f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "arguments": {call.arguments}}}' for call in calls
     )
-    return _CallsText('{"tool_calls": [' + ", ".join(named) + "]}")
+    return '{"tool_calls": [' + ", ".join(named) + "]}"
 
 
-def calls_in(text: str) -> Calls:
-    """Of what `calls_text` returned. Any other text has none."""
-    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        listed = json.loads(text, parse_float=_number)["tool_calls"] if isinstance(text, _CallsText) else []
-        calls = [
-            (str(call["name"]), {key: json.dumps(value, sort_keys=True) for key, value in call["arguments"].items()})
-            for call in listed
-        ]
-        return sorted(calls, key=lambda call: (call[0], sorted(call[1].items())))
-    return []
+def same_calls(first: Sequence[ToolCall], second: Sequence[ToolCall]) -> bool:
+    """Return whether two turns make the same calls, in any order."""
+    return _comparable(first) == _comparable(second)
+
+
+def call_shares(calls: Sequence[ToolCall], reference: Sequence[ToolCall]) -> dict[str, tuple[float, float]]:
+    """Return the numerator and the denominator of each score, for one row whose reference makes calls.
+
+    Values count as a program would take them: 7.0 is 7, but "7" is not, and letter case matters.
+    """
+    found, expected = _comparable(calls), _comparable(reference)
+    shares: dict[str, tuple[float, float]] = {
+        "exact_match": (found == expected, 1),
+        "tool_name": ([name for name, _ in found] == [name for name, _ in expected], 1),
+    }
+    if argument_count := sum(len(arguments) for _, arguments in expected):
+        shares["tool_arguments"] = paired_agreement(found, expected, _equal_arguments), argument_count
+    return shares
+
+
+def _equal_arguments(first: _Comparable, second: _Comparable) -> int:
+    return len(set(first[1]) & set(second[1])) if first[0] == second[0] else 0
+
+
+def _comparable(calls: Sequence[ToolCall]) -> list[_Comparable]:
+    def arguments(call: ToolCall) -> list[tuple[str, str]]:
+        values = json.loads(call.arguments, parse_float=_number)
+        return sorted(
+            (composed(key), composed(json.dumps(value, sort_keys=True, ensure_ascii=False)))
+            for key, value in values.items()
+        )
+
+    return sorted((composed(call.name), arguments(call)) for call in calls)
 
 
 def _number(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value
-
-
-def call_shares(found: Calls, expected: Calls) -> dict[str, tuple[float, float]]:
-    """Values count as a program would take them: 7.0 is 7, but "7" is not, and letter case matters."""
-    agreeing = [
-        (len(wanted.items() & given.items()), first, second)
-        for first, (name, wanted) in enumerate(expected)
-        for second, (called, given) in enumerate(found)
-        if name == called
-    ]
-    right, pairs = 0, dict[int, int]()
-    for count, first, second in sorted(agreeing, reverse=True):  # of several calls of one tool, the nearest are paired
-        if first not in pairs and second not in pairs.values():
-            right, pairs[first] = right + count, second
-    total = sum(len(wanted) for _, wanted in expected)
-    names = [name for name, _ in found] == [name for name, _ in expected]
-    shares = {"exact_match": (found == expected, 1), "tool_name": (names, 1), "tool_arguments": (right, total)}
-    return {name: share for name, share in shares.items() if share[1]}
+    value = float(text)
+    return int(value) if value.is_integer() else value

@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import signature
 from typing import Any
 
-import numpy as np
-
 from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.scores.tallies import Tally, is_reserved
+from vlm_finetune.scores.tallies import is_reserved
 from vlm_finetune.user_code import load_function
 
 Metric = Callable[[str, str], float]
@@ -43,10 +41,10 @@ def refuse_taken(names: Iterable[str]) -> None:
         raise UserError(f"There is a built-in score named {name}. Give your metric another name.")
 
 
-def tally_metric(name: str, metric: Metric, answers: Sequence[str], references: Sequence[Sequence[str]]) -> Tally:
-    """A row takes the highest value over its references."""
+def metric_value(name: str, metric: Metric, answer: str, references: Sequence[str]) -> float:
+    """Call a user's metric on one answer, and return its highest value over the references."""
 
-    def value(answer: str, reference: str) -> float:
+    def value(reference: str) -> float:
         call = f"The metric {name}, given the answer {answer[:80]!r} and the reference {reference[:80]!r},"
         try:
             number = float(metric(answer, reference))
@@ -56,5 +54,4 @@ def tally_metric(name: str, metric: Metric, answers: Sequence[str], references: 
             raise UserError(f"{call} gave {number}. Return a finite number.")
         return number
 
-    pairs = zip(answers, references, strict=True)
-    return np.array([(max(value(answer, each) for each in own), 1) for answer, own in pairs], dtype=np.float64)
+    return max(map(value, references))

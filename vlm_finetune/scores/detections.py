@@ -1,8 +1,8 @@
-"""Boxes against the labelled ones. pycocotools matches them and gives mAP, which is no mean over rows."""
+"""Scores boxes. pycocotools matches them. mAP is no mean over rows, so it is computed here."""
 
 import io
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,17 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_finetune.data.batching.sampling import random_state
 from vlm_finetune.data.boxes import Box, box_parts
 from vlm_finetune.data.encoding.box_answers import read_boxes
 from vlm_finetune.data.row import Row
 from vlm_finetune.extras import require
-from vlm_finetune.scores.bootstrap import Interval
+from vlm_finetune.scores.normalising import lower_case
 from vlm_finetune.scores.tallies import Tally
 
 BOX_SCORES = ("map50", "map50_95", "box_precision", "box_recall")
 ROW_SCORE = "box_f1"
-RESAMPLES = 1000
 Floats = NDArray[np.float64]
 
 
@@ -59,7 +57,7 @@ class _Class:
 
 
 class Detections:
-    """One model's. A generated box has no confidence, so all rank alike, and COCO takes them in their order."""
+    """The boxes that one model found, matched with the labelled ones."""
 
     def __init__(self, asked: Mapping[int, Row], answers: Mapping[int, str]) -> None:
         labelled = {place: labelled_boxes(row) for place, row in asked.items()}
@@ -71,10 +69,7 @@ class Detections:
         """Empty where there is no box to find."""
         if not any(len(each.labelled) for each in self._classes):
             return {}
-        precisions = self._evaluation.eval["precision"][..., 0, 0]
-        precisions = precisions[:, :, precisions[0, 0] >= 0]
-        shares = self.weighted(np.ones(max(self.labelled) + 1))[2:].tolist()
-        return dict(zip(BOX_SCORES, [float(precisions[0].mean()), float(precisions.mean()), *shares], strict=True))
+        return dict(zip(BOX_SCORES, self.weighted(np.ones(max(self.labelled) + 1)).tolist(), strict=True))
 
     def f1_tally(self, rows: int) -> Tally:
         """The one score of a single row, at an overlap of 0.5. It is 1 where there is nothing and nothing is found."""
@@ -87,32 +82,25 @@ class Detections:
         return tally
 
     def weighted(self, weights: Floats) -> Floats:
-        """The scores if each row stood so many times. The library's own sums are too slow to repeat for an interval."""
+        """Return the values of `BOX_SCORES` if each row stood as many times as its weight says.
+
+        A generated box has no confidence, so a class has one precision and one recall, and no curve. Its average
+        precision is that precision at each of COCO's 101 recall levels that is reached, and 0 at the others.
+        pycocotools' own sum would rank the boxes by their rows, and so depend on the order of the rows.
+        """
         averages, hits, found, labelled = [], 0.0, 0.0, 0.0
         for each in self._classes:
-            own, wanted = weights[each.found], weights[each.labelled].sum()
-            right, counted = np.cumsum(each.hits * own, axis=1), np.cumsum(each.counts * own, axis=1)
-            hits, found, labelled = hits + each.hits[0] @ own, found + each.counts[0] @ own, labelled + wanted
+            box_weights, wanted = weights[each.found], weights[each.labelled].sum()
+            right, counted = each.hits @ box_weights, each.counts @ box_weights
+            hits, found, labelled = hits + right[0], found + counted[0], labelled + wanted
             if wanted:
-                best_later = np.maximum.accumulate((right / np.maximum(counted, 1))[:, ::-1], axis=1)[:, ::-1]
                 levels = self._evaluation.params.recThrs
-                reached = np.diff(np.searchsorted(levels, right / wanted, side="right"), axis=1, prepend=0)
-                averages.append((best_later * reached).sum(axis=1) / len(levels))
+                reached = np.searchsorted(levels, right / wanted, side="right") / len(levels)
+                averages.append(right / np.maximum(counted, 1) * reached)
         if not averages:
             return np.full(len(BOX_SCORES), np.nan)
         by_threshold = np.mean(averages, axis=0)
         return np.array([by_threshold[0], by_threshold.mean(), hits / max(found, 1), hits / labelled])
-
-    def resampled(self, subjects: Sequence[Hashable]) -> Floats | None:
-        """`subjects` are by place. Models with the same rows get the same draws. None for fewer than two subjects."""
-        numbers: dict[Hashable, int] = {}
-        groups = np.zeros(len(subjects), dtype=int)
-        groups[list(self.labelled)] = [numbers.setdefault(subjects[place], len(numbers)) for place in self.labelled]
-        if (count := len(numbers)) < 2:
-            return None
-        chance = random_state(0)
-        draws = (np.bincount(chance.randint(count, size=count), minlength=count) for _ in range(RESAMPLES))
-        return np.stack([self.weighted(draw[groups].astype(float)) for draw in draws])
 
     @cached_property
     def _classes(self) -> list[_Class]:
@@ -132,8 +120,13 @@ class Detections:
     @cached_property
     def _evaluation(self) -> Any:
         coco, cocoeval = (require(f"pycocotools.{name}", "boxes", "Scoring boxes") for name in ("coco", "cocoeval"))
-        labels = dict.fromkeys(box.label.casefold() for boxes in self.labelled.values() for box in boxes)
+        labels = dict.fromkeys(lower_case(box.label) for boxes in self.labelled.values() for box in boxes)
         numbers = {label: number for number, label in enumerate(labels, 1)}  # 0 is for all labels that are made up
+
+        def category(place: int, box: Box) -> int:
+            label, wanted = lower_case(box.label), {lower_case(each.label) for each in self.labelled[place]}
+            # Where a reference box has no label, the overlap alone decides, whatever the model calls the object.
+            return numbers.get("" if "" in wanted and label not in wanted else label, 0)
 
         def table(boxes: Mapping[int, list[Box]]) -> Any:
             placed = ((place, box) for place, own in boxes.items() for box in own)
@@ -142,7 +135,7 @@ class Detections:
                 "images": [{"id": place} for place in boxes],
                 "categories": [{"id": number} for number in range(len(numbers) + 1)],
                 "annotations": [
-                    {"id": number, "image_id": place, "category_id": numbers.get(box.label.casefold(), 0), **_coco(box)}
+                    {"id": number, "image_id": place, "category_id": category(place, box), **_coco(box)}
                     for number, (place, box) in enumerate(placed, 1)
                 ],
             }
@@ -154,16 +147,7 @@ class Detections:
             evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, np.inf]], ["all"]
             evaluation.params.maxDets = [max(map(len, self.found.values())) + 1]
             evaluation.evaluate()
-            evaluation.accumulate()
         return evaluation
-
-
-def paired_intervals(before: Floats | None, after: Floats | None) -> list[tuple[Interval | None, Interval | None]]:
-    """From what two models' `resampled` gave: for each score, the 95% interval of the difference and of the second."""
-    if before is None or after is None:
-        return [(None, None)] * len(BOX_SCORES)
-    ends = (np.nanpercentile(each, [2.5, 97.5], axis=0).T.tolist() for each in (after - before, after))
-    return [((low, high), (least, most)) for (low, high), (least, most) in zip(*ends, strict=True)]
 
 
 def _coco(box: Box) -> dict[str, Any]:

@@ -41,6 +41,16 @@ _UNITS = r"m(?:[abfghjlmnsvwω]|hz|pa|ev|wh|ah|sv)|[kmgt]i?b(?:ps|it)?|[nμ]m|p[
 _UNIT = re.compile(rf"((?:(?<=\d)|(?<=\d ))(?:{_UNITS}|[bgmst])\b|\A(?:{_UNITS})(?=/|\Z))", re.IGNORECASE)
 
 
+def composed(text: str) -> str:
+    """Return the text in Unicode's form NFC, in which a letter with an accent has only one encoding."""
+    return unicodedata.normalize("NFC", text)
+
+
+def lower_case(text: str) -> str:
+    """Return the text in lower case and in NFC. `casefold` would also change letters, as from "daß" to "dass"."""
+    return composed(text.lower())
+
+
 def normalised(text: str) -> str:
     """Equal for answers that count as the same. In doubt they do not: a sign goes only where prose would have it."""
     text = _FULL_STOP.sub("", _plain_characters(text).strip())
@@ -53,7 +63,7 @@ def normalised(text: str) -> str:
         return re.sub(r", (?!\d{3})", ",", "\n".join(filter(None, lines)))
     words = " ".join(_PUNCTUATION.sub(" ", prose).split() or text.split())  # mere punctuation keeps itself
     pieces = _UNIT.split(re.sub(f"(?<={_UNSPACED}) | (?={_UNSPACED})", "", words))
-    return "".join(piece if place % 2 else piece.casefold() for place, piece in enumerate(pieces))
+    return "".join(piece if place % 2 else lower_case(piece) for place, piece in enumerate(pieces))
 
 
 def word_count(text: str) -> float:
@@ -65,8 +75,16 @@ def word_count(text: str) -> float:
 
 
 def _plain_characters(text: str) -> str:
-    plain = (
-        each if unicodedata.decomposition(each).startswith(_TELLING_FORMS) else unicodedata.normalize("NFKC", each)
-        for each in text
-    )
-    return unicodedata.normalize("NFC", "".join(plain)).translate(_SAME_SIGNS)
+    plain = "".join(map(_plain_character, unicodedata.normalize("NFD", text)))
+    return composed(plain).translate(_SAME_SIGNS)
+
+
+def _plain_character(character: str) -> str:
+    """Replace a ligature, a full-width form or the like as NFKC does, unless the difference can carry meaning."""
+    form, *codes = unicodedata.decomposition(character).split() or [""]
+    # Such as the long s of old prints. The micro sign is the same letter as the Greek mu.
+    is_other_letter = form == "<compat>" and len(codes) == 1 and character.isalpha() and character != "\N{MICRO SIGN}"
+    if not codes or form in _TELLING_FORMS or is_other_letter:
+        return character
+    parts = unicodedata.normalize("NFD", "".join(chr(int(code, 16)) for code in codes))
+    return "".join(map(_plain_character, parts))

@@ -1,13 +1,10 @@
 """What a row asks, and which answers to it are right."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vlm_finetune.data.row import Row, Turn, split_reasoning
-from vlm_finetune.scores.calls import calls_text
-
-_TAGGED_ANSWER = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.DOTALL)
+from vlm_finetune.data.row import Row
+from vlm_finetune.scores.replies import Reply
 
 
 def scorable(rows: Iterable[Row]) -> dict[int, Row]:
@@ -21,19 +18,13 @@ def scorable(rows: Iterable[Row]) -> dict[int, Row]:
     return found
 
 
-def right_answers(row: Row) -> list[str]:
-    """Of a row from `scorable`: the one that is trained first, and none twice. A prompt alone has none."""
+def references_of(row: Row) -> list[Reply]:
+    """Return the distinct right answers to a row from `scorable`, the trained one first. A prompt alone has none."""
     if row.answer is None:
         return []
-    return list(dict.fromkeys([scored_text(row.turns[-1]), *map(_final, row.accepted)]))
+    return list(dict.fromkeys([Reply.of(row.answer, row.turns[-1].calls), *map(Reply.of, row.accepted)]))
 
 
-def scored_text(answer: Turn) -> str:
-    """Its calls, if it has any, and otherwise its text without reasoning."""
-    return calls_text(answer.calls) if answer.calls else _final(answer.text)
-
-
-def _final(text: str) -> str:
-    """Data that tags its reasoning often tags the answer too."""
-    answer = split_reasoning(text)[1]
-    return tagged[1] if (tagged := _TAGGED_ANSWER.fullmatch(answer)) else answer
+def right_answers(row: Row) -> list[str]:
+    """Return `references_of` as the text that reports show."""
+    return [reference.shown for reference in references_of(row)]

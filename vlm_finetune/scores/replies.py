@@ -1,25 +1,38 @@
-"""A model's replies as they are scored: apart from their reasoning, and with their calls parsed."""
+"""The part of an answer or of a reference that is scored: its tool calls, or else its text without reasoning."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
-import numpy as np
-
-from vlm_finetune.data.row import Row, Turn, uses_tools
+from vlm_finetune.data.row import ToolCall, split_reasoning
 from vlm_finetune.generation.draft import Generation
-from vlm_finetune.scores.calls import calls_in
-from vlm_finetune.scores.references import scored_text
-from vlm_finetune.scores.tallies import Tally
+from vlm_finetune.scores.calls import calls_text
+
+_TAGGED_ANSWER = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.DOTALL)
 
 
-def scored_answer(answer: Generation) -> str:
-    """Of one that `with_calls` has seen. One that was cut in its reasoning has none."""
-    return "" if answer.cut_in_reasoning else scored_text(Turn.of("assistant", answer.text, *answer.calls or ()))
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    """Empty where there are calls. Text beside a call is not scored."""
+    calls: tuple[ToolCall, ...] = ()
+
+    @classmethod
+    def of(cls, text: str, calls: Sequence[ToolCall] = ()) -> Self:
+        """Keep the calls if there are any. Otherwise keep the text, without its reasoning and `<answer>` tags."""
+        if calls:
+            return cls(calls=tuple(calls))
+        answer = split_reasoning(text)[1]
+        tagged = _TAGGED_ANSWER.fullmatch(answer)
+        return cls(tagged[1] if tagged else answer)
+
+    @property
+    def shown(self) -> str:
+        """The text that reports show, and that users' metrics get."""
+        return calls_text(self.calls) if self.calls else self.text
 
 
-def tally_choice(answers: Iterable[str], rows: Iterable[Row]) -> dict[str, Tally]:
-    """Over the rows with tools, whether the model calls where the reference does, and only there."""
-    shares = [
-        (bool(calls_in(answer)) == bool(row.turns[-1].calls), 1) if uses_tools(row.turns) else (0, 0)
-        for answer, row in zip(answers, rows, strict=True)
-    ]
-    return {"tool_choice": np.array(shares, dtype=np.float64)} if any(count for _, count in shares) else {}
+def reply_of(answer: Generation) -> Reply:
+    """Return what is scored of an answer that has passed `with_calls`. It is empty if the reasoning was cut off."""
+    return Reply() if answer.cut_in_reasoning else Reply.of(answer.text, answer.calls or ())

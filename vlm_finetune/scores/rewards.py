@@ -13,14 +13,14 @@ from typing import Any
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.config.objective import FROM_PYTHON, NamedReward
+from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Row
 from vlm_finetune.errors import UserError, suggestion
 from vlm_finetune.generation.generator import Generation
-from vlm_finetune.scores.detections import ROW_SCORE, Detections, labelled_boxes
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.scores.replies import scored_answer, tally_choice
-from vlm_finetune.scores.structures import parse_structure
-from vlm_finetune.scores.tallies import tally_scores
+from vlm_finetune.scores.answers import UNREADABLE_CALLS, AnswerScores, score_answers, score_empty_answers
+from vlm_finetune.scores.detections import ROW_SCORE
+from vlm_finetune.scores.replies import reply_of
+from vlm_finetune.scores.tallies import is_json, values_by_row
 from vlm_finetune.user_code import blamed_on, load_function
 
 CHECKED_ROWS = 1000
@@ -41,11 +41,11 @@ class Rewards:
         self._rewards, self.names = rewards, [reward.name for reward in rewards]
         self._functions = {each.name: _function(each) for each in rewards if each.is_code}
 
-    def check(self, rows: Sequence[Row]) -> None:
-        """Calls no function: it may be slow, or cost money."""
+    def check(self, rows: Sequence[Row], chat: ToolChatFormat | None = None) -> None:
+        """Refuse rewards that do not suit these rows. No function is called, since it may be slow or cost money."""
         scores = [name for name in self.names if name not in self._functions]
         rows = rows[:: len(rows) // CHECKED_ROWS + 1]
-        applying = [_scores(row, [""]) for row in rows] if scores else []
+        applying = [_built_in(row, score_empty_answers([row], chat), [""]) for row in rows] if scores else []
         known = dict.fromkeys(name for own in applying for name in own)
         for name in (name for name in scores if name not in known):
             raise UserError(
@@ -54,7 +54,8 @@ class Rewards:
             )
         for row, own in zip(rows, applying if not self._functions else [], strict=False):
             if own.keys().isdisjoint(scores):
-                raise UserError(f"{row.location}: no reward applies to its answer. Add one, such as exact_match.")
+                suitable = ROW_SCORE if ROW_SCORE in own else "exact_match"
+                raise UserError(f"{row.location}: no reward applies to its answer. Add one, such as {suitable}.")
         columns = [*_OURS, *dict.fromkeys(name for row in rows for name in row.columns or ())]
         for name, function in self._functions.items():
             for wanted in (each for each in _named_parameters(function) if each.default is each.empty):
@@ -66,9 +67,11 @@ class Rewards:
 
     def __call__(self, row: Row, answers: Sequence[Generation], step: int | None = None) -> list[Rewarded]:
         """A function gets one prompt's answers at a time, so that the devices change nothing that it sees."""
-        answers = [replace(each, text="", calls=None) if each.cut_in_reasoning else each for each in answers]
-        needs_scores = len(self._functions) < len(self._rewards)
-        values = _scores(row, list(map(scored_answer, answers))) if needs_scores else {}
+        answers = [_without_cut_reasoning(answer) for answer in answers]
+        values = {}
+        if len(self._functions) < len(self._rewards):
+            scores = score_answers([row] * len(answers), dict(enumerate(answers)))
+            values = _built_in(row, scores, [reply_of(answer).text for answer in answers])
         for reward in (reward for reward in self._rewards if reward.is_code):
             try:
                 values[reward.name] = self._call(reward, row, answers, step)
@@ -133,17 +136,19 @@ def _calls(answer: Generation) -> dict[str, Any]:
     return {"tool_calls": calls} if calls else {}
 
 
-def _scores(row: Row, texts: Sequence[str]) -> dict[str, list[float | None]]:
-    """Those that apply to the row, each turned so that higher is better."""
-    tallies = {} if row.answer is None else tally_scores(texts, [right_answers(row)] * len(texts))
-    if row.answer is not None and labelled_boxes(row) is not None:
-        found = Detections(dict.fromkeys(range(len(texts)), row), dict(enumerate(texts)))
-        tallies[ROW_SCORE] = found.f1_tally(len(texts))
-    tallies |= tally_choice(texts, [row] * len(texts)) if tallies else {}
-    scores: dict[str, list[float | None]] = {
-        name: [
-            (-part if name in LOWER_IS_BETTER else part) / whole if whole else None for part, whole in tally.tolist()
-        ]
-        for name, tally in tallies.items()
-    }
-    return scores | {"json_valid": [float(parse_structure(text) is not None) for text in texts]}
+def _built_in(row: Row, scores: AnswerScores, texts: Sequence[str]) -> dict[str, list[float | None]]:
+    """Turn the scores of one row's answers into rewards, in which higher is always better."""
+    if scores.unreadable:
+        raise UserError(f"{row.location}: its reference is a tool call. {UNREADABLE_CALLS}")
+    # As a reward, json_valid needs no reference, and so applies to every row.
+    rewards: dict[str, list[float | None]] = {"json_valid": [float(is_json(text)) for text in texts]}
+    for name, tally in scores.tallies.items():
+        rewards[name] = values_by_row(tally * [-1, 1] if name in LOWER_IS_BETTER else tally)
+    return rewards
+
+
+def _without_cut_reasoning(answer: Generation) -> Generation:
+    """Reasoning that the token limit cut off is no answer, and makes no call."""
+    if not answer.cut_in_reasoning:
+        return answer
+    return replace(answer, text="", calls=None if answer.calls is None else ())

@@ -1,17 +1,17 @@
-"""The scores. Each is a ratio of two sums over rows, so it can be summed over ranks and resampled by image."""
+"""The scores' names and formats, and the scores of one answer. A score is a ratio of two sums over rows."""
 
-from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean, median
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
-from vlm_finetune.scores.calls import CALL_LABELS, call_shares, calls_in
-from vlm_finetune.scores.normalising import normalised, word_count
-from vlm_finetune.scores.structures import canonical, fields_of, parse_structure, structure_in
+from vlm_finetune.scores.calls import CALL_LABELS, call_shares, same_calls
+from vlm_finetune.scores.normalising import composed, lower_case, normalised
+from vlm_finetune.scores.replies import Reply
+from vlm_finetune.scores.structures import canonical, fields_of, leaf_f1, parse_structure, structure_in
 
 Tally = NDArray[np.float64]
 """For each row, what it adds to a score's numerator and to its denominator."""
@@ -19,8 +19,6 @@ Share = tuple[float, float]
 """One row of a tally."""
 
 FIELD = "field:"
-MOST_FIELDS = 50
-SHORT_ANSWER_WORDS = 4
 ANLS_THRESHOLD = 0.5
 _USUAL_LABELS = {
     "loss": "Loss",
@@ -29,10 +27,11 @@ _USUAL_LABELS = {
     "cer": "Character error rate",
     "chrf": "chrF",
     "json_valid": "Parses as JSON",
-    "json_fields": "Fields correct",
+    "json_fields": "Field F1",
 }
-_LABELS = {
+LABELS = {
     **_USUAL_LABELS,
+    "vqa_accuracy": "VQA accuracy",
     "prefers_chosen": "Prefers chosen",
     "map50": "mAP@0.5",
     "map50_95": "mAP@0.5:0.95",
@@ -44,16 +43,16 @@ _LABELS = {
 
 
 def is_built_in(name: str) -> bool:
-    return name in _LABELS or name.startswith(FIELD)
+    return name in LABELS or name.startswith(FIELD)
 
 
 def is_reserved(name: str) -> bool:
-    """The scores of boxes, calls and pairs leave their names to a user's metric on other rows."""
+    """The scores of boxes, calls, pairs and annotators leave their names to a user's metric on other rows."""
     return name in _USUAL_LABELS or name.startswith(FIELD)
 
 
 def label(name: str) -> str:
-    return f"Field {name.removeprefix(FIELD)}" if name.startswith(FIELD) else _LABELS.get(name, name)
+    return f"Field {name.removeprefix(FIELD)}" if name.startswith(FIELD) else LABELS.get(name, name)
 
 
 def is_share(name: str) -> bool:
@@ -74,9 +73,19 @@ def ratio(tally: Tally) -> float:
     return float(numerator / denominator)
 
 
+def values_by_row(tally: Tally) -> list[float | None]:
+    """Return each row's own value of a score, or None where the score does not apply to it."""
+    return [numerator / denominator if denominator else None for numerator, denominator in tally.tolist()]
+
+
+def same_reply(first: Reply, second: Reply) -> bool:
+    """Return whether two replies are an exact match. Text never matches a call, even if it spells one."""
+    if first.calls or second.calls:
+        return same_calls(first.calls, second.calls)
+    return exact_match(first.text, second.text)
+
+
 def exact_match(answer: str, reference: str) -> bool:
-    if calls := calls_in(reference):
-        return calls_in(answer) == calls
     if (expected := parse_structure(reference)) is not None:
         return bool(canonical(structure_in(answer)) == canonical(expected))
     return normalised(answer) == normalised(reference)
@@ -84,7 +93,7 @@ def exact_match(answer: str, reference: str) -> bool:
 
 def similarity(answer: str, reference: str) -> float:
     """One minus the edit distance as a share of the longer text, without case."""
-    return Levenshtein.normalized_similarity(*(" ".join(text.lower().split()) for text in (answer, reference)))
+    return Levenshtein.normalized_similarity(*(" ".join(lower_case(text).split()) for text in (answer, reference)))
 
 
 def anls(answer: str, reference: str) -> float:
@@ -92,55 +101,20 @@ def anls(answer: str, reference: str) -> float:
     return found if found > ANLS_THRESHOLD else 0.0
 
 
-def leading_scores(references: Sequence[str]) -> list[str]:
-    """The scores that suit these answers, the most telling first."""
-    if any(map(calls_in, references)):
-        return ["exact_match", *CALL_LABELS]
-    structures = [found for reference in references if (found := parse_structure(reference)) is not None]
-    if 2 * len(structures) > len(references):
-        return ["json_fields", "json_valid"] if any(map(fields_of, structures)) else ["exact_match", "json_valid"]
-    if median(map(word_count, references)) <= SHORT_ANSWER_WORDS:
-        return ["exact_match", "anls"]
-    return ["chrf", "cer"]
+def is_json(text: str) -> bool:
+    return parse_structure(text) is not None
 
 
-def tally_scores(answers: Sequence[str], references: Sequence[str | Sequence[str]]) -> dict[str, Tally]:
-    """Every score that applies to these references, by name. Which apply does not depend on the answers.
+def best_shares(answer: Reply, references: Sequence[Reply]) -> dict[str, Share]:
+    """Return the scores of one answer, each against the reference that gives it the best value.
 
-    A row with several references takes the best of each score.
+    Which scores there are depends on the references alone. A score's denominator is the mean over the references, so
+    that a row weighs the same whichever of them the answer comes near.
     """
-    rows = [
-        _best([_shares(answer, each) for each in ([own] if isinstance(own, str) else own)])
-        for answer, own in zip(answers, references, strict=True)
+    by_reference = [
+        call_shares(answer.calls, reference.calls) if reference.calls else _text_shares(answer.text, reference.text)
+        for reference in references
     ]
-    fields = Counter(name for row in rows for name in row if name.startswith(FIELD)).most_common(MOST_FIELDS)
-    names = [name for name in [*_LABELS, *dict(fields)] if any(name in row for row in rows)]
-    return {name: np.array([row.get(name, (0, 0)) for row in rows], dtype=np.float64) for name in names}
-
-
-def _shares(answer: str, reference: str) -> dict[str, Share]:
-    """JSON scores count only where the reference is JSON, and a field only where the reference has it."""
-    from sacrebleu.metrics import CHRF  # here, since it is slow to import and most runs score nothing
-
-    if calls := calls_in(reference):
-        return call_shares(calls_in(answer), calls)
-    answer, reference = answer.strip(), reference.strip()
-    expected, found = parse_structure(reference), fields_of(structure_in(answer))
-    fields = {FIELD + name: name in found and found[name] == value for name, value in fields_of(expected).items()}
-    shares: dict[str, Share] = {
-        "exact_match": (exact_match(answer, reference), 1),
-        "anls": (anls(answer, reference), 1),
-        "cer": (Levenshtein.distance(answer, reference), len(reference)),
-        "chrf": (CHRF().sentence_score(answer, [reference]).score / 100, 1),
-        "json_valid": (parse_structure(answer) is not None, expected is not None),
-        "json_fields": (sum(fields.values()), len(fields)),
-        **{name: (is_right, 1) for name, is_right in fields.items()},
-    }
-    return {name: share for name, share in shares.items() if share[1]}
-
-
-def _best(by_reference: list[dict[str, Share]]) -> dict[str, Share]:
-    """The denominator is the references' mean, so that a row weighs the same whichever of them a model comes near."""
     best = {}
     for name in dict.fromkeys(name for shares in by_reference for name in shares):
         candidates = [shares[name] for shares in by_reference if name in shares]
@@ -148,3 +122,24 @@ def _best(by_reference: list[dict[str, Share]]) -> dict[str, Share]:
         numerators = [numerator * weight / denominator for numerator, denominator in candidates]
         best[name] = min(numerators) if name in LOWER_IS_BETTER else max(numerators), weight
     return best
+
+
+def _text_shares(answer: str, reference: str) -> dict[str, Share]:
+    """JSON scores count only where the reference is JSON, and a field only where the reference has it."""
+    from sacrebleu.metrics import CHRF  # here, since it is slow to import and most runs score nothing
+
+    answer, reference = composed(answer.strip()), composed(reference.strip())
+    shares: dict[str, Share] = {
+        "exact_match": (exact_match(answer, reference), 1),
+        "anls": (anls(answer, reference), 1),
+        "chrf": (CHRF().sentence_score(answer, [reference]).score / 100, 1),
+    }
+    if reference:
+        shares["cer"] = Levenshtein.distance(answer, reference), len(reference)
+    if (expected := parse_structure(reference)) is not None:
+        found = structure_in(answer)
+        shares |= {"json_valid": (is_json(answer), 1), "json_fields": leaf_f1(found, expected)}
+        found_fields = fields_of(found)
+        for name, value in fields_of(expected).items():
+            shares[FIELD + name] = name in found_fields and found_fields[name] == value, 1
+    return shares

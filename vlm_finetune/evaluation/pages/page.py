@@ -1,4 +1,4 @@
-"""Renders a page, and guards its place on disk."""
+"""Renders a page."""
 
 import html
 import json
@@ -6,20 +6,15 @@ from base64 import b64encode
 from collections.abc import Sequence
 from hashlib import sha256
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlm_finetune.errors import UserError
 from vlm_finetune.evaluation.labels import disagreement
 from vlm_finetune.evaluation.pages.charts import kept_chart, loss_chart
 from vlm_finetune.evaluation.pages.row_data import row_data
 from vlm_finetune.evaluation.report import Report
-from vlm_finetune.files import claim_json
 from vlm_finetune.scores.tallies import label
-
-_MARK = b'<meta name="generator" content="vlm-finetune">'
 
 
 def render(template: str, **values: Any) -> str:
@@ -48,14 +43,6 @@ def evaluation_page(report: Report, facts: dict[str, Any], metrics: Sequence[dic
     data["start"] = {"order": "suspect"} if has_suspects else {}  # otherwise the page does not offer that order
     charts = {"losses": loss_chart({"": metrics}), "kept": kept_chart(report.kept)}
     return render("evaluation.html.jinja", report=report, facts=facts, data=data, **charts)
-
-
-def claim_with_page(path: Path, keys: set[str], kind: str) -> Path:
-    """As `claim_json`. Returns the path of the page beside it."""
-    page = claim_json(path, keys, kind).with_suffix(".html")
-    if page.exists() and not (page.is_file() and _MARK in page.read_bytes()):
-        raise UserError(f"{page} exists, and is not an earlier {kind}. Choose another --output.")
-    return page
 
 
 def framed(page: str, title: str) -> str:

@@ -29,8 +29,9 @@ def row_data(
     scored = list(models.values())
     main = scored[focus]
     names = [name for name in dict.fromkeys([*main.leading, *main.tallies]) if name in main.tallies]
+    first_score = next(iter(names), "")
     worst_first = sorted(
-        main.answered, key=lambda place: (main.by_row[place].get(names[0], 0), -disagreement(main, place))
+        main.answered, key=lambda place: (main.by_row[place].get(first_score, 0), -disagreement(main, place))
     )
     files = {image.digest: image for place in worst_first for image in main.answered[place].images}
     numbers = {digest: number for number, digest in enumerate(files)}

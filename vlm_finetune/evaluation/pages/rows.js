@@ -12,7 +12,8 @@ function make(tag, properties, ...children) {
   return element;
 }
 
-const chosenScore = () => data.scores[controls.score.value];
+// Rows can have no score at all, as when their only reward failed.
+const chosenScore = () => data.scores[controls.score.value] ?? {};
 const answerOf = (row) => row.answers[controls.model.value];
 const valueOf = (row, answer = answerOf(row)) => answer.scores[chosenScore().name];
 // Higher is better. Against the first model, or against the second where the first is the chosen one.

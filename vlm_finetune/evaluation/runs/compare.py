@@ -12,21 +12,21 @@ import torch
 
 from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.objective import reward_list
-from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS, as_path
+from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.data.subjects import places_by_dataset
 from vlm_finetune.errors import UserError
 from vlm_finetune.evaluation.datasets import outputs_at
-from vlm_finetune.evaluation.outputs import Answerer, Questions
+from vlm_finetune.evaluation.outputs import Answerer, Outputs, Questions
 from vlm_finetune.evaluation.pages.charts import loss_chart
-from vlm_finetune.evaluation.pages.page import claim_with_page, framed, render
+from vlm_finetune.evaluation.pages.page import framed, render
 from vlm_finetune.evaluation.pages.row_data import row_data
-from vlm_finetune.evaluation.rewards import allowed_rewards
+from vlm_finetune.evaluation.report_files import COMPARISON, ReportFiles, inputs_digest, name_parts
 from vlm_finetune.evaluation.runs.differences import differing_settings
 from vlm_finetune.evaluation.runs.same_rows import owner_of_rows, same_rows
 from vlm_finetune.evaluation.runs.standings import Entrant, Standings, standings_json
 from vlm_finetune.evaluation.scoring import Scored, seen_in_training
-from vlm_finetune.files import write_atomically, write_json
+from vlm_finetune.evaluation.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.forward.setup import speed_up
 from vlm_finetune.generation.generator import answer_limit
 from vlm_finetune.isolation import isolated
@@ -34,9 +34,11 @@ from vlm_finetune.models.precision import precision_name
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import open_network
 from vlm_finetune.scores.custom import Metric, named_metrics
-from vlm_finetune.terminal import ProgressBar
+from vlm_finetune.scores.rewards import Rewards
+from vlm_finetune.terminal import ProgressBar, counted, say
 
 RunPath = str | PathLike[str]
+_RUNS_IN_FILE_NAME = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,13 +55,16 @@ class Compared:
     """Those in which the runs differ, each with every run's value."""
     changed: list[dict[str, Any]]
     """The rows on which the runs' `answers` differ."""
+    answers: list[dict[str, Any]]
+    """All rows, in the same form."""
     path: Path
     """Of the JSON file. The page is beside it."""
     page: str
     standings: Standings
 
     def __repr__(self) -> str:
-        return "\n".join([self.standings.headline, *self.standings.verdicts, *self.standings.warnings])
+        standings = self.standings
+        return "\n".join([standings.headline, *standings.verdicts, *standings.warnings, *standings.notes])
 
     def _repr_html_(self) -> str:
         return framed(self.page, "Comparison")
@@ -81,12 +86,14 @@ def compare(
         dataset: As for `evaluate`. By default the validation rows of the first run that had any.
         metrics: As for `evaluate`.
         metric: As for `evaluate`.
-        output: The JSON file; by default `comparison.json`. An earlier comparison is replaced.
+        output: The JSON file; an earlier comparison there is replaced. By default it is `comparison.json`.
+            If that is of other runs or rows, the runs, the dataset and the checkpoint are added to the name.
         verbose: Show the libraries' own logs and warnings.
         **flags: Any other flag of the `compare` command. It holds for every run.
 
     Raises:
-        UserError: An argument or a row is wrong. The message names the mend.
+        UserError: An argument or a row is wrong. The message names the fix. If a metric or a reward fails, the
+            answers are saved first.
     """
     paths: list[Any] = [path for each in runs for path in (each if isinstance(each, list | tuple) else [each])]
     if len(paths) < 2:
@@ -102,60 +109,82 @@ def compare(
                 plain=bool(flags.get("plain")), cache_dir=first.cache_dir, cache_gb=first.cache_gb
             )
         name = None if dataset is None else as_dataset(dataset, first.cache_dir)
-        path = as_path(output or "comparison.json", "--output")
-        page = claim_with_page(path, {"format_version", "runs", "pairs"}, "comparison")
-        standings = _standings(saved, name, own)
-        write_json(path, standings_json(standings))
-        write_atomically(page, (text := _page(standings)).encode())
-    written = json.loads(path.read_bytes())
-    public = {key: written[key] for key in ("runs", "pairs", "settings", "changed", "datasets")}
-    return Compared(**public, path=path, page=text, standings=standings)
+        words = [*_names(saved)[:_RUNS_IN_FILE_NAME], *name_parts(saved, name)]
+        return _compare(saved, name, own, ReportFiles(COMPARISON, output, Path(), words))
 
 
-def _standings(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Metric]) -> Standings:
-    judge = next((run for run in runs if run.settings.objective.rewards), runs[0])
-    rewards = allowed_rewards(judge)
-    are_pairs = not dataset and owner_of_rows(runs, dataset).settings.objective.name == "dpo"
-    for run in runs if judge.settings.objective.rewards else []:  # all read the rows as its rewards need them
-        own, judging = run.settings.objective, judge.settings.objective
-        run.settings.objective = replace(
-            own if are_pairs else judging, rewards=judging.rewards, reasoning=own.reasoning
-        )
+def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles) -> Compared:
+    user_scores = UserScores(metrics, _shared_rewards(runs, dataset))
+    say("Reading the rows.")
     splits, description = same_rows(runs, dataset)
-    asked = [Questions(split, run.settings, rewards) for run, split in zip(runs, splits, strict=True)]
-    limit = max(
-        answer_limit(run.encoder, list(own.asked.values()), own.settings) for run, own in zip(runs, asked, strict=True)
-    )
+    asked, limit = [], 0
+    for run, split in zip(runs, splits, strict=True):
+        questions = Questions(split, run.settings, has_rewards=user_scores.rewards is not None)
+        user_scores.check(questions, run.encoder.chat)
+        asked.append(questions)
+        limit = max(limit, answer_limit(run.encoder, list(questions.asked.values()), questions.settings))
     settings, entrants = differing_settings(runs), []
     for run, name, questions in zip(runs, _names(runs), asked, strict=True):
-        entrants.append(_entrant(run, name, questions, limit, metrics))
+        entrants.append(_entrant(run, name, questions, limit))
         gc.collect()  # one model is in memory at a time
         torch.cuda.empty_cache()
     if len(set(precisions := [each.facts["precision"] for each in entrants])) > 1:
         settings["precision when scored"] = precisions  # `auto` may have come out as either
-    whole = Standings(entrants, settings, description, limit, any(own.settings.confidence for own in asked))
+    standings = Standings(entrants, settings, description, limit, any(own.settings.confidence for own in asked))
+    digest = inputs_digest(runs, splits)
+    with answers_saved_on_failure(lambda: _save(standings, digest, files).path):
+        outputs = [user_scores.added_to(each.scored.outputs, own) for each, own in zip(entrants, asked, strict=True)]
+    return _save(replace(standings, entrants=list(map(_with_outputs, entrants, outputs))), digest, files)
+
+
+def _shared_rewards(runs: list[SavedRun], dataset: str | None) -> Rewards | None:
+    """Give every run the rewards of the first run that has any, since scores under different rewards do not compare."""
+    judge = next((run for run in runs if run.settings.objective.rewards), None)
+    if judge is None:
+        return None
+    judging = judge.settings.objective
+    are_pairs = not dataset and owner_of_rows(runs, dataset).settings.objective.name == "dpo"
+    for run in runs:  # the objective decides how rows are read, and the rewards may need their columns
+        own = run.settings.objective
+        run.settings.objective = replace(
+            own if are_pairs else judging, rewards=judging.rewards, reasoning=own.reasoning
+        )
+    return allowed_rewards(judge)
+
+
+def _save(standings: Standings, digest: str, files: ReportFiles) -> Compared:
     parts = {
-        name: replace(whole, entrants=[_on_rows(each, places, metrics) for each in entrants])
-        for name, places in places_by_dataset(whole.first.rows).items()
+        name: replace(standings, entrants=[_on_rows(each, places) for each in standings.entrants])
+        for name, places in places_by_dataset(standings.first.rows).items()
     }
-    return replace(whole, datasets=parts)
+    standings = replace(standings, datasets=parts)
+    page = _page(standings)
+    path = files.write(standings_json(standings) | {"inputs_digest": digest}, page)
+    written = json.loads(path.read_bytes())
+    public = {key: written[key] for key in ("runs", "pairs", "settings", "changed", "answers", "datasets")}
+    return Compared(**public, path=path, page=page, standings=standings)
 
 
-def _on_rows(entrant: Entrant, places: list[int], metrics: Mapping[str, Metric]) -> Entrant:
+def _with_outputs(entrant: Entrant, outputs: Outputs) -> Entrant:
+    return replace(entrant, scored=Scored.of(entrant.scored.rows, outputs))
+
+
+def _on_rows(entrant: Entrant, places: list[int]) -> Entrant:
     rows, seen = [entrant.scored.rows[place] for place in places], entrant.seen
-    scored = Scored.of(rows, outputs_at(entrant.scored.outputs, places), metrics)
+    scored = Scored.of(rows, outputs_at(entrant.scored.outputs, places))
     return replace(entrant, scored=scored, seen=seen and [seen[place] for place in places])
 
 
-def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, metrics: Mapping[str, Metric]) -> Entrant:
+def _entrant(run: SavedRun, name: str, questions: Questions, limit: int) -> Entrant:
+    say(f"Loading {name}.")
     network = open_network(run)
     speed_up(network, run.settings, "scoring")
-    answerer = Answerer(network, questions, limit)
-    with ProgressBar(f"Answering with {name}", len(questions.rows)) as bar:
+    say(f"Answering {counted(len(questions.rows), 'row')} with {name}.")
+    with ProgressBar(f"Answering with {name}", len(questions.to_answer)) as bar:
+        answerer = Answerer(network, questions, limit, bar)
         for places in questions.portions():
             network.images.begin_step(None)
             answerer.answer(places)
-            bar.advance(len(places))
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
@@ -164,7 +193,7 @@ def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, metrics
         "json_schema": questions.schema,
     }
     seen = seen_in_training(questions.rows, set(run.provenance.trained_on) if run.provenance else None)
-    return Entrant(name, facts, Scored.of(questions.rows, answerer.outputs, metrics), seen, run.folder.read_metrics())
+    return Entrant(name, facts, Scored.of(questions.rows, answerer.outputs), seen, run.folder.read_metrics())
 
 
 def _names(runs: Sequence[SavedRun]) -> list[str]:

@@ -3,8 +3,9 @@
 from rich.table import Column, Table
 from rich.text import Text
 
-from vlm_finetune.evaluation.display import printable, show_by_dataset
+from vlm_finetune.evaluation.display import answer_cell, printable, show_by_dataset
 from vlm_finetune.evaluation.runs.standings import Standings
+from vlm_finetune.scores.references import right_answers
 from vlm_finetune.scores.tallies import label
 from vlm_finetune.terminal import console, say, warn
 
@@ -18,8 +19,9 @@ def show_standings(standings: Standings) -> None:
     models = standings.models.values()
     turned_first = sorted(standings.changed, key=lambda place: len({model.is_right(place) for model in models}) == 1)
     for place in turned_first[:SHOWN_ROWS]:
-        row, answers = standings.first.answered[place], (model.outputs.answers[place].text for model in models)
-        changed.add_row(*map(printable, (row.question, row.answer or "", *answers)))
+        row = standings.first.answered[place]
+        asked = map(printable, (row.question, " | ".join(right_answers(row))))
+        changed.add_row(*asked, *(answer_cell(model, place) for model in models))
     console.print(settings if settings.row_count else "No setting is known to differ.")
     if answered := standings.first.answered:
         say(f"The answers differ in {len(standings.changed):,} of {len(answered):,} rows.")
@@ -40,6 +42,8 @@ def _show_scores(standings: Standings) -> None:
         cells = (Text("\n".join(filter(None, cell))) for cell in standings.cells(name))
         scores.add_row(printable(label(name)), *cells, style="bold" if name in standings.first.leading else None)
     console.print(scores)
+    if standings.interval_note:
+        say(standings.interval_note)
 
 
 def _table(standings: Standings, *titles: str) -> Table:

@@ -6,8 +6,17 @@ from itertools import combinations
 from typing import Any
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
-from vlm_finetune.evaluation.report import count_images, cut_note, loop_note, overlap_warning
+from vlm_finetune.evaluation.report import (
+    count_images,
+    cut_note,
+    interval_note,
+    loop_note,
+    overlap_warning,
+    unreadable_note,
+    unscored_headline,
+)
 from vlm_finetune.evaluation.scoring import Score, Scored, has_changed, paired_scores, row_json
+from vlm_finetune.scores.bootstrap import MIN_GROUPS
 from vlm_finetune.scores.tallies import formatted, label
 from vlm_finetune.terminal import counted
 
@@ -65,6 +74,8 @@ class Standings:
 
     @cached_property
     def best(self) -> int:
+        if not self.names:
+            return 0
         sign = -1 if self.names[0] in LOWER_IS_BETTER else 1
         return max(range(len(self.entrants)), key=lambda run: sign * self.entrants[run].scores[self.names[0]].tuned)
 
@@ -74,11 +85,24 @@ class Standings:
 
     def turned(self, one: int, other: int) -> tuple[int, int]:
         """How many rows the other run has right and the one wrong, and the reverse."""
-        rights = [set(filter(self.entrants[run].scored.is_right, self.first.asked)) for run in (one, other)]
+        models = self.entrants[one].scored, self.entrants[other].scored
+        rights = [set(filter(model.is_right, models[0].asked.keys() & models[1].asked.keys())) for model in models]
         return len(rights[1] - rights[0]), len(rights[0] - rights[1])
+
+    def moved(self, one: int, other: int) -> tuple[int, int]:
+        """Count the rows whose leading score is better in run `other` than in run `one`, and those that are worse."""
+        if not self.names:
+            return 0, 0
+        name = self.first.row_score_name(self.names[0])
+        sign = -1 if name in LOWER_IS_BETTER else 1
+        rows = zip(self.entrants[one].scored.by_row, self.entrants[other].scored.by_row, strict=True)
+        gains = [sign * (after[name] - before[name]) for before, after in rows if name in before and name in after]
+        return sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
 
     @property
     def headline(self) -> str:
+        if not self.names:
+            return unscored_headline(self.first)
         name = self.names[0]
         values = ", ".join(f"{each.name} {formatted(name, each.scores[name].tuned)}" for each in self.entrants)
         return f"{label(name)} on {counted(len(self.first.rows), 'row' if self.warnings else 'unseen row')}: {values}"
@@ -89,17 +113,27 @@ class Standings:
         found = []
         for (one, other), scores in self.pairs.items():
             names = f"{self.entrants[other].name} against {self.entrants[one].name}"
-            if self.best not in (one, other):
+            if not self.names or self.best not in (one, other):
                 continue
             if not (score := scores.get(self.names[0])):
-                found.append(f"{names}: they count different tokens, so their losses cannot be compared.")
+                reason = "count different tokens" if self.names[0] == "loss" else "are scored on different rows"
+                found.append(f"{names}: they {reason}, so they cannot be compared by {label(self.names[0])}.")
                 continue
             *_, difference, interval = score.cells()
-            doubt = f" (95% interval {interval})" if score.interval else ""
-            gained, lost = self.turned(one, other)
-            rows = f" {counted(gained, 'row')} became right, and {lost:,} wrong." * bool(self.first.asked)
-            found.append(f"{names}: {difference}{doubt}, which is {verdict(score)}.{rows}")
+            if score.interval:
+                outcome = f"{difference} (95% interval {interval}), which is {verdict(score)}"
+            else:
+                groups = counted(score.groups, "independent group")
+                outcome = f"{difference}, with no interval and no verdict: {groups}, where {MIN_GROUPS} are needed"
+            found.append(f"{names}: {outcome}. {self._rows_moved(one, other)}")
         return found
+
+    def _rows_moved(self, one: int, other: int) -> str:
+        better, worse = self.moved(one, other)
+        if self.names[0] == "exact_match":
+            return f"{counted(better, 'row')} became right, and {worse:,} wrong."
+        by = label(self.first.row_score_name(self.names[0]))
+        return f"By {by}, {counted(better, 'row')} got better, and {worse:,} worse."
 
     def cells(self, name: str) -> list[tuple[str, str, str]]:
         """For each run: its value, its difference from the first run, and the verdict on that."""
@@ -108,7 +142,8 @@ class Standings:
             value = formatted(name, each.scores[name].tuned)
             if score := self.pairs[0, run].get(name):
                 *_, difference, interval = score.cells()
-                found.append((value, f"{difference.removesuffix(' points')} ({interval})", verdict(score)))
+                change = difference.removesuffix(" points") + (f" ({interval})" if score.interval else "")
+                found.append((value, change, verdict(score)))
             else:
                 found.append((value, "", "not comparable"))
         return found
@@ -120,7 +155,12 @@ class Standings:
 
     @property
     def notes(self) -> list[str]:
-        return list(filter(None, [cut_note(self.models, self.max_new_tokens), loop_note(self.models)]))
+        models = self.models
+        return list(filter(None, [unreadable_note(models), cut_note(models, self.max_new_tokens), loop_note(models)]))
+
+    @property
+    def interval_note(self) -> str | None:
+        return interval_note([self.entrants[0].scores[name] for name in self.names])
 
 
 def verdict(score: Score) -> str:
@@ -128,10 +168,9 @@ def verdict(score: Score) -> str:
 
 
 def standings_json(standings: Standings) -> dict[str, Any]:
-    def answers(place: int) -> list[dict[str, Any]]:
-        return [each.scored.answer_json(place, standings.with_confidence) for each in standings.entrants]
-
-    answered = standings.first.answered
+    def row_with_answers(place: int) -> dict[str, Any]:
+        answers = [each.scored.answer_json(place, standings.with_confidence) for each in standings.entrants]
+        return row_json(standings.first.answered[place]) | {"answers": answers}
 
     return {
         "format_version": FORMAT_VERSION,
@@ -140,7 +179,8 @@ def standings_json(standings: Standings) -> dict[str, Any]:
         **_scores_json(standings),
         "datasets": {name: _scores_json(own) for name, own in standings.datasets.items()},
         "settings": standings.settings,
-        "changed": [row_json(answered[place]) | {"answers": answers(place)} for place in standings.changed],
+        "changed": list(map(row_with_answers, standings.changed)),
+        "answers": list(map(row_with_answers, standings.first.answered)),
     }
 
 
@@ -159,8 +199,10 @@ def _scores_json(standings: Standings) -> dict[str, Any]:
                 **each.facts,
                 "rows_seen_in_training": None if each.seen is None else sum(each.seen),
                 "answers_cut": each.scored.cut,
+                "rows_with_unreadable_calls": len(each.scored.built_in.unreadable),
                 "scores": {
-                    name: {"value": own.tuned, "interval": own.tuned_interval} for name, own in each.scores.items()
+                    name: {"value": own.tuned, "interval": own.tuned_interval, "groups": own.groups}
+                    for name, own in each.scores.items()
                 },
             }
             for each in entrants
@@ -169,6 +211,7 @@ def _scores_json(standings: Standings) -> dict[str, Any]:
             {
                 "runs": pair,
                 **dict(zip(("became_right", "became_wrong"), standings.turned(*pair), strict=True)),
+                **dict(zip(("got_better", "got_worse"), standings.moved(*pair), strict=True)),
                 "scores": {name: difference(score) for name, score in scores.items()},
             }
             for pair, scores in standings.pairs.items()

@@ -1,27 +1,29 @@
 """Scores by generation during validation, and the early stop that a score can drive."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import ceil
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.evaluation import EvaluationSettings
+from vlm_finetune.config.evaluation import EvaluationSettings, ScoreName
 from vlm_finetune.data.batching.sampling import random_state
 from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.index.row_index import NO_IMAGE
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.subjects import batches_by_subject, places_by_dataset
 from vlm_finetune.distributed.ranks import gather
 from vlm_finetune.generation.generator import BATCHES_AT_ONCE, Generation, Generator, answer_limit
 from vlm_finetune.generation.replies import with_calls
-from vlm_finetune.scores.detections import Detections
-from vlm_finetune.scores.references import right_answers, scorable
-from vlm_finetune.scores.replies import scored_answer, tally_choice
-from vlm_finetune.scores.tallies import FIELD, ratio, tally_scores
+from vlm_finetune.scores.answers import UNREADABLE_CALLS, score_answers, score_empty_answers
+from vlm_finetune.scores.references import references_of, scorable
+from vlm_finetune.scores.replies import reply_of
+from vlm_finetune.scores.tallies import FIELD, same_reply
 from vlm_finetune.terminal import track
 from vlm_finetune.training.callbacks.watched import Watched
 
@@ -44,17 +46,51 @@ def scored_rows(split: Split, settings: Settings) -> list[Row]:
 
 
 def scores_of(rows: list[Row], answers: list[str]) -> dict[str, float]:
-    tallies = tally_scores(answers, list(map(right_answers, rows))) | tally_choice(answers, rows)
-    boxes = Detections(dict(enumerate(rows)), dict(enumerate(answers)))
-    return {name: ratio(tally) for name, tally in tallies.items()} | boxes.scores
+    return score_empty_answers(rows).totals
+
+
+def monitor_problems(monitor: str, rows: Sequence[Row], chat: ToolChatFormat) -> list[str]:
+    """Return what is wrong with --monitor on these validation rows."""
+    if monitor == "loss":
+        return []
+    scores = score_empty_answers(rows, chat)
+    if scores.unreadable:
+        return [f"--monitor {monitor} would leave out the validation rows that need a call. {UNREADABLE_CALLS}"]
+    if monitor in scores.totals:
+        return []
+    others = ", ".join(name for name in get_args(ScoreName) if name == "loss" or name in scores.totals)
+    return [f"--monitor {monitor} does not apply to the validation answers. Choose from: {others}."]
+
+
+@dataclass(frozen=True)
+class ValidationAnswer:
+    """One answer, as a logger's table shows it."""
+
+    row: Row
+    text: str
+    reference: str
+    """The accepted answer that it matches, or else the trained one."""
+    is_right: bool | None
+    """None if it got no score."""
+    is_cut: bool
+
+
+def _validation_answer(row: Row, answer: Generation, is_right: bool | None) -> ValidationAnswer:
+    reply, references = reply_of(answer), references_of(row)
+    reference = next((each for each in references if same_reply(reply, each)), references[0])
+    return ValidationAnswer(row, reply.shown, reference.shown, is_right, is_cut=not answer.finished)
 
 
 class ValidationScores(Callback):
     """Every rank has all answers, and so the same scores."""
 
     def __init__(self) -> None:
-        self.answered: list[tuple[Row, str]] = []
+        self.answers: list[ValidationAnswer] = []
         """Of the newest validation."""
+
+    @property
+    def answered(self) -> list[tuple[Row, str]]:
+        return [(each.row, each.text) for each in self.answers]
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
         validation = module.data.splits[1]
@@ -63,20 +99,24 @@ class ValidationScores(Callback):
         if not (rows := scored_rows(validation, module.settings)):
             return
         answers = answer_on_all_ranks(module, rows, answer_limit(module.data.encoder, rows, module.settings.evaluation))
-        texts = [answer.text for answer in answers]
-        self.answered = list(zip(rows, texts, strict=True))
+        scores = score_answers(rows, dict(enumerate(answers)))
+        self.answers = [
+            _validation_answer(row, answers[place], scores.is_right(place) if place in scores.scored_rows else None)
+            for place, row in enumerate(rows)
+        ]
         module.figures["val_answers_cut"] = sum(not answer.finished for answer in answers)
-        for name, value in scores_of(rows, texts).items():
+        for name, value in scores.totals.items():
             module.figures[f"val_{name}"] = value
             if not name.startswith(FIELD):
                 module.log(f"val_{name}", value, logger=False)  # for Lightning's own callbacks to monitor
         for dataset, places in places_by_dataset(rows).items():
-            own = scores_of([rows[place] for place in places], [texts[place] for place in places])
+            own = score_answers(rows, {place: answers[place] for place in places}).totals
+            own["answers_cut"] = sum(not answers[place].finished for place in places)
             module.figures |= {f"val_{name}/{dataset}": value for name, value in own.items()}
 
 
 def answer_on_all_ranks(module: Watched, rows: list[Row], limit: int) -> list[Generation]:
-    """The ranks share the rows out, and each gets all answers back, with their text as it is scored."""
+    """The ranks share the rows out, and each gets all answers back, with their tool calls parsed."""
     trainer, size = module.trainer, module.settings.evaluation.batch_size
     generator = Generator(module.network, module.parallelism.in_lockstep, size)
     ranks, own = trainer.world_size, dict[int, Generation]()
@@ -87,8 +127,7 @@ def answer_on_all_ranks(module: Watched, rows: list[Row], limit: int) -> list[Ge
         answers = generator.generate([rows[place] for place in places], limit)
         own.update(zip(places, answers, strict=True))
     found = {place: answer for each in gather(own) for place, answer in each.items()}
-    parsed = [with_calls(module.data.encoder.chat, row, found[place]) for place, row in enumerate(rows)]
-    return [replace(answer, text=scored_answer(answer)) for answer in parsed]
+    return [with_calls(module.data.encoder.chat, row, found[place]) for place, row in enumerate(rows)]
 
 
 class ResumableEarlyStopping(EarlyStopping):

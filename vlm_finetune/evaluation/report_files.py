@@ -1,0 +1,117 @@
+"""Chooses where an evaluation or a comparison is saved, and writes its JSON file and its page."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from vlm_finetune.config.run_flags import as_path
+from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.files import fingerprint, read_object, write_atomically, write_json
+from vlm_finetune.ownership import claim_file, claim_json, json_with, may_replace, page_titled
+from vlm_finetune.saved_runs.provenance import row_digests
+from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.terminal import say
+
+Document = dict[str, Any]
+_LONGEST_NAME_PART = 60
+
+
+@dataclass(frozen=True)
+class ReportKind:
+    name: str
+    """The stem of the default file, and in title case the start of the page's title."""
+    keys: tuple[str, ...]
+    """The keys by which its JSON file is recognised."""
+    subject: Callable[[Document], Any]
+    """Returns what a JSON file is about: the names of its dataset and its checkpoints."""
+
+
+EVALUATION = ReportKind(
+    "evaluation",
+    ("format_version", "scores", "answers", "dataset", "checkpoint"),
+    lambda document: (document["dataset"], document["checkpoint"]),
+)
+COMPARISON = ReportKind(
+    "comparison",
+    ("format_version", "runs", "pairs", "dataset"),
+    lambda document: (document["dataset"], [(run["run"], run["checkpoint"]) for run in document["runs"]]),
+)
+
+
+def inputs_digest(runs: Sequence[SavedRun], splits: Sequence[Split]) -> str:
+    """Return a digest that changes when the rows change, or when a run has been trained further or anew."""
+    trainings = [(run.result_step, run.summary.get("loss")) for run in runs]
+    weights = [(str(run.folder.path.resolve()), run.step) for run in runs]
+    return fingerprint(weights, trainings, [sorted(row_digests(split)) for split in splits])
+
+
+def name_parts(runs: Sequence[SavedRun], dataset: str | None) -> list[str]:
+    """Return the words for a default file name: the dataset, its subset and split, and the checkpoint."""
+    flags = runs[0].flags
+    rows = [Path(dataset).stem if dataset else None, flags.get("dataset_config"), flags.get("split")]
+    steps = dict.fromkeys(f"step-{run.step}" for run in runs if run.step is not None)
+    return [*([part for part in rows if part] or ["validation"]), *steps]
+
+
+class ReportFiles:
+    """The place of one report. Making it refuses a place that cannot be written, before any answer is generated."""
+
+    def __init__(self, kind: ReportKind, output: str | PathLike[str] | None, folder: Path, words: list[str]) -> None:
+        """Without `output`, the report goes to `folder`. `words` tell its name from those of other reports there."""
+        self._kind, self._folder = kind, folder
+        self._suffix = "-".join(re.sub(r"\W+", "-", word).strip("-")[:_LONGEST_NAME_PART] for word in words)
+        self._is_our_page = page_titled(f"{kind.name.title()} of ")
+        self._output = as_path(output, "--output") if output else None
+        path = self._output or _first_unused(self._default_paths())
+        claim_json(path, kind.keys, kind.name)
+        claim_file(path.with_suffix(".html"), self._is_our_page, kind.name)
+
+    def write(self, document: Document, page: str) -> Path:
+        """Write both files, and return the path of the JSON file."""
+        # The default name is chosen only now, because another command may have taken one while this one answered.
+        path = self._output or self._default_path_for(document)
+        write_atomically(path.with_suffix(".html"), page.encode())  # first, so that no JSON file lacks its page
+        write_json(path, document)
+        return path
+
+    def _default_paths(self) -> Iterator[Path]:
+        yield self._folder / f"{self._kind.name}.json"
+        yield from _numbered(self._folder / f"{self._kind.name}-{self._suffix}.json")
+
+    def _default_path_for(self, document: Document) -> Path:
+        """Return the file of an earlier report on the same subject, or else the first unused name."""
+        for path in self._default_paths():
+            has_users_file = not may_replace(path, json_with(*self._kind.keys))
+            if has_users_file or not may_replace(path.with_suffix(".html"), self._is_our_page):
+                continue
+            earlier = read_object(path) if path.exists() and path.stat().st_size else None
+            if earlier is None or earlier.get("inputs_digest") == document["inputs_digest"]:
+                break
+            if self._kind.subject(earlier) == self._kind.subject(document):
+                _set_aside(path)
+                break
+        return path
+
+
+def _set_aside(path: Path) -> None:
+    """Rename a report whose rows or weights have changed under the same names, so that the new one takes its place."""
+    kept = _first_unused(_numbered(path.with_stem(f"{path.stem}-earlier")))
+    if path.with_suffix(".html").exists():
+        path.with_suffix(".html").rename(kept.with_suffix(".html"))
+    path.rename(kept)
+    say(f"The rows or the weights have changed since {path.name} was written. That file is kept as {kept}.")
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    for number in count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
+
+
+def _first_unused(paths: Iterator[Path]) -> Path:
+    return next(path for path in paths if not os.path.lexists(path) and not os.path.lexists(path.with_suffix(".html")))

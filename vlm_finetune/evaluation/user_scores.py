@@ -1,0 +1,74 @@
+"""The scores that a user asks for by name: metrics and rewards. They are computed after all answers are generated."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
+from vlm_finetune.errors import UserError
+from vlm_finetune.evaluation.outputs import Outputs, Questions
+from vlm_finetune.evaluation.scoring import PREFERENCE, REWARD
+from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.scores.answers import score_empty_answers
+from vlm_finetune.scores.custom import Metric, metric_value, refuse_taken
+from vlm_finetune.scores.references import right_answers
+from vlm_finetune.scores.replies import reply_of
+from vlm_finetune.scores.rewards import Rewards
+from vlm_finetune.terminal import warn
+
+
+@dataclass(frozen=True)
+class UserScores:
+    metrics: Mapping[str, Metric]
+    rewards: Rewards | None
+
+    def check(self, questions: Questions, chat: ToolChatFormat) -> None:
+        """Refuse what does not suit these rows, before any answer is generated. No function is called."""
+        if self.rewards:
+            self.rewards.check(questions.rows, chat)
+        if self.metrics:
+            taken = list(score_empty_answers(list(questions.asked.values()), chat).totals)
+            taken += [REWARD] if self.rewards else []
+            taken += [PREFERENCE] if any(row.rejected for row in questions.rows) else []
+            refuse_taken(name for name in taken if name in self.metrics)
+
+    def added_to(self, outputs: Outputs, questions: Questions) -> Outputs:
+        """Return one model's outputs with the values of the metrics and rewards. This runs the user's code."""
+        metrics, rewards = {}, {}
+        for place, answer in outputs.answers.items():
+            row = questions.to_answer[place]
+            if place in questions.asked:
+                text, references = reply_of(answer).shown, right_answers(row)
+                metrics[place] = {
+                    name: metric_value(name, metric, text, references) for name, metric in self.metrics.items()
+                }
+            if self.rewards:
+                rewards[place] = self.rewards(row, [answer])[0].total
+        return replace(outputs, metrics=metrics, rewards=rewards)
+
+
+@contextmanager
+def answers_saved_on_failure(save: Callable[[], Path]) -> Iterator[None]:
+    """Call `save` if the user's code in the block fails, exits or is interrupted, and say where the answers are."""
+    try:
+        yield
+    except BaseException as error:
+        saved = f"All answers are saved in {save()}, with the built-in scores only."
+        if isinstance(error, UserError):
+            raise UserError(f"{error}\n{saved}") from error
+        warn(saved)
+        raise
+
+
+def allowed_rewards(run: SavedRun) -> Rewards | None:
+    """Those that the command names, or else the run's own. A function is code, and needs the command's word."""
+    named = run.settings.objective.named_rewards
+    code = [reward.source for reward in named if reward.is_code]
+    if code and "reward" not in run.flags and not run.settings.model.trust_remote_code:
+        warn(
+            f"The reward is not scored, since {code[0]} is code. "
+            "To run it, name the rewards again with --reward, or pass --trust-remote-code."
+        )
+        return None
+    return Rewards(named) if named else None
