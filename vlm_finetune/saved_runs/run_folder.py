@@ -23,6 +23,7 @@ _LOCK = ".lock"
 _WRITTEN_FIRST: dict[str, ContentTest] = {
     "recipe.json": json_with("format_version", "model", "data"),
     SOURCES: json_with("base_weights", "trained_on"),
+    "split.json": json_with("drawn_rows", "trained_images"),
     SKIPPED_ROWS: lambda content: json_with("location", "problem")(content.partition(b"\n")[0]),
 }
 """The files that a run may leave behind if it fails before its first step, each with the test of its content."""
