@@ -69,7 +69,7 @@ def with_kept_rows(recipe: dict[str, Any], run_folder: Path) -> dict[str, Any]:
 def _with_renamed_rows(recipe: dict[str, Any], rename: Callable[[str, str], str]) -> dict[str, Any]:
     """Copy a recipe, with `rename(dataset, kept_name(dataset))` in place of each dataset of Python rows."""
     recipe = copy.deepcopy(recipe)
-    data = recipe.get("data")
+    data: Any = recipe.get("data")
     mix = data.get("mix") if isinstance(data, dict) else None
     for entry in [data, *(mix if isinstance(mix, list) else [])]:
         for key in ("dataset", "eval_dataset"):
