@@ -104,7 +104,7 @@ def _set_aside(path: Path) -> None:
     if path.with_suffix(".html").exists():
         path.with_suffix(".html").rename(kept.with_suffix(".html"))
     path.rename(kept)
-    say(f"The rows or the weights have changed since {path.name} was written. That file is kept as {kept}.")
+    say(f"The earlier {path.name} may be of other rows or weights, so it is kept as {kept}.")
 
 
 def _numbered(path: Path) -> Iterator[Path]:
