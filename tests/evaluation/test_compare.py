@@ -68,6 +68,8 @@ def test_verdicts_settings_curves_and_changed_rows(barely, trained, dataset, tmp
         24,
         3,
     ]
+    assert set(tab.locator("td .note span").all_text_contents()) == {"", "no interval"}
+    assert tab.get_by_text("No interval and no verdict: the rows form only 7 independent groups").count() == 1
     assert (tab.locator("svg").count(), tab.locator("article").count(), tab.locator("b").count()) == (1, 13, 0)
     assert tab.locator("article").first.locator("dt").all_text_contents()[2:5] == ["✗ barely", "✓ run", "✓ <b>twin"]
 
@@ -91,12 +93,16 @@ def test_runs_that_held_out_different_rows_keep_their_own_prompts(tiny_model, tm
 
 def test_all_runs_are_scored_on_a_mixs_validation_rows(barely, tiny_model, dataset, unseen, tmp_path, capsys):
     flags = ["--mix", unseen, "--val-fraction", 0.3, "--seed", 1, "--max-steps", 1, "--max-image-tokens", 4]
+    flags += ["--val-scores", "--set", "evaluation.max_new_tokens=1"]
     assert run_here(*train_flags(tiny_model, dataset, tmp_path / "mixed", *flags)) == 0
     found = vf.compare(barely, tmp_path / "mixed", output=tmp_path / "a.json", max_new_tokens=1)
     rows, alone = found.standings.first.rows, vf.evaluate(tmp_path / "mixed", max_new_tokens=1).datasets
     assert len(rows) == len(json.loads((tmp_path / "mixed/sources.json").read_text())["held_out"])
     assert {row.location.rpartition(":")[0] for row in rows} == {str(dataset), str(unseen)}
     assert found.datasets.keys() == alone.keys() and len(alone) == 2
+    last = read_jsonl(tmp_path / "mixed/metrics.jsonl")[-1]
+    cut = {name: own["runs"][1]["answers_cut"] for name, own in found.datasets.items()}
+    assert cut == {name: last[f"val_answers_cut/{name}"] for name in alone} and all(cut.values())
     capsys.readouterr()
     show_standings(found.standings)
     assert capsys.readouterr().out.count("Exact match ") == 4  # three tables, and the headline

@@ -53,7 +53,7 @@ def inputs_digest(runs: Sequence[SavedRun], splits: Sequence[Split]) -> str:
 def name_parts(runs: Sequence[SavedRun], dataset: str | None) -> list[str]:
     """Return the words for a default file name: the dataset, its subset and split, and the checkpoint."""
     flags = runs[0].flags
-    rows = [Path(dataset).stem if dataset else None, flags.get("dataset_config"), flags.get("split")]
+    rows = [Path(dataset).absolute().stem if dataset else None, flags.get("dataset_config"), flags.get("split")]
     steps = dict.fromkeys(f"step-{run.step}" for run in runs if run.step is not None)
     return [*([part for part in rows if part] or ["validation"]), *steps]
 
