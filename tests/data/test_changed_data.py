@@ -68,7 +68,7 @@ def test_only_appended_rows_cost_work(name, more, values, folder, scanned, monke
 
     for owner, name in [(RowEncoder, "encode"), (RowEncoder, "encode_prompt"), (PlainCounter, "count")]:
         watch(owner, name)
-    for owner, name in [(image_finder, "inspect_pages"), (image_finder, "require_sound"), (damaged_images, "_cause")]:
+    for owner, name in [(image_finder, "inspect_pages"), (image_finder, "require_sound"), (damaged_images, "_decode")]:
         watch(owner, name)
     again = scanned(path, **values)
     assert len(work) >= 3

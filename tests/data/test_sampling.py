@@ -4,9 +4,11 @@ from itertools import groupby
 import numpy as np
 import pytest
 
+from vlm_finetune.data.batching.holding_out import draw_groups
 from vlm_finetune.data.batching.partition import PassLimits, RowCost, partition
-from vlm_finetune.data.batching.sampling import StepSampler, epoch_order, hold_out
+from vlm_finetune.data.batching.sampling import StepSampler, epoch_order
 from vlm_finetune.data.index.row_index import NO_IMAGE
+from vlm_finetune.data.subjects import linked_groups
 
 
 def random_images(seed):
@@ -72,7 +74,7 @@ def test_held_out_rows_share_no_image_with_the_rest(seed):
     shown = [chance.sample(range(60), k=chance.choice([0, 1, 1, 2])) for _ in range(40)]
     owners = np.array([row for row, images in enumerate(shown) for _ in images])
     images = np.array([image for each in shown for image in each])
-    held = hold_out([len(shown)], [0.25], images, owners, seed)
+    held = draw_groups(linked_groups(len(shown), images, owners), [len(shown)], [0.25], seed)
     assert 0 < held.sum() < len(shown)
     assert not set(images[held[owners]]) & set(images[~held[owners]])
 

@@ -86,7 +86,7 @@ def test_the_digest_that_saved_runs_hold_never_changes(folder, module):
 def test_a_trial_decodes_only_its_own_images_and_only_once(folder, module, monkeypatch):
     rows = [GOOD[0] | {"image": draw(folder / f"{seed}.png", seed).name} for seed in range(12)]
     path, decoded = write_jsonl(folder / "a.jsonl", rows), []
-    monkeypatch.setattr(damaged_images, "require_sound", decoded.append)
+    monkeypatch.setattr(damaged_images, "perceptual_hash", lambda image: decoded.append(image) or bytes(32))
     for steps in (2, 2, 3):
         data = module(path, data__gbs=2, trainer__max_steps=steps)
         used = {data.splits[0].index.row(row).images[0] for step in range(steps) for row in data.sampler.rows_of(step)}

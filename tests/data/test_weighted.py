@@ -5,9 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from vlm_finetune.data.batching.sampling import hold_out
+from vlm_finetune.data.batching.holding_out import draw_groups
 from vlm_finetune.data.batching.weighted import WeightedSampler, quotas
 from vlm_finetune.data.index.row_index import NO_IMAGE
+from vlm_finetune.data.subjects import linked_groups
 
 SEEDS = pytest.mark.parametrize("seed", range(25))
 
@@ -80,6 +81,10 @@ def test_the_order_is_fixed_for_saved_runs():
 
 def test_extreme_weights_leave_each_dataset_a_row():
     assert quotas([1e308, 1e308, 1e-308], 11) == [5, 5, 1]
+
+
+def hold_out(sizes, fractions, images, owners, seed):
+    return draw_groups(linked_groups(sum(sizes), images, owners), sizes, fractions, seed)
 
 
 @SEEDS

@@ -58,7 +58,12 @@ def test_duplicates_and_overlap_go_by_content(check, tmp_path):
         "rows": 1,
         "examples": [{"location": f"{train}:3", "repeats": f"{train}:1"}],
     }
-    assert found["images_in_both"] == {"images": 1, "validation_rows": 2, "examples": [str(tmp_path / "copy.png")]}
+    assert found["images_in_both"] == {
+        "images": 1,
+        "validation_rows": 2,
+        "examples": [str(tmp_path / "copy.png")],
+        "rows_by_link": {"image": 2, "near_copy": 0, "document": 0, "prompt": 0, "group": 0},
+    }
 
 
 def test_the_counts_of_work_are_those_of_the_real_batches(check, tiny_model, dataset):

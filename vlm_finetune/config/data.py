@@ -32,7 +32,12 @@ class DataSettings(Section):
     eval_split: str | None = setting(None, "The split with the validation rows", NOTHING, "--eval-split SPLIT")
     eval_config: str | None = setting(None, "The subset of an --eval-dataset that differs from --dataset", NOTHING)
     val_fraction: float = setting(
-        0.0, "Share of the images held out for validation", RESUME, "--val-fraction", minimum=0, below=1
+        0.0,
+        "Share of the images, documents or groups held out",
+        RESUME,
+        "--val-fraction",
+        minimum=0,
+        below=1,
     )
     group_column: str | None = setting(
         None,
@@ -125,6 +130,10 @@ class DataSettings(Section):
         "End steps between images' groups where possible; by default on, and a resumed run keeps its order",
         RESUME,
     )
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.val_fraction or self.eval_dataset or self.eval_split)
 
     def resumed_order(self, fits_groups: bool) -> bool:
         if self.fit_groups not in (None, fits_groups):

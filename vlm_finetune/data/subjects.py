@@ -1,9 +1,23 @@
 """What a row is about, which decides what is resampled together and what counts as seen in training."""
 
 from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vlm_finetune.data.row import Row
 from vlm_finetune.files import fingerprint
+
+
+class Link(IntEnum):
+    """The ways in which two rows can be about the same thing."""
+
+    IMAGE = 0
+    NEAR_COPY = 1
+    DOCUMENT = 2
+    PROMPT = 3
+    GROUP = 4
 
 
 def subjects_of(row: Row) -> list[str]:
@@ -21,6 +35,36 @@ def group_key(row: Row) -> str:
         return f"group {row.group}"
     files = {image.document or image.digest for image in row.images}
     return " ".join(sorted(files or subjects_of(row)))
+
+
+def links_of(row: Row) -> tuple[tuple[Link, str], ...]:
+    """Return the digests of what ties a row to others besides its images: its documents, its prompt and its group."""
+    links = [(Link.DOCUMENT, image.document) for image in row.all_images if image.document]
+    if not row.images:
+        links.append((Link.PROMPT, subjects_of(row)[0]))
+    if row.group is not None:
+        links.append((Link.GROUP, fingerprint(row.group)))
+    return tuple(dict.fromkeys(links))
+
+
+def linked_groups(count: int, links: NDArray[np.int64], owners: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Label `count` items so that those that share a link, even through other items, have the same label.
+
+    Item `owners[i]` has the link `links[i]`. A label is the number of an item in the group. Which item that is decides
+    what --val-fraction draws, so it must stay the same for saved runs.
+    """
+    parent = list(range(count))
+
+    def root(item: int) -> int:
+        while parent[item] != item:
+            parent[item] = parent[parent[item]]
+            item = parent[item]
+        return item
+
+    first_owner: dict[int, int] = {}
+    for link, owner in zip(links.tolist(), owners.tolist(), strict=True):
+        parent[root(owner)] = root(first_owner.setdefault(link, owner))
+    return np.array([root(item) for item in range(count)], dtype=np.int64)
 
 
 def by_subject(rows: Sequence[Row]) -> list[list[int]]:

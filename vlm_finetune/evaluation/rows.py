@@ -1,13 +1,16 @@
 """The rows that a run is scored on."""
 
 from collections import defaultdict, deque
+from dataclasses import replace
 
 import numpy as np
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.splits import Split, load_split, load_splits
+from vlm_finetune.config.mix import ingredients
+from vlm_finetune.data.batching.splits import Split, checked, load_candidates, load_split, load_splits
 from vlm_finetune.data.index.reading import open_reader
-from vlm_finetune.data.subjects import subjects_of
+from vlm_finetune.data.index.recognition import require_group_column
+from vlm_finetune.data.index.seen import Seen, SplitRecord
 from vlm_finetune.errors import UserError
 from vlm_finetune.evaluation.older_runs import warn_of_new_reading
 from vlm_finetune.saved_runs.provenance import Provenance, row_digests
@@ -18,7 +21,28 @@ _MEND = "Pass --dataset, with rows that it was not trained on."
 
 
 def rows_to_score(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
-    """With words that say which they are."""
+    """Return the rows to score, and words that say which they are."""
+    rows, description = _find_rows(run, dataset)
+    if column := run.flags.get("group_column"):
+        require_group_column([rows.index], replace(run.settings.data, mix=None, group_column=column))
+    return rows, description
+
+
+def seen_locations(run: SavedRun, rows: Split) -> set[str] | None:
+    """Return the locations of the rows that the run's training has seen, or None if the run has no record of that.
+
+    A row counts as in the plan of `train`: by its images, near copies of them, its document, its prompt or its group.
+    """
+    if run.provenance is None:
+        return None
+    return rows.locations(_trained_rows(run, run.provenance).overlap(rows.links(run.settings)).rows)
+
+
+def _trained_rows(run: SavedRun, provenance: Provenance) -> Seen:
+    return SplitRecord.read(run.folder.path, provenance.trained_on).trained
+
+
+def _find_rows(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
     dataset = dataset and run.name_of(dataset)
     settings, data, split = run.settings_for(dataset), run.settings.data, run.flags.get("split")
     if data.mix and not dataset and not split:
@@ -31,25 +55,31 @@ def rows_to_score(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
     if dataset:
         warn_of_new_reading(run, (rows := load_split(dataset, split, run.encoder, settings)).index)
         return rows, dataset + (f" ({split})" if split else "")
-    if not (drawn := data.val_fraction and load_splits(run.encoder, settings)[1]):
+    if not data.val_fraction:
         raise UserError(f"{run.folder.path} had no validation rows. {_MEND}")
+    if run.provenance:
+        warn_of_new_reading(run, (candidates := load_candidates(run.encoder, settings)).index)
+        rows, description = _held_out(candidates, run, run.provenance, str(data.dataset))
+        return checked(rows, settings), description
+    drawn = load_splits(run.encoder, settings)[1]
+    assert drawn is not None, "--val-fraction gives rows or raises"
     warn_of_new_reading(run, drawn.index)
-    if not run.provenance:
-        return drawn, f"the share of {data.dataset} that the run's seed draws now"
-    return _held_out(Split(drawn.index, np.arange(len(drawn.index))), run.provenance, str(data.dataset))
+    return drawn, f"the share of {data.dataset} that the run's seed draws now"
 
 
 def _of_mix(run: SavedRun, settings: Settings) -> tuple[Split, str]:
+    if run.provenance and run.provenance.held_out:
+        datasets = ingredients(settings.data)
+        names = [each.name for each in datasets if each.data.has_validation]
+        rows, description = _held_out(load_candidates(run.encoder, settings), run, run.provenance, " + ".join(names))
+        return checked(rows, settings), description
     if not (validation := load_splits(run.encoder, settings)[1]):
         raise UserError(f"{run.folder.path} had no validation rows. {_MEND}")
-    names = " + ".join(validation.parts)
-    if not (run.provenance and run.provenance.held_out):
-        return validation, f"the validation rows of {names}"
-    return _held_out(Split(validation.index, np.arange(len(validation.index))), run.provenance, names)
+    return validation, f"the validation rows of {' + '.join(validation.parts)}"
 
 
-def _held_out(whole: Split, provenance: Provenance, name: str) -> tuple[Split, str]:
-    """Found by content, since the seed draws other rows from a file that has changed."""
+def _held_out(whole: Split, run: SavedRun, provenance: Provenance, name: str) -> tuple[Split, str]:
+    """Find the held-out rows by their content, since the seed draws other rows from a file that has changed."""
     places, recorded = defaultdict[str, deque[int]](deque), provenance.held_out or []
     for number, digest in enumerate(row_digests(whole)):
         places[digest].append(number)
@@ -61,8 +91,7 @@ def _held_out(whole: Split, provenance: Provenance, name: str) -> tuple[Split, s
     if numbers:
         share = "the share" if len(numbers) == len(recorded) else f"{len(numbers):,} of the {len(recorded):,} rows"
         return Split(whole.index, np.array(numbers)), f"{share} of {name} that training held out"
-    trained_on = set(provenance.trained_on)
-    unseen = np.array([trained_on.isdisjoint(subjects_of(whole.index.row(number))) for number in whole.numbers])
+    unseen = ~_trained_rows(run, provenance).overlap(whole.links(run.settings)).rows
     if unseen.all() or not unseen.any():  # where no trained row is recognised, any row may be one
         raise UserError(f"{name} has changed, and the rows that the run held out cannot be found in it. {_MEND}")
     return Split(whole.index, whole.numbers[unseen]), f"the rows of {name} that training did not see"

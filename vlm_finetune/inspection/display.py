@@ -21,13 +21,6 @@ def statistics_facts(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     duplicates = train["duplicates"]
     examples = [f", such as {each['location']}, which repeats {each['repeats']}" for each in duplicates["examples"][:1]]
     yield "Duplicates", counted(duplicates["rows"], "row") + "".join(examples)
-    if both := statistics["images_in_both"]:
-        overlap = f"{counted(both['images'], 'image')} in both training and validation"
-        if both["images"]:
-            overlap += (
-                f", such as {both['examples'][0]}. This flatters {counted(both['validation_rows'], 'validation row')}."
-            )
-        yield "Overlap", overlap
     if fast["on"]:
         counts = {"tokens": fast["tokens"], "image encodings": fast["image_encodings"]}
         savings = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.mix import weights_of
+from vlm_finetune.config.mix import ingredients, weights_of
 from vlm_finetune.data.batching.datamodule import SKIPPED_ROWS, FinetuneDataModule
 from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.sources import BUILTINS
@@ -13,6 +13,7 @@ from vlm_finetune.inspection.boxes import box_warnings
 from vlm_finetune.inspection.display import visible
 from vlm_finetune.inspection.mix import mix_statistics, share_in_words
 from vlm_finetune.inspection.model_notes import model_notes
+from vlm_finetune.inspection.overlap import overlap_facts
 from vlm_finetune.inspection.shapes import count_parameters
 from vlm_finetune.inspection.start import start_facts
 from vlm_finetune.inspection.uploads import upload_facts
@@ -34,6 +35,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         ("Model", f"{settings.model.name} ({spec.config.model_type})"),
         *((label, visible(text)) for label, text in start_facts(spec, settings, outline)),
         *(_mix(data) if train.parts else _rows(train, validation, settings.data.dataset)),
+        *((label, visible(text)) for label, text in overlap_facts(data)),
         *_video(data),
         (
             "Trainable",
@@ -52,7 +54,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         ("Precision", f"{precision_name(dtype)}, since {reason}"),
         *upload_facts(settings),
     ]
-    facts += [("Warning", visible(warning)) for warning in box_warnings(train, spec)]
+    facts += [("Warning", visible(warning)) for warning in (*box_warnings(train, spec), *_group_warnings(data))]
     return facts + [
         ("Note", note) for note in (*_data_notes(data), *model_notes(spec, settings, outline), *_notes(data, device))
     ]
@@ -124,6 +126,18 @@ def _method(settings: Settings) -> str:
         return "no adapter"
     base = f" on {model.quant_type} weights" if model.use_4bit else " on int8 weights" if model.use_8bit else ""
     return f"LoRA rank {settings.lora.rank}{base}"
+
+
+def _group_warnings(data: FinetuneDataModule) -> Iterator[str]:
+    train = data.splits[0]
+    for dataset, part in zip(ingredients(data.settings.data), train.parts.values() or [train], strict=True):
+        column = dataset.data.group_column
+        if column and len(ungrouped := part.index.rows_without_group()):
+            yield (
+                f"--group-column {column} is missing or empty in {counted(len(ungrouped), 'row')} of "
+                f"{part.index.summary['source']}, first at {part.index.row(ungrouped[0]).location}. "
+                "Only their images or their prompt link such rows to others."
+            )
 
 
 def _data_notes(data: FinetuneDataModule) -> Iterator[str]:

@@ -12,13 +12,13 @@ from vlm_finetune.forward.parts import candidate_parts
 from vlm_finetune.inspection.boxes import box_warnings
 from vlm_finetune.inspection.memory import estimate_memory
 from vlm_finetune.inspection.mix import mix_statistics
+from vlm_finetune.inspection.overlap import EXAMPLES, overlap_statistics
 from vlm_finetune.inspection.shapes import Shapes
 from vlm_finetune.inspection.sizing import size_up
 from vlm_finetune.inspection.workload import estimate_workload
 from vlm_finetune.models.precision import compute_dtype, precision_name
 
 FORMAT_VERSION = 1
-EXAMPLES = 5
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _RECOGNISED = ("source", "format", "layouts", "unread_columns", "image_roots")
 
@@ -42,7 +42,7 @@ def gather_statistics(
         "train": _split_statistics(train),
         "validation": None if validation is None else _split_statistics(validation),
         "datasets": {name: _split_statistics(train.parts[name]) | each for name, each in mix_statistics(data).items()},
-        "images_in_both": None if validation is None else _images_in_both(train, validation),
+        "images_in_both": overlap_statistics(data),
         "truncated_rows": sum({each.index.folder: each.index.summary["truncated_rows"] for each in parts}.values()),
         "fast_path": {
             "on": path.on,
@@ -85,15 +85,3 @@ def _split_statistics(split: Split) -> dict[str, Any]:
 def _spread(values: Any) -> dict[str, int]:
     found = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
     return {**dict(zip(_PERCENTILES, map(int, found), strict=True)), "total": int(values.sum())}
-
-
-def _images_in_both(train: Split, validation: Split) -> dict[str, Any]:
-    images, owners = validation.index.images_of(validation.numbers)
-    digests = validation.index.image_digests[images]
-    is_shared = np.isin(digests, train.index.image_digests[train.distinct_images()])
-    shared, firsts = np.unique(digests[is_shared], return_index=True)
-    examples = []
-    for first in np.sort(firsts)[:EXAMPLES]:
-        row = validation.index.row(validation.numbers[owners[is_shared][first]])
-        examples.append(next(each.path for each in row.images if each.digest.encode() == digests[is_shared][first]))
-    return {"images": len(shared), "validation_rows": len(np.unique(owners[is_shared])), "examples": examples}

@@ -6,24 +6,23 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
-from vlm_finetune.config.mix import ingredients
 from vlm_finetune.config.start import Start
 from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.data.batching.holding_out import earlier_record
 from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.boxes import box_parts
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.index.seen import Seen, SplitRecord
 from vlm_finetune.data.row import Row
-from vlm_finetune.data.subjects import subjects_of
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.files import write_json
+from vlm_finetune.inspection.overlap import trained_rows
 from vlm_finetune.models.signature import weights_signature
-from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION, RunFolder
+from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION, SOURCES, RunFolder
 from vlm_finetune.scores.references import scorable
 
-FILE_NAME = "sources.json"
 _SAMPLED_ROWS = 5000
 
 
@@ -33,7 +32,7 @@ class Provenance:
     """What the relative paths in `recipe.json` start from."""
     base_weights: str
     trained_on: list[str]
-    """The subjects of the training rows, and of those behind --init-from."""
+    """The digests of the images, documents, prompts and groups of the training rows and of those behind --init-from."""
     base_commit: str | None = None
     """Of a base model from the Hub. Older runs did not record it, nor what follows."""
     held_out: list[str] | None = None
@@ -55,7 +54,7 @@ class Provenance:
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
-        path = run.path / FILE_NAME
+        path = run.path / SOURCES
         try:
             saved = json.loads(path.read_bytes())
             return cls(**{field.name: saved[field.name] for field in fields(cls) if field.name in saved})
@@ -65,23 +64,23 @@ class Provenance:
             raise UserError(f"{path} is damaged ({first_line(error)}). Delete it: the run works without.") from error
 
 
-def training_subjects(split: Split) -> set[str]:
-    """Of the rows about one image, only the first is read."""
-    images, owners = split.index.images_of(split.numbers)
-    needed = split.index.facts["image_count"][split.numbers] == 0
-    needed[owners[np.unique(images, return_index=True)[1]]] = True
-    return {subject for number in split.numbers[needed] for subject in subjects_of(split.index.row(number))}
-
-
-def seen_subjects(data: FinetuneDataModule) -> set[str]:
-    """Of the training rows, and of those of every run that led to the starting weights."""
-    start = data.settings.model.init_from
-    return training_subjects(data.splits[0]).union(Start.find(start).sources.get("trained_on", []) if start else [])
+def seen_subjects(data: FinetuneDataModule) -> frozenset[str]:
+    return trained_rows(data).subjects
 
 
 def row_digests(split: Split) -> list[str]:
-    """Of each row's text and images, wherever it stands."""
-    return [f"{content % 2**64:016x}" for content in split.index.facts["content"][split.numbers].tolist()]
+    """Return a digest of each row's text and images, which is the same wherever the row stands."""
+    return split.index.row_digests(split.numbers)
+
+
+def _split_record(data: FinetuneDataModule) -> SplitRecord:
+    """Record what this run trains on and holds out, together with what the runs behind --init-from did."""
+    train, settings = data.splits[0], data.settings
+    held_out = earlier_record(settings.model.init_from).held_out
+    if train.drawn is None:
+        return SplitRecord(trained_rows(data), held_out)
+    held_out |= Seen.of(Split(train.index, train.drawn).links(settings))
+    return SplitRecord(trained_rows(data), held_out, train.index.summary["digest"], tuple(train.drawn.tolist()))
 
 
 def images_come_first(rows: Iterable[Row]) -> bool | None:
@@ -139,15 +138,18 @@ class ProvenanceWriter(Callback):
 
     def __init__(self, run: RunFolder, data: FinetuneDataModule) -> None:
         self._run = run
-        spec, subjects = data.encoder.spec, sorted(seen_subjects(data))
-        is_drawn = any(each.data.val_fraction for each in ingredients(data.settings.data))
-        held_out = row_digests(data.splits[1]) if data.splits[1] and is_drawn else None
-        habits = _habits(data.splits[0], data.encoder)
-        start = data.settings.model.init_from
-        if start and data.settings.objective.name != "sft" and not habits["boxes"]:  # it still writes them
+        spec, (train, validation), settings = data.encoder.spec, data.splits, data.settings
+        self._split = _split_record(data)
+        subjects = sorted(self._split.trained.subjects)
+        is_drawn = train.drawn is not None
+        held_out = row_digests(validation) if validation and is_drawn else None
+        habits = _habits(train, data.encoder)
+        start = settings.model.init_from
+        if start and settings.objective.name != "sft" and not habits["boxes"]:  # it still writes them
             boxes = Start.find(start).sources.get("boxes")
             habits["boxes"] = boxes and boxes | {"in_every_answer": False}
         self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out, **habits)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        write_json(self._run.path / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self._sources)})
+        self._split.write(self._run.path)
+        write_json(self._run.path / SOURCES, {"format_version": FORMAT_VERSION, **asdict(self._sources)})

@@ -14,7 +14,7 @@ _LOOKAHEAD_GROUPS = 16
 
 def random_state(*seeds: int) -> np.random.RandomState:
     # The legacy generator: NumPy promises that its stream never changes, and resumed runs rely on that.
-    return np.random.RandomState(seeds)
+    return np.random.RandomState([seed % 2**32 for seed in seeds])
 
 
 def epoch_order(images: Numbers, seed: int, epoch: int, group_size: int, fitted_to: int | None = None) -> Numbers:
@@ -106,34 +106,3 @@ class StepSampler:
     def total_steps(self, max_steps: int | None, max_epochs: int | None) -> int:
         """The first limit wins. At least one must be given."""
         return min(filter(None, [max_steps, max_epochs and max_epochs * self.steps_per_epoch]))
-
-
-def hold_out(
-    sizes: list[int], fractions: list[float], images: Numbers, owners: Numbers, seed: int
-) -> NDArray[np.bool_]:
-    """Mark the rows of about a fraction of each dataset's images, so that no image is on both sides.
-
-    The datasets' rows follow each other, and row `owners[i]` shows `images[i]`. Rows linked by any image, even through
-    other rows or datasets, go together, to the side that the first of their datasets gives them.
-    """
-    row_count = sum(sizes)
-    parent = list(range(row_count))
-
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = parent[row]
-        return row
-
-    first_owner: dict[int, int] = {}
-    for image, owner in zip(images.tolist(), owners.tolist(), strict=True):
-        parent[root(owner)] = root(first_owner.setdefault(image, owner))
-    clusters = np.array([root(row) for row in range(row_count)])
-    held, decided = np.zeros((2, row_count), dtype=bool)
-    for rows, fraction in zip(np.split(clusters, np.cumsum(sizes)[:-1]), fractions, strict=True):
-        if fraction:
-            own = np.unique(rows)
-            wanted = min(max(round(fraction * len(own)), 1), len(own) - 1) - int(held[own].sum())
-            drawn = own[np.argsort(random_state(seed).permutation(len(own)))]
-            held[drawn[~decided[drawn]][: max(wanted, 0)]], decided[own] = True, True
-    return held[clusters]

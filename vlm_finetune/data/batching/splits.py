@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import ingredients, weights_of
-from vlm_finetune.data.batching.sampling import StepSampler, hold_out
+from vlm_finetune.data.batching.holding_out import held_out_rows
+from vlm_finetune.data.batching.sampling import StepSampler
 from vlm_finetune.data.batching.weighted import WeightedSampler
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
 from vlm_finetune.data.index.damaged_images import damaged_rows
+from vlm_finetune.data.index.links import RowLinks
 from vlm_finetune.data.index.mixed_index import MixedIndex
 from vlm_finetune.data.index.reading import no_rows, open_reader
-from vlm_finetune.data.index.recognition import require_chosen_columns
+from vlm_finetune.data.index.recognition import require_chosen_columns, require_group_column
 from vlm_finetune.data.index.row_index import Numbers, RowIndex
 from vlm_finetune.data.index.scan import scan
+from vlm_finetune.data.index.seen import SplitRecord
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.sources.base import split_name
 from vlm_finetune.errors import UserError
@@ -43,6 +46,8 @@ class Split:
     """Rows that the run would use, with an image that does not decode."""
     parts: dict[str, "Split"] = field(default_factory=dict)
     """In a mixed run: the same rows by their dataset's name, each in its own index."""
+    drawn: Numbers | None = None
+    """In the training split: the numbers of the rows that --val-fraction took out of it."""
     _samplers: dict[object, StepSampler] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -63,6 +68,15 @@ class Split:
 
     def rows(self) -> list[Row]:
         return [self.index.row(number) for number in self.numbers]
+
+    def locations(self, marks: NDArray[np.bool_]) -> set[str]:
+        """Return where the marked rows stand in their files."""
+        return {self.index.row(number).location for number in self.numbers[marks]}
+
+    def links(self, settings: Settings) -> RowLinks:
+        """Return what ties these rows to others. The first --group-column of a mix names the groups of all."""
+        columns = (each.data.group_column for each in ingredients(settings.data))
+        return RowLinks(self.index, self.numbers, next(filter(None, columns), None))
 
     def distinct_images(self) -> Numbers:
         return np.unique(self.index.images_of(self.numbers)[0])
@@ -92,9 +106,27 @@ class Split:
 def load_split(name: str, split: str | None, encoder: RowEncoder, settings: Settings) -> Split:
     is_the_runs = name in (settings.data.dataset, settings.data.eval_dataset)
     whole = _scan_split(name, split, encoder, settings, "nothing" if is_the_runs else "score", is_strict=False)
-    whole = _decoded(whole, whole.numbers, settings)
-    refuse_bad_rows([whole], settings)
-    return whole
+    return checked(whole, settings)
+
+
+def load_candidates(encoder: RowEncoder, settings: Settings) -> Split:
+    """Return all rows that a finished run's validation rows are among, without drawing any and without decoding.
+
+    Of each dataset, these are the validation rows that were named for it, or else all of its rows.
+    """
+    parts = {}
+    for each in ingredients(settings.data):
+        train, validation = _scan_files(encoder, replace(settings, data=each.data), "nothing")
+        parts[each.name] = validation or train
+    refuse_bad_rows(list(parts.values()), settings)
+    return Split.joined(parts) if settings.data.mix else next(iter(parts.values()))
+
+
+def checked(split: Split, settings: Settings) -> Split:
+    """Return the split after decoding its images. Raise if it has bad rows that are not to be skipped."""
+    split = _decoded(split, split.numbers, settings)
+    refuse_bad_rows([split], settings)
+    return split
 
 
 def load_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
@@ -111,7 +143,7 @@ def scan_splits(
     train, validation = (_scan_mix if settings.data.mix else _scan_one)(encoder, settings, is_new)
     sampler = train.sampler(settings)
     steps = sampler.total_steps(*(limits or (settings.trainer.max_steps, settings.trainer.epoch_limit)))
-    train = _decoded(train, sampler.rows_used(steps), settings)
+    train = replace(_decoded(train, sampler.rows_used(steps), settings), drawn=train.drawn)
     return train, None if validation is None else _decoded(validation, validation.numbers, settings)
 
 
@@ -125,6 +157,8 @@ def refuse_bad_rows(splits: list[Split], settings: Settings) -> None:
 
 def _scan_one(encoder: RowEncoder, settings: Settings, is_new: bool) -> tuple[Split, Split | None]:
     train, validation = _scan_files(encoder, settings, "train" if is_new else "nothing")
+    if is_new:
+        require_group_column([train.index], settings.data)
     if fraction := settings.data.val_fraction:
         return _parted(train, _held_out(train, [fraction], settings))
     return train, validation
@@ -140,15 +174,19 @@ def _scan_mix(encoder: RowEncoder, settings: Settings, is_new: bool) -> tuple[Sp
             raise UserError(f"{error}\n{_own_flags(name)}" if place else str(error)) from error
     if is_new and not any(part.index.summary["images"] for part in trains.values()):
         _scan_files(encoder, next(iter(datasets.values())), "train")
+    if is_new:
+        require_group_column([part.index for part in trains.values()], settings.data)
+    drawn_numbers = None
     if any(fractions := [own.data.val_fraction for own in datasets.values()]):
         held = _held_out(Split.joined(trains), fractions, settings)
+        drawn_numbers = np.flatnonzero(held)
         for name, marks in zip(datasets, np.split(held, np.cumsum(list(map(len, trains.values())))), strict=False):
             if marks.all():
-                raise UserError(f"--val-fraction holds out every image of {name}. Lower it, or pass --eval-dataset.")
+                raise UserError(f"--val-fraction holds out every row of {name}. Lower it, or pass --eval-dataset.")
             trains[name], drawn = _parted(trains[name], marks)
             validations[name] = validations[name] or drawn
     scored = {name: part for name, part in validations.items() if part}
-    return Split.joined(trains), Split.joined(scored) if scored else None
+    return replace(Split.joined(trains), drawn=drawn_numbers), Split.joined(scored) if scored else None
 
 
 def _own_flags(name: str) -> str:
@@ -167,16 +205,22 @@ def _scan_files(encoder: RowEncoder, settings: Settings, needs_images_to: _Need)
 
 
 def _held_out(whole: Split, fractions: list[float], settings: Settings) -> NDArray[np.bool_]:
-    sizes = list(map(len, whole.by_dataset()))
-    held = hold_out(sizes, fractions, *whole.index.images_of(whole.numbers), settings.seed)
-    if not held.any():
-        refuse_bad_rows([whole], settings)
-        raise UserError("--val-fraction splits by image, and all rows share one. Add rows, or pass --eval-dataset.")
-    return held
+    """Mark the rows to hold out. A resumed run keeps its own, even where a new library would find other copies."""
+    if _is_resumed(settings):
+        record = SplitRecord.read(Path(settings.output_dir or "").expanduser(), [])
+        if record.drawn_rows and record.drawn_from == whole.index.summary["digest"]:
+            return np.isin(whole.numbers, record.drawn_rows)
+    try:
+        return held_out_rows(whole.links(settings), list(map(len, whole.by_dataset())), fractions, settings)
+    except UserError:
+        refuse_bad_rows([whole], settings)  # the rows that are missing may be the bad ones
+        raise
 
 
 def _parted(whole: Split, held: NDArray[np.bool_]) -> tuple[Split, Split]:
-    return replace(whole, numbers=whole.numbers[~held]), Split(whole.index, whole.numbers[held])
+    return replace(whole, numbers=whole.numbers[~held], drawn=whole.numbers[held]), Split(
+        whole.index, whole.numbers[held]
+    )
 
 
 def _is_resumed(settings: Settings) -> bool:
@@ -228,13 +272,14 @@ def _scan_split(
 def _decoded(split: Split, used: Numbers, settings: Settings) -> Split:
     if settings.data.skip_bad_rows:
         return split  # the scan has decoded every image
-    if isinstance(index := split.index, MixedIndex):
-        places = index.places_of(used)
-        parts = enumerate(split.parts.items())
-        return Split.joined(
-            {name: _decoded(part, used[places == n] - index.starts[n], settings) for n, (name, part) in parts}
-        )
-    return replace(split, damaged=tuple(damaged_rows(split.index, used)))
+    index = split.index
+    if not isinstance(index, MixedIndex):
+        return replace(split, damaged=tuple(damaged_rows(index, used)))
+    parts = {}
+    for place, (name, own_index) in enumerate(index.parts.items()):
+        own_rows, own_used = (index.rows_in_part(numbers, place) for numbers in (split.numbers, used))
+        parts[name] = _decoded(split.parts.get(name) or Split(own_index, own_rows), own_used, settings)
+    return Split.joined(parts)
 
 
 def _listing(split: Split) -> str:

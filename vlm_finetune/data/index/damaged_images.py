@@ -1,41 +1,50 @@
-"""Finds damaged images before the first step. The scan reads only their headers."""
+"""Decodes each image once before the first step, to find damaged ones and to take the others' perceptual hashes.
+
+The scan reads only the images' headers.
+"""
 
 from dataclasses import dataclass
-from io import BytesIO
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.parallel import map_in_order
-from vlm_finetune.data.index.row_index import Numbers, RowIndex
+from vlm_finetune.data.index.row_index import DECODED_FILE, Numbers, RowIndex, write_array
 from vlm_finetune.data.media.clips import require_sound
-from vlm_finetune.data.row import BadRow, ImageFile
-from vlm_finetune.files import write_atomically
+from vlm_finetune.data.media.likeness import NO_HASH, perceptual_hash
+from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
 from vlm_finetune.terminal import ProgressBar
 
 TASK_IMAGES = 16
 
 
-def damaged_rows(index: RowIndex, rows: Numbers) -> list[Problem]:
-    """Those of these rows with an image that does not decode. An image that did is not decoded again."""
-    images, owners = index.images_of(rows)
-    path = index.folder / "decoded.npy"
+def decode_images(index: RowIndex, rows: Numbers) -> NDArray[Any]:
+    """Decode the images of these rows that have not been decoded before, and return `index.decoded_images()`."""
     with FileLock(index.folder.with_suffix(".lock")):
-        decoded = np.load(path) if path.exists() else np.zeros(index.summary["images"], dtype=bool)
-        distinct, firsts = np.unique(images, return_index=True)
-        wanted = np.stack([distinct, rows[owners[firsts]]], axis=1)[~decoded[distinct]]
+        decoded = index.decoded_images()
+        images = np.unique(index.images_of(rows)[0])
+        wanted = images[~decoded["is_sound"][images]]
         if len(wanted):
             tasks = (wanted[start : start + TASK_IMAGES] for start in range(0, len(wanted), TASK_IMAGES))
             with ProgressBar("Checking images", len(wanted)) as bar:
-                for results in map_in_order(_Decoder(index), tasks):
-                    decoded[list(results)] = list(results.values())
-                    bar.advance(len(results))
-            np.save(content := BytesIO(), decoded)
-            write_atomically(path, content.getvalue())
+                for hashes in map_in_order(_Decoder(index), tasks):
+                    for number, found in hashes.items():
+                        decoded[number] = found is not None, np.frombuffer(found or NO_HASH, np.uint8)
+                    bar.advance(len(hashes))
+            write_array(index.folder / DECODED_FILE, decoded)
+    return decoded
+
+
+def damaged_rows(index: RowIndex, rows: Numbers) -> list[Problem]:
+    """Return those of these rows that have an image that does not decode."""
+    images, owners = index.images_of(rows)
+    is_sound = decode_images(index, rows)["is_sound"]
     causes: dict[ImageFile, str | None] = {}
     problems = []
-    for row in map(index.row, np.unique(rows[owners[~decoded[images]]])):
+    for row in map(index.row, np.unique(rows[owners[~is_sound[images]]])):
         for image in row.all_images:
             if image not in causes:
                 causes[image] = _cause(image)
@@ -48,13 +57,23 @@ def damaged_rows(index: RowIndex, rows: Numbers) -> list[Problem]:
 class _Decoder:
     index: RowIndex
 
-    def __call__(self, wanted: Numbers) -> dict[int, bool]:
-        """`wanted` pairs each image's number with a row that has it."""
-        results = {}
-        for number, row in wanted.tolist():
-            digest = self.index.image_digests[number].decode()
-            results[number] = not _cause(next(file for file in self.index.row(row).all_images if file.digest == digest))
-        return results
+    def __call__(self, numbers: Numbers) -> dict[int, bytes | None]:
+        """Return the hash of each of these images, or None for one that does not decode."""
+        hashes: dict[int, bytes | None] = {}
+        for number in numbers.tolist():
+            try:
+                hashes[number] = _decode(self.index.image_file(number))
+            except BadRow:
+                hashes[number] = None
+        return hashes
+
+
+def _decode(image: ImageFile) -> bytes:
+    """Clips get no hash. A document gets one for its first page only, because many share a page of standard terms."""
+    if isinstance(image, VideoFile) or image.page not in (None, 1):
+        require_sound(image)
+        return NO_HASH
+    return perceptual_hash(image)
 
 
 def _cause(image: ImageFile) -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.data.encoding.branches import Fork
-from vlm_finetune.data.index.row_index import Measures, RowIndex, short_hash
+from vlm_finetune.data.index.row_index import DECODED_FILE, Measures, RowIndex, short_hash
 
 
 class _Table:
@@ -41,8 +41,7 @@ class Earlier:
                     places.extend([at + len(line) - len(found), len(found)])
                 at += len(line)
             self._stamps = np.asarray(np.memmap(lines, mode="r")) if at else np.zeros(0, np.uint8)
-        decoded = index.folder / "decoded.npy"
-        self._sound = index.image_digests[np.load(decoded) if decoded.exists() else []]
+        self._digests, self._decoded = np.array(index.image_digests), index.decoded_images()
         self._files = _Table(np.array(hashes, dtype=np.int64), np.array(places, dtype=np.int64).reshape(-1, 2))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,4 +61,8 @@ class Earlier:
 
     def pass_on_decoded(self, folder: Path) -> None:
         """An image that decoded then is not decoded again."""
-        np.save(folder / "decoded.npy", np.isin(RowIndex(folder).image_digests, self._sound))
+        index = RowIndex(folder)
+        decoded = index.decoded_images()
+        _, now, before = np.intersect1d(index.image_digests, self._digests, assume_unique=True, return_indices=True)
+        decoded[now] = self._decoded[before]
+        np.save(folder / DECODED_FILE, decoded)

@@ -37,9 +37,19 @@ class MixedIndex(RowIndex):
 
     @cached_property
     def image_numbers(self) -> Numbers:
-        parts = self.parts.values()
-        renumbered = np.split(self._images[1], np.cumsum([len(part.image_digests) for part in parts])[:-1])
-        return np.concatenate([numbers[part.image_numbers] for numbers, part in zip(renumbered, parts, strict=True)])
+        parts = zip(self.renumbered_images, self.parts.values(), strict=True)
+        return np.concatenate([numbers[part.image_numbers] for numbers, part in parts])
+
+    @property
+    def renumbered_images(self) -> list[Numbers]:
+        """For each dataset, the number that each of its own images has in the mix."""
+        return np.split(self._images[1], np.cumsum([len(part.image_digests) for part in self.parts.values()])[:-1])
+
+    @cached_property
+    def links(self) -> NDArray[Any]:
+        links = np.concatenate([part.links for part in self.parts.values()])
+        links["row"] += np.repeat(self.starts[:-1], [len(part.links) for part in self.parts.values()])
+        return links
 
     @cached_property
     def image_digests(self) -> NDArray[np.bytes_]:
@@ -65,6 +75,10 @@ class MixedIndex(RowIndex):
 
     def problems(self) -> Iterator[Problem]:
         return chain.from_iterable(part.problems() for part in self.parts.values())
+
+    def rows_in_part(self, rows: Numbers, place: int) -> Numbers:
+        """Return those of these rows that belong to one dataset, by their numbers in its own index."""
+        return np.asarray(rows[self.places_of(rows) == place] - self.starts[place])
 
     def places_of(self, rows: Numbers | int) -> Numbers:
         """The place of each row's dataset in `parts`."""

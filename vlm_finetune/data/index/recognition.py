@@ -1,9 +1,13 @@
 """What a scan took the data to be, so that the user can see each guess."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.config.mix import ingredients
 from vlm_finetune.data.index.reader import Reader
+from vlm_finetune.data.index.row_index import RowIndex
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.row import BadRow
@@ -59,6 +63,22 @@ class Recognition:
             "image_roots": list(self._roots),
             "unused_predictions": self._unused_predictions,
         }
+
+
+def require_group_column(indexes: Sequence[RowIndex], settings: DataSettings) -> None:
+    """Raise if no row has a value in a --group-column. In a mix, it is enough that one of the datasets has it.
+
+    `indexes` are those of --dataset and then of each --mix.
+    """
+    chosen = [each.data.group_column for each in ingredients(settings)]
+    for column in dict.fromkeys(filter(None, chosen)):
+        readers = [index for index, own in zip(indexes, chosen, strict=False) if own == column]
+        if not readers or any(len(index.rows_without_group()) < len(index) for index in readers):
+            continue
+        source, names = readers[0].summary["source"], readers[0].summary["columns"]
+        if plain_name(column) in map(plain_name, names):
+            raise UserError(f"--group-column: {column} is empty in every row of {source}. Fill it, or name another.")
+        raise UserError(f"--group-column: {source} has no column {column}. {suggestion(column, names)}")
 
 
 def require_chosen_columns(reader: Reader, columns: list[str]) -> None:

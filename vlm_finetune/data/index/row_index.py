@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,7 @@ from vlm_finetune.data.encoding.branches import UNFORKED, Fork
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.plain_rows import PlainTurns
 from vlm_finetune.data.index.bad_rows import Problem
+from vlm_finetune.data.media.likeness import HASH_BYTES
 from vlm_finetune.data.row import (
     Frame,
     ImageFile,
@@ -31,13 +33,19 @@ from vlm_finetune.data.row import (
     VideoFile,
     origin_of,
 )
+from vlm_finetune.data.subjects import Link, links_of
+from vlm_finetune.errors import RunError
+from vlm_finetune.files import write_atomically
 
-INDEX_VERSION = 12
+INDEX_VERSION = 13
+DECODED_FILE = "decoded.npy"
 NO_IMAGE = -1
 Numbers = NDArray[np.int64]
 
 _NAMES = ("offset", "tokens", "labels", "prefix_tokens", "prefix", "first_image", "image_count", "content", "truncated")
 _FACTS = np.dtype([(name, np.int64) for name in (*_NAMES, *Fork._fields, "identity")])
+_LINKS = np.dtype([("row", np.int64), ("kind", np.int64), ("name", "S32")])
+_DECODED = np.dtype([("is_sound", bool), ("hash", np.uint8, HASH_BYTES)])
 
 to_json = json.JSONEncoder(check_circular=False, default=vars).encode
 """As `json.dumps`, and an `ImageFile` or a `VideoFile` as its fields."""
@@ -76,6 +84,34 @@ class RowIndex:
         return self._mapped("digests.npy")
 
     @cached_property
+    def links(self) -> NDArray[Any]:
+        """What `links_of` gives for all rows: the number of the `row`, the `kind` of link, and its `name`."""
+        return self._mapped("links.npy")
+
+    def rows_without_group(self) -> Numbers:
+        """Return the numbers of the rows that have no value in --group-column."""
+        return np.setdiff1d(np.arange(len(self)), self.links["row"][self.links["kind"] == Link.GROUP])
+
+    def decoded_images(self) -> NDArray[Any]:
+        """Return by image number whether it has been decoded and `is_sound`, and its perceptual `hash` or zeros."""
+        path = self.folder / DECODED_FILE
+        return np.asarray(np.load(path)) if path.exists() else np.zeros(len(self.image_digests), dtype=_DECODED)
+
+    def image_file(self, number: int) -> ImageFile:
+        """Return the image with this number, as the first row that shows it names it."""
+        digest = self.image_digests[number].decode()
+        return next(file for file in self.row(self._first_rows[number]).all_images if file.digest == digest)
+
+    @cached_property
+    def _first_rows(self) -> Numbers:
+        images, owners = self.images_of(np.arange(len(self)))
+        return owners[np.unique(images, return_index=True)[1]]
+
+    def row_digests(self, rows: Numbers) -> list[str]:
+        """Return a digest of each row's text and images, which is the same wherever the row stands."""
+        return [f"{content % 2**64:016x}" for content in self.facts["content"][rows].tolist()]
+
+    @cached_property
     def summary(self) -> dict[str, Any]:
         """`images`: how many are distinct. `digest`: of the rows' text and images, wherever the files lie.
 
@@ -101,7 +137,16 @@ class RowIndex:
         if not facts["labels"]:
             return [encoder.encode_prompt(row)]
         lengths = int(facts["tokens"]), int(facts["rejected_tokens"])
-        return [encoder.encode(side).head(length) for side, length in zip(row.sides, lengths, strict=False)]
+        sequences = []
+        for side, counted in zip(row.sides, lengths, strict=False):
+            encoded = encoder.encode(side)
+            if len(encoded) < counted or (len(encoded) > counted and not facts["truncated"]):
+                raise RunError(
+                    f"{row.location} has {len(encoded):,} tokens, but {counted:,} were counted when the data was read. "
+                    f"Delete the cached index {self.folder.parent} and start again. If that does not help, report it."
+                )
+            sequences.append(encoded.head(counted))
+        return sequences
 
     def problems(self) -> Iterator[Problem]:
         """The rows that the scan left out."""
@@ -151,6 +196,7 @@ class Entry(NamedTuple):
     columns: bytes = b""
     """Part of the dataset's digest, but not of what makes a row the same row."""
     has_clips: bool = False
+    links: tuple[tuple[Link, str], ...] = ()
 
     @classmethod
     def of(cls, whole: Row, row: Row, encoded: EncodedRow, is_truncated: bool, fork: Fork = UNFORKED) -> Self:
@@ -176,7 +222,7 @@ class Entry(NamedTuple):
         columns = json.dumps(whole.columns).encode() if whole.columns else b""
         line = json.dumps(_saved(row)).encode() + b"\n"
         has_clips = any(isinstance(each, VideoFile) for each in row.all_images)
-        return cls(line, content, identity, measures, digests, columns, has_clips)
+        return cls(line, content, identity, measures, digests, columns, has_clips, links_of(row))
 
     @classmethod
     def plain(
@@ -184,13 +230,18 @@ class Entry(NamedTuple):
     ) -> Self | None:
         """`measure` is given its identity."""
         blank = [(role, [part if type(part) is str else None for part in parts], own) for role, parts, own in turns]
-        digests = tuple([part.digest for _, parts, _ in turns for part in parts if type(part) is not str])
+        images = [part for _, parts, _ in turns for part in parts if type(part) is not str]
+        digests = tuple([image.digest for image in images])
         identity = short_hash(content := _content(blank, digests))
         if (measures := measure(identity)) is None:
             return None
         content = _content(blank, digests, measures) if measures.truncated else content
         line = to_json([location, turns, (), None, None, group]).encode() + b"\n"
-        return cls(line, content, identity, measures, digests)
+        links: tuple[tuple[Link, str], ...] = ()
+        if group is not None or not images or any(image.document for image in images):  # most rows are spared this
+            full_turns = tuple(Turn.of(role, *parts, trained=trained) for role, parts, trained in turns)
+            links = links_of(Row(location, full_turns, group=group))
+        return cls(line, content, identity, measures, digests, links=links)
 
 
 def _content(turns: list[Any], digests: Sequence[str], measures: Measures | None = None) -> bytes:
@@ -245,10 +296,17 @@ def short_hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
+def write_array(path: Path, values: NDArray[Any]) -> None:
+    """Add a file to an index that other processes may be reading."""
+    np.save(content := BytesIO(), values)
+    write_atomically(path, content.getvalue())
+
+
 def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, Any]:
     """All but the summary, whose figures it returns."""
     facts, image_numbers = array("q"), array("q")
     number_of: dict[str, int] = {}
+    links: list[tuple[int, Link, str]] = []
     content, offset, bad, truncated, has_clips = hashlib.sha256(), 0, 0, 0, False
     with (folder / "rows.jsonl").open("wb") as file, (folder / "bad_rows.jsonl").open("w") as bad_rows:
         for entry in entries:
@@ -257,6 +315,7 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
                 bad_rows.write(json.dumps(asdict(entry)) + "\n")
                 continue
             measures, digests = entry.measures, entry.image_digests
+            links += [(len(facts) // len(_FACTS), *link) for link in entry.links]
             facts.extend([offset, *measures[:4], len(image_numbers), len(digests), short_hash(entry.content)])
             facts.extend([measures.truncated, *measures.fork, entry.identity])
             image_numbers.extend([number_of.setdefault(digest, len(number_of)) for digest in digests])
@@ -265,6 +324,7 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
             has_clips |= entry.has_clips
             offset += file.write(entry.line)
     np.save(folder / "facts.npy", np.frombuffer(facts, dtype=_FACTS))
+    np.save(folder / "links.npy", np.array(links, dtype=_LINKS))
     np.save(folder / "images.npy", np.frombuffer(image_numbers, dtype=np.int64))
     np.save(folder / "digests.npy", np.array(list(number_of), dtype="S32"))
     return {
