@@ -10,6 +10,7 @@ from tests.support import rewards
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here, train_flags
+from vlm_finetune.objectives.dpo import Dpo
 from vlm_finetune.training.learner import StepLearner
 
 CASES = {
@@ -89,6 +90,23 @@ def test_each_pair_meets_the_reference_once(flags, tmp_path, monkeypatch):
     assert run_here(*flags("dpo", tmp_path, "--max-steps", 1)) == 0
     assert run_here(*flags("dpo", tmp_path, "--resume")) == 0
     assert sorted(met) == list(range(7))
+
+
+@pytest.mark.parametrize("checkpoint_names_precision", [True, False])
+def test_a_change_of_precision_is_no_gain(flags, tmp_path, monkeypatch, checkpoint_names_precision):
+    """At a learning rate of 0 the model stays its own reference. Version 0.1.0 did not save the precision."""
+    state_dict = Dpo.state_dict
+
+    def without_precision(objective):
+        state = state_dict(objective)
+        del state["reference_log_probs"]["precision"]
+        return state
+
+    if not checkpoint_names_precision:
+        monkeypatch.setattr(Dpo, "state_dict", without_precision)
+    assert run_here(*flags("dpo", tmp_path, "--lr", 0, "--precision", "bf16", "--max-steps", 2)) == 0
+    assert run_here(*flags("dpo", tmp_path, "--lr", 0, "--resume")) == 0
+    assert column(tmp_path, "reward_chosen")[2:] == pytest.approx([0, 0], abs=1e-6)
 
 
 @pytest.mark.parametrize("start", ["init-from", "pissa"])

@@ -8,6 +8,7 @@ from torch.nn.functional import logsigmoid
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.batching.batch import MicroBatch, StepBatch, to_device
+from vlm_finetune.models.precision import precision_name
 from vlm_finetune.objectives.base import Gather, Learner, Objective
 
 _STATE = "reference_log_probs"
@@ -20,10 +21,15 @@ class Dpo(Objective):
         self._trained: dict[int, list[float]] = {}
         """The reference's log-probability of both answers, by the pair's number. Every rank has all that are known."""
         self._validated: dict[int, list[float]] = {}
+        self._precision: str | None = None
+        """The precision in which those were computed."""
         self._supervised_weight = 0.0
         self._gains: list[Tensor] = []
 
     def prepare(self, step: StepBatch, learner: Learner) -> StepBatch:
+        precision = precision_name(learner.network.dtype)
+        if precision != self._precision:  # after a resume, the difference between two dtypes would count as a gain
+            self._trained, self._validated, self._precision = {}, {}, precision
         known = self._trained if learner.step else self._validated
         if not known.keys() >= set(step.row_numbers):
             new = [each for each in step.micro_batches if learner.in_lockstep or set(each.row_numbers) - known.keys()]
@@ -65,11 +71,13 @@ class Dpo(Objective):
 
     def state_dict(self) -> dict[str, Any]:
         numbers, values = list(self._trained), list(self._trained.values())
-        return {_STATE: {"pairs": torch.tensor(numbers, dtype=torch.int64), "values": torch.tensor(values)}}
+        pairs = torch.tensor(numbers, dtype=torch.int64)
+        return {_STATE: {"pairs": pairs, "values": torch.tensor(values), "precision": self._precision}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if saved := state.get(_STATE):
             self._trained = dict(zip(saved["pairs"].tolist(), saved["values"].tolist(), strict=True))
+            self._precision = saved.get("precision")
 
 
 def _by_pair(log_probs: Tensor, batch: MicroBatch) -> Tensor:
