@@ -29,3 +29,15 @@ def test_kernels_give_the_stock_step(dataset, summary, tmp_path, family, mode, k
     launched = (tmp_path / "launches").read_text()
     for kernel in ("rms_norm_forward", "rms_norm_backward", *kernels):
         assert kernel in launched
+
+
+def test_cross_entropy_weighs_each_label_as_dpo_asks(tiny_model, tmp_path):
+    pair = {"question": "one", "chosen": "no", "rejected": "yes"}
+    rows = write_jsonl(tmp_path / "pairs.jsonl", [pair])
+    more = ["--objective", "dpo", "--image-column", "", "--max-steps", 1, "--set", "optimizer.eps=1e-4"]
+    assert run_here(*train_flags(tiny_model, rows, tmp_path / "stock", *more, "--plain")) == 0
+    words = train_flags(tiny_model, rows, tmp_path / "liger", *more, "--use-liger", *RECIPE)
+    process = run_process(*words, **interpreted(tmp_path / "launches"))
+    assert process.returncode == 0, process.stderr
+    assert_same_run(tmp_path / "liger", tmp_path / "stock")
+    assert "cross_entropy" in (tmp_path / "launches").read_text()

@@ -110,7 +110,8 @@ class Network(nn.Module):
                 logits = _tempered(self._dense_logits(batch), batch.temperature)
                 return batch.labels.spread(log_probs_of(logits, batch.labels.targets))
             states, head = self._label_states(batch), self.base.get_output_embeddings()
-            if self.liger and "cross-entropy" in self.liger.kernels:
+            # Liger's kernel takes no temperature.
+            if self.liger and "cross-entropy" in self.liger.kernels and batch.temperature == 1:
                 return batch.labels.spread(self.liger.log_probs(states, head, batch.labels.targets, self.dtype))
             chunk_rows = max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
             frozen = not any(parameter.requires_grad for parameter in head.parameters())

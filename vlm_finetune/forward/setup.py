@@ -35,8 +35,6 @@ def load_network(encoder: RowEncoder, settings: Settings, dtype: torch.dtype, de
         _without_own_dropout(model)
     if settings.model.use_liger:
         network.liger = Liger(network.base, encoder.spec.family, device)
-        if settings.objective.name != "sft":  # its backward pass weighs all labels alike
-            network.liger.kernels.discard("cross-entropy")
     return network
 
 
