@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -35,6 +36,7 @@ def test_as_typed_and_offline(tmp_path):
     assert (report["fast_path"], report["right"], report["unmet"]) == (list(PARTS), True, [])
     assert report["versions"]["torch"] == torch.__version__.partition("+")[0]
     assert [each["verdict"] for each in report["modes"].values()] == ["works", "off", "works"]
+    assert all(name in report["modes"]["two_processes"]["detail"] for name in ("with DDP", "with FSDP2"))
     for name in (*PARTS, *report["shortcuts"]):
         assert 0 < report["verdicts"][name]["errors"]["gradient"] < 1e-4
     decoding = report["verdicts"]["shared_decoding"]
@@ -66,6 +68,25 @@ def test_own_model(examined, tmp_path, name, parts):
     assert (status, report["fast_path"]) == (0, parts)
     assert report["verdicts"]["packing"]["mend"] == "Nothing to install."
     assert report["verdicts"]["shared_decoding"]["reason"] == "it needs packing"
+
+
+def test_own_model_is_gone_before_the_two_ranks_start(examined, tiny_model, monkeypatch):
+    load, not_tried = trial_model.load_network, modes.two_processes
+    weights, in_memory = [], []
+
+    def watched_load(*arguments):
+        network = load(*arguments)
+        weights.extend(map(weakref.ref, network.parameters()))
+        return network
+
+    def two_processes(*arguments):
+        in_memory.extend(weight() is not None for weight in weights)
+        return not_tried(*arguments)
+
+    monkeypatch.setattr(trial_model, "load_network", watched_load)
+    monkeypatch.setattr(modes, "two_processes", two_processes)
+    assert examined("--model", tiny_model)[0] == 0
+    assert in_memory and not any(in_memory)
 
 
 def test_another_file_is_not_overwritten(tmp_path, capsys):

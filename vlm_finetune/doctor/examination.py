@@ -1,6 +1,7 @@
 """Runs the trials in turn, and shows each finding as it comes."""
 
 import copy
+import gc
 import math
 import platform
 from collections.abc import Iterator
@@ -34,22 +35,32 @@ def examine(settings: Settings, model: str | None, report: dict[str, Any]) -> No
     raise_together(device_problems(settings.trainer))
     with TemporaryDirectory() as name:
         built_in = _with_built_in_model(settings, Path(name))
+        is_finite = _try_model(built_in, model, report)
+        # The other trials need the first GPU too, and a large --model may have filled it.
+        gc.collect()
+        torch.cuda.empty_cache()
         with modes.two_processes(built_in, Path(name)) as two_processes:
-            chosen = copy.deepcopy(built_in)
-            chosen.model.name = model or built_in.model.name
-            path = _examine_model(loaded := TrialModel(chosen), model, report)
             findings = modes.four_bits(built_in), modes.liger(built_in), two_processes()
-        report["modes"] = dict(zip(_MODES, map(asdict, findings), strict=True))
-        show_facts((_MODES[mode], "{verdict}: {detail}".format(**found)) for mode, found in report["modes"].items())
-        fast, plain = loaded.tokens_per_second(path), loaded.tokens_per_second(STOCK)
-        report["tokens_per_second"] = {"fast": fast, "plain": plain}
-        rows = f"{counted(len(loaded.rows), 'row')} about {counted(len(_images(loaded)), 'new image')}"
-        show_facts([("Speed", f"{fast:,.0f} tokens a second, against {plain:,.0f} with --plain, over {rows}")])
-        loss, gradient = loaded.step(path)
-    is_finite = math.isfinite(loss) and 0 < gradient.norm() < math.inf
+    report["modes"] = dict(zip(_MODES, map(asdict, findings), strict=True))
+    show_facts((_MODES[mode], "{verdict}: {detail}".format(**found)) for mode, found in report["modes"].items())
+    report["right"] = is_finite and all(finding.verdict != "wrong" for finding in findings)
+
+
+def _try_model(built_in: Settings, model: str | None, report: dict[str, Any]) -> bool:
+    """Load `model` or the built-in one, and report its fast path and speed. Return whether a step on it is finite."""
+    settings = copy.deepcopy(built_in)
+    settings.model.name = model or built_in.model.name
+    loaded = TrialModel(settings)
+    path = _examine_model(loaded, model, report)
+    fast, plain = loaded.tokens_per_second(path), loaded.tokens_per_second(STOCK)
+    report["tokens_per_second"] = {"fast": fast, "plain": plain}
+    rows = f"{counted(len(loaded.rows), 'row')} about {counted(len(_images(loaded)), 'new image')}"
+    show_facts([("Speed", f"{fast:,.0f} tokens a second, against {plain:,.0f} with --plain, over {rows}")])
+    loss, gradient = loaded.step(path)
+    is_finite = math.isfinite(loss) and bool(0 < gradient.norm() < math.inf)
     if not is_finite:
         say(f"A step has a loss of {loss:.4g} and a gradient norm of {gradient.norm():.4g}. Try --precision fp32.")
-    report["right"] = is_finite and all(finding.verdict != "wrong" for finding in findings)
+    return is_finite
 
 
 def _devices() -> Iterator[str]:

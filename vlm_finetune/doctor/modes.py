@@ -1,6 +1,7 @@
 """Tries 4-bit weights, Liger and two processes, each against a stock step of the built-in model."""
 
 import copy
+import json
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import torch
 
 from vlm_finetune.config import Settings
 from vlm_finetune.doctor.trial_model import TrialModel
+from vlm_finetune.doctor.two_ranks import STRATEGIES
 from vlm_finetune.errors import first_line
 from vlm_finetune.forward.comparison.verify import GRADIENT_TOLERANCES, TOLERANCES
 from vlm_finetune.forward.parts import STOCK
@@ -66,27 +68,39 @@ def liger(settings: Settings) -> Finding:
 
 @contextmanager
 def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Finding]]:
-    """Starts a real run, which is mostly imports, in the background. What it gives waits for the run and judges it."""
+    """Start a step on two ranks with each strategy, in the background. Yield a function that waits and judges it."""
     settings = copy.deepcopy(settings)
     has_two_gpus = device_type(settings.trainer.accelerator) == "cuda" and torch.cuda.device_count() > 1
     settings.trainer.accelerator, settings.model.precision = "gpu" if has_two_gpus else "cpu", "fp32"
-    flags = {
-        **{"model": settings.model.name, "dataset": settings.data.dataset, "cache-dir": settings.fast.cache_dir},
-        **{"max-image-tokens": settings.model.max_image_tokens, "accelerator": settings.trainer.accelerator},
-        **{"precision": "fp32", "strategy": "fsdp2", "devices": 2, "max-steps": 1, "output-dir": folder / "run"},
+    keywords = {
+        "model": settings.model.name,
+        "dataset": settings.data.dataset,
+        "cache_dir": settings.fast.cache_dir,
+        "max_image_tokens": settings.model.max_image_tokens,
+        "accelerator": settings.trainer.accelerator,
+        "precision": "fp32",
+        "devices": 2,
+        "max_steps": 1,
     }
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = ["--nproc-per-node=2", "-m", "vlm_finetune", *(f"--{name}={value}" for name, value in flags.items())]
+    command = ["--nproc-per-node=2", "-m", "vlm_finetune.doctor.two_ranks", str(folder), json.dumps(keywords)]
 
     def attempt() -> Finding:
         loss, gradient = TrialModel(settings).step(STOCK)
-        if process.wait(TWO_PROCESS_SECONDS):
-            cause = _CAUSE.search((folder / "log").read_text(errors="replace"))
-            raise RuntimeError(cause[0] if cause else f"status {process.returncode}")
-        (step,) = RunFolder(folder / "run").read_metrics()
-        error = max(abs(step["loss"] / loss - 1), abs(step["grad_norm"] / gradient.norm().item() - 1))
+        status, errors = process.wait(TWO_PROCESS_SECONDS), {}
+        for strategy, name in STRATEGIES.items():
+            run = RunFolder(folder / strategy)
+            if not run.summary.is_file():
+                cause = _CAUSE.search((folder / "log").read_text(errors="replace"))
+                raise RuntimeError(f"{name} ended with {cause[0] if cause else f'status {status}'}")
+            (step,) = run.read_metrics()
+            errors[name] = max(abs(step["loss"] / loss - 1), abs(step["grad_norm"] / gradient.norm().item() - 1))
+        if status:
+            raise RuntimeError(f"the processes ended with status {status}")
         where = "two GPUs" if has_two_gpus else "the CPU"
-        return _judged(error, TWO_PROCESS_TOLERANCE, f"FSDP2 on {where} is {{:.1e}} from one device")
+        listing = " and ".join(f"{error:.1e} with {name}" for name, error in errors.items())
+        is_right = all(error <= TWO_PROCESS_TOLERANCE for error in errors.values())
+        return Finding("works" if is_right else "wrong", f"a step on {where} differs from one device's by {listing}")
 
     with (folder / "log").open("w") as log:
         process = subprocess.Popen([*launcher, *command], stdout=log, stderr=log)
