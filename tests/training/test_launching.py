@@ -32,15 +32,44 @@ def in_a_job(monkeypatch):
         (None, 1, LightningEnvironment),
         (None, 4, LightningEnvironment),
         (1, 1, LightningEnvironment),
+        (1, 2, LightningEnvironment),
         (4, 4, SLURMEnvironment),
     ],
 )
-def test_only_srun_counts_as_having_started_the_ranks(in_a_job, monkeypatch, srun_tasks, devices, environment):
+@pytest.mark.parametrize("job", ["test", "bash", "interactive"])
+def test_only_srun_counts_as_having_started_the_ranks(in_a_job, monkeypatch, srun_tasks, devices, environment, job):
+    monkeypatch.setenv("SLURM_JOB_NAME", job)
     if srun_tasks:
         monkeypatch.setenv("SLURM_STEP_NUM_TASKS", str(srun_tasks))
     trainer = build_trainer(TrainerSettings(accelerator="cpu", devices=devices, strategy="ddp"))
     assert type(trainer.strategy.cluster_environment) is environment
     assert trainer.world_size == devices
+
+
+def test_srun_inside_salloc_gives_each_task_its_rank(monkeypatch, tmp_path):
+    for name, value in (slurm_variables(1, 2) | {"SLURM_JOB_NAME": "interactive", "SLURM_PTY_PORT": 1}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(os, "ctermid", lambda: str(tmp_path / "no terminal"))
+    assert build_trainer(TrainerSettings(accelerator="cpu", devices=2)).global_rank == 1
+    with pytest.raises(UserError, match="Slurm started 2 process"):
+        build_trainer(TrainerSettings(accelerator="cpu", devices=1))
+
+
+def test_a_command_typed_into_the_shell_of_srun_starts_its_own_ranks(monkeypatch):
+    for name, value in (slurm_variables(0, 4) | {"SLURM_JOB_NAME": "bash", "SLURM_PTY_PORT": 1}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(os, "ctermid", lambda: os.devnull)  # a terminal that can be opened
+    trainer = build_trainer(TrainerSettings(accelerator="cpu", devices=2))
+    assert type(trainer.strategy.cluster_environment) is LightningEnvironment
+
+
+def test_several_nodes_need_a_launcher(monkeypatch):
+    two_nodes = TrainerSettings(accelerator="cpu", num_nodes=2)
+    with pytest.raises(UserError, match="torchrun, or pass --num-nodes 1"):
+        build_trainer(two_nodes)
+    monkeypatch.setenv("NODE_RANK", "1")
+    monkeypatch.setenv("MASTER_PORT", "29500")
+    assert build_trainer(two_nodes).global_rank == 1
 
 
 def test_a_job_that_would_wait_for_ever_is_refused(in_a_job, monkeypatch):

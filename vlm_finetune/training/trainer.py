@@ -26,7 +26,7 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
     if isinstance(settings.extra.get("val_check_interval"), int):
         arguments["check_val_every_n_epoch"] = None  # every N steps, across epochs
     try:
-        if SLURMEnvironment.detect():
+        if SLURMEnvironment.detect() or srun_tasks() > 1:
             arguments |= _slurm_arguments()
         trainer = Trainer(
             accelerator=device_type(settings.accelerator),
@@ -41,7 +41,7 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
         )
     except (MisconfigurationException, ValueError, RuntimeError) as error:
         raise UserError(f"Lightning refuses the trainer settings: {first_line(error)}") from error
-    raise_together(_launcher_problems(settings))
+    raise_together(_launcher_problems(settings, trainer))
     return trainer
 
 
@@ -55,22 +55,51 @@ def _slurm_arguments() -> dict[str, Any]:
 
 
 def srun_tasks() -> int:
-    """0 without srun. Lightning goes by SLURM_NTASKS, which sbatch and salloc set too, for their one process."""
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", "0"))
+    """Return how many copies of this command srun has started, or 0 if it has started none.
+
+    Lightning goes by SLURM_NTASKS, which sbatch and salloc set too, for their one process. It also ignores srun in a
+    job that is named "bash" or "interactive", as salloc names them.
+    """
+    return 0 if _is_in_a_shell_of_srun() else int(os.environ.get("SLURM_STEP_NUM_TASKS", "0"))
 
 
-def _launcher_problems(settings: TrainerSettings) -> Iterator[str]:
+def _is_in_a_shell_of_srun() -> bool:
+    """After `srun --ntasks=4 --pty bash`, a command that is typed has the variables of four tasks and runs once.
+
+    A further srun in that shell passes SLURM_PTY_PORT on to its tasks, but those have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _launcher_problems(settings: TrainerSettings, trainer: Trainer) -> Iterator[str]:
     """Processes that the flags do not account for would each train alone, or wait for ever."""
     if TorchElasticEnvironment.detect():
         launcher, started = "torchrun", TorchElasticEnvironment().world_size()
-    elif SLURMEnvironment.detect() and srun_tasks():
+    elif srun_tasks() > 1:
         launcher, started = "Slurm", srun_tasks()
     else:
-        if SLURMEnvironment.detect() and settings.num_nodes > 1 and "NODE_RANK" not in os.environ:
-            yield f"--num-nodes {settings.num_nodes} needs processes on the other nodes. Put srun before the command."
+        if settings.num_nodes > 1 and not _other_nodes_can_join(trainer):
+            start = "Put srun before the command" if "SLURM_NTASKS" in os.environ else "Start it with torchrun"
+            yield (
+                f"This run has --num-nodes {settings.num_nodes}, and nothing has started processes on the other "
+                f"nodes. {start}, or pass --num-nodes 1 to train on this machine alone."
+            )
         return
     if started != settings.world_size:
         yield (
             f"{launcher} started {started} process(es), and --devices {settings.devices} with --num-nodes "
             f"{settings.num_nodes} makes {settings.world_size}. Start one process for each device."
         )
+
+
+def _other_nodes_can_join(trainer: Trainer) -> bool:
+    """Without torchrun or srun, they can under another launcher that Lightning knows, or when started by hand."""
+    if not isinstance(getattr(trainer.strategy, "cluster_environment", None), LightningEnvironment):
+        return True
+    return "MASTER_PORT" in os.environ and ("NODE_RANK" in os.environ or "GROUP_RANK" in os.environ)
