@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Self, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 Item = TypeVar("Item")
 
@@ -50,6 +50,7 @@ class ProgressBar:
     def __init__(self, title: str, total: int | None, done: int = 0, stays: bool = False) -> None:
         self.title, self.total, self.done = title, total, done
         self._done_at_start, self._stays, self._note = done, stays, ""
+        self._seconds_left: float | None = None
         self._output: Any = None
         self._started = self._last_line = time.monotonic()
         self._bar = Progress(
@@ -57,14 +58,12 @@ class ProgressBar:
             BarColumn(),
             MofNCompleteColumn(),
             TextColumn("{task.fields[note]}", markup=False),
-            TimeRemainingColumn(),
-            TextColumn("left"),
+            TextColumn("{task.fields[left]}", style="progress.remaining", markup=False),
             console=error_console,
             transient=True,
             redirect_stdout=console.is_terminal,
-            speed_estimate_period=600,
         )
-        self._task = self._bar.add_task(title, total=total, completed=done, note="")
+        self._task = self._bar.add_task(title, total=total, completed=done, note="", left="")
 
     def __enter__(self) -> Self:
         if error_console.is_terminal:
@@ -79,10 +78,12 @@ class ProgressBar:
         elif self._output:
             self._output.update({"text/plain": ""}, raw=True)
 
-    def advance(self, count: int = 1, note: str = "") -> None:
+    def advance(self, count: int = 1, note: str = "", seconds_left: float | None = None) -> None:
+        """Count finished work. Without `seconds_left`, the rest is taken to go at the mean speed so far."""
         self.done, self._note, now = self.done + count, note, time.monotonic()
+        self._seconds_left = seconds_left
         if error_console.is_terminal:
-            self._bar.update(self._task, completed=self.done, note=note)
+            self._bar.update(self._task, completed=self.done, note=note, left=self._time_left(now))
         elif now - self._last_line >= LOG_LINE_SECONDS:
             self._last_line = now
             (self._draw if IN_NOTEBOOK else error_console.print)(self._log_line(now))
@@ -100,9 +101,16 @@ class ProgressBar:
     def _log_line(self, now: float) -> str:
         if self.total is None:
             return f"{self.title} {self.done:,}  {self._note}".rstrip()
-        seconds_each = (now - self._started) / max(self.done - self._done_at_start, 1)
-        left = timedelta(seconds=round(seconds_each * (self.total - self.done)))
-        return "  ".join(filter(None, [f"{self.title} {self.done:,}/{self.total:,}", self._note, f"{left} left"]))
+        counts = f"{self.title} {self.done:,}/{self.total:,}"
+        return "  ".join(filter(None, [counts, self._note, self._time_left(now)]))
+
+    def _time_left(self, now: float) -> str:
+        if self.total is None or self.done == self._done_at_start:
+            return ""
+        seconds = self._seconds_left
+        if seconds is None:
+            seconds = (now - self._started) / (self.done - self._done_at_start) * (self.total - self.done)
+        return f"{timedelta(seconds=round(seconds))} left"
 
 
 def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:

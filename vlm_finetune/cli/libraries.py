@@ -15,6 +15,9 @@ def load_libraries(verbose: bool, training: Settings | None = None) -> None:
     if not verbose:  # for the processes that this one spawns too
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    is_first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    if training and is_first_rank and "peft" not in sys.modules:
+        print("Loading torch, transformers and Lightning ...", flush=True)  # which can take a quarter of a minute
     with nullcontext() if "peft" in sys.modules else _never_collected():
         if training:
             quantises = bool(training.model.quantisation_flag) or training.optimizer.kind.needs_bitsandbytes

@@ -1,6 +1,7 @@
 """Encodes each distinct image once."""
 
 import hashlib
+import time
 from collections.abc import Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -31,6 +32,8 @@ class ImageEncoder:
         self._model, self._family = model, family
         self.store: FeatureStore | None = None
         self.encoded = self.reused = 0
+        self.encoding_seconds = 0.0
+        """All time so far that went into encoding and storing the images of a frozen tower."""
         self._this_step: dict[str, Features] = {}
         self._worth_storing: Collection[str] | None = ()
 
@@ -52,6 +55,7 @@ class ImageEncoder:
             else:
                 missing[digest] = pixels[digest]
         self.reused += len(found)
+        started = time.perf_counter()
         with torch.no_grad():
             found |= self.encode(missing, device, in_batches)
         for digest, features in found.items():
@@ -62,6 +66,8 @@ class ImageEncoder:
                 name: to_device(value, device) if value.is_floating_point() else value
                 for name, value in features.items()
             }
+        if missing:
+            self.encoding_seconds += time.perf_counter() - started
         return {digest: self._this_step[digest] for digest in wanted}
 
     def encode(self, pixels: dict[str, Pixels], device: torch.device, in_batches: bool) -> dict[str, Features]:

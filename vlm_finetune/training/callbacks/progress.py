@@ -1,5 +1,6 @@
 """The callback that shows the fast path's verdict and the progress bars."""
 
+import time
 from contextlib import ExitStack
 from typing import Any, get_args
 
@@ -10,6 +11,7 @@ from vlm_finetune.forward.parts import PARTS, FastPath
 from vlm_finetune.scores.tallies import formatted
 from vlm_finetune.terminal import ProgressBar, counted, say, show_facts
 from vlm_finetune.training.callbacks.watched import Watched
+from vlm_finetune.training.time_left import TimeLeft
 
 _SHOWN = {
     "loss": "loss {:.4f}",
@@ -34,6 +36,13 @@ def fast_path_facts(path: FastPath) -> list[tuple[str, str]]:
     return facts
 
 
+def announce_other_ranks(trainer: Trainer) -> None:
+    """Say whom rank 0 is about to wait for. No callback runs before that wait, so call this before `fit`."""
+    if trainer.is_global_zero and trainer.world_size > 1:
+        nodes = f" on {trainer.num_nodes} nodes" if trainer.num_nodes > 1 else ""
+        show_facts([("Waiting", f"for all {trainer.world_size} processes{nodes} to start ...")])
+
+
 class Progress(Callback):
     """For rank 0 only."""
 
@@ -42,6 +51,13 @@ class Progress(Callback):
         self._validating = ExitStack()
         self._said_store_is_full = False
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        show_facts([("Loading", "the model's weights ...")])
+
+    def on_fit_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+        if not module.settings.fast.plain:
+            show_facts([("Checking", "the fast path against the stock pass ...")])
+
     def on_train_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
         show_facts(fast_path_facts(module.network.path))
         if tokens := module.data.pass_tokens:
@@ -49,14 +65,24 @@ class Progress(Callback):
         say()
         bar = ProgressBar("Step", module.data.total_steps, trainer.global_step, stays=True)
         self._steps = self._open.enter_context(bar)
+        self._time_left = TimeLeft(module.data.sampler.steps_per_epoch)
+        self._clocks = time.perf_counter(), module.network.images.encoding_seconds
 
     def on_train_batch_end(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
         figures, store = module.figures, module.network.images.store
         notes = [form.format(figures[name]) for name, form in _SHOWN.items() if name in figures]
-        self._steps.advance(note="  ".join(notes))
+        self._steps.advance(note="  ".join(notes), seconds_left=self._seconds_left(module))
         if store and store.is_full and not self._said_store_is_full:
             self._said_store_is_full = True
             say("The feature store is full: further images are encoded each time. fast.cache_gb sets its cap.")
+
+    def _seconds_left(self, module: Watched) -> float:
+        """Record the time since the step before, with any validation and checkpoint, and estimate the rest."""
+        images, (last_time, last_tower_time) = module.network.images, self._clocks
+        self._clocks = now, tower_time = time.perf_counter(), images.encoding_seconds
+        self._time_left.add_step(now - last_time, tower_time - last_tower_time)
+        stores_features = images.store is not None and not images.store.is_full
+        return self._time_left.seconds(module.data.total_steps - module.trainer.global_step, stores_features)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
