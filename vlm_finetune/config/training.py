@@ -70,10 +70,15 @@ class TrainerSettings(OpenSection):
     devices: int = setting(1, "Devices on each node; on a CPU, processes", NOTHING, "--devices", minimum=1)
     num_nodes: int = setting(1, "Machines", NOTHING, "--num-nodes", minimum=1)
     max_steps: int | None = setting(
-        None, "Optimizer steps; alone, it repeats the data", NOTHING, "--max-steps", minimum=1
+        None, "Optimizer steps; alone, it repeats the data", NOTHING, "--max-steps", minimum=1, below=10**13
     )
     max_epochs: int | None = setting(
-        None, f"Passes over the data; {DEFAULT_EPOCHS} unless --max-steps is given", NOTHING, "--epochs", minimum=1
+        None,
+        f"Passes over the data; {DEFAULT_EPOCHS} unless --max-steps is given",
+        NOTHING,
+        "--epochs",
+        minimum=1,
+        below=10**9,
     )
     gradient_clip_val: float | None = setting(
         1.0, "Largest gradient norm; 0 or none turns clipping off", NOTHING, minimum=0
