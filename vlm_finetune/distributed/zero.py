@@ -1,5 +1,6 @@
 """DeepSpeed's ZeRO-3. It partitions weights, gradients and optimizer state; precision and clipping stay ours."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -68,7 +69,8 @@ class ZeRO3(DeepSpeedStrategy):
 
     def __init__(self, device_type: str, timeout: timedelta) -> None:
         os.environ["DS_ACCELERATOR"] = device_type
-        super().__init__(config=_CONFIG, precision_plugin=Precision(), timeout=timeout)
+        # Lightning adds keys to the config, and refuses one that has them already.
+        super().__init__(config=copy.deepcopy(_CONFIG), precision_plugin=Precision(), timeout=timeout)
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -112,7 +114,7 @@ class ZeRO3(DeepSpeedStrategy):
         for parameter in parameters:
             parameter.data = parameter.data.to(self.root_device)
             if parameter is parameters[0]:
-                deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=_CONFIG)
+                deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=self.config)
             else:
                 parameters[0].convert_to_zero_parameters([parameter])
         self._network = network.to(self.root_device)
@@ -123,7 +125,7 @@ class ZeRO3(DeepSpeedStrategy):
 
         assert self.lightning_module is not None
         optimizer: Any = self.lightning_module.configure_optimizers()
-        self.engine, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=_CONFIG)
+        self.engine, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=self.config)
         self.optimizers = [self.engine.optimizer.optimizer]
         for name in ("forward", *Network.ENTRY_POINTS):
             setattr(self._network, name, partial(self._through_engine, getattr(self._network, name)))
