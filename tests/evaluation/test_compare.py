@@ -55,7 +55,7 @@ def test_verdicts_settings_curves_and_changed_rows(barely, trained, dataset, tmp
     ]
     assert found["pairs"][0]["scores"]["length"] == {"difference": 0, "interval": None, "verdict": "no interval"}
     assert "<b>twin against run: +0.0 points, with no interval and no verdict" in out
-    assert "barely: In 13 of 13 rows, an image was in the training data" in err
+    assert "barely: In 13 of 13 rows, an image, a near copy, the document or the group was in the training data" in err
     assert found["settings"]["optimizer.lr"] == [0.003, 0.01, 0.01]
     assert found["settings"]["trainer.log_every_n_steps"] == [7, None, None]
     assert not {"output_dir", "seed", "evaluation.max_new_tokens"} & found["settings"].keys()

@@ -82,12 +82,14 @@ def test_an_adapter_that_changes_the_base_is_compared_with_the_real_base(trained
     assert found["tuned"] == pytest.approx(column(tmp_path / "run", "val_loss")[-1], rel=1e-4)
 
 
-def test_a_renamed_training_image_and_a_repeated_prompt_are_reported(trained, dataset, tmp_path, capsys):
+def test_a_renamed_or_resized_training_image_and_a_repeated_prompt_are_reported(trained, dataset, tmp_path, capsys):
     shutil.copy(dataset.parent / "1.png", tmp_path / "copy.png")
-    rows = [{"image": image, "question": "Say hi.", "answer": "x"} for image in ("new.png", "copy.png", None)]
+    draw(tmp_path / "larger.png", 0, (128, 128))
+    names = "new.png", "copy.png", "larger.png", None
+    rows = [{"image": image, "question": "Say hi.", "answer": "x"} for image in names]
     draw(tmp_path / "new.png", 20)
     report = evaluate(trained, tmp_path, "--dataset", write_jsonl(tmp_path / "rows.jsonl", rows))
-    assert report["rows_seen_in_training"] == 2
+    assert report["rows_seen_in_training"] == 3
     assert "rows.jsonl:2" in capsys.readouterr().err
     assert "was in the training data" in (tmp_path / "scores.html").read_text()
 

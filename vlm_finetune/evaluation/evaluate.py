@@ -18,7 +18,7 @@ from vlm_finetune.evaluation.outputs import Questions
 from vlm_finetune.evaluation.pages.page import evaluation_page, framed
 from vlm_finetune.evaluation.report import Report, build_report, report_json
 from vlm_finetune.evaluation.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
-from vlm_finetune.evaluation.rows import rows_to_score
+from vlm_finetune.evaluation.rows import rows_to_score, seen_locations
 from vlm_finetune.evaluation.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.forward.setup import adapts_vision, speed_up
 from vlm_finetune.isolation import isolated
@@ -107,11 +107,11 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     user_scores = UserScores(metrics, allowed_rewards(run))
     questions = Questions(rows, run.settings, has_rewards=user_scores.rewards is not None)
     user_scores.check(questions, run.encoder.chat)
+    seen = seen_locations(run, rows)
     say("Loading the model.")
     models = load_base_and_tuned(run)
     say(f"Answering {counted(len(rows), 'row')} with the base and the tuned model.")
     answers = compare(models, questions)
-    trained_on = set(run.provenance.trained_on) if run.provenance else None
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
@@ -123,7 +123,7 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     }
 
     def save(comparison: Comparison) -> Evaluation:
-        report = build_report(comparison, trained_on, run.settings.evaluation.confidence)
+        report = build_report(comparison, seen, run.settings.evaluation.confidence)
         page = evaluation_page(report, facts, run.folder.read_metrics())
         return _as_saved(files.write(report_json(report, facts), page), page, report)
 

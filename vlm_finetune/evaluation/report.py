@@ -89,10 +89,12 @@ class Report:
         return overlap_warning(self.comparison.rows, self.seen)
 
 
-def build_report(comparison: Comparison, trained_on: Collection[str] | None, with_confidence: bool = False) -> Report:
+def build_report(
+    comparison: Comparison, seen_locations: Collection[str] | None, with_confidence: bool = False
+) -> Report:
     def report_of(own: Comparison, datasets: dict[str, Report]) -> Report:
         base, tuned = (Scored.of(own.rows, outputs) for outputs in (own.base, own.tuned))
-        seen = seen_in_training(own.rows, trained_on)
+        seen = seen_in_training(own.rows, seen_locations)
         return Report(own, base, tuned, paired_scores(base, tuned), seen, with_confidence, datasets)
 
     datasets = {name: report_of(own, {}) for name, own in by_dataset(comparison).items()}
@@ -108,7 +110,7 @@ def overlap_warning(rows: Sequence[Row], seen: list[bool] | None) -> str | None:
         return "The run has no record of its training rows, so these rows were not checked against them."
     if not any(seen):
         return None
-    subject = "an image" if count_images(rows) else "a prompt"
+    subject = "an image, a near copy, the document or the group" if count_images(rows) else "the prompt or the group"
     return (
         f"In {sum(seen):,} of {counted(len(seen), 'row')}, {subject} was in the training data, first at "
         f"{rows[seen.index(True)].location}. Expect lower scores on new ones."

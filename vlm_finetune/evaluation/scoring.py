@@ -212,9 +212,11 @@ def has_changed(models: Sequence[Scored], place: int) -> bool:
     return len({model.is_right(place) for model in models}) > 1 or not all(same_reply(each, first) for each in others)
 
 
-def seen_in_training(rows: Sequence[Row], trained_on: Collection[str] | None) -> list[bool] | None:
-    """For each row, whether training saw its image, or its prompt if it has none. None where that is unknown."""
-    return None if trained_on is None else [any(each in trained_on for each in subjects_of(row)) for row in rows]
+def seen_in_training(rows: Sequence[Row], seen_locations: Collection[str] | None) -> list[bool] | None:
+    """Return for each row whether it is among those that training has seen, or None if that is unknown."""
+    if seen_locations is None:
+        return None
+    return [any(each in seen_locations for each in [row.location, *subjects_of(row)]) for row in rows]
 
 
 def row_json(row: Row) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from vlm_finetune.evaluation.pages.charts import loss_chart
 from vlm_finetune.evaluation.pages.page import framed, render
 from vlm_finetune.evaluation.pages.row_data import row_data
 from vlm_finetune.evaluation.report_files import COMPARISON, ReportFiles, inputs_digest, name_parts
+from vlm_finetune.evaluation.rows import seen_locations
 from vlm_finetune.evaluation.runs.differences import differing_settings
 from vlm_finetune.evaluation.runs.same_rows import owner_of_rows, same_rows
 from vlm_finetune.evaluation.runs.standings import Entrant, Standings, standings_json
@@ -123,9 +124,10 @@ def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Me
         user_scores.check(questions, run.encoder.chat)
         asked.append(questions)
         limit = max(limit, answer_limit(run.encoder, list(questions.asked.values()), questions.settings))
+    seen = list(map(seen_locations, runs, splits))  # before a model loads, since it may start processes
     settings, entrants = differing_settings(runs), []
-    for run, name, questions in zip(runs, _names(runs), asked, strict=True):
-        entrants.append(_entrant(run, name, questions, limit))
+    for run, name, questions, locations in zip(runs, _names(runs), asked, seen, strict=True):
+        entrants.append(_entrant(run, name, questions, limit, locations))
         gc.collect()  # one model is in memory at a time
         torch.cuda.empty_cache()
     if len(set(precisions := [each.facts["precision"] for each in entrants])) > 1:
@@ -175,7 +177,7 @@ def _on_rows(entrant: Entrant, places: list[int]) -> Entrant:
     return replace(entrant, scored=scored, seen=seen and [seen[place] for place in places])
 
 
-def _entrant(run: SavedRun, name: str, questions: Questions, limit: int) -> Entrant:
+def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at: set[str] | None) -> Entrant:
     say(f"Loading {name}.")
     network = open_network(run)
     speed_up(network, run.settings, "scoring")
@@ -192,7 +194,7 @@ def _entrant(run: SavedRun, name: str, questions: Questions, limit: int) -> Entr
         "precision": precision_name(network.dtype),
         "json_schema": questions.schema,
     }
-    seen = seen_in_training(questions.rows, set(run.provenance.trained_on) if run.provenance else None)
+    seen = seen_in_training(questions.rows, seen_at)
     return Entrant(name, facts, Scored.of(questions.rows, answerer.outputs), seen, run.folder.read_metrics())
 
 

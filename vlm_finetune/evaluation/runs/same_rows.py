@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from vlm_finetune.config.mix import ingredients
-from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.batching.splits import Split, load_candidates
 from vlm_finetune.data.boxes import Boxes
 from vlm_finetune.data.row import ImageFile, Row, VideoFile
 from vlm_finetune.errors import UserError
@@ -41,7 +41,7 @@ def owner_of_rows(runs: Sequence[SavedRun], dataset: str | None) -> SavedRun:
 
 def _validates(run: SavedRun) -> bool:
     datasets = (each.data for each in ingredients(run.settings.data))
-    return any(data.val_fraction or data.eval_dataset or data.eval_split for data in datasets)
+    return any(data.has_validation for data in datasets)
 
 
 def _read_by(run: SavedRun, owner: SavedRun, dataset: str | None) -> Split:
@@ -71,12 +71,11 @@ def _read_by(run: SavedRun, owner: SavedRun, dataset: str | None) -> Split:
 
 
 def _of_mix(run: SavedRun, owner: SavedRun) -> Split:
-    """The owner's seed draws the same rows again, whatever their prompt is."""
+    """Return all rows that the owner's validation rows are among, as this run reads them."""
     own = {name: getattr(run.settings.data, name) for name in ("system", "tools", "train_on", "prompt_first")}
     data = replace(owner.settings.data, prompt=run.settings.data.prompt or owner.settings.data.prompt, **own)
-    settings = replace(run.settings, data=data, seed=owner.settings.seed)
-    provenance = run.provenance and replace(run.provenance, held_out=None)
-    return rows_to_score(replace(run, settings=settings, provenance=provenance), None)[0]
+    guest = replace(run, settings=replace(run.settings, data=data))
+    return load_candidates(run.encoder, guest.settings_for(None))
 
 
 def _by_content(split: Split) -> dict[Hashable, int]:
