@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from tests.support.generating import asking, encoder_of
 from tests.support.reference import relative_error
 from tests.support.runs import make_settings
+from vlm_finetune.forward.kernels.adapter_first import adapter_first_forwards
 from vlm_finetune.forward.kernels.fused_lora import fused_lora_forwards
 from vlm_finetune.forward.overrides import overridden
 from vlm_finetune.forward.setup import load_network, speed_up, use_fused_lora
@@ -101,6 +102,11 @@ def test_small_adapter_is_not_rounded_away(kind, options, dtype):
     assert surviving_share(one_layer(kind, dtype, **options), {}, dtype) < 0.3  # PEFT loses most of it
     model = one_layer(kind, dtype, **options)
     assert surviving_share(model, fused_lora_forwards(model.modules()), dtype) == pytest.approx(1, abs=0.05)
+
+
+def test_small_adapter_is_kept_where_every_module_is_called():
+    model = one_layer("bias", torch.bfloat16, lora_dropout=0.3)
+    assert surviving_share(model, adapter_first_forwards(model.modules()), torch.bfloat16) == pytest.approx(1, abs=0.05)
 
 
 def test_small_adapter_is_kept_without_autocast():

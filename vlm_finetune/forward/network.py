@@ -16,9 +16,8 @@ from vlm_finetune.data.batching.collate import Side, StockCollator
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.forward.head import CHUNK_LOGITS, Head, chunked_log_probs, log_probs_of
 from vlm_finetune.forward.inputs import model_inputs
-from vlm_finetune.forward.kernels.fused_lora import fused_lora_forwards
 from vlm_finetune.forward.kernels.liger import Liger
-from vlm_finetune.forward.kernels.shortcuts import shortcut_forwards
+from vlm_finetune.forward.kernels.shortcuts import lora_forwards, shortcut_forwards
 from vlm_finetune.forward.overrides import Forwards, overridden
 from vlm_finetune.forward.parts import STOCK, FastPath
 from vlm_finetune.forward.tree.attention import TREE_ATTENTION, without_cudnn_attention
@@ -136,7 +135,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def generate(self, batch: MicroBatch, **options: Any) -> Tensor:
         """Return the tokens that stock `generate` writes after each prompt. The adapter is added as in training."""
-        adapters = fused_lora_forwards(self.base.modules()) if self.path.takes("fused_lora") else {}
+        adapters = lora_forwards(self.base.modules(), self.path)
         with self._autocast(), without_cudnn_attention(), overridden(adapters), self._inputs(batch) as inputs:
             tokens: Tensor = self.base.generate(**inputs, **options)
         return tokens[:, 1 if self.encoder.spec.is_seq2seq else inputs["input_ids"].shape[1] :]

@@ -22,12 +22,12 @@ MOST_DECODED_ROWS = 128
 
 
 def fused_lora_forwards(modules: Iterable[Any]) -> Forwards:
-    return {module: partial(_forward, module, module.active_adapters[0]) for module in modules if _is_plain(module)}
+    return {module: partial(_forward, module, module.active_adapters[0]) for module in modules if is_plain_lora(module)}
 
 
 def shared_adapter(layers: Sequence[Any]) -> str | None:
     """The name of the layers' adapter, if they can go through `project` together. Dropout would differ among them."""
-    if not all(map(_is_plain, layers)):
+    if not all(map(is_plain_lora, layers)):
         return None
     name = layers[0].active_adapters[0]
     alike = all(each.active_adapters == [name] and isinstance(each.lora_dropout[name], nn.Identity) for each in layers)
@@ -53,7 +53,7 @@ def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
     return [output.view(*states.shape[:-1], output.shape[-1]) for output in outputs]
 
 
-def _is_plain(layer: Any) -> bool:
+def is_plain_lora(layer: Any) -> bool:
     """Return whether the layer is plain LoRA: no DoRA or other variant, and nothing trained but the two matrices."""
     if not has_readable_weight(layer) or layer.lora_variant:
         return False

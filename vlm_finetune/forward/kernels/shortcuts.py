@@ -1,6 +1,6 @@
 """Cheaper ways to compute what the fast path's parts leave to do. The start-up comparison checks each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
 from vlm_finetune.forward.kernels import onednn
+from vlm_finetune.forward.kernels.adapter_first import adapter_first_forwards
 from vlm_finetune.forward.kernels.fused_layers import fused_layer_forwards
-from vlm_finetune.forward.kernels.fused_lora import fused_lora_forwards
+from vlm_finetune.forward.kernels.fused_lora import fused_lora_forwards, is_plain_lora
 from vlm_finetune.forward.kernels.product_attention import tower_attention_forwards
 from vlm_finetune.forward.overrides import Forwards, is_stock
 from vlm_finetune.forward.parts import FastPath
@@ -21,6 +22,7 @@ from vlm_finetune.models.families import Family
 
 SHORTCUTS = {
     "fused_lora": "plain LoRA on unquantised layers, or on 4-bit layers with bf16 or fp16",
+    "adapter_first": "plain LoRA under ZeRO-3, and bf16 or fp16",
     "fused_layers": "packing and Llama-like layers",
     "merged_inputs": "a GPU, packing, and a family that only embeds its images",
     "onednn_products": "an AMD CPU with AVX-512, and fp32",
@@ -42,8 +44,10 @@ def candidate_shortcuts(
     device = model.get_input_embeddings().weight.device
     prefers_onednn = device.type == "cpu" and not calls_every_module and onednn.is_faster_here()
     fuses_layers = not calls_every_module and not settings.fast.compile
+    has_plain_lora = any(map(is_plain_lora, model.modules()))
     applies = {
-        "fused_lora": not calls_every_module and bool(fused_lora_forwards(model.modules())),
+        "fused_lora": has_plain_lora and not calls_every_module,
+        "adapter_first": has_plain_lora and calls_every_module and dtype != torch.float32,
         "fused_layers": fuses_layers and bool(fused_layer_forwards(language_layers(model))),
         "merged_inputs": family.only_embeds_images and device.type == "cuda",
         "onednn_products": prefers_onednn and dtype == torch.float32,
@@ -62,9 +66,8 @@ def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
         for name, module in (child for layer in layers for child in layer.named_children()):
             if (name == "mlp" or "norm" in name) and is_stock(module):
                 forwards[module] = partial(_compiled(type(module).forward), module)
-    if path.takes("fused_lora"):
-        compiled = {inner for module in forwards for inner in module.modules()}
-        forwards |= fused_lora_forwards(module for module in model.modules() if module not in compiled)
+    compiled = {inner for module in forwards for inner in module.modules()}
+    forwards |= lora_forwards((module for module in model.modules() if module not in compiled), path)
     if path.takes("fused_layers"):
         forwards |= fused_layer_forwards(layers)
     if path.takes("onednn_products"):
@@ -72,6 +75,13 @@ def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
     if path.takes("product_attention"):
         forwards |= tower_attention_forwards(tower_layers(model))
     return forwards
+
+
+def lora_forwards(modules: Iterable[nn.Module], path: FastPath) -> Forwards:
+    """Return the path's forward passes for the LoRA layers among `modules`."""
+    if path.takes("fused_lora"):
+        return fused_lora_forwards(modules)
+    return adapter_first_forwards(modules) if path.takes("adapter_first") else {}
 
 
 @cache
