@@ -219,6 +219,15 @@ def test_the_card_shows_the_prompt_on_request(tiny_model):
     assert f"prompt         {PROMPT!r}" in card.text
 
 
+@pytest.mark.parametrize(("commit", "named"), [(None, None), ("0" * 40, "acme/base")])
+def test_an_export_names_an_absent_base_model_only_if_it_came_from_the_hub(tiny_model, commit, named):
+    spec = load_spec(make_settings(tiny_model, "rows.jsonl").model)
+    settings = make_settings("acme/base", "rows.jsonl", model__full=True, model__revision=commit)
+    card = model_card(spec, settings, torch.float32, steps=1, exported=True)
+    assert card.data.base_model == named
+    assert ("acme" in card.content) == bool(named)
+
+
 def test_the_plan_says_what_is_sent_and_names_the_flag():
     def facts(**values):
         return dict(upload_facts(make_settings("model", "rows.jsonl", **values)))

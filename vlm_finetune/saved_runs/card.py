@@ -1,5 +1,6 @@
 """The model card of a run's result, or of its export."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -48,7 +49,8 @@ def model_card(
     is_adapter = not (model.full or exported)
     base = model.name if exported else spec.name
     # An export of a whole model is loaded from the run folder, so only its settings know the base model's commit.
-    is_on_hub = bool(spec.commit) or is_hub_id(base)
+    has_saved_commit = bool(model.revision) and not (Path(base).is_absolute() or Path(base).is_dir())
+    is_on_hub = bool(spec.commit) or has_saved_commit or is_hub_id(base)
     commit = (spec.commit or model.revision) if is_on_hub else None
     base = base if is_on_hub else public_name(base)
     metadata = ModelCardData(
