@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,22 +47,6 @@ def seed_of(*values: Any) -> int:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
-
-
-def claim_json(path: Path, keys: set[str], kind: str) -> Path:
-    """Refuse, before the long part, an --output that cannot be written, or that holds anything without these keys."""
-    if path.suffix.lower() != ".json":
-        raise UserError(f"--output {path} must end in .json.")
-    is_free = not path.exists()
-    with suppress(OSError, ValueError, TypeError):
-        is_free = is_free or not (content := path.read_bytes()) or keys <= set(json.loads(content))
-    if not is_free:
-        raise UserError(f"{path} exists, and is not an earlier {kind}. Choose another --output.")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise UserError(f"Cannot write to the folder {path.parent}. Choose another --output.")
-    return path
 
 
 def partial_folder(path: Path) -> Path:

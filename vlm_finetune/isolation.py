@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -115,8 +116,19 @@ def _library_state() -> Iterator[None]:
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         undo.callback(torch.use_deterministic_algorithms, strictly, warn_only=warn_only)
         if not distributed.is_initialized():
-            undo.callback(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
+            undo.callback(_destroy_process_group)
         yield
+
+
+def _destroy_process_group() -> None:
+    """Leave the process group, if there is one. DeepSpeed must do that itself, or its next run reuses the old group."""
+    from torch import distributed
+
+    deepspeed = sys.modules.get("deepspeed.comm")
+    if deepspeed and deepspeed.is_initialized():
+        deepspeed.destroy_process_group()
+    elif distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ When you change a default that shapes training, raise the recipe's format versio
 `upgrade_recipe`. If a repeated command with --resume must also keep that value, add it to `settings_kept_on_resume`.
 """
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
 
 RECIPE_VERSION = 3
+_REDEFINED_SCORES = {"val_json_fields", "val_map50", "val_map50_95"}
 _OUR_CARD = b"Made with vlm-finetune."
 _WEIGHT_FILES = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors", "model.*.index.json")
 
@@ -59,6 +61,20 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
 def upgrade_identity(identity: Mapping[str, Any], from_recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Complete what a checkpoint says about its run. An earlier release recorded less, and its recipe has the rest."""
     return {**from_recipe, "--init-from": {"name": "left out", "content": None}, **identity}
+
+
+def upgrade_best_score(recorder: dict[str, Any], early_stopping: list[dict[str, Any]]) -> None:
+    """Upgrade the states of a checkpoint's callbacks in place, where release 0.1 defined the monitored score otherwise.
+
+    Its stored best value cannot be compared with new ones, so the next validation counts as the best so far.
+    """
+    if "loss_at_best" in recorder:
+        return
+    recorder["loss_at_best"] = -math.inf  # of equal scores the first stays the best, as it did
+    if recorder["best"].keys() & _REDEFINED_SCORES:
+        recorder["best_is_outdated"] = True
+        for state in early_stopping:
+            state["best_score"] = state["best_score"].new_tensor(-math.inf)
 
 
 def adopt_result(folder: Path, is_in_run_folder: bool) -> None:

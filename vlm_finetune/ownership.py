@@ -83,18 +83,18 @@ def claim_json(path: Path, keys: Collection[str], kind: str) -> Path:
 
 
 @contextmanager
-def writing_folder(folder: Path, must_be_empty: bool = False) -> Iterator[Path]:
+def writing_folder(folder: Path, must_be_empty: bool = False, flag: str = "folder") -> Iterator[Path]:
     """Yield an empty staging folder, and move its files into `folder` if the block succeeds.
 
     Files from an earlier call are replaced, and the user's own files stay. If one of those has the name of a new file,
-    nothing is written. A second writer is refused.
+    nothing is written. A second writer is refused. The errors advise another `flag`.
     """
     if (folder.exists() or folder.is_symlink()) and not folder.is_dir():
-        raise UserError(f"{folder} exists and is not an empty folder. Choose a new folder.")
+        raise UserError(f"{folder} exists and is not an empty folder. Choose a new {flag}.")
     folder = folder.resolve()
-    with _staging_folder(folder) as staged:
+    with _staging_folder(folder, flag) as staged:
         if must_be_empty and folder.is_dir() and any(path.name != _STAGING for path in folder.iterdir()):
-            raise UserError(f"{folder} exists and is not an empty folder. Choose a new folder.")
+            raise UserError(f"{folder} exists and is not an empty folder. Choose a new {flag}.")
         yield staged
         _publish(staged, folder)
 
@@ -140,7 +140,7 @@ def unused_name(path: Path) -> Path:
 
 
 @contextmanager
-def _staging_folder(folder: Path) -> Iterator[Path]:
+def _staging_folder(folder: Path, flag: str) -> Iterator[Path]:
     """Lock `folder` against other writers, and yield an empty folder on the same file system."""
     # A folder that exists may be a mount point, so we stage inside it. A new one appears whole, by one rename.
     workspace = folder / _STAGING if folder.is_dir() else folder.with_name(f".{folder.name}{_STAGING}")
@@ -150,9 +150,9 @@ def _staging_folder(folder: Path) -> Iterator[Path]:
         workspace.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
-        raise UserError(f"Another command is writing to {folder}. Choose a new folder.") from error
+        raise UserError(f"Another command is writing to {folder}. Choose a new {flag}.") from error
     except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another {flag}.") from error
     try:
         shutil.rmtree(staged, ignore_errors=True)  # left by a writer that was killed
         staged.mkdir(parents=True)

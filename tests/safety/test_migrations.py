@@ -1,13 +1,15 @@
 """A run of release 0.1 keeps the defaults that it began with. That release wrote the fixture: never regenerate it."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.runs import assert_same_run, run_here
-from vlm_finetune.migrations import RECIPE_VERSION
+from vlm_finetune.migrations import RECIPE_VERSION, upgrade_best_score
 from vlm_finetune.ownership import own_files
 from vlm_finetune.recipe import saved_settings
 
@@ -46,3 +48,11 @@ def test_a_new_run_of_the_same_command_gets_todays_defaults(old_run):
     assert run_here(*ITS_COMMAND.split(), "--max-steps", 1, "--output-dir", "new") == 0
     saved = saved_settings(Path("new/recipe.json"))
     assert (saved.learning_rate, saved.data.split_version, saved.wants_best_weights) == (2e-5, 2, True)
+
+
+@pytest.mark.parametrize(("score", "is_forgotten"), [("val_map50", True), ("val_loss", False)])
+def test_a_best_score_under_an_older_definition_is_not_compared(score, is_forgotten):
+    recorder, patience = {"best": {"step": 2, score: 0.5}}, {"best_score": torch.tensor(0.5), "wait_count": 1}
+    upgrade_best_score(recorder, [patience])
+    assert recorder.get("best_is_outdated", False) == is_forgotten
+    assert (patience["best_score"].item(), patience["wait_count"]) == (-math.inf if is_forgotten else 0.5, 1)

@@ -17,10 +17,10 @@ from vlm_finetune.evaluation.outputs import Outputs
 from vlm_finetune.evaluation.report import build_report
 from vlm_finetune.files import write_json
 from vlm_finetune.generation.generator import answer_limit
+from vlm_finetune.inspection.overlap import seen_validation_locations
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.saved_runs.checkpoint_io import DamagedCheckpoint, verify_checkpoint
-from vlm_finetune.saved_runs.provenance import seen_subjects
 from vlm_finetune.saved_runs.result import save_result
 from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION
 from vlm_finetune.scores.references import scorable
@@ -133,7 +133,7 @@ def _compare(module: FinetuneModule) -> None:
     with module.network.model.disable_adapter():
         base = outputs()
     if module.trainer.is_global_zero:
-        report = build_report(Comparison(rows, base, tuned, limit), seen_subjects(module.data))
+        report = build_report(Comparison(rows, base, tuned, limit), seen_validation_locations(module.data))
         show_answers(report, SHOWN_ANSWERS)
         show_scores(report)
 

@@ -20,6 +20,7 @@ from vlm_finetune.saved_runs.provenance import Provenance
 from vlm_finetune.saved_runs.resume import run_identity, settings_from_run, step_to_resume
 from vlm_finetune.saved_runs.run_folder import SKIPPED_ROWS, RunFolder, new_run_folder
 from vlm_finetune.terminal import say, show_facts
+from vlm_finetune.training.callbacks.progress import announce_other_ranks
 from vlm_finetune.training.callbacks.recorder import RunRecorder
 from vlm_finetune.training.closing import finish
 from vlm_finetune.training.failures import explained_failures
@@ -66,6 +67,7 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
         attach_observers(trainer, data, run, recipe)
         trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
         module.may_answer = settings.objective.name == "grpo" or data.splits[1] is not None
+        announce_other_ranks(trainer)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
         finish(module, recorder)
         trainer.strategy.barrier()  # so that every rank's caller finds the summary

@@ -17,6 +17,7 @@ from vlm_finetune.distributed.ranks import AgreedFailure, sum_over_ranks
 from vlm_finetune.distributed.starting_weights import StartingWeights
 from vlm_finetune.files import write_json
 from vlm_finetune.kept_rows import keep_rows
+from vlm_finetune.migrations import upgrade_best_score
 from vlm_finetune.saved_runs.resume import IDENTITY_KEY
 from vlm_finetune.saved_runs.run_folder import RunFolder
 from vlm_finetune.training.callbacks.watched import Watched
@@ -51,15 +52,25 @@ class RunRecorder(Callback):
         """The `step` and the monitored score of the best validation so far. Empty without one."""
         self.best_weights: StartingWeights | None = None
         """A copy of that step's weights in host memory, where they are wanted and checkpoints are disabled."""
-        self._loss_at_best = -math.inf
+        self._loss_at_best, self._best_is_outdated = math.inf, False
         self._recorded_step = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "loss_at_best": self._loss_at_best, "train_seconds": self.train_seconds}
+        return {
+            "best": self.best,
+            "loss_at_best": self._loss_at_best,
+            "best_is_outdated": self._best_is_outdated,
+            "train_seconds": self.train_seconds,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best, self.train_seconds = state_dict["best"], state_dict["train_seconds"]
-        self._loss_at_best = state_dict.get("loss_at_best", -math.inf)
+        self._loss_at_best = state_dict["loss_at_best"]
+        self._best_is_outdated = state_dict.get("best_is_outdated", False)
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        states = checkpoint["callbacks"]
+        upgrade_best_score(states[self.state_key], [states[key] for key in states if key.startswith("Patience")])
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[IDENTITY_KEY] = self._identity
@@ -110,6 +121,7 @@ class RunRecorder(Callback):
         if is_best:
             key = module.settings.evaluation.monitored
             self.best, self._loss_at_best = {"step": step, key: figures[key]}, figures["val_loss"]
+            self._best_is_outdated = False
             if self._settings.disabled and module.settings.wants_best_weights:
                 self.best_weights = None  # frees the earlier copy first
                 self.best_weights = StartingWeights(module.trainable, module.parallelism.release)
@@ -122,7 +134,7 @@ class RunRecorder(Callback):
         key = evaluation.monitored
         if not math.isfinite(metrics.get(key, math.nan)):
             return False
-        if key not in self.best:
+        if key not in self.best or self._best_is_outdated:
             return True
         sign = 1 if evaluation.mode == "min" else -1
         return (sign * metrics[key], metrics["val_loss"]) < (sign * self.best[key], self._loss_at_best)
