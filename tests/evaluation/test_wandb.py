@@ -13,7 +13,8 @@ from tests.support.ranks import train_on_ranks
 from tests.support.runs import column, run_here, train_flags
 from tests.support.wandb_log import as_dict, of_kind, offline_wandb, read_records, series
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.training.integrations.wandb_run import log_answers
+from vlm_finetune.training.callbacks.loggers import log_answers
+from vlm_finetune.training.callbacks.scoring import ValidationAnswer
 from vlm_finetune.training.module import FinetuneModule
 
 
@@ -65,11 +66,12 @@ def test_a_run_and_its_continuation(flags, tiny_model, unseen, tmp_path):
     assert "adapter_model.safetensors" in [entry.path for entry in models[1][0].manifest.contents]
 
 
-def test_the_table_shows_the_accepted_answer_that_was_matched():
+def test_the_table_marks_right_and_cut_answers():
     row, logged = Row("here", (Turn.of("user", "How many?"), Turn.of("assistant", "2")), ("2", "two")), {}
     logger = SimpleNamespace(log_metrics=lambda metrics, step: logged.update(metrics))
-    log_answers(logger, [(row, "Two."), (row, "3")], count=2, step=1)
-    assert [line[2:] for line in logged["val/answers"].data] == [["two", "Two.", True], ["2", "3", False]]
+    answers = [ValidationAnswer(row, "Two.", "two", True, False), ValidationAnswer(row, "3", "2", False, True)]
+    log_answers(logger, [*answers, answers[0]], count=2, step=1)
+    assert [line[2:] for line in logged["val/answers"].data] == [["two", "Two.", True, False], ["2", "3", False, True]]
 
 
 def test_sigterm_shows_as_preempted_and_a_deleted_run_gives_way_to_a_new_one(flags, tmp_path, monkeypatch, capsys):

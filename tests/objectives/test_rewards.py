@@ -13,7 +13,7 @@ from tests.support.families import BUILDERS
 from tests.support.reference import relative_error
 from tests.support.runs import column, make_settings, run_here
 from tests.support.steps import one_step
-from tests.support.wandb_log import read_records, series
+from tests.support.wandb_log import offline_wandb, read_records, series
 from vlm_finetune import FinetuneModule, UserError
 from vlm_finetune.config.objective import NamedReward, reward_list
 from vlm_finetune.data.batching.groups import answer_passes
@@ -143,14 +143,16 @@ def test_a_saved_run_runs_its_reward_file_only_when_told(flags, tmp_path, capsys
 
 
 def test_the_terminal_and_wandb_show_rewards_and_answers(flags, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    assert run_here(*flags("grpo", tmp_path, "--wandb-project", "tests", "--wandb-rows", 8, "--max-steps", 2)) == 0
+    with offline_wandb(monkeypatch, tmp_path):
+        assert run_here(*flags("grpo", tmp_path, "--wandb-project", "tests", "--wandb-rows", 8, "--max-steps", 2)) == 0
     (records,) = read_records(tmp_path)
     for name in ("reward", "answer_tokens", "equal_groups", "answers_cut", "redrawn_tokens"):
         assert list(series(records, f"train/{name}").values()) == pytest.approx(column(tmp_path, name))
     table = json.loads(next(tmp_path.glob("wandb/*/files/media/table/train/answers*")).read_text())
-    assert table["columns"] == ["images", "question", "reference", "answer", "reward"]
-    assert "  reward " in capsys.readouterr().out
+    assert table["columns"] == ["images", "question", "reference", "answer", "reward", "cut"]
+    assert any(line[-1] for line in table["data"])  # a random model seldom ends its answer
+    output = capsys.readouterr().out
+    assert "  reward " in output and "[cut at the token limit]" in output
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "mllama", "t5"])

@@ -14,7 +14,7 @@ from vlm_finetune.scores.detections import require_scorer
 from vlm_finetune.training.callbacks.drawn_answers import DrawnAnswers
 from vlm_finetune.training.callbacks.efficiency import Efficiency
 from vlm_finetune.training.callbacks.progress import Progress
-from vlm_finetune.training.callbacks.scoring import ResumableEarlyStopping, scored_rows, scores_of, wants_scores
+from vlm_finetune.training.callbacks.scoring import ResumableEarlyStopping, monitor_problems, scored_rows, wants_scores
 from vlm_finetune.training.integrations.wandb_run import open_wandb_run
 
 
@@ -49,6 +49,4 @@ def validation_problems(data: FinetuneDataModule) -> Iterator[str]:
             yield f"{asked[0]} needs validation rows. Pass --val-fraction or --eval-dataset."
     elif evaluation.compare or wants_scores(data.settings):
         require_scorer(rows := scored_rows(validation, data.settings))
-        if evaluation.monitor != "loss" and evaluation.monitor not in (applying := scores_of(rows, [""] * len(rows))):
-            others = ", ".join(["loss", *(name for name in applying if ":" not in name)])
-            yield f"--monitor {evaluation.monitor} does not apply to the validation answers. Choose from: {others}."
+        yield from monitor_problems(evaluation.monitor, rows, data.encoder.chat)

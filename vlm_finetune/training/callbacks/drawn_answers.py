@@ -8,6 +8,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from vlm_finetune.data.row import Row
+from vlm_finetune.evaluation.display import CUT_MARK
 from vlm_finetune.inspection.display import visible
 from vlm_finetune.objectives.grpo import Drawn, Grpo
 from vlm_finetune.terminal import say, warn
@@ -37,11 +38,11 @@ class DrawnAnswers(Callback):
             _show(step, *shown[0])
             for logger in (each for each in trainer.loggers if isinstance(each, WandbLogger)):
                 lines = [
-                    (row, [row.question, row.answer, answer.text, reward])
+                    (row, [row.question, row.answer, answer.text, reward, not answer.finished])
                     for row, group in shown
                     for answer, reward in zip(group.answers, group.totals, strict=True)
                 ]
-                columns = ["question", "reference", "answer", "reward"]
+                columns = ["question", "reference", "answer", "reward", "cut"]
                 log_table(logger, "train/answers", columns, lines[: module.settings.wandb.table_rows], step)
         is_due = not self._warned and (len(self._recent) == WATCHED_GROUPS or step == total)
         if is_due and (equal := fmean(group.is_equal for group in self._recent)) >= NEARLY_ALL:
@@ -61,8 +62,10 @@ class DrawnAnswers(Callback):
 
 
 def _show(step: int, row: Row, group: Drawn) -> None:
-    """The best and the worst answer to one prompt."""
-    ranked = sorted(zip(group.totals, (answer.text for answer in group.answers), strict=True), reverse=True)
+    """Print the best and the worst answer to one prompt."""
+    rewarded = zip(group.totals, group.answers, strict=True)
+    ranked = sorted(((reward, answer.text, answer.finished) for reward, answer in rewarded), reverse=True)
     say(f"Step {step}, {visible(row.location)}: {row.question[:_SHOWN_CHARACTERS]!r}", "dim")
-    for reward, text in dict.fromkeys([ranked[0], ranked[-1]]):
-        say(f"  reward {reward:.3f}: {text[:_SHOWN_CHARACTERS]!r}")
+    for reward, text, finished in dict.fromkeys([ranked[0], ranked[-1]]):
+        mark = "" if finished else f" {CUT_MARK}"
+        say(f"  reward {reward:.3f}: {text[:_SHOWN_CHARACTERS]!r}{mark}")

@@ -1,16 +1,17 @@
 """Sends a run's metrics to the Trainer's loggers, whichever they are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from vlm_finetune.data.subjects import by_subject
 from vlm_finetune.saved_runs.sharing import public_mix_names
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
-from vlm_finetune.training.callbacks.scoring import ValidationScores
+from vlm_finetune.training.callbacks.scoring import ValidationAnswer, ValidationScores
 from vlm_finetune.training.callbacks.watched import Watched
-from vlm_finetune.training.integrations.wandb_run import log_answers
+from vlm_finetune.training.integrations.wandb_run import log_table
 
 _TRAINING = ("loss", "lr", "grad_norm", "epoch", "supervised_tokens")
 _SPEED = ("rows_per_second", "tokens_per_second", "step_seconds", "data_wait_seconds")
@@ -35,7 +36,7 @@ class MetricLogger(Callback):
         _log(trainer, validation_metrics(module.figures, public_mix_names(module.settings.data)))
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
-                log_answers(logger, self._scores.answered, module.settings.wandb.table_rows, trainer.global_step)
+                log_answers(logger, self._scores.answers, module.settings.wandb.table_rows, trainer.global_step)
 
 
 def step_metrics(figures: Mapping[str, float], objective_metrics: Mapping[str, float]) -> dict[str, float]:
@@ -61,6 +62,15 @@ def validation_metrics(figures: Mapping[str, float], dataset_names: Mapping[str,
             suffix = dataset_names.get(dataset, dataset) if slash else dataset
             metrics[f"val/{metric}{slash}{suffix}"] = value
     return metrics
+
+
+def log_answers(logger: WandbLogger, answers: Sequence[ValidationAnswer], count: int, step: int) -> None:
+    """Log a table of up to `count` validation rows, chosen so that they show as many different images as possible."""
+    groups = by_subject([answer.row for answer in answers])
+    by_turns = sorted((turn, place) for group in groups for turn, place in enumerate(group))
+    shown = [answers[place] for _, place in by_turns[:count]]
+    lines = [(each.row, [each.row.question, each.reference, each.text, each.is_right, each.is_cut]) for each in shown]
+    log_table(logger, "val/answers", ["question", "reference", "answer", "exact_match", "cut"], lines, step)
 
 
 def _log(trainer: Trainer, metrics: dict[str, float]) -> None:

@@ -15,15 +15,12 @@ from lightning.pytorch.loggers import WandbLogger
 from vlm_finetune.config import Settings
 from vlm_finetune.data.media.thumbnails import thumbnail
 from vlm_finetune.data.row import Row
-from vlm_finetune.data.subjects import by_subject
 from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.files import write_atomically
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.ownership import claim_file
 from vlm_finetune.saved_runs.run_folder import RunFolder
 from vlm_finetune.saved_runs.sharing import public_copy, public_recipe
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.scores.tallies import exact_match
 from vlm_finetune.terminal import warn
 from vlm_finetune.training.integrations.environment import environment_variable
 
@@ -159,18 +156,6 @@ def _claim_id_file(run: RunFolder) -> Path:
 def run_name(settings: Settings) -> str:
     trainer, strategy = settings.trainer, settings.trainer.strategy_name or "single"
     return f"{Path(settings.model.name).name}-{trainer.world_size}x{device_type(trainer.accelerator)}-{strategy}"
-
-
-def log_answers(logger: WandbLogger, answered: Sequence[tuple[Row, str]], count: int, step: int) -> None:
-    """Log a table of up to `count` validation rows, chosen so that they show as many different images as possible."""
-    groups = by_subject([row for row, _ in answered])
-    by_turns = sorted((turn, place) for group in groups for turn, place in enumerate(group))
-    shown = [answered[place] for _, place in by_turns[:count]]
-    lines = []
-    for row, answer in shown:
-        matched = [reference for reference in right_answers(row) if exact_match(answer, reference)]
-        lines.append((row, [row.question, (matched or right_answers(row))[0], answer, bool(matched)]))
-    log_table(logger, "val/answers", ["question", "reference", "answer", "exact_match"], lines, step)
 
 
 def log_table(
