@@ -10,11 +10,12 @@ from lightning.pytorch.loggers import CSVLogger
 from tests.support.data import read_jsonl
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import column, make_settings, run_here, train_flags
+from tests.support.scoring import generated, row_with
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.data.subjects import batches_by_subject
 from vlm_finetune.recipe import saved_settings
-from vlm_finetune.training.callbacks.scoring import scored_rows
+from vlm_finetune.training.callbacks.scoring import _validation_answer, scored_rows
 
 SCORES = ("val_exact_match", "val_anls", "val_cer", "val_chrf")
 
@@ -91,6 +92,12 @@ def test_at_most_max_rows_are_scored_and_an_image_keeps_its_rows(tiny_model, uns
 def test_a_score_that_cannot_be_had_is_refused(tiny_model, dataset, tmp_path, capsys, more, message):
     assert run_here(*train_flags(tiny_model, dataset, tmp_path, *more)) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "finished", "reference"), [("Two.", True, "two"), ("3", False, "2")])
+def test_a_logged_answer_has_the_reference_that_it_matches_and_says_if_it_was_cut(text, finished, reference):
+    shown = _validation_answer(row_with(["2", "two"]), generated(text, finished), None)
+    assert (shown.text, shown.reference, shown.is_cut) == (text, reference, not finished)
 
 
 def logged(folder, name):

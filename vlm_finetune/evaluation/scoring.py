@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.row import Row
-from vlm_finetune.data.subjects import group_key, subjects_of
+from vlm_finetune.data.subjects import group_key
 from vlm_finetune.evaluation.outputs import Outputs
 from vlm_finetune.scores.answers import AnswerScores, score_answers
 from vlm_finetune.scores.bootstrap import Interval, percentile_interval, resampled_weights
@@ -214,9 +214,7 @@ def has_changed(models: Sequence[Scored], place: int) -> bool:
 
 def seen_in_training(rows: Sequence[Row], seen_locations: Collection[str] | None) -> list[bool] | None:
     """Return for each row whether it is among those that training has seen, or None if that is unknown."""
-    if seen_locations is None:
-        return None
-    return [any(each in seen_locations for each in [row.location, *subjects_of(row)]) for row in rows]
+    return None if seen_locations is None else [row.location in seen_locations for row in rows]
 
 
 def row_json(row: Row) -> dict[str, Any]:

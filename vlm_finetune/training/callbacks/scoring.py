@@ -45,10 +45,6 @@ def scored_rows(split: Split, settings: Settings) -> list[Row]:
     return list(scorable(rows).values())
 
 
-def scores_of(rows: list[Row], answers: list[str]) -> dict[str, float]:
-    return score_empty_answers(rows).totals
-
-
 def monitor_problems(monitor: str, rows: Sequence[Row], chat: ToolChatFormat) -> list[str]:
     """Return what is wrong with --monitor on these validation rows."""
     if monitor == "loss":
@@ -87,10 +83,6 @@ class ValidationScores(Callback):
     def __init__(self) -> None:
         self.answers: list[ValidationAnswer] = []
         """Of the newest validation."""
-
-    @property
-    def answered(self) -> list[tuple[Row, str]]:
-        return [(each.row, each.text) for each in self.answers]
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
         validation = module.data.splits[1]
