@@ -1,11 +1,13 @@
 """ZeRO-3, on CPU processes."""
 
+import sys
+
 import pytest
 
 from tests.modes.support import FULL, MODEL, stopped_copy
 from tests.support.data import read_jsonl
 from tests.support.ranks import slurm_variables, train_on_ranks
-from tests.support.runs import assert_same_run, column, run_here
+from tests.support.runs import assert_same_run, column, run_here, run_process
 
 ZERO = ("--strategy", "deepspeed")
 
@@ -51,3 +53,26 @@ def test_fp16_recovers_from_a_step_that_overflows(flags, on_one_device, tmp_path
     for name in ("loss", "grad_norm"):
         found, expected = ([value or 0 for value in column(run, name)] for run in (tmp_path, on_one_device(*mode)))
         assert found == pytest.approx(expected, rel=0.01)
+
+
+def test_bf16_adds_the_adapter_first_as_one_device_does(flags, on_one_device, summary, tmp_path):
+    mode = "--precision", "bf16", "--gradient-checkpointing", "--max-steps", 1
+    answering = "--val-scores", "--set", "evaluation.max_new_tokens=2"
+    train_on_ranks(2, *flags(tmp_path, *ZERO, *mode, *answering))
+    assert (summary(tmp_path)["shortcuts"], summary(tmp_path)["shortcuts_off"]) == (["adapter_first"], {})
+    for name in ("loss", "grad_norm"):
+        assert column(tmp_path, name) == pytest.approx(column(on_one_device(*mode), name), rel=0.02)
+
+
+def test_a_second_run_in_one_process(tiny_model, dataset, tmp_path):
+    script = f"""
+import vlm_finetune
+for name in ("first", "second"):
+    vlm_finetune.train(
+        {str(dataset)!r}, model={str(tiny_model)!r}, strategy="deepspeed", accelerator="cpu", precision="fp32",
+        max_steps=2, output_dir=name,
+    )
+"""
+    done = run_process("-c", script, command=[sys.executable], cwd=tmp_path, LOCAL_RANK="0")
+    assert done.returncode == 0, done.stderr
+    assert_same_run(tmp_path / "second", tmp_path / "first")
