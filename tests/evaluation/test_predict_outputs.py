@@ -73,7 +73,7 @@ def test_every_output_marks_the_answers_that_were_cut(trained, dataset, tmp_path
 
 
 def test_an_answer_names_its_row_when_bad_rows_are_skipped(trained):
-    rows = [{"question": text} for text in ("<end_of_utterance>", "Say no.", "a <end_of_utterance>", "#" * 600, "one")]
+    rows = [{"question": text} for text in ("", "Say no.", "a <end_of_utterance>", "#" * 600, "one")]
     predictor = vf.Predictor(trained, max_new_tokens=3, plain=True, skip_bad_rows=True)
     assert {answer.row: answer for answer in predictor.predict(rows)} == {1: predictor("Say no."), 4: predictor("one")}
 

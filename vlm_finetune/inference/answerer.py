@@ -11,7 +11,7 @@ from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.long_rows import encode_enough
 from vlm_finetune.data.row import BadRow, Row, uses_tools
 from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.setup import speed_up
+from vlm_finetune.forward.setup import speed_up, use_fused_lora
 from vlm_finetune.generation.generator import OPEN_LIMIT, Generation, Generator, Sampling
 from vlm_finetune.generation.replies import with_calls
 from vlm_finetune.generation.schema import load_schema
@@ -30,7 +30,9 @@ class Answerer:
 
     @cached_property
     def network(self) -> Network:
-        return open_network(self.run)
+        network = open_network(self.run)
+        use_fused_lora(network, self.run.settings)
+        return network
 
     @cached_property
     def generator(self) -> Generator:

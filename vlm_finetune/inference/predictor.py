@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -122,21 +122,20 @@ class Predictor:
     def predict(self, rows: Any) -> list[Answer]:
         """Answer a dataset's rows, in order.
 
-        With `skip_bad_rows`, a bad row gets no answer, so the list is shorter. `rows[answer.row]` is an answer's row.
+        A blank row gets no answer, nor does a bad one with `skip_bad_rows`. An answer belongs to `rows[answer.row]`.
 
         Args:
             rows: A path, a Hub id, a Dataset, a DataFrame or a list of dicts, in any layout that training reads.
         """
         with isolated(self._verbose):
             read = self._reader(as_dataset(rows, self._run.settings.fast.cache_dir))
-            positions = count()  # a bad row uses up a position too
-            good_rows = track(read(on_bad_row=lambda: next(positions)), "Reading rows")
-            entries = {next(positions): entry for entry in good_rows}
-            total, recurring = _survey(entries.values())
+            positions: list[int] = []
+            entries = list(track(read(on_row=positions.append), "Reading rows"))
+            total, recurring = _survey(entries)
             bar, marks = ProgressBar("Answering", total), "Each incomplete answer has `cut` set to True."
-            batches = self._answer(iter(entries.values()), bar, recurring, marks)
+            batches = self._answer(iter(entries), bar, recurring, marks)
             answers = [answer for _, batch in batches for answer in batch]
-            return [_as_answer(answer, position) for answer, position in zip(answers, entries, strict=True)]
+            return [_as_answer(answer, position) for answer, position in zip(answers, positions, strict=True)]
 
     def predict_to_file(self, rows: Any, output: str | PathLike[str]) -> int:
         """Write each row with its `prediction` and `prediction_cut` added, and return how many there are.

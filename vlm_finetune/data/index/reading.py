@@ -62,23 +62,28 @@ def read_rows(
     decode: bool = False,
     image_root: str | None = None,
     expects_images: bool = False,
-    on_bad_row: Callable[[], object] | None = None,
+    on_row: Callable[[int], object] | None = None,
 ) -> Iterator[tuple[Record, Row]]:
-    """The good rows, with or without answers. The bad ones, by `check` too, are raised together at the end."""
+    """The good rows, with or without answers. The bad ones, by `check` too, are raised together at the end.
+
+    Before each row is yielded, `on_row` gets its position in the source. Bad and blank rows have positions too.
+    """
     reader = replace(open_reader(name, split, settings, image_root), for_training=False)
     problems, count, has_images, cache = [], 0, False, cache_root(settings.fast.cache_dir)
     with open_finder(reader, cache, decode) as finder:
-        for record, reading in (entry for whole in reader.source.records() for entry in reader.entries(whole)):
+        records = _with_positions(reader.source)
+        entries = ((position, *entry) for position, whole in records for entry in reader.entries(whole))
+        for position, record, reading in entries:
             try:
                 row = find_images(record, reading, finder)
                 if check:
                     check(row)
             except BadRow as problem:
                 problems.append(Problem(record.location, str(problem)))
-                if on_bad_row:
-                    on_bad_row()
             else:
                 count, has_images = count + 1, has_images or bool(row.images)
+                if on_row:
+                    on_row(position)
                 yield record, row
             finder.stamps.clear()
         if finder.copies.exists():
@@ -92,6 +97,13 @@ def read_rows(
         raise no_rows(reader.source)
     if expects_images and not has_images:
         require_images(reader, is_trained_on=False)
+
+
+def _with_positions(source: Source) -> Iterator[tuple[int, Record]]:
+    blank_rows = 0
+    for number, record in enumerate(source.records()):
+        blank_rows += record.blank_rows_before
+        yield number + blank_rows, record
 
 
 def no_rows(source: Source) -> UserError:

@@ -26,6 +26,8 @@ class Record:
     """The row's columns, or why they cannot be read."""
     image_root: Path | None = None
     """Where its relative image paths start, once that is known."""
+    blank_rows_before: int = 0
+    """How many blank rows the source left out between the previous record and this one."""
 
 
 @dataclass(frozen=True)

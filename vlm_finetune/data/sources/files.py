@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
@@ -50,12 +51,22 @@ def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None
 
     def records() -> Iterator[Record]:
         found = vqa.joined(first, pair, read) if pair else (record for path in paths for record in read(path))
-        return (record for record in found if suffix == ".parquet" or not _is_empty(record))
+        return found if suffix == ".parquet" else _without_blank_rows(found)
 
     name = str(first) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     identity = [[str(path), str(path.resolve()), file_stamp(path)] for path in (*paths, *(pair or ()))]
     count = sum(map(count_parquet, paths)) if suffix == ".parquet" and not pair else None
     return Source(name, _KINDS[suffix], records, _image_roots(first.absolute()), identity, count)
+
+
+def _without_blank_rows(records: Iterator[Record]) -> Iterator[Record]:
+    blank_rows = 0
+    for record in records:
+        if _is_empty(record):
+            blank_rows += 1
+        else:
+            yield replace(record, blank_rows_before=blank_rows) if blank_rows else record
+            blank_rows = 0
 
 
 def _is_empty(record: Record) -> bool:
