@@ -25,11 +25,12 @@ from tests.support.runs import ROOT, run_here, train_flags
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import Row, Turn
 from vlm_finetune.errors import RunError
-from vlm_finetune.exporters.gguf.check import check_in_server, next_token_log_probs
+from vlm_finetune.exporters.gguf.check import check_in_server, judge_replies, next_token_log_probs
 from vlm_finetune.exporters.gguf.converter import SCRIPT, SOURCE_RELEASE, find_converter
 from vlm_finetune.exporters.gguf.exporter import GgufExporter
 from vlm_finetune.exporters.gguf.server import Command, serving
 from vlm_finetune.exporters.gguf.template import gguf_template
+from vlm_finetune.ownership import FILE_LIST
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.saved_runs.weights import open_network
 
@@ -81,6 +82,7 @@ def refusal(capsys, family, folder, *flags):
     [
         ("mllama", ["--format", "gguf"], "is a mllama, whose vision tower"),
         ("llava", ["--format", "gguf"], "is a llava, whose vision tower"),
+        ("gemma4", ["--format", "gguf"], "is a gemma4, whose replies to images in llama.cpp differ"),
         ("t5", ["--format", "gguf"], "runs no seq2seq model"),
         ("llama", ["--format", "gguf"], "pip download --no-deps --no-binary llama-cpp-python"),
         ("llama", ["--format", "gguf", "--llama-cpp", "nowhere"], "--llama-cpp nowhere does not exist"),
@@ -149,10 +151,16 @@ def test_a_text_model_at_q8_0_that_thinks_and_whose_turns_end_with_an_unknown_to
     flags = ["--format", "gguf", "--gguf-type", "q8_0", "--llama-cpp", script.parent]
     assert run_here("export", tmp_path / "run", *flags, "--output", tmp_path / "it's out") == 0
     printed = capsys.readouterr()
-    assert "Warning" not in printed.err
+    # Random weights write at random, so four bits against eight is enough to change the answer.
+    assert printed.err.count("Warning") == 1
+    assert "differs from the run's on 1 of 1 row" in printed.err and "scored with --use-4bit" in printed.err
     assert "The run had --use-4bit" in printed.out
     assert float(re.search(r"by (\S+) on text\.", printed.out)[1]) < 0.1
-    assert sorted(path.name for path in (tmp_path / "it's out").iterdir()) == ["README.md", "model-q8_0.gguf"]
+    assert sorted(path.name for path in (tmp_path / "it's out").iterdir()) == [
+        FILE_LIST,
+        "README.md",
+        "model-q8_0.gguf",
+    ]
     assert printed_command(printed.out).words[1:3] == ["--model", str(tmp_path / "it's out/model-q8_0.gguf")]
     assert "llama-server --model model-q8_0.gguf" in (tmp_path / "it's out/README.md").read_text()
 
@@ -169,7 +177,7 @@ def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
     # llama.cpp needs a layer after those that DeepStack adds to.
     model = save_convertible(save_tiny_qwen3_vl, folder / "model", qwen_vocabulary(), num_hidden_layers=3)
-    rows = [{"image": str(draw(folder / "0.png", 0)), "answer": "red"}]
+    rows = [{"image": str(draw(folder / "0.png", 0)), "answer": "red"}, {"question": "Say hi.", "answer": "Hi!"}]
     flags = {"system": SYSTEM, "prompt": PROMPT, "max_image_tokens": 32, "train_vision": True, "lr": 0.03}
     flags |= {"max_steps": 2, "plain": True, "precision": "fp32", "accelerator": "cpu"}
     trained = vf.train(model=model, dataset=rows, output_dir=folder / "run", **flags)
@@ -188,10 +196,17 @@ def log_probs(qwen):
 def test_llama_server_gets_the_tuned_weights_and_the_runs_prompt_and_budget(qwen, tmp_path):
     run, export = qwen
     assert export.precision == "f16"
-    assert {path.name for path in export.folder.iterdir()} == {"README.md", "model-f16.gguf", "mmproj-model-f16.gguf"}
+    assert {path.name for path in export.folder.iterdir()} == {
+        FILE_LIST,
+        "README.md",
+        "model-f16.gguf",
+        "mmproj-model-f16.gguf",
+    }
     text, images = map(float, re.search(r"by (\S+) on text and (\S+) on images", export.notes[0]).groups())
     assert text < 0.01
     assert images < 0.1
+    assert export.compared_rows == 2
+    assert not [row for row in export.differing_rows if row.endswith("row 2")]  # the first has an image to rescale
 
     image = draw(tmp_path / "1.png", 1)
     with chat(printed_command(export.notes[-1])) as ask:
@@ -212,28 +227,54 @@ def test_check_finds_a_projector_that_ignores_the_image(qwen, log_probs, tmp_pat
         if "patch_embd" in tensor.name:
             tensor.data[...] = 0
     with pytest.raises(RunError, match="same reply to two different images"):
-        check_in_server(changed(qwen, "--mmproj", blind), qwen[0], log_probs[0])
+        check_in_server(changed(qwen, "--mmproj", blind), qwen[0], *log_probs)
+
+
+def test_check_finds_image_features_that_are_wrong(qwen, log_probs, tmp_path):
+    """The replies still change with the image, which is all that a projector of another model would show too."""
+    wrong = shutil.copy(qwen[1].folder / "mmproj-model-f16.gguf", tmp_path)
+    for tensor in open_gguf(wrong, "r+").tensors:
+        if "patch_embd.weight" in tensor.name:
+            tensor.data[...] *= -1
+    with pytest.raises(RunError, match="does not see images as the tuned model does"):
+        check_in_server(changed(qwen, "--mmproj", wrong), qwen[0], *log_probs)
+
+
+def test_replies_must_be_nearer_to_the_tuned_model_than_to_the_base(capsys):
+    """The adapter is small beside the spread of the log-probabilities, as most are."""
+    base, adapter, noise = torch.randn(3, 3, 20, generator=torch.Generator().manual_seed(0))
+    tuned = base + 0.05 * adapter
+
+    def judge(found):
+        return judge_replies([dict(enumerate(row.tolist())) for row in found], tuned, base)
+
+    assert "from the base model's" in judge(tuned + 0.002 * noise)
+    assert not capsys.readouterr().err
+    with pytest.raises(RunError, match="replies as the base model does"):
+        judge(base + 0.002 * noise)
+    judge(base + 0.1 * noise)
+    assert "no nearer to the tuned model" in capsys.readouterr().err
 
 
 def test_check_finds_other_weights_and_another_budget(qwen, log_probs, capsys):
     with pytest.raises(RunError, match="log-probabilities that are"):
-        check_in_server(changed(qwen, "--image-max-tokens", 64), qwen[0], log_probs[1])
+        check_in_server(changed(qwen, "--image-max-tokens", 64), qwen[0], log_probs[1], None)
     assert "A prompt with an image of 2400x800 has" in capsys.readouterr().err
 
 
 def test_check_finds_another_template(qwen, log_probs):
     children = set(psutil.Process().children())
     with pytest.raises(RunError, match="makes the prompt"):
-        check_in_server(changed(qwen, "--chat-template", real_template("qwen3_vl")), qwen[0], log_probs[0])
+        check_in_server(changed(qwen, "--chat-template", real_template("qwen3_vl")), qwen[0], *log_probs)
     assert set(psutil.Process().children()) <= children
 
 
 def test_check_finds_a_server_that_does_not_stop_or_load(qwen, log_probs, tmp_path):
     with pytest.raises(RunError, match="does not end an answer"):
-        check_in_server(changed(qwen, "--ignore-eos"), qwen[0], log_probs[0])
+        check_in_server(changed(qwen, "--ignore-eos"), qwen[0], *log_probs)
     (tmp_path / "cut.gguf").write_bytes(b"GGUF")
     with pytest.raises(RunError, match=r"could not run the export \(exit status 1\)"):
-        check_in_server(changed(qwen, "--model", tmp_path / "cut.gguf"), qwen[0], log_probs[0])
+        check_in_server(changed(qwen, "--model", tmp_path / "cut.gguf"), qwen[0], *log_probs)
 
 
 def test_a_servers_last_words_are_passed_on():

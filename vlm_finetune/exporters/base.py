@@ -1,6 +1,7 @@
 """What a format must provide. Loading, merging, staging and the model card are in `export`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Protocol
@@ -9,7 +10,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.exporters.answers import Question
 from vlm_finetune.forward.comparison.probe import probe_rows
 from vlm_finetune.forward.network import Network
 from vlm_finetune.saved_runs.card import Usage
@@ -20,8 +23,11 @@ class Exporter(Protocol):
     def problems(self, run: SavedRun) -> Iterator[str]:
         """Why this run cannot be written, before any weight loads."""
 
+    def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, str | None]:
+        """Choose the `dtype` of the other methods, from the unmerged model. A note explains an unusual choice."""
+
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
-        """The name of the written weights' type. `dtype` is that of `--precision`, or else the run's."""
+        """The name of the written weights' type."""
 
     def probe(self, model: nn.Module, run: SavedRun) -> torch.Tensor:
         """What `check` compares the files with, from the tuned model before it is merged."""
@@ -32,10 +38,24 @@ class Exporter(Protocol):
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
         """Try the files, once the merged model is freed. Says what was found, or raises `RunError`."""
 
+    def require_runner(self, run: SavedRun) -> None:
+        """Raise `UserError` if the program that `answers` needs is not installed."""
+
+    def answers(self, staged: Path, run: SavedRun, questions: Sequence[Question]) -> Iterator[str | None]:
+        """Load the files as their user would, and yield the answer to each question, or None where there is none."""
+
+    def advice(self, run: SavedRun, dtype: torch.dtype) -> Iterator[str]:
+        """Yield what would bring this format's answers nearer to the run's."""
+
     def usage(self, run: SavedRun) -> Usage | None:
         """For the model card, where transformers does not load the files."""
 
-    def how_to_serve(self, run: SavedRun, folder: Path) -> str: ...
+    def how_to_serve(self, run: SavedRun, folder: Path, dtype: torch.dtype) -> str: ...
+
+
+def unquantised(settings: ModelSettings) -> ModelSettings:
+    """Return the settings that load a model whole and on one device, with its default attention."""
+    return replace(settings, use_4bit=False, use_8bit=False, device_map=None, attn_implementation=None)
 
 
 @torch.no_grad()

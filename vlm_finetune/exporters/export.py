@@ -1,7 +1,6 @@
 """Merges a run's weights, and has an exporter write them into a new folder."""
 
-import gc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,20 @@ import torch
 from peft import PeftModel
 
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS, as_path
-from vlm_finetune.errors import UserError, raise_together
-from vlm_finetune.exporters.base import Exporter
+from vlm_finetune.data.row import BadRow
+from vlm_finetune.errors import UserError, first_line, raise_together
+from vlm_finetune.exporters.answers import advice_on_differences, answered_sample, free_memory
+from vlm_finetune.exporters.base import Exporter, unquantised
 from vlm_finetune.exporters.gguf.exporter import GgufExporter
 from vlm_finetune.exporters.stock import StockExporter
 from vlm_finetune.isolation import isolated
-from vlm_finetune.models.devices import device_type
-from vlm_finetune.models.precision import DTYPES, compute_dtype
 from vlm_finetune.models.quantisation import is_prequantised
 from vlm_finetune.ownership import writing_folder
 from vlm_finetune.saved_runs.card import model_card
 from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.saved_runs.sharing import remove_local_paths
 from vlm_finetune.saved_runs.weights import load_tuned_model
+from vlm_finetune.terminal import counted, track, warn
 
 EXPORTERS: dict[str, Exporter] = {"transformers": StockExporter(), "gguf": GgufExporter()}
 
@@ -33,7 +34,11 @@ class Export:
     folder: Path
     precision: str
     notes: list[str]
-    """What the check found, and how to serve the folder."""
+    """What the checks found, and how to serve the folder."""
+    compared_rows: int = 0
+    """On how many of the run's rows the export's answers were compared with the run's."""
+    differing_rows: list[str] = field(default_factory=list)
+    """Where the rows on which the answers differ stand in their dataset."""
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -56,7 +61,6 @@ def export(run: str | PathLike[str], output: str | PathLike[str], *, verbose: bo
 
 
 def _export(run: SavedRun, output: Path) -> Export:
-    """Merging and both forward passes are in fp32 on the CPU, so weights are rounded once, as they are written."""
     settings, exporter = run.settings.model, EXPORTERS[run.flags.get("format", "transformers")]
     if is_prequantised(run.spec.config):
         raise UserError(
@@ -64,21 +68,61 @@ def _export(run: SavedRun, output: Path) -> Export:
             "Pass its original as --model, with --allow-other-base."
         )
     raise_together(exporter.problems(run))
-    named = DTYPES.get(run.flags.get("precision") or run.summary.get("precision", ""))
-    dtype = named or compute_dtype(settings.precision, device_type("auto"), run.spec.config)
-    with writing_folder(output, must_be_empty=True) as staged:
-        whole = replace(settings, use_4bit=False, use_8bit=False, device_map=None, attn_implementation=None)
-        model = load_tuned_model(run, whole, torch.float32, torch.device("cpu"))
-        expected = exporter.probe(model, run)
-        model = model.merge_and_unload(safe_merge=True) if isinstance(model, PeftModel) else model
-        exporter.write(model, run, dtype, staged)
-        del model
-        gc.collect()
-        notes = [exporter.check(staged, run, dtype, expected)]
+    with writing_folder(output, must_be_empty=True, flag="--output") as staged:
+        dtype, notes = _write_checked(exporter, run, staged)
+        compared, differing, note = _compare_answers(exporter, run, staged, dtype)
         steps = run.step or run.result_step
         boxes = run.boxes["convention"] if run.boxes else None
         card = model_card(run.spec, run.settings, dtype, steps, exported=True, usage=exporter.usage(run), boxes=boxes)
         card.save(staged / "README.md")
     if flag := settings.quantisation_flag:
         notes.append(f"The base weights are unquantised here. The run had {flag}, so some answers may change.")
-    return Export(output.absolute(), exporter.precision(run, dtype), [*notes, exporter.how_to_serve(run, output)])
+    notes += [note, exporter.how_to_serve(run, output, dtype)]
+    return Export(output.absolute(), exporter.precision(run, dtype), notes, compared, differing)
+
+
+def _write_checked(exporter: Exporter, run: SavedRun, staged: Path) -> tuple[torch.dtype, list[str]]:
+    """Merge, write and check the weights, and return their dtype with notes for the user.
+
+    The merge is in fp32 on the CPU, so the weights are rounded only once, as they are written.
+    """
+    model = load_tuned_model(run, unquantised(run.settings.model), torch.float32, torch.device("cpu"))
+    dtype, reason = exporter.choose_dtype(model, run)
+    expected = exporter.probe(model, run)
+    model = model.merge_and_unload(safe_merge=True) if isinstance(model, PeftModel) else model
+    exporter.write(model, run, dtype, staged)
+    remove_local_paths(staged)
+    del model
+    free_memory()
+    finding = exporter.check(staged, run, dtype, expected)
+    free_memory()
+    return dtype, [finding, reason] if reason else [finding]
+
+
+def _compare_answers(exporter: Exporter, run: SavedRun, staged: Path, dtype: torch.dtype) -> tuple[int, list[str], str]:
+    """Return how many rows were compared, the places of those with another answer, and a note that says so."""
+    try:
+        exporter.require_runner(run)
+        sample = answered_sample(run)
+        questions = sample.questions
+        answers = list(track(exporter.answers(staged, run, questions), "Answering with the export", len(questions)))
+    except (UserError, BadRow, torch.OutOfMemoryError) as obstacle:
+        # The files have passed their own check. They are worth keeping even if the rows or a large GPU are not at hand.
+        return 0, [], f"Its answers were not compared with the run's: {first_line(obstacle)}"
+    finally:
+        free_memory()
+    differing = [each.row.location for each, answer in zip(questions, answers, strict=True) if answer != each.answer]
+    note = (
+        f"It gives the run's answer on {len(questions) - len(differing)} of {counted(len(questions), 'row')}, "
+        f"taken from {sample.source}."
+    )
+    if differing:
+        lines = [
+            f"The export's answer differs from the run's on {len(differing)} of {counted(len(questions), 'row')}, "
+            f"such as {differing[0]}.",
+            *exporter.advice(run, dtype),
+            *advice_on_differences(run, sample),
+            "To get the answers that `evaluate` scored, use `predict` or `serve` on the run itself.",
+        ]
+        warn("\n".join(lines))
+    return len(questions), differing, note

@@ -2,25 +2,34 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from vlm_finetune.data.batching.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.errors import RunError
+from vlm_finetune.exporters.answers import Question
 from vlm_finetune.exporters.base import probe_logits
-from vlm_finetune.exporters.template import served_processor
+from vlm_finetune.exporters.rounding import MOST_LOST, share_lost
+from vlm_finetune.exporters.template import served_processor, without_text
 from vlm_finetune.files import write_json
 from vlm_finetune.forward.comparison.verify import TOLERANCES
-from vlm_finetune.generation.generator import OPEN_LIMIT, greedy_options
-from vlm_finetune.models.precision import precision_name
+from vlm_finetune.generation.draft import Vocabulary
+from vlm_finetune.generation.generator import greedy_options
+from vlm_finetune.inference.answerer import token_limit_of
+from vlm_finetune.models.families.paligemma import PaliGemma
+from vlm_finetune.models.precision import DTYPES, compute_dtype, precision_name
 from vlm_finetune.saved_runs.result import make_config_portable
 from vlm_finetune.saved_runs.saved_run import SavedRun
 from vlm_finetune.terminal import warn
+
+_VLLM_TEMPLATE = "vllm_chat_template.jinja"
 
 
 class StockExporter:
@@ -28,6 +37,18 @@ class StockExporter:
         for keyword in ("gguf_type", "llama_cpp"):
             if keyword in run.flags:
                 yield f"--{keyword.replace('_', '-')} goes with --format gguf. Add that, or leave it out."
+
+    def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, str | None]:
+        """Use --precision. Otherwise use the run's, unless that would round part of the adapter away."""
+        if asked := DTYPES.get(run.flags.get("precision", "")):
+            lost = share_lost(model, asked)
+            return asked, _loss_note(asked, lost) if lost > MOST_LOST else None
+        own = _own_dtype(run)
+        lost = share_lost(model, own)
+        if lost <= MOST_LOST:
+            return own, None
+        smaller = f"--precision {precision_name(own)} would halve their size."
+        return torch.float32, f"{_loss_note(own, lost)} So the weights are in fp32. {smaller}"
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
         return precision_name(dtype)
@@ -39,7 +60,7 @@ class StockExporter:
         greedy = greedy_options(run.encoder, bool(run.encoder.trained_to_reason))
         # transformers refuses to save sampling or beam options beside greedy ones.
         unset = "temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"
-        merged.generation_config.update(**greedy, max_new_tokens=OPEN_LIMIT, **dict.fromkeys(unset))
+        merged.generation_config.update(**greedy, max_new_tokens=token_limit_of(run), **dict.fromkeys(unset))
         for parameter in merged.parameters():  # and not the buffers
             parameter.data = parameter.data.to(dtype)
         for module in merged.modules():
@@ -47,7 +68,11 @@ class StockExporter:
                 module.config.dtype = dtype
         merged.save_pretrained(staged)
         make_config_portable(staged, merged.config)
-        served_processor(run).save_pretrained(staged)
+        processor = served_processor(run)
+        processor.save_pretrained(staged)
+        if _vllm_adds_image_tokens(run):
+            template = without_text(processor.chat_template, str(processor.image_token))
+            (staged / _VLLM_TEMPLATE).write_text(template, encoding="utf-8")
         # vLLM and SGLang read no `do_sample`, and would sample at a temperature of 1.
         path = staged / "generation_config.json"
         write_json(path, json.loads(path.read_bytes()) | {"temperature": 0.0})
@@ -57,7 +82,7 @@ class StockExporter:
         model = spec.auto_class.from_pretrained(staged, dtype=torch.float32, trust_remote_code=trust)
         processor = spec.processor_class.from_pretrained(staged, trust_remote_code=trust)
         processor.chat_template = spec.processor.chat_template  # the probe's rows have no system turn
-        found = probe_logits(model, RowEncoder(replace(spec, processor=processor), run.encoder.train_on))
+        found = probe_logits(model, _encoder_with(processor, run))
         largest, relative = (found - expected).abs().max().item(), ((found - expected).norm() / expected.norm()).item()
         if not relative <= TOLERANCES[dtype]:
             if dtype == torch.float32 or not found.isfinite().all():
@@ -69,15 +94,65 @@ class StockExporter:
         whose = "the run's" if run.is_full else "the adapter's"
         return f"Reloaded with stock transformers, its logits differ from {whose} by at most {largest:.1e}."
 
+    def require_runner(self, run: SavedRun) -> None:
+        """transformers is always installed."""
+
+    def answers(self, staged: Path, run: SavedRun, questions: Sequence[Question]) -> Iterator[str]:
+        """Answer one row at a time with transformers' `generate`, from the export's own processor and settings."""
+        spec, trust = run.spec, run.settings.model.trust_remote_code
+        # With "auto", the layers that do not fit on the GPUs wait in the host's memory.
+        device_map = "auto" if run.device.type == "cuda" else {"": run.device}
+        model = spec.auto_class.from_pretrained(staged, dtype="auto", device_map=device_map, trust_remote_code=trust)
+        encoder = _encoder_with(spec.processor_class.from_pretrained(staged, trust_remote_code=trust), run)
+        collate = StockCollator(encoder, model.dtype, "left")
+        for question in questions:
+            prompt = encoder.encode_prompt(question.row)
+            inputs = {name: value.to(run.device) for name, value in collate([prompt]).inputs.items()}
+            tokens = model.generate(**inputs, max_new_tokens=question.token_limit)[0].tolist()
+            new_tokens = tokens[1 if spec.is_seq2seq else len(prompt) :]
+            yield Vocabulary(run.encoder, run.encoder.reasons_in(question.row)).answer(new_tokens)
+
+    def advice(self, run: SavedRun, dtype: torch.dtype) -> Iterator[str]:
+        if dtype != torch.float32 and not run.is_full:
+            yield f"Merging into {precision_name(dtype)} rounds the weights. Try --precision fp32."
+
     def usage(self, run: SavedRun) -> None:
         return None
 
-    def how_to_serve(self, run: SavedRun, folder: Path) -> str:
+    def how_to_serve(self, run: SavedRun, folder: Path, dtype: torch.dtype) -> str:
         """Our own server gets the run, since the export has neither its --prompt nor its convention of boxes."""
-        given = {name: run.flags[name] for name in ("checkpoint", "model", "precision") if name in run.flags}
+        given = {name: run.flags[name] for name in ("checkpoint", "model") if name in run.flags}
         trust = ["--trust-remote-code"] * run.settings.model.trust_remote_code
         own = [str(run.folder.path.absolute()), *(f"--{name}={value}" for name, value in given.items()), *trust]
+        own += ["--allow-other-base"] * run.flags.get("allow_other_base", False)
         ours = f"Serve it:\n  python -m vlm_finetune serve {shlex.join(own)}"
         if run.spec.is_seq2seq:
             return ours
-        return f"{ours}\nOr, for heavy traffic:\n  vllm serve {shlex.join([str(folder.absolute()), *trust])}"
+        words = [str(folder.absolute()), *trust]
+        if dtype == torch.float32 and _own_dtype(run) != torch.float32:
+            words += ["--dtype", "float32"]  # it was chosen to keep the adapter, and vLLM would round it to 16 bits
+        if _vllm_adds_image_tokens(run):
+            words += ["--chat-template", str(folder.absolute() / _VLLM_TEMPLATE)]
+        return f"{ours}\nOr, for heavy traffic:\n  vllm serve {shlex.join(words)}"
+
+
+def _own_dtype(run: SavedRun) -> torch.dtype:
+    """Return the dtype that the run was trained in or, for a bare folder, the one that this machine would choose."""
+    trained_in = DTYPES.get(run.summary.get("precision", ""))
+    return trained_in or compute_dtype(run.settings.model.precision, run.device.type, run.spec.config)
+
+
+def _loss_note(dtype: torch.dtype, lost: float) -> str:
+    return f"Merging into {precision_name(dtype)} rounds away {lost:.0%} of what the adapter changes in the weights."
+
+
+def _encoder_with(processor: Any, run: SavedRun) -> RowEncoder:
+    """Return an encoder like the run's that uses another processor."""
+    encoder = RowEncoder(replace(run.spec, processor=processor), run.encoder.train_on)
+    encoder.trained_to_reason, encoder.boxes.name = run.encoder.trained_to_reason, run.encoder.boxes.name
+    return encoder
+
+
+def _vllm_adds_image_tokens(run: SavedRun) -> bool:
+    """For PaliGemma, vLLM puts the image tokens before the prompt, and does not remove the template's placeholder."""
+    return isinstance(run.spec.family, PaliGemma)

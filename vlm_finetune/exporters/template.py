@@ -21,6 +21,10 @@ _PROMPT = """\
 {{%- set whole_chat %}}
 {template}{{% endset %}}
 {{{{- whole_chat.split({lead} + {mark})[0].split({mark})[0] if as_trained else whole_chat }}}}"""
+_WITHOUT_TEXT = """\
+{{%- set unfiltered %}}
+{template}{{% endset %}}
+{{{{- unfiltered.replace({text}, "") }}}}"""
 _CHATS = ([Turn.of("user", "one")], [Turn.of("user", "one"), Turn.of("assistant", "two"), Turn.of("user", "three")])
 
 
@@ -34,6 +38,11 @@ def serving_template(template: str, chat: ToolChatFormat, system: str | None, re
     if system:
         template = _SYSTEM.format(turn=literal(chat.message(Turn.of("system", system)))) + template
     return template
+
+
+def without_text(template: str, text: str) -> str:
+    """Return a template that renders what `template` does, but leaves out `text` wherever it appears."""
+    return _WITHOUT_TEXT.format(template=template.removesuffix("\n"), text=literal(text))
 
 
 def literal(value: object) -> str:

@@ -61,6 +61,11 @@ class Vocabulary:
     def text(self, tokens: Sequence[int]) -> str:
         return str(self.encoder.spec.tokenizer.decode([token for token in tokens if token not in self.framing]).strip())
 
+    def answer(self, tokens: Sequence[int]) -> str:
+        """Return the text of the tokens, without the reasoning that the prompt opened."""
+        text = self.text(tokens)
+        return self.encoder.chat.without_reasoning(text) if self.reasons else text
+
 
 class Draft:
     def __init__(
@@ -122,8 +127,7 @@ class Draft:
 
     @property
     def text(self) -> str:
-        text = self.vocabulary.text(self.tokens)
-        return self.vocabulary.encoder.chat.without_reasoning(text) if self.vocabulary.reasons else text
+        return self.vocabulary.answer(self.tokens)
 
     def news(self) -> str:
         """The text since the last call, less any that may still change: reasoning, or half a character."""

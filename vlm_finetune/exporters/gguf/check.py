@@ -1,10 +1,9 @@
 """Puts made-up questions to llama-server, and compares its replies with the tuned model's."""
 
-import base64
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,18 +17,29 @@ from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.layouts import asking_about
 from vlm_finetune.data.media.images import inspect_image, load_image
 from vlm_finetune.data.row import Row
-from vlm_finetune.errors import RunError
+from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.exporters.base import unquantised
+from vlm_finetune.exporters.gguf.answers import chat_request
 from vlm_finetune.exporters.gguf.server import Command, Server, serving
 from vlm_finetune.exporters.gguf.source import end_of_turn, is_one_tile
 from vlm_finetune.exporters.gguf.template import image_text
+from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.saved_runs.weights import check_base
 from vlm_finetune.terminal import warn
 
 _QUESTION = "What is it?"
-_IMAGE_SIZE = (2400, 800)  # over any usual budget, and yet few tiles
+_SQUARE_SIZE = (896, 896)  # llama.cpp pads other shapes for some families, which would hide a fault in the features
+_WIDE_SIZE = (2400, 800)  # for counting tokens: over any usual budget, and yet few tiles
 _LIKELIEST = 20
 # The mean error of the likeliest tokens' log-probabilities, as a share of their spread over the vocabulary.
 _NOTICEABLE, _BROKEN = 0.2, 0.6
+_CLEARLY_NEARER = 2
+"""A reply is clearly nearer to one model than to another if it is this many times as far from the other."""
+_BLANK_LINE = "\nAll had the blank line that llama.cpp puts before an image of one tile. It can tip a close answer."
+
+Reply = dict[int, float]
+"""The log-probabilities of the likeliest first tokens, by their ids."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Probe:
 def probes(run: SavedRun) -> Iterator[list[Probe]]:
     """A question alone and, if the model takes any, about each of two images."""
     with TemporaryDirectory() as folder:
-        images = [_draw(Path(folder), seed) for seed in range(2 * run.spec.reads_images)]
+        images = [_draw(Path(folder), seed, _SQUARE_SIZE) for seed in range(2 * run.spec.reads_images)]
         yield [_probe(run, shown) for shown in ([], *([image] for image in images))]
 
 
@@ -64,50 +74,95 @@ def next_token_log_probs(model: nn.Module, run: SavedRun) -> Tensor:
     return torch.stack(found)
 
 
-def check_in_server(command: Command, run: SavedRun, expected: Tensor) -> str:
-    """`expected` holds the `next_token_log_probs`. Says what was found, warns, or raises `RunError`."""
-    with probes(run) as asked:
-        context = max(len(probe.prompt) for probe in asked) * 2 + 1024
-        small = replace(command, words=[*command.words, "--ctx-size", str(context), "--parallel", "1"])
-        with serving(small) as server:
+def base_log_probs(run: SavedRun) -> Tensor | None:
+    """Load the base model and return its `next_token_log_probs`, or None if the run has none that can be loaded."""
+    if run.is_bare and run.is_full and "model" not in run.flags:
+        return None
+    try:
+        check_base(run)
+        base = load_base_model(run.base_spec, unquantised(run.settings.model), torch.float32)
+    except UserError:  # a run that trained all weights can outlive its base model
+        return None
+    return next_token_log_probs(base, run)
+
+
+def check_in_server(command: Command, run: SavedRun, tuned: Tensor, base: Tensor | None) -> str:
+    """Run the files in llama-server, and return what was found. Warns of a doubt, and raises `RunError` on a fault.
+
+    `tuned` and `base` hold the `next_token_log_probs` of those models.
+    """
+    with probes(run) as asked, TemporaryDirectory() as folder:
+        wide = [_probe(run, [_draw(Path(folder), 0, _WIDE_SIZE)])] if run.spec.reads_images else []
+        longest = max(len(probe.prompt) for probe in asked + wide)
+        with serving(command.for_one_request(longest)) as server:
             _check_end_of_turn(server, run)
             for probe in asked:
                 _check_prompt(server, run, probe)
-            replies = [_likeliest(server, run, probe) for probe in asked]
-    with_images = replies[1:]
-    if with_images and with_images[0] == with_images[1]:
-        raise _failed("gives the same reply to two different images")
-    gaps = [_gap(*pair) for pair in zip(replies, expected, strict=True)]
-    shares = [gap / row.std().item() for gap, row in zip(gaps, expected, strict=True)]
+            replies = [_likeliest(server, run, probe) for probe in asked + wide][: len(asked)]
+    return judge_replies(replies, tuned, base) + _BLANK_LINE * is_one_tile(run)
+
+
+def judge_replies(replies: list[Reply], tuned: Tensor, base: Tensor | None) -> str:
+    """Compare llama-server's replies to the probes with the two models' own. The first probe has no image."""
+    gaps = [_gap(*pair) for pair in zip(replies, tuned, strict=True)]
+    shares = [gap / row.std().item() for gap, row in zip(gaps, tuned, strict=True)]
     if not shares[0] <= _BROKEN:
         raise _failed(f"gives log-probabilities that are {gaps[0]:.2g} from the tuned model's")
+    found = f"Run in llama-server, its log-probabilities differ from the tuned model's by {gaps[0]:.2g} on text"
+    if len(replies) > 1:
+        _check_images(replies[1:], tuned[1:])
+        found += f" and {max(gaps[1:]):.2g} on images, which it tells apart"
     if not max(shares) <= _NOTICEABLE:
         warn("llama.cpp changes this model's replies noticeably. Try it on your own rows before you rely on it.")
-    found = f"Run in llama-server, its log-probabilities differ from the tuned model's by {gaps[0]:.2g} on text"
-    if not with_images:
-        return f"{found}."
-    blank = "\nBoth had the blank line that llama.cpp puts before an image of one tile. It can tip a close answer."
-    return f"{found} and {max(gaps[1:]):.2g} on images, which it tells apart.{blank * is_one_tile(run)}"
+    if base is None:
+        return f"{found}. There is no base model to compare it with."
+    return f"{found}. {_compare_with_base(replies, gaps, base)}"
 
 
-def _draw(folder: Path, seed: int) -> Path:
-    """Smooth, so that it matters little which filter scales it down."""
-    colours = np.random.RandomState(seed).randint(0, 256, (4, 12, 3), dtype=np.uint8)
-    Image.fromarray(colours).resize(_IMAGE_SIZE, Image.Resampling.BICUBIC).save(path := folder / f"{seed}.png")
+def _check_images(replies: list[Reply], tuned: Tensor) -> None:
+    """Require that each reply is clearly nearer to the tuned model's on its own image than on the other one."""
+    if replies[0] == replies[1]:
+        raise _failed("gives the same reply to two different images")
+    own = sum(map(_gap, replies, tuned))
+    other = sum(map(_gap, replies, tuned.flip(0)))
+    if not own * _CLEARLY_NEARER < other:
+        raise _failed(
+            f"does not see images as the tuned model does: its log-probabilities are {own / 2:.2g} from that model's "
+            f"on the same image, and {other / 2:.2g} on another image"
+        )
+
+
+def _compare_with_base(replies: list[Reply], gaps: list[float], base: Tensor) -> str:
+    """Require that the files hold the training, wherever llama.cpp's own error is small enough to tell."""
+    base_gaps = list(map(_gap, replies, base))
+    for to_tuned, to_base in zip(gaps, base_gaps, strict=True):
+        if to_base * _CLEARLY_NEARER < to_tuned:
+            raise _failed(
+                f"replies as the base model does: its log-probabilities are {to_base:.2g} from the base model's, "
+                f"and {to_tuned:.2g} from the tuned model's"
+            )
+    if sum(gaps) >= sum(base_gaps):
+        warn(
+            "The export is no nearer to the tuned model than to the base model: llama.cpp's own error is as large as "
+            "the effect of training. Try --gguf-type f16, or train for longer."
+        )
+    on_images = f" and {max(base_gaps[1:]):.2g} on images" if len(replies) > 1 else ""
+    return f"They differ from the base model's by {base_gaps[0]:.2g} on text{on_images}."
+
+
+def _draw(folder: Path, seed: int, size: tuple[int, int]) -> Path:
+    """Draw a reddish image for the seed 0 and a bluish one for 1. It is smooth, so any filter scales it alike."""
+    colours = np.random.RandomState(seed).randint(0, 128, (4, 4, 3), dtype=np.uint8)
+    colours[..., 2 * seed] += 128
+    Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC).save(path := folder / f"{seed}.png")
     return path
 
 
 def _probe(run: SavedRun, images: list[Path]) -> Probe:
     data = run.settings.data
     turn = asking_about(list(map(inspect_image, images)), _QUESTION, data.prompt_first)
-    urls = (f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}" for image in images)
-    shown, words = (
-        [{"type": "image_url", "image_url": {"url": url}} for url in urls],
-        [{"type": "text", "text": _QUESTION}],
-    )
-    content = [*words, *shown] if data.prompt_first else [*shown, *words]
-    prompt = run.encoder.encode_prompt(Row("probe", (turn,)).with_system(data.system))
-    return Probe(prompt, [{"role": "user", "content": content if images else _QUESTION}])
+    row = Row("probe", (turn,))
+    return Probe(run.encoder.encode_prompt(row.with_system(data.system)), chat_request(row, run)[0]["messages"])
 
 
 def _check_end_of_turn(server: Server, run: SavedRun) -> None:
@@ -126,19 +181,19 @@ def _check_prompt(server: Server, run: SavedRun, probe: Probe) -> None:
         raise _failed(f"makes the prompt {found!r}, and training made {wanted!r}")
 
 
-def _likeliest(server: Server, run: SavedRun, probe: Probe) -> dict[int, float]:
+def _likeliest(server: Server, run: SavedRun, probe: Probe) -> Reply:
     options: dict[str, Any] = {"max_tokens": 1, "logprobs": True, "top_logprobs": _LIKELIEST, "cache_prompt": False}
     # The log-probabilities come from before this bias. It picks a whole character, for which alone they are reported.
     options |= {"logit_bias": [[run.spec.tokenizer("a", add_special_tokens=False)["input_ids"][-1], 1000]]}
     reply = server.ask("/v1/chat/completions", {"messages": probe.messages, **options})
     found, wanted = reply["usage"]["prompt_tokens"], len(probe.prompt)
     if found != wanted + bool(probe.prompt.images and is_one_tile(run)):
-        about = "an image of {}x{}".format(*_IMAGE_SIZE) if probe.prompt.images else "text"
+        about = next((f"an image of {image.width}x{image.height}" for image in probe.prompt.images), "text")
         warn(f"A prompt with {about} has {found} tokens in llama.cpp and {wanted} in training, so answers may differ.")
     return {each["id"]: each["logprob"] for each in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]}
 
 
-def _gap(found: dict[int, float], expected: Tensor) -> float:
+def _gap(found: Reply, expected: Tensor) -> float:
     values = torch.tensor([torch.nan if value is None else value for value in found.values()])  # JSON has no NaN
     return (values - expected[list(found)]).abs().mean().item()
 

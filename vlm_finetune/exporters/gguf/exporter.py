@@ -1,6 +1,6 @@
 """A language model and its vision projector, as two GGUF files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,7 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.errors import UserError
-from vlm_finetune.exporters.gguf.check import check_in_server, next_token_log_probs
+from vlm_finetune.exporters.answers import Question
+from vlm_finetune.exporters.gguf.answers import answers_in_server
+from vlm_finetune.exporters.gguf.check import base_log_probs, check_in_server, next_token_log_probs
 from vlm_finetune.exporters.gguf.converter import architectures, convert, find_converter
 from vlm_finetune.exporters.gguf.server import PROGRAM, Command, find_server
 from vlm_finetune.exporters.gguf.source import is_one_tile, language_architectures, model_class, write_source
@@ -21,7 +23,6 @@ from vlm_finetune.saved_runs.saved_run import SavedRun
 
 # The converter expects their layers for predicting several tokens, which transformers does not load.
 _WITH_DRAFT_LAYERS = ("qwen3_5", "qwen3_next")
-_USUAL_UBATCH = 512
 
 
 class GgufExporter:
@@ -34,6 +35,10 @@ class GgufExporter:
                 yield f"{what}, {reason}. Export it without --format gguf."
         except UserError as missing:
             yield str(missing)
+
+    def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, None]:
+        """The converter always reads fp32, and --gguf-type says what it writes."""
+        return torch.float32, None
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
         return _type(run)
@@ -55,12 +60,25 @@ class GgufExporter:
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
         if not _server(run):
             return f"The files are unchecked, since {PROGRAM} is not installed. docs/gguf.md shows how to get it."
-        return check_in_server(local_command(run, staged), run, expected)
+        return check_in_server(local_command(run, staged), run, expected, base_log_probs(run))
+
+    def require_runner(self, run: SavedRun) -> None:
+        if not _server(run):
+            raise UserError(f"{PROGRAM} is not installed.")
+
+    def answers(self, staged: Path, run: SavedRun, questions: Sequence[Question]) -> Iterator[str | None]:
+        return answers_in_server(local_command(run, staged), run, questions)
+
+    def advice(self, run: SavedRun, dtype: torch.dtype) -> Iterator[str]:
+        if _type(run) != "f16":
+            yield f"{_type(run)} rounds the weights coarsely. Export with --gguf-type f16 to avoid that."
+        if run.spec.reads_images:
+            yield "llama.cpp prepares images in its own way. An export without --format gguf keeps that of training."
 
     def usage(self, run: SavedRun) -> Usage:
         return Usage("gguf", _type(run), f"```bash\n{_command(run, Path(), PROGRAM)}\n```")
 
-    def how_to_serve(self, run: SavedRun, folder: Path) -> str:
+    def how_to_serve(self, run: SavedRun, folder: Path, dtype: torch.dtype) -> str:
         return f"Serve it:\n  {local_command(run, folder.absolute())}"
 
 
@@ -85,22 +103,20 @@ def _budget_flags(run: SavedRun) -> list[str]:
         area = (images.patch_size * images.merge_size) ** 2
         flags["--image-min-tokens"] = max(images.size["shortest_edge"] // area, 1)
         flags["--image-max-tokens"] = images.size["longest_edge"] // area
-    elif isinstance(family, Gemma4):  # it scales every image to the budget, and all its tokens must be in one pass
-        flags["--image-min-tokens"] = images.max_soft_tokens * 9 // 10
-        flags["--image-max-tokens"] = images.max_soft_tokens
-        flags["--ubatch-size"] = max(images.max_soft_tokens, _USUAL_UBATCH)
     elif is_one_tile(run):  # later builds would tile the image at its own size
         flags["--image-max-tokens"] = processor.image_seq_len
     return [str(word) for pair in flags.items() for word in pair]
 
 
 def _why_llama_cpp_cannot_run(run: SavedRun) -> str | None:
-    """The first two need no converter to tell, and its list names some of them."""
+    """The first three need no converter to tell, and its list names some of them."""
     spec, config = run.spec, run.spec.config
     if spec.is_seq2seq:
         return f"and {PROGRAM} runs no seq2seq model"
     if config.model_type == "mllama" or (config.model_type == "llava" and config.vision_config.model_type != "pixtral"):
         return "whose vision tower llama.cpp's converter does not take"
+    if isinstance(spec.family, Gemma4) and spec.reads_images:
+        return "whose replies to images in llama.cpp differ from those in transformers"
     script = _converter(run)
     require("sentencepiece", "gguf", "llama.cpp's converter")
     languages, projectors = architectures(script)

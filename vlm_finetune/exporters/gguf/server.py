@@ -38,6 +38,11 @@ class Command:
     def __str__(self) -> str:
         return shlex.join([*(f"{name}={value}" for name, value in self.variables.items()), *self.words])
 
+    def for_one_request(self, tokens: int) -> Self:
+        """Return the command with a context for one request of about this many tokens, which saves memory."""
+        context = tokens * 2 + 1024  # llama.cpp may give an image more tokens than transformers does
+        return type(self)([*self.words, "--ctx-size", str(context), "--parallel", "1"], self.variables)
+
     def with_projector_on_blas(self) -> Self:
         """Where BLAS is its only device. Otherwise a portable CPU build encodes images without vector instructions."""
         listing = subprocess.run([self.words[0], "--list-devices"], capture_output=True, text=True, errors="replace")

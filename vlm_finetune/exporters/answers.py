@@ -1,0 +1,119 @@
+"""Compares an export's answers with those of the run, on a sample of the run's own rows."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS
+from vlm_finetune.data.batching.splits import Split, load_candidates
+from vlm_finetune.data.row import Row
+from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.evaluation.rows import rows_to_score
+from vlm_finetune.forward.setup import speed_up
+from vlm_finetune.generation.generator import Generation, Generator, Sampling, answer_limit
+from vlm_finetune.inference.answerer import sampling_of
+from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.saved_runs.weights import open_network
+from vlm_finetune.scores.references import scorable
+from vlm_finetune.terminal import ProgressBar, counted
+
+DEFAULT_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Question:
+    """One row of the sample, with the answer that the run gives."""
+
+    row: Row
+    answer: str
+    token_limit: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The rows on which an export is compared with its run."""
+
+    questions: list[Question]
+    source: str
+    """Says which rows they were taken from, such as "the run's 40 validation rows"."""
+    dtype: torch.dtype
+    """The precision in which the run answered."""
+
+
+def answered_sample(exported: SavedRun) -> Sample:
+    """Pick some of the run's rows, and answer them as `evaluate` does. Raises `UserError` if that cannot be done."""
+    size = exported.flags.get("check_rows", DEFAULT_ROWS)
+    if size == 0:
+        raise UserError("--check-rows is 0.")
+    if exported.is_bare:
+        raise UserError(f"{exported.folder.path} is not a run folder, so its rows are unknown.")
+    # The export's --precision says how to write the weights. The run answers in its own.
+    flags = {name: value for name, value in exported.flags.items() if name != "precision"}
+    run = SavedRun.open(exported.folder.path, flags, WEIGHTS + EXPORTING)
+    split, kind = _own_rows(run)
+    places = np.linspace(0, len(split), min(size, len(split)), endpoint=False, dtype=int)
+    rows = [split.index.row(number) for number in split.numbers[places]]
+    rows = list((dict(enumerate(rows)) | scorable(rows)).values())
+
+    limit = _token_limit(run, rows)
+    try:
+        answers, dtype = _answer(run, rows, Sampling(limit, schema=sampling_of(run).schema))
+    except RunError as error:  # such as too little memory, which says nothing against the export
+        raise UserError(str(error)) from error
+    free_memory()
+    # The end of the model's context may have cut an answer before the limit did.
+    limits = [limit if answer.finished else len(answer.token_ids) for answer in answers]
+    questions = list(map(Question, rows, [answer.text for answer in answers], limits))
+    source = f"the run's {counted(len(split), f'{kind} row')}"
+    if run.flags.get("allow_other_base"):
+        source += ", with both on the base weights of --model"
+    return Sample(questions, source, dtype)
+
+
+def advice_on_differences(run: SavedRun, sample: Sample) -> Iterator[str]:
+    """Yield the causes of different answers that no format of export can avoid."""
+    if flag := run.settings.model.quantisation_flag:
+        yield f"The run was trained and scored with {flag}, and the export has the unquantised weights."
+    if run.settings.evaluation.json_schema is not None:
+        yield "The run holds its answers to a JSON schema, which you must give to the export's server yourself."
+    if sample.dtype != torch.float32:
+        yield "The run computes in 16 bits, where rounding can tip a close choice of token in either model."
+
+
+def free_memory() -> None:
+    """Give back the memory of a model that is no longer referred to, before the next one is loaded."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _own_rows(run: SavedRun) -> tuple[Split, str]:
+    """Return the run's validation rows, or its training rows if it has none or they are gone."""
+    try:
+        return rows_to_score(run, None)[0], "validation"
+    except UserError:
+        settings = run.settings_for(None)
+    without_validation = replace(settings, data=replace(settings.data, eval_dataset=None, eval_split=None))
+    try:
+        return load_candidates(run.encoder, without_validation), "training"
+    except UserError as error:
+        raise UserError(f"the run's rows cannot be read. {error}") from error
+
+
+def _token_limit(run: SavedRun, rows: list[Row]) -> int:
+    settings = run.settings
+    if settings.objective.name == "grpo":  # its rows need have no reference to go by
+        return settings.evaluation.max_new_tokens or settings.objective.max_new_tokens
+    return answer_limit(run.encoder, rows, settings.evaluation)
+
+
+def _answer(run: SavedRun, rows: list[Row], sampling: Sampling) -> tuple[list[Generation], torch.dtype]:
+    network = open_network(run)
+    speed_up(network, run.settings, "scoring")
+    with ProgressBar("Answering with the run", len(rows)) as bar:
+        generator = Generator(network, batch_size=run.settings.evaluation.batch_size, on_token=bar.advance)
+        network.images.begin_step(())
+        answers, _ = generator.generate_and_score(rows, sampling, scored=())
+    return answers, network.dtype

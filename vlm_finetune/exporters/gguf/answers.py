@@ -1,0 +1,65 @@
+"""Asks llama-server the rows on which an export is compared with its run."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from http.client import HTTPException
+from typing import Any
+
+from vlm_finetune.data.media.clips import load_picture
+from vlm_finetune.data.row import ImageFile, Row, VideoFile
+from vlm_finetune.exporters.answers import Question
+from vlm_finetune.exporters.gguf.server import Command, Server, serving
+from vlm_finetune.generation.draft import Vocabulary
+from vlm_finetune.saved_runs.saved_run import SavedRun
+
+
+def answers_in_server(command: Command, run: SavedRun, questions: Sequence[Question]) -> Iterator[str | None]:
+    """Yield the server's answer to each question, or None for one that it refuses."""
+    longest = max(len(run.encoder.encode_prompt(each.row)) + each.token_limit for each in questions)
+    with serving(command.for_one_request(longest)) as server:
+        for question in questions:
+            try:
+                tokens = _generate(server, run, question)
+            except HTTPException:
+                yield None
+            else:
+                yield Vocabulary(run.encoder, run.encoder.reasons_in(question.row)).answer(tokens)
+
+
+def chat_request(row: Row, run: SavedRun) -> tuple[dict[str, Any], list[str]]:
+    """Return a row's prompt as a client sends it, and its pictures in base64. A clip is sent as its frames."""
+    row = run.encoder.boxes.written(row)
+    if run.encoder.image_tokens:
+        row = row.with_images(run.encoder.image_tokens.at_budget)  # it says at which size a PDF's page is drawn
+    media = (medium for turn in row.prompt for medium in turn.media)
+    messages, pictures = run.encoder.chat.messages(row.prompt), []
+    for message in messages:
+        if isinstance(message["content"], str):
+            continue
+        parts = []
+        for part in message["content"]:
+            if part["type"] == "text":
+                parts.append(part)
+                continue
+            medium = next(media)
+            assert isinstance(medium, ImageFile), "a row that was read has found its images"
+            for picture in medium.as_images() if isinstance(medium, VideoFile) else [medium]:
+                pictures.append(_as_base64(picture))
+                parts.append({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{pictures[-1]}"}})
+        message["content"] = parts
+    return {"messages": messages} | ({"tools": row.tools.listed} if row.tools else {}), pictures
+
+
+def _generate(server: Server, run: SavedRun, question: Question) -> list[int]:
+    """Return the answer's tokens. The chat endpoint would give only text, without special tokens such as a box's."""
+    request, pictures = chat_request(question.row, run)
+    text = server.ask("/apply-template", request)["prompt"]
+    prompt = {"prompt_string": text, "multimodal_data": pictures} if pictures else text
+    options = {"n_predict": question.token_limit, "return_tokens": True, "cache_prompt": False}
+    return list(server.ask("/completion", {"prompt": prompt, **options})["tokens"])
+
+
+def _as_base64(picture: ImageFile) -> str:
+    load_picture(picture).save(content := io.BytesIO(), "PNG", compress_level=1)
+    return base64.b64encode(content.getvalue()).decode()
