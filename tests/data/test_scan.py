@@ -72,8 +72,8 @@ def test_all_bad_rows_are_reported_together(flawed, folder, module):
 def test_skipping_gives_the_clean_files_run_and_a_list(flawed, folder, module):
     skipping, clean = module(flawed, data__skip_bad_rows=True), module(write_jsonl(folder / "clean.jsonl", GOOD))
     assert skipping.splits[0].index.summary["digest"] == clean.splits[0].index.summary["digest"]
-    skipping.save_skipped_rows(folder / "run")
-    assert [line["location"][-1] for line in read_jsonl(folder / "run" / "skipped_rows.jsonl")] == list("234568")
+    skipping.save_skipped_rows(folder / "skipped_rows.jsonl")
+    assert [line["location"][-1] for line in read_jsonl(folder / "skipped_rows.jsonl")] == list("234568")
 
 
 def test_the_digest_that_saved_runs_hold_never_changes(folder, module):

@@ -105,12 +105,11 @@ def _by_dataset(groups: Numbers, sizes: list[int]) -> list[Numbers]:
 
 
 def _dominant_groups(groups: Numbers, sizes: list[int]) -> list[int]:
-    """Return the groups that have more than half of the rows of a dataset with several groups."""
+    """Return the groups that have more than half of the rows of a dataset."""
     dominant = []
     for own_rows in _by_dataset(groups, sizes):
         labels, counts = np.unique(own_rows, return_counts=True)
-        if len(labels) > 1:
-            dominant += labels[2 * counts > len(own_rows)].tolist()
+        dominant += labels[2 * counts > len(own_rows)].tolist()
     return dominant
 
 
