@@ -66,6 +66,11 @@ def test_duplicates_and_overlap_go_by_content(check, tmp_path):
     }
 
 
+def test_more_epochs_than_a_seed_can_count_are_planned(check, dataset):
+    found = check(dataset, "--max-steps", 10**12, "--json")
+    assert (found["steps"], found["fast_path"]["image_encodings"]["stock"]) == (10**12, 11 * 10**12 // 4)
+
+
 def test_the_counts_of_work_are_those_of_the_real_batches(check, tiny_model, dataset):
     data = FinetuneDataModule(make_settings(tiny_model, dataset, data__gbs=4, trainer__max_epochs=1))
 

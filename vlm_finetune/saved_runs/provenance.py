@@ -64,10 +64,6 @@ class Provenance:
             raise UserError(f"{path} is damaged ({first_line(error)}). Delete it: the run works without.") from error
 
 
-def seen_subjects(data: FinetuneDataModule) -> frozenset[str]:
-    return trained_rows(data).subjects
-
-
 def row_digests(split: Split) -> list[str]:
     """Return a digest of each row's text and images, which is the same wherever the row stands."""
     return split.index.row_digests(split.numbers)

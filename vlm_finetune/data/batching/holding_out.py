@@ -45,7 +45,7 @@ def held_out_rows(rows: RowLinks, sizes: list[int], fractions: list[float], sett
     trained |= np.isin(groups, _dominant_groups(groups, sizes)) & ~kept
     held = draw_groups(groups, sizes, fractions, settings.seed, trained, kept)
     if not held.any():
-        raise UserError(_nothing_to_draw_message(settings, was_trained.any()))
+        raise UserError(_nothing_to_draw_message(settings, bool(was_trained.any())))
     if held.all():
         raise UserError(
             f"--init-from {settings.model.init_from} held out all of these rows, so none is left to train on. "

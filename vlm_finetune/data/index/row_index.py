@@ -307,6 +307,7 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
     facts, image_numbers = array("q"), array("q")
     number_of: dict[str, int] = {}
     links: list[tuple[int, Link, str]] = []
+    row_count = 0
     content, offset, bad, truncated, has_clips = hashlib.sha256(), 0, 0, 0, False
     with (folder / "rows.jsonl").open("wb") as file, (folder / "bad_rows.jsonl").open("w") as bad_rows:
         for entry in entries:
@@ -315,7 +316,8 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
                 bad_rows.write(json.dumps(asdict(entry)) + "\n")
                 continue
             measures, digests = entry.measures, entry.image_digests
-            links += [(len(facts) // len(_FACTS), *link) for link in entry.links]
+            links += [(row_count, *link) for link in entry.links]
+            row_count += 1
             facts.extend([offset, *measures[:4], len(image_numbers), len(digests), short_hash(entry.content)])
             facts.extend([measures.truncated, *measures.fork, entry.identity])
             image_numbers.extend([number_of.setdefault(digest, len(number_of)) for digest in digests])

@@ -60,7 +60,7 @@ def show_same_picture(one: Thumbnail, other: Thumbnail) -> bool:
     """Return whether the two agree everywhere, once their size and their brightness have been made equal."""
     if _differ_in_one_spot(one, other):
         return False
-    darker, brighter = sorted((one, other), key=lambda thumbnail: np.mean(thumbnail.image))
+    darker, brighter = sorted((one, other), key=lambda thumbnail: np.asarray(thumbnail.image).mean())
     # Half of the smaller size hides which resampling filter a copy was made with.
     sides = zip(one.image.size, other.image.size, strict=True)
     width, height = (max(min(min(pair) // 2, _COMPARED_SIDE), 1) for pair in sides)
@@ -107,7 +107,7 @@ def _brightening(source: Pixels, target: Pixels, degree: int) -> Pixels:
     is_unclipped = target < _NEARLY_WHITE
     powers = np.vander(source[is_unclipped] / 255, degree + 1)
     ridge = 1e-3 * np.eye(degree + 1)  # a drawing may have fewer colours than the polynomial has terms
-    return np.linalg.solve(powers.T @ powers + ridge, powers.T @ (target - source)[is_unclipped])
+    return np.linalg.solve(powers.T @ powers + ridge, powers.T @ (target - source)[is_unclipped]).astype(np.float64)
 
 
 def _averaged(error: Pixels) -> Pixels:
