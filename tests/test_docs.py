@@ -10,7 +10,7 @@ from tests.support.runs import ROOT
 from vlm_finetune.cli.main import COMMANDS
 from vlm_finetune.cli.parser import Parser
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TYPED = [
     command
     for page in PAGES
