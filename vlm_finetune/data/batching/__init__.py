@@ -1,1 +1,0 @@
-"""Rows to steps, ranks and forward passes."""
