@@ -11,12 +11,12 @@ from unittest.mock import patch
 
 import torch
 
-from vlm_finetune.cli.main import main
-from vlm_finetune.forward.vision.encoder import ImageEncoder
+from vlm_finetune.commands.cli.main import main
+from vlm_finetune.engine.vision.encoder import ImageEncoder
 
 
 def evaluate(output: Path, words: list[str]) -> None:
-    figures, module = {"seconds": 0.0, "tower_seconds": 0.0}, import_module("vlm_finetune.evaluation.evaluate")
+    figures, module = {"seconds": 0.0, "tower_seconds": 0.0}, import_module("vlm_finetune.commands.evaluate.evaluate")
     compare = module.compare
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from benchmarks import versus_trl
 from benchmarks.random_qwen import IMAGE_TOKENS, save_model
-from vlm_finetune.cli.main import main as run_command
-from vlm_finetune.doctor.random_qwen import write_rows
+from vlm_finetune.commands.cli.main import main as run_command
+from vlm_finetune.commands.doctor.random_qwen import write_rows
 from vlm_finetune.models.devices import device_type
 
 MOST_ERROR = 2

@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from vlm_finetune import FinetuneDataModule, Settings, UserError
+from vlm_finetune.commands.check.shapes import Shapes
 from vlm_finetune.data.row import Row, Text, Turn
-from vlm_finetune.inspection.shapes import Shapes
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.precision import compute_dtype

@@ -17,9 +17,9 @@ import torch
 
 import vlm_finetune
 from benchmarks.job import Job
-from vlm_finetune.files import write_json
-from vlm_finetune.forward.kernels import onednn
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.engine.kernels import onednn
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.utils.files import write_json
 
 RATE_SECONDS = 1.5
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers as hf
 
-from vlm_finetune.doctor import random_qwen
+from vlm_finetune.commands.doctor import random_qwen
 
 IMAGE_TOKENS = 256
 _2B: dict[str, dict[str, Any]] = {

@@ -15,9 +15,9 @@ from lightning import Callback
 from benchmarks.job import Job, add_options, jobs
 from benchmarks.measuring import show
 from vlm_finetune import FinetuneDataModule, FinetuneModule, Settings, UserError
-from vlm_finetune.cli.allocator import suit_allocator
-from vlm_finetune.forward.parts import FastPath
-from vlm_finetune.training.trainer import build_trainer
+from vlm_finetune.commands.cli.allocator import suit_allocator
+from vlm_finetune.commands.train.trainer import build_trainer
+from vlm_finetune.engine.fast_path import FastPath
 
 COLUMNS = ("Without", "Step s", "Longer by", "95% interval")
 NOTHING, ANY = "nothing", "any shortcut"

@@ -11,8 +11,8 @@ import torch
 from benchmarks.job import Job
 from benchmarks.measuring import measure
 from vlm_finetune import UserError
-from vlm_finetune.generation.generator import greedy_options
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.engine.generation.generator import greedy_options
+from vlm_finetune.runs.saved_run import SavedRun
 
 COLUMNS = (
     "Run",

@@ -12,8 +12,8 @@ from benchmarks import versus_generate
 from benchmarks.job import Job, add_options, jobs
 from benchmarks.measuring import Measured, Record, run_ours, run_trl, show
 from vlm_finetune import UserError
-from vlm_finetune.forward.parts import PARTS
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.engine.fast_path import PARTS
+from vlm_finetune.runs.saved_run import SavedRun
 
 # Our side again, against the same run of TRL.
 VARIANTS = {

@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from vlm_finetune.data.sources.motion import draw_clip
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.data.demo.video import draw_clip
+from vlm_finetune.runs.folder import RunFolder
 
 LOSS_TOLERANCE = 1e-4
 """In fp32. In 16 bits the losses agree only to rounding, and are not judged."""

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import settings_page
 from tests.support.runs import ROOT
-from vlm_finetune.cli.main import COMMANDS
-from vlm_finetune.cli.parser import Parser
+from vlm_finetune.commands.cli.main import COMMANDS
+from vlm_finetune.commands.cli.parser import Parser
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TYPED = [

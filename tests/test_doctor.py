@@ -11,8 +11,8 @@ from packaging.requirements import Requirement
 
 from tests.support.families import BUILDERS
 from tests.support.runs import ROOT, run_here, run_process
-from vlm_finetune.doctor import modes, trial_model
-from vlm_finetune.forward.parts import PARTS
+from vlm_finetune.commands.doctor import modes, trial_model
+from vlm_finetune.engine.fast_path import PARTS
 from vlm_finetune.models.families.qwen import Qwen2VL
 
 

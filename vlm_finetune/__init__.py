@@ -8,30 +8,30 @@ __version__ = "0.2.0"
 
 # Resolved on first use, so that `--help` does not wait for torch. Type checkers read `__init__.pyi`.
 _HOMES = {
-    "FinetuneDataModule": "data.batching.datamodule",
-    "FinetuneModule": "training.module",
-    "Predictor": "inference.predictor",
-    "Run": "api",
-    "RunError": "errors",
-    "Server": "serving.server",
+    "FinetuneDataModule": "datamodule",
+    "FinetuneModule": "module",
+    "Predictor": "commands.predict.predictor",
+    "Run": "commands.train.api",
+    "RunError": "utils.errors",
+    "Server": "commands.serve.server",
     "Settings": "config",
-    "UserError": "errors",
-    "compare": "evaluation.runs.compare",
-    "default_recipe": "recipe",
-    "evaluate": "evaluation.evaluate",
-    "export": "exporters.export",
-    "serve": "serving.server",
-    "train": "api",
+    "UserError": "utils.errors",
+    "compare": "commands.compare.compare",
+    "default_recipe": "config.recipe",
+    "evaluate": "commands.evaluate.evaluate",
+    "export": "commands.export.export",
+    "serve": "commands.serve.server",
+    "train": "commands.train.api",
 }
 __all__ = list(_HOMES)
-_WITHOUT_TORCH = ("api", "config", "errors", "recipe")
+_WITHOUT_TORCH = ("commands.train.api", "config", "config.recipe", "utils.errors")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # Importing the libraries changes global state too, and may fetch a kernel.
-    with nullcontext() if _HOMES[name] in _WITHOUT_TORCH else import_module(f"{__name__}.isolation").isolated():
+    with nullcontext() if _HOMES[name] in _WITHOUT_TORCH else import_module(f"{__name__}.utils.isolation").isolated():
         globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]
 

@@ -1,6 +1,6 @@
 import sys
 
-from vlm_finetune.cli.main import main
+from vlm_finetune.commands.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -15,21 +15,21 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.batch import BatchPlan, Collator, MicroBatch
-from vlm_finetune.data.batching.collate import StockCollator
-from vlm_finetune.data.batching.largest_pass import largest_pass
-from vlm_finetune.data.batching.partition import Group, PassLimits
-from vlm_finetune.data.batching.processor_trial import tried_encoder
-from vlm_finetune.data.batching.sampling import StepSampler
-from vlm_finetune.data.batching.splits import Limits, Split, load_splits
-from vlm_finetune.data.batching.steps import Placement, StepDataset, foreseen_passes
+from vlm_finetune.data.batch import BatchPlan, Collator, MicroBatch
+from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.index.row_index import Numbers
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import write_atomically
+from vlm_finetune.data.largest_pass import largest_pass
+from vlm_finetune.data.partition import Group, PassLimits
+from vlm_finetune.data.processor_trial import tried_encoder
+from vlm_finetune.data.sampler import StepSampler
+from vlm_finetune.data.splits import Limits, Split, load_splits
+from vlm_finetune.data.steps import Placement, StepDataset, foreseen_passes
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.spec import load_spec
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import write_atomically
 
 PASS_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 8192}
 _LONG_ROW_QUANTILE = 0.9  # a few outliers, which a short run may never reach, must not enlarge every pass

@@ -15,31 +15,31 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.batch import BatchPlan, MicroBatch, StepBatch
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.distributed.gradients import LossScale
-from vlm_finetune.distributed.parallelism import Parallelism, parallelism_of
-from vlm_finetune.distributed.ranks import AgreedFailure, first_problem, gather, sum_over_ranks
-from vlm_finetune.distributed.sharding import reshard
-from vlm_finetune.distributed.starting_weights import StartingWeights
-from vlm_finetune.errors import RunError, UserError
-from vlm_finetune.files import seed_of
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.setup import load_network, speed_up
+from vlm_finetune.data.batch import BatchPlan, MicroBatch, StepBatch
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.setup import load_network, speed_up
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.spec import at_commit
-from vlm_finetune.objectives import objective_of
-from vlm_finetune.objectives.base import Objective
-from vlm_finetune.saved_runs.checkpoint_io import STATE_KEY
-from vlm_finetune.saved_runs.result import save_result
+from vlm_finetune.runs.checkpoint_io import STATE_KEY
+from vlm_finetune.runs.result import save_result
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
 from vlm_finetune.training.callbacks.loggers import MetricLogger
 from vlm_finetune.training.callbacks.scoring import ValidationScores
+from vlm_finetune.training.distributed.fsdp import reshard
+from vlm_finetune.training.distributed.gradients import LossScale
+from vlm_finetune.training.distributed.parallelism import Parallelism, parallelism_of
+from vlm_finetune.training.distributed.reference import StartingWeights
 from vlm_finetune.training.learner import StepLearner
 from vlm_finetune.training.memory_probe import probe_memory
+from vlm_finetune.training.objectives import objective_of
+from vlm_finetune.training.objectives.base import Objective
 from vlm_finetune.training.optimization import build_optimizer, build_schedule, fast_forward
-from vlm_finetune.training.validation_sums import ValidationSums
+from vlm_finetune.training.validation import ValidationSums
+from vlm_finetune.utils.errors import RunError, UserError
+from vlm_finetune.utils.files import seed_of
+from vlm_finetune.utils.ranks import AgreedFailure, first_problem, gather, sum_over_ranks
 
 
 class FinetuneModule(LightningModule):

@@ -10,7 +10,7 @@ from lightning import seed_everything
 from tqdm import tqdm
 
 from tests.support.global_state import global_state
-from vlm_finetune.isolation import isolated
+from vlm_finetune.utils.isolation import isolated
 
 
 def test_what_a_failed_call_changed_is_put_back():

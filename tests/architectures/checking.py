@@ -16,8 +16,8 @@ from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from tests.support.stock import FRAMES, Stock
 from vlm_finetune import FinetuneDataModule
-from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.loading import outline_model
+from vlm_finetune.utils.errors import UserError, first_line
 
 ARCHITECTURES = list(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from vlm_finetune.forward.parts import PARTS
+from vlm_finetune.engine.fast_path import PARTS
 from vlm_finetune.models.families import FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"

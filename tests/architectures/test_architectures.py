@@ -8,7 +8,7 @@ from tests.architectures.checking import ARCHITECTURES, check
 from tests.architectures.quirks import QUIRKS, Quirks
 from tests.support.data import draw, write_jsonl
 from tests.support.runs import make_settings, run_here, train_flags
-from vlm_finetune.forward.network import Network
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.spec import load_spec

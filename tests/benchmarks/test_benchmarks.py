@@ -12,7 +12,7 @@ from benchmarks.measuring import Measured, Record
 from tests.support import rewards
 from tests.support.data import read_jsonl
 from tests.support.runs import column, run_here
-from vlm_finetune.doctor.random_qwen import make_tokenizer, write_rows
+from vlm_finetune.commands.doctor.random_qwen import make_tokenizer, write_rows
 
 
 @pytest.fixture(scope="module")

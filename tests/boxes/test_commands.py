@@ -15,18 +15,18 @@ from tests.support.data import chat, draw, read_jsonl, write_jsonl
 from tests.support.families import save_tiny_gemma3
 from tests.support.runs import make_settings, run_here, train_flags
 from vlm_finetune import Predictor, Server
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
+from vlm_finetune.commands.check.boxes import box_warnings
+from vlm_finetune.commands.compare.same_rows import same_rows
+from vlm_finetune.commands.evaluate.rows import rows_to_score
+from vlm_finetune.config.recipe.building import default_recipe
+from vlm_finetune.config.recipe.serialization import to_json
 from vlm_finetune.data.row import ImageFile, Row, Turn
-from vlm_finetune.evaluation.rows import rows_to_score
-from vlm_finetune.evaluation.runs.same_rows import same_rows
-from vlm_finetune.files import write_json
-from vlm_finetune.generation.generator import Generation, Sampling
-from vlm_finetune.inference.answerer import Answerer
-from vlm_finetune.inspection.boxes import box_warnings
-from vlm_finetune.recipe.building import default_recipe
-from vlm_finetune.recipe.serialization import to_json
-from vlm_finetune.saved_runs.run_folder import RunFolder
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.generation.generator import Generation, Sampling
+from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.files import write_json
 
 SIZE = (666, 333)
 OBJECTS = [[{"label": "red", "xyxy": [74, 37, 370, 222]}], [{"label": "two", "xyxy": [222, 111, 666, 296]}], []]

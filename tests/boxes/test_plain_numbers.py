@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from vlm_finetune.data.row import ImageFile, Row, Turn
-from vlm_finetune.generation.generator import Generation, Sampling
-from vlm_finetune.inference.answerer import Answerer
-from vlm_finetune.saved_runs.provenance import Provenance
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.engine.generation.generator import Generation, Sampling
+from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.provenance import Provenance
+from vlm_finetune.runs.saved_run import SavedRun
 
 ROW = Row("", (Turn.of("user", ImageFile("a.png", "0", 1998, 1998), "Read it."),))
 SENTENCES = {"convention": "plain", "forms": ["box"], "numbers": [4], "prompt": None}

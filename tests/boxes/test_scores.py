@@ -10,9 +10,9 @@ from tests.support.scoring import FRAME, scores_for
 from vlm_finetune.config.objective import ObjectiveSettings
 from vlm_finetune.data.boxes import Box, Boxes
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.generation.generator import Generation
-from vlm_finetune.scores.detections import Detections
-from vlm_finetune.scores.rewards import Rewards
+from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.metrics.detection import Detections
+from vlm_finetune.metrics.rewards import Rewards
 
 
 def detections(pairs):

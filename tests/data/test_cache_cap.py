@@ -10,11 +10,12 @@ from PIL import Image
 
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import column, make_settings, run_here, train_flags
-from vlm_finetune import FinetuneDataModule, cache
+from vlm_finetune import FinetuneDataModule
 from vlm_finetune.data.index.reading import read_rows
 from vlm_finetune.data.media.images import load_image
 from vlm_finetune.data.sources.memory import as_dataset
-from vlm_finetune.forward.vision.store import FeatureStore
+from vlm_finetune.engine.vision.store import FeatureStore
+from vlm_finetune.utils import cache
 
 
 def embedded(folder, name, seed=0):

@@ -9,10 +9,10 @@ import pytest
 from tests.data.test_quick_scan import contents
 from tests.support.data import draw, write_jsonl
 from tests.support.runs import make_settings
-from vlm_finetune.data.batching.splits import scan_splits
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.plain_rows import PlainCounter
 from vlm_finetune.data.index import damaged_images, image_finder
+from vlm_finetune.data.splits import scan_splits
 from vlm_finetune.models.spec import load_spec
 
 ROWS = [{"image": f"{name}.png", "question": f"What is {n}?", "answer": "red"} for n, name in enumerate("abab")]

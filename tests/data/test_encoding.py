@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 from tests.support.data import as_example, draw
 from tests.support.tiny import IDEFICS_TEMPLATE, make_tokenizer, save_tiny_idefics
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.data.batching.collate import StockCollator
+from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image, load_image
 from vlm_finetune.data.row import BadRow, Row, Turn

@@ -11,9 +11,9 @@ from tests.support.data import draw, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.runs import make_settings, run_here, train_flags
 from vlm_finetune import FinetuneDataModule, UserError
-from vlm_finetune.data.batching.splits import load_split, load_splits
+from vlm_finetune.commands.check.boxes import box_warnings
 from vlm_finetune.data.index.reading import read_rows
-from vlm_finetune.inspection.boxes import box_warnings
+from vlm_finetune.data.splits import load_split, load_splits
 
 PLAIN = {"image": "a.png", "question": "Q", "answer": "A"}
 CHAT = {"image": "a.png", "messages": [said("user", "Q"), said("assistant", "A")]}

@@ -21,8 +21,8 @@ from vlm_finetune.data.media.pages import inspect_pages
 from vlm_finetune.data.media.thumbnails import thumbnail
 from vlm_finetune.data.row import BadRow, Row, Turn
 from vlm_finetune.data.sources.memory import as_dataset
-from vlm_finetune.errors import UserError
 from vlm_finetune.models.spec import load_spec
+from vlm_finetune.utils.errors import UserError
 
 COLOURS = {"r": (255, 0, 0), "g": (0, 255, 0), "b": (0, 0, 255)}
 ASKED = {"question": "What is it?", "answer": "red"}

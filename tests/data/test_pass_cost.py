@@ -8,10 +8,10 @@ import torch
 from tests.support.data import draw, write_jsonl
 from tests.support.runs import make_settings
 from vlm_finetune import FinetuneDataModule
-from vlm_finetune.data.batching.partition import PassLimits
-from vlm_finetune.data.batching.steps import share_out
-from vlm_finetune.forward.parts import FastPath
-from vlm_finetune.forward.tree.collate import FastCollator
+from vlm_finetune.data.partition import PassLimits
+from vlm_finetune.data.steps import share_out
+from vlm_finetune.engine.fast_path import FastPath
+from vlm_finetune.engine.tree.collate import FastCollator
 
 TEMPLATE_TOKENS = 12  # of a row: those after its last label, and those before its text that all rows share
 

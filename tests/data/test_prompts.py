@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.support.templates import NAMES, encoder_of
+from vlm_finetune.commands.export.template import serving_template
 from vlm_finetune.data.row import BadRow, Reasoning, Row, Turn
-from vlm_finetune.exporters.template import serving_template
 
 SYSTEM = "Say \"{{ 7*7 }}\" {% raw %} \\n 'é' \U0001f600\nand stop."
 ASKED = [Turn.of("user", "What is it?")]

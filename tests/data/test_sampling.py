@@ -4,10 +4,10 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from vlm_finetune.data.batching.holding_out import draw_groups
-from vlm_finetune.data.batching.partition import PassLimits, RowCost, partition
-from vlm_finetune.data.batching.sampling import StepSampler, epoch_order
+from vlm_finetune.data.holding_out import draw_groups
 from vlm_finetune.data.index.row_index import NO_IMAGE
+from vlm_finetune.data.partition import PassLimits, RowCost, partition
+from vlm_finetune.data.sampler import StepSampler, epoch_order
 from vlm_finetune.data.subjects import linked_groups
 
 

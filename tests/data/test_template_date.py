@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.families import real_template
 from tests.support.templates import NAMES, encoder_of
+from vlm_finetune.commands.export.template import served_processor
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.exporters.template import served_processor
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.saved_run import SavedRun
 
 DATE = "2001-02-03"
 

@@ -10,11 +10,11 @@ import pytest
 
 from tests.support.families import real_template
 from tests.support.templates import NAMES, encoder_of
+from vlm_finetune.commands.export.template import serving_template
+from vlm_finetune.data.encoding.replies import syntax_of, with_calls
 from vlm_finetune.data.encoding.truncation import fit
 from vlm_finetune.data.row import BadRow, Reasoning, Row, ToolCall, Turn
-from vlm_finetune.exporters.template import serving_template
-from vlm_finetune.generation.draft import Generation
-from vlm_finetune.generation.replies import syntax_of, with_calls
+from vlm_finetune.engine.generation.decode_state import Generation
 
 KINDS = {"text": "string", "count": "integer", "flag": "boolean", "items": "array", "nested": "object"}
 VALUES = {

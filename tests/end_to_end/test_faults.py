@@ -7,7 +7,7 @@ import pytest
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks
 from tests.support.runs import COMMAND, column, environment, run_here, run_process
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
 
 
 def is_running(pid):

@@ -13,9 +13,9 @@ import vlm_finetune as vf
 from tests.support.data import write_jsonl
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import assert_same_run, column, make_settings, run_here, train_flags
+from vlm_finetune.config.recipe import to_json
+from vlm_finetune.config.recipe.resolving import resolve_recipe
 from vlm_finetune.models.loading import load_trainable_model
-from vlm_finetune.recipe import to_json
-from vlm_finetune.recipe.resolving import resolve_recipe
 
 ADAPTER = "adapter/adapter_model.safetensors"
 ONE_STEP = ("--max-steps", 1, "--gbs", 64)

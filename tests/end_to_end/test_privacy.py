@@ -20,14 +20,14 @@ from tests.support.hub_server import signed_in_hub
 from tests.support.runs import ROOT, make_settings, run_here, train_flags
 from tests.support.wandb_log import as_dict, of_kind, offline_wandb, read_records, series
 from tests.support.wandb_server import online_wandb
-from vlm_finetune.inspection.uploads import upload_facts
+from vlm_finetune.commands.check.uploads import upload_facts
+from vlm_finetune.commands.train.wandb_run import open_wandb_run
+from vlm_finetune.config.recipe import saved_settings
+from vlm_finetune.config.sharing import public_copy, public_name, public_recipe
 from vlm_finetune.models.spec import load_spec
-from vlm_finetune.ownership import writing_folder
-from vlm_finetune.recipe import saved_settings
-from vlm_finetune.saved_runs.card import model_card
-from vlm_finetune.saved_runs.run_folder import RunFolder
-from vlm_finetune.saved_runs.sharing import public_copy, public_name, public_recipe
-from vlm_finetune.training.integrations.wandb_run import open_wandb_run
+from vlm_finetune.runs.card import model_card
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.utils.ownership import writing_folder
 
 FOLDER, PROMPT, ROW = "secretfolder", "secretprompt", "secretrow"
 TOOLS = [{"type": "function", "function": {"name": PROMPT, "parameters": {"type": "object", "properties": {}}}}]

@@ -13,7 +13,7 @@ from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here, run_process, snapshot
 from tests.support.tiny import save_tiny_idefics
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1"
 

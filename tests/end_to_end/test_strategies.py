@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.support.ranks import free_port, run_ranks, slurm_variables, train_on_ranks
 from tests.support.runs import assert_same_run, column, environment, run_here
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 import vlm_finetune as vf
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import run_here, train_flags
-from vlm_finetune.evaluation.runs.display import show_standings
-from vlm_finetune.forward.vision.encoder import ImageEncoder
+from vlm_finetune.commands.compare.display import show_standings
+from vlm_finetune.engine.vision.encoder import ImageEncoder
 
 
 @pytest.fixture(scope="module")

@@ -21,8 +21,8 @@ from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.reference import relative_error, stock_batch
 from tests.support.runs import column, run_here, snapshot, train_flags
-from vlm_finetune.exporters.stock import StockExporter
-from vlm_finetune.ownership import FILE_LIST
+from vlm_finetune.commands.export.stock import StockExporter
+from vlm_finetune.utils.ownership import FILE_LIST
 
 
 def test_stock_transformers_gives_the_adapters_logits_and_stops_by_itself(

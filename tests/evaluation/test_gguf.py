@@ -22,17 +22,17 @@ from tests.support.llama_cpp import (
     smol_vocabulary,
 )
 from tests.support.runs import ROOT, run_here, train_flags
+from vlm_finetune.commands.export.gguf.check import check_in_server, judge_replies, next_token_log_probs
+from vlm_finetune.commands.export.gguf.converter import SCRIPT, SOURCE_RELEASE, find_converter
+from vlm_finetune.commands.export.gguf.exporter import GgufExporter
+from vlm_finetune.commands.export.gguf.server import Command, serving
+from vlm_finetune.commands.export.gguf.template import gguf_template
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.errors import RunError
-from vlm_finetune.exporters.gguf.check import check_in_server, judge_replies, next_token_log_probs
-from vlm_finetune.exporters.gguf.converter import SCRIPT, SOURCE_RELEASE, find_converter
-from vlm_finetune.exporters.gguf.exporter import GgufExporter
-from vlm_finetune.exporters.gguf.server import Command, serving
-from vlm_finetune.exporters.gguf.template import gguf_template
-from vlm_finetune.ownership import FILE_LIST
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.weights import open_network
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import open_network
+from vlm_finetune.utils.errors import RunError
+from vlm_finetune.utils.ownership import FILE_LIST
 
 SYSTEM, PROMPT = "Say \"{{ 7*7 }}\" \\n 'é'\nand stop.", "Read {{ it }}."
 MARKER = "<__media_x1__>"

@@ -8,8 +8,8 @@ from PIL import Image
 from tests.support.data import chat, draw, write_jsonl
 from tests.support.families import save_tiny_causal
 from tests.support.runs import run_here, train_flags
-from vlm_finetune.evaluation.rows import rows_to_score
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.commands.evaluate.rows import rows_to_score
+from vlm_finetune.runs.saved_run import SavedRun
 
 
 def pages(folder):

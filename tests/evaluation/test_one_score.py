@@ -10,8 +10,8 @@ from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.families import save_tiny_qwen3_vl
 from tests.support.runs import run_here, train_flags
 from vlm_finetune.config.objective import NamedReward
-from vlm_finetune.generation.generator import Generator
-from vlm_finetune.scores.rewards import Rewards
+from vlm_finetune.engine.generation.generator import Generator
+from vlm_finetune.metrics.rewards import Rewards
 
 CAT = [{"label": "cat", "xyxy": [0, 0, 32, 24]}]
 TOOLS = [{"name": "say", "parameters": {"type": "object", "properties": {"it": {"type": "string"}}}}]

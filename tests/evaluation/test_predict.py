@@ -10,7 +10,7 @@ from tests.support.answers import stock_answers
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import column, replacing, run_here, snapshot, train_flags
 from tests.support.tiny import save_tiny_idefics
-from vlm_finetune.generation.generator import Generator
+from vlm_finetune.engine.generation.generator import Generator
 
 
 def predict(run, dataset, output, *flags):

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from tests.support.data import draw
+from vlm_finetune.commands.evaluate.comparison import Comparison
+from vlm_finetune.commands.evaluate.outputs import Outputs
+from vlm_finetune.commands.evaluate.pages import row_data
+from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.evaluation.comparison import Comparison
-from vlm_finetune.evaluation.display import show_scores
-from vlm_finetune.evaluation.outputs import Outputs
-from vlm_finetune.evaluation.pages import row_data
-from vlm_finetune.evaluation.pages.page import evaluation_page, framed
-from vlm_finetune.evaluation.report import build_report, report_json
-from vlm_finetune.generation.generator import Generation
-from vlm_finetune.scores.looping import loops
+from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.metrics.display import show_scores
+from vlm_finetune.metrics.looping import loops
+from vlm_finetune.metrics.report import build_report, report_json
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
 

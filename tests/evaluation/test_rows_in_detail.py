@@ -98,7 +98,7 @@ def test_a_metric_may_have_any_name_that_no_score_of_these_rows_has(trained, tmp
 )
 def test_wrong_input_is_refused_before_the_weights_load(trained, tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr("vlm_finetune.evaluation.evaluate.open_network")
+    monkeypatch.delattr("vlm_finetune.commands.evaluate.evaluate.open_network")
     (tmp_path / "own.py").write_text("one = lambda answer: 1\ntwo = loss = lambda answer, reference: 2")
     (tmp_path / "broken.py").write_text("\n1 / 0")
     assert run_here("evaluate", trained, "--output", "scores.json", *words) == 2

@@ -7,7 +7,7 @@ import vlm_finetune as vf
 from tests.support.data import read_jsonl, write_jsonl
 from tests.support.families import save_tiny_causal
 from tests.support.runs import run_here, train_flags
-from vlm_finetune.generation.generator import Generator
+from vlm_finetune.engine.generation.generator import Generator
 
 SYSTEM = 'Say "{{ one }}".'
 PAIRS = {"one": "red", "Say hi.": "green blue"}

@@ -8,7 +8,7 @@ import pytest
 import vlm_finetune as vf
 from tests.support.data import draw, write_jsonl
 from tests.support.runs import run_here, snapshot
-from vlm_finetune import terminal
+from vlm_finetune.utils import terminal
 
 QUICK = {"plain": True, "max_new_tokens": 6}
 ROWS = [{"question": "Say hi.", "answer": "Hi!"}]
@@ -54,7 +54,7 @@ def test_a_comparison_of_other_runs_gets_a_file_of_its_own(run, tmp_path):
 
 
 def test_no_json_file_is_written_without_its_page(run, monkeypatch):
-    monkeypatch.setattr("vlm_finetune.evaluation.pages.page.row_data", lambda *_: 1 / 0)
+    monkeypatch.setattr("vlm_finetune.commands.evaluate.pages.page.row_data", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         vf.evaluate(run, "test.jsonl", **QUICK)
     assert not list(run.glob("evaluation*"))

@@ -26,10 +26,10 @@ from tests.support.clients import KEY, asker, client, health, image, post, text,
 from tests.support.clips import write_clip
 from tests.support.data import draw, read_jsonl
 from tests.support.runs import COMMAND, environment, run_here, train_flags
-from vlm_finetune.generation.generator import Event, Generator
-from vlm_finetune.serving import completions, models
-from vlm_finetune.serving import server as serving
-from vlm_finetune.serving.recent_features import RecentFeatures
+from vlm_finetune.commands.serve import completions, models
+from vlm_finetune.commands.serve import server as serving
+from vlm_finetune.commands.serve.recent_features import RecentFeatures
+from vlm_finetune.engine.generation.generator import Event, Generator
 
 PROMPT = "What is it?"
 FLAGS = {"max_new_tokens": 6, "prompt": PROMPT}

@@ -26,14 +26,14 @@ from tests.support.clients import asker, client, connect, health, image, post, t
 from tests.support.clips import write_clip
 from tests.support.data import draw
 from tests.support.runs import environment, run_here
+from vlm_finetune.commands.serve import connections, limits, preparation
+from vlm_finetune.commands.serve.catalogue import Catalogue
+from vlm_finetune.commands.serve.part_order import in_training_order, trained_with_images_first
+from vlm_finetune.commands.serve.replies import Refusal
+from vlm_finetune.commands.serve.worker import Worker, WorkerEnded
 from vlm_finetune.data.row import BadRow, ImageReference, Row, Tools, Turn
-from vlm_finetune.inference.answerer import Answerer, sampling_of
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.serving import connections, limits, preparation
-from vlm_finetune.serving.catalogue import Catalogue
-from vlm_finetune.serving.part_order import in_training_order, trained_with_images_first
-from vlm_finetune.serving.replies import Refusal
-from vlm_finetune.serving.worker import Worker, WorkerEnded
+from vlm_finetune.runs.answerer import Answerer, sampling_of
+from vlm_finetune.runs.saved_run import SavedRun
 
 FLAGS = {"max_new_tokens": 4, "confidence": True, "prompt": "What is it?"}
 
@@ -222,9 +222,9 @@ def test_a_slow_request_keeps_its_connection(server, monkeypatch):
 
 STUCK_MODEL = """
 import sys, time
-from vlm_finetune.cli.main import main
-from vlm_finetune.generation.generator import Generator
-from vlm_finetune.serving import server
+from vlm_finetune.commands.cli.main import main
+from vlm_finetune.engine.generation.generator import Generator
+from vlm_finetune.commands.serve import server
 
 server.GRACE_SECONDS, server._EXIT_SECONDS = 0, 3
 Generator.advance = lambda _: print("stuck", flush=True) or time.sleep(3600)

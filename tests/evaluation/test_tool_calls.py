@@ -13,7 +13,7 @@ from tests.support.families import save_tiny_causal, save_tiny_qwen3_vl
 from tests.support.runs import ROOT, assert_same_run, run_here, train_flags
 from tests.support.scoring import scores_for
 from vlm_finetune.data.row import ToolCall
-from vlm_finetune.scores.calls import calls_text
+from vlm_finetune.metrics.tool_calls import calls_text
 
 TOOLS = [{"name": "say", "parameters": {"type": "object", "properties": {"it": {"type": "string"}}}}]
 LEARNING = ["--lr", 0.01, "--max-steps", 120, "--full"]

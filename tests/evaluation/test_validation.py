@@ -13,8 +13,8 @@ from tests.support.runs import column, make_settings, run_here, train_flags
 from tests.support.scoring import generated, row_with
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
+from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.data.subjects import batches_by_subject
-from vlm_finetune.recipe import saved_settings
 from vlm_finetune.training.callbacks.scoring import _validation_answer, scored_rows
 
 SCORES = ("val_exact_match", "val_anls", "val_cer", "val_chrf")

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 from tests.support.scoring import FRAME, generated, row_with
+from vlm_finetune.commands.compare.display import show_standings
+from vlm_finetune.commands.compare.ranking import Entrant, Standings, standings_json
+from vlm_finetune.commands.evaluate.comparison import Comparison
+from vlm_finetune.commands.evaluate.outputs import Outputs
+from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.data.boxes import Box, Boxes
 from vlm_finetune.data.row import ImageFile
-from vlm_finetune.evaluation.comparison import Comparison
-from vlm_finetune.evaluation.display import CUT_MARK, show_answers, show_labels, show_scores
-from vlm_finetune.evaluation.outputs import Outputs
-from vlm_finetune.evaluation.pages.page import evaluation_page
-from vlm_finetune.evaluation.report import build_report, report_json
-from vlm_finetune.evaluation.runs.display import show_standings
-from vlm_finetune.evaluation.runs.standings import Entrant, Standings, standings_json
-from vlm_finetune.scores.bootstrap import MIN_GROUPS
+from vlm_finetune.metrics.display import CUT_MARK, show_answers, show_labels, show_scores
+from vlm_finetune.metrics.intervals import MIN_GROUPS
+from vlm_finetune.metrics.report import build_report, report_json
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
 

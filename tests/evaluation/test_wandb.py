@@ -13,9 +13,9 @@ from tests.support.ranks import train_on_ranks
 from tests.support.runs import column, run_here, train_flags
 from tests.support.wandb_log import as_dict, of_kind, offline_wandb, read_records, series
 from vlm_finetune.data.row import Row, Turn
+from vlm_finetune.module import FinetuneModule
 from vlm_finetune.training.callbacks.loggers import log_answers
 from vlm_finetune.training.callbacks.scoring import ValidationAnswer
-from vlm_finetune.training.module import FinetuneModule
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.data import chat, draw, write_jsonl
 from tests.support.runs import column, run_here, train_flags
-from vlm_finetune.evaluation.evaluate import evaluate
-from vlm_finetune.inference.predictor import Predictor
+from vlm_finetune.commands.evaluate.evaluate import evaluate
+from vlm_finetune.commands.predict.predictor import Predictor
 
 BOX = "<box>one<loc_7></box>"
 

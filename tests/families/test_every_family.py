@@ -14,15 +14,15 @@ from tests.support.runs import make_settings
 from tests.support.steps import quiet_trainer
 from tests.support.stock import FRAMES, Stock, step_equals_stock
 from vlm_finetune import FinetuneDataModule, FinetuneModule
-from vlm_finetune.data.batching.collate import StockCollator
+from vlm_finetune.commands.check.plan import plan_facts
+from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image
-from vlm_finetune.forward.kernels.shortcuts import candidate_shortcuts
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import DECODING, PARTS, FastPath, candidate_parts
-from vlm_finetune.forward.tree.collate import FastCollator
-from vlm_finetune.generation.generator import Generator
-from vlm_finetune.inspection.plan import plan_facts
+from vlm_finetune.engine.fast_path import DECODING, PARTS, FastPath, candidate_parts
+from vlm_finetune.engine.generation.generator import Generator
+from vlm_finetune.engine.kernels.shortcuts import candidate_shortcuts
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.tree.collate import FastCollator
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.families import family_of
 from vlm_finetune.models.loading import load_trainable_model, outline_model
@@ -109,7 +109,7 @@ def test_a_pass_over_stored_features_never_reads_from_the_device(model_of, folde
     batch = network.collator()([encoder.encode(as_row(row, folder)) for row in mixed_rows(name)])
     batch.features, batch.pixels = network.images.frozen_features({}, batch.pixels, network.device, False), {}
     network.images.begin_step(())
-    monkeypatch.setattr("vlm_finetune.forward.network.autocast", lambda *_: nullcontext())
+    monkeypatch.setattr("vlm_finetune.engine.network.autocast", lambda *_: nullcontext())
     with network.to("meta").passes():
         network(batch).sum().backward()
     assert all(each.grad.is_meta for each in network.parameters() if each.requires_grad)

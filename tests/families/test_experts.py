@@ -8,8 +8,8 @@ from tests.support.families import save_tiny_qwen3_vl_moe
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from tests.support.stock import FRAMES, step_equals_stock
-from vlm_finetune.forward.parts import PARTS
-from vlm_finetune.inspection.plan import plan_facts
+from vlm_finetune.commands.check.plan import plan_facts
+from vlm_finetune.engine.fast_path import PARTS
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.spec import load_spec
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.families import CAUSAL_BUILDERS, VISION_BUILDERS, save_tiny_causal
 from tests.support.generating import answering, asking
-from vlm_finetune.data.batching.collate import StockCollator
-from vlm_finetune.generation.generator import Generator, greedy_options
+from vlm_finetune.data.collate import StockCollator
+from vlm_finetune.engine.generation.generator import Generator, greedy_options
 
 LIMIT = 12  # more than Gemma 3's window
 TEXT_MODELS = {

@@ -10,11 +10,11 @@ from tests.families.test_every_family import IMAGE_ROWS, TEXT_ROWS, as_row, enco
 from tests.support.data import chat
 from tests.support.runs import make_settings
 from tests.support.stock import FRAMES, step_equals_stock
+from vlm_finetune.commands.export.template import serving_template
 from vlm_finetune.data.encoding.branches import continued
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.exporters.template import serving_template
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import STOCK, FastPath
+from vlm_finetune.engine.fast_path import STOCK, FastPath
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.loading import load_trainable_model
 
 

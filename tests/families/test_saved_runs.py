@@ -11,7 +11,7 @@ from tests.support.data import write_jsonl
 from tests.support.families import BUILDERS, UNLIKE
 from tests.support.runs import assert_same_run, run_here, train_flags
 from tests.support.stock import FRAMES, Stock
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.saved_run import SavedRun
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if name not in UNLIKE])

@@ -11,13 +11,13 @@ from tests.support.data import chat, draw
 from tests.support.families import real_template, save_tiny_causal, save_tiny_t5
 from tests.support.runs import make_settings
 from tests.support.stock import FRAMES, step_equals_stock
-from vlm_finetune.data.batching.collate import StockCollator
+from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import BadRow, Row, Turn
-from vlm_finetune.forward.head import log_probs_of
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import FastPath
+from vlm_finetune.engine.fast_path import FastPath
+from vlm_finetune.engine.head import log_probs_of
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.loading import load_trainable_model, outline_model
 from vlm_finetune.models.spec import load_spec
 

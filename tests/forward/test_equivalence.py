@@ -12,10 +12,10 @@ from tests.support.reference import relative_error, stock_batch
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from tests.support.tiny import save_tiny_idefics
-from vlm_finetune.data.batching import datamodule
-from vlm_finetune.forward import network
-from vlm_finetune.forward.kernels import onednn
-from vlm_finetune.forward.parts import PARTS
+from vlm_finetune import datamodule
+from vlm_finetune.engine import network
+from vlm_finetune.engine.fast_path import PARTS
+from vlm_finetune.engine.kernels import onednn
 
 
 def row(image, question, answer):

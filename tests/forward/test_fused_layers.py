@@ -8,10 +8,10 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.reference import relative_error
-from vlm_finetune.forward.kernels.fused_layers import fused_layer_forwards
-from vlm_finetune.forward.overrides import overridden
-from vlm_finetune.forward.tree.attention import TreeLayout
-from vlm_finetune.forward.tree.prefix_tree import build_tree
+from vlm_finetune.engine.kernels.fused_layers import fused_layer_forwards
+from vlm_finetune.engine.overrides import overridden
+from vlm_finetune.engine.tree.attention import TreeLayout
+from vlm_finetune.engine.tree.prefix_tree import build_tree
 
 TOKENS = np.arange(3, 14)
 

@@ -12,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from tests.support.generating import asking, encoder_of
 from tests.support.reference import relative_error
 from tests.support.runs import make_settings
-from vlm_finetune.forward.kernels.adapter_first import adapter_first_forwards
-from vlm_finetune.forward.kernels.fused_lora import fused_lora_forwards
-from vlm_finetune.forward.overrides import overridden
-from vlm_finetune.forward.setup import load_network, speed_up, use_fused_lora
-from vlm_finetune.generation.generator import Generator
+from vlm_finetune.engine.generation.generator import Generator
+from vlm_finetune.engine.kernels.adapter_first import adapter_first_forwards
+from vlm_finetune.engine.kernels.fused_lora import fused_lora_forwards
+from vlm_finetune.engine.overrides import overridden
+from vlm_finetune.engine.setup import load_network, speed_up, use_fused_lora
 from vlm_finetune.models.precision import autocast
 from vlm_finetune.models.quantisation import forbid_repacking
 

@@ -18,12 +18,12 @@ from tests.support.reference import relative_error
 from tests.support.runs import assert_same_run, column, make_settings, run_here, train_flags
 from tests.support.stock import FRAMES, step_equals_stock
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import DECODING, FastPath
-from vlm_finetune.forward.setup import speed_up
-from vlm_finetune.forward.tree.mixers import TreeMixers
-from vlm_finetune.forward.tree.prefix_tree import build_tree
-from vlm_finetune.forward.tree.scan import TreeScan
+from vlm_finetune.engine.fast_path import DECODING, FastPath
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.setup import speed_up
+from vlm_finetune.engine.tree.mixers import TreeMixers
+from vlm_finetune.engine.tree.prefix_tree import build_tree
+from vlm_finetune.engine.tree.recurrence import TreeScan
 from vlm_finetune.models.families.masks import MIXERS, why_mask_is_unknown
 from vlm_finetune.models.loading import load_trainable_model
 from vlm_finetune.models.spec import load_spec

@@ -6,7 +6,7 @@ import torch
 from tests.support.data import chat, draw
 from tests.support.families import save_tiny_idefics3
 from tests.support.stock import FRAMES, step_equals_stock
-from vlm_finetune.forward.kernels import onednn
+from vlm_finetune.engine.kernels import onednn
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
 

@@ -14,9 +14,9 @@ from tests.support.reference import relative_error
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from tests.support.stock import FRAMES, step_equals_stock
-from vlm_finetune.forward.kernels import onednn, product_attention
-from vlm_finetune.forward.tree.attention import TreeLayout
-from vlm_finetune.forward.tree.prefix_tree import build_tree
+from vlm_finetune.engine.kernels import onednn, product_attention
+from vlm_finetune.engine.tree.attention import TreeLayout
+from vlm_finetune.engine.tree.prefix_tree import build_tree
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
 

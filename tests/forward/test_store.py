@@ -9,7 +9,7 @@ from tests.support.data import draw, write_jsonl
 from tests.support.runs import column, make_settings, run_here, train_flags
 from tests.support.steps import one_step
 from tests.support.tiny import save_tiny_idefics
-from vlm_finetune.forward.vision.store import FeatureStore
+from vlm_finetune.engine.vision.store import FeatureStore
 
 
 def features(number):

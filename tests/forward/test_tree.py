@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from vlm_finetune.forward.tree.attention import TreeLayout, plan_blocks, tree_attention
-from vlm_finetune.forward.tree.prefix_tree import build_tree
+from vlm_finetune.engine.tree.attention import TreeLayout, plan_blocks, tree_attention
+from vlm_finetune.engine.tree.prefix_tree import build_tree
 
 
 def random_rows(seed, longest=9):

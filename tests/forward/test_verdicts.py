@@ -10,13 +10,13 @@ import torch
 from tests.support.generating import encoder_of
 from tests.support.ranks import torchrun_variables, train_on_ranks
 from tests.support.runs import assert_same_run, make_settings, run_here, train_flags
-from vlm_finetune.files import fingerprint
-from vlm_finetune.forward import setup
-from vlm_finetune.forward.comparison import conditions
-from vlm_finetune.forward.comparison.probe import Errors, Probe
-from vlm_finetune.forward.parts import DECODING
-from vlm_finetune.forward.setup import load_network, speed_up
+from vlm_finetune.engine import setup
+from vlm_finetune.engine.fast_path import DECODING
+from vlm_finetune.engine.self_check import conditions
+from vlm_finetune.engine.self_check.probe import Errors, Probe
+from vlm_finetune.engine.setup import load_network, speed_up
 from vlm_finetune.models.families.idefics import Idefics
+from vlm_finetune.utils.files import fingerprint
 
 
 @pytest.fixture

@@ -14,16 +14,16 @@ from tests.support.runs import make_settings
 from tests.support.steps import one_step, quiet_trainer
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import FinetuneDataModule, FinetuneModule
-from vlm_finetune.forward import head
-from vlm_finetune.forward.comparison import cheap_tower
-from vlm_finetune.forward.comparison.probe import Errors, Probe
-from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
-from vlm_finetune.forward.kernels import fused_layers, fused_lora, onednn, product_attention
-from vlm_finetune.forward.overrides import is_stock
-from vlm_finetune.forward.parts import STOCK
-from vlm_finetune.forward.setup import INT8_TOLERANCE, load_network, speed_up, wanted_path
-from vlm_finetune.forward.tree import varlen
-from vlm_finetune.generation.generator import Generator
+from vlm_finetune.engine import head
+from vlm_finetune.engine.fast_path import STOCK
+from vlm_finetune.engine.generation.generator import Generator
+from vlm_finetune.engine.kernels import fused_layers, fused_lora, onednn, product_attention
+from vlm_finetune.engine.overrides import is_stock
+from vlm_finetune.engine.self_check import cheap_tower
+from vlm_finetune.engine.self_check.probe import Errors, Probe
+from vlm_finetune.engine.self_check.verify import TOLERANCES, verified
+from vlm_finetune.engine.setup import INT8_TOLERANCE, load_network, speed_up, wanted_path
+from vlm_finetune.engine.tree import varlen
 from vlm_finetune.models.anatomy import tower_layers
 from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.families.idefics import Idefics

@@ -9,10 +9,10 @@ import torch
 from tests.support.families import save_tiny_causal
 from tests.support.generating import asking, encoder_of
 from vlm_finetune import UserError
-from vlm_finetune.generation.draft import Draft, Vocabulary, extend
-from vlm_finetune.generation.generator import Generator, Sampling
-from vlm_finetune.generation.sampling import draw, noise_of
-from vlm_finetune.generation.schema import load_schema
+from vlm_finetune.engine.generation.decode_state import Draft, Vocabulary, extend
+from vlm_finetune.engine.generation.generator import Generator, Sampling
+from vlm_finetune.engine.generation.sampling import draw, noise_of
+from vlm_finetune.engine.generation.schema import load_schema
 
 DRAWS = 4000
 SCHEMA = {

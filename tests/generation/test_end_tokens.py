@@ -11,13 +11,13 @@ from tests.data.test_tool_masks import EXCHANGE, taught
 from tests.support import templates
 from tests.support.families import save_tiny_bart
 from tests.support.generating import encoder_of
+from vlm_finetune.commands.export.template import serving_template
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.plain_rows import PlainCounter, plain_turns
 from vlm_finetune.data.row import BadRow, Row, Turn
-from vlm_finetune.exporters.template import serving_template
-from vlm_finetune.generation.generator import Generator
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.weights import open_network
+from vlm_finetune.engine.generation.generator import Generator
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import open_network
 
 
 def chat(*roles):

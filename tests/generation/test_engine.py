@@ -8,9 +8,9 @@ from transformers import GenerationConfig
 from tests.support.families import save_tiny_causal
 from tests.support.generating import answering, passes_of
 from tests.support.tiny import save_tiny_idefics
-from vlm_finetune.forward.tree import decoding
-from vlm_finetune.forward.tree.prefix_tree import build_tree
-from vlm_finetune.generation.generator import Generator, Sampling
+from vlm_finetune.engine.generation.generator import Generator, Sampling
+from vlm_finetune.engine.tree import decoding
+from vlm_finetune.engine.tree.prefix_tree import build_tree
 
 HOT = Sampling(6, temperature=1.5)
 

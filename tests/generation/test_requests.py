@@ -8,7 +8,7 @@ import torch
 from tests.support.data import draw
 from tests.support.generating import asking, passes_of
 from vlm_finetune import UserError
-from vlm_finetune.generation.generator import Generator, Sampling
+from vlm_finetune.engine.generation.generator import Generator, Sampling
 
 
 def drain(generator, *tickets):

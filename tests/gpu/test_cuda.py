@@ -13,10 +13,10 @@ from tests.support.reference import relative_error
 from tests.support.runs import assert_same_run, make_settings, run_here, run_process, train_flags
 from tests.support.steps import one_step, quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
-from vlm_finetune.forward.parts import PARTS
-from vlm_finetune.forward.tree.attention import TreeLayout, tree_attention
-from vlm_finetune.forward.tree.prefix_tree import build_tree
-from vlm_finetune.forward.tree.varlen import has_varlen_kernel
+from vlm_finetune.engine.fast_path import PARTS
+from vlm_finetune.engine.tree.attention import TreeLayout, tree_attention
+from vlm_finetune.engine.tree.prefix_tree import build_tree
+from vlm_finetune.engine.tree.varlen import has_varlen_kernel
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)

@@ -9,8 +9,8 @@ from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.runs import make_settings, run_here, train_flags
 from vlm_finetune import FinetuneDataModule
-from vlm_finetune.forward.parts import FastPath
-from vlm_finetune.forward.tree.collate import FastCollator
+from vlm_finetune.engine.fast_path import FastPath
+from vlm_finetune.engine.tree.collate import FastCollator
 
 END = "<end_of_utterance>"
 

@@ -7,10 +7,10 @@ from PIL import Image
 from tests.support.data import as_example, draw, write_jsonl
 from tests.support.families import VISION_BUILDERS
 from tests.support.runs import make_settings, run_here, train_flags
+from vlm_finetune.commands.check import seen_images
+from vlm_finetune.commands.check.seen_images import seen_pictures
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image
-from vlm_finetune.inspection import seen_images
-from vlm_finetune.inspection.seen_images import seen_pictures
 from vlm_finetune.models.spec import load_spec
 
 

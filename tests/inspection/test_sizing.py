@@ -9,9 +9,9 @@ import transformers as hf
 from tests.support.data import draw, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.runs import make_settings, run_here
-from vlm_finetune.errors import RunError
-from vlm_finetune.inspection.shapes import count_parameters
-from vlm_finetune.training import failures
+from vlm_finetune.commands.check.shapes import count_parameters
+from vlm_finetune.commands.train import failures
+from vlm_finetune.utils.errors import RunError
 
 
 @pytest.fixture(scope="module")

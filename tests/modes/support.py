@@ -4,7 +4,7 @@ import shutil
 
 import torch
 
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
 
 MODEL = "model/model.safetensors"
 ADAPTER = "adapter/adapter_model.safetensors"

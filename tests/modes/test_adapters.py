@@ -10,7 +10,7 @@ from tests.support.families import VISION_BUILDERS
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import assert_same_run, column, make_settings
 from vlm_finetune import FinetuneDataModule
-from vlm_finetune.forward.network import Network
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.loading import load_base_model, outline_model, unwrap
 from vlm_finetune.models.spec import load_spec
 from vlm_finetune.models.trainable import connector_names

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.modes.support import FULL, MODEL, changed_parts, stopped_copy
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import assert_same_run, column, make_settings, run_here
-from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO
+from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO
 
 FROZEN = (*FULL, "--freeze-vision")
 

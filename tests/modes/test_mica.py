@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 from tests.modes.support import ADAPTER
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import assert_same_run, run_here
-from vlm_finetune.training.module import FinetuneModule
+from vlm_finetune.module import FinetuneModule
 
 MICA = ("--set", "lora.init_lora_weights=mica", "--set", "lora.rank=4")
 

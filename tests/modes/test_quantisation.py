@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import assert_same_run, column, make_settings, run_here
-from vlm_finetune.forward.vision.encoder import feature_fingerprint
+from vlm_finetune.engine.vision.encoder import feature_fingerprint
 from vlm_finetune.models.loading import load_base_model, outline_model
 from vlm_finetune.models.spec import load_spec
 

@@ -13,7 +13,7 @@ import pytest
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here, run_process, train_flags
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
 
 HAS_NEMO = find_spec("nemo") is not None
 needs_nemo = pytest.mark.skipif(not HAS_NEMO, reason="needs the nemo extra")

@@ -16,14 +16,14 @@ from tests.support.steps import one_step
 from tests.support.wandb_log import offline_wandb, read_records, series
 from vlm_finetune import FinetuneModule, UserError
 from vlm_finetune.config.objective import NamedReward, reward_list
-from vlm_finetune.data.batching.groups import answer_passes
-from vlm_finetune.data.batching.partition import PassLimits
 from vlm_finetune.data.encoding.branches import continued
+from vlm_finetune.data.groups import answer_passes
+from vlm_finetune.data.partition import PassLimits
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.forward.tree.collate import tree_of
-from vlm_finetune.generation.generator import Generation
-from vlm_finetune.scores.replies import Reply, reply_of
-from vlm_finetune.scores.rewards import Rewards
+from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.engine.tree.collate import tree_of
+from vlm_finetune.metrics.replies import Reply, reply_of
+from vlm_finetune.metrics.rewards import Rewards
 
 
 def totals(given, texts, reference="red", **columns):

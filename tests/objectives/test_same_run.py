@@ -10,8 +10,8 @@ from tests.support import rewards
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here, train_flags
-from vlm_finetune.objectives.dpo import Dpo
 from vlm_finetune.training.learner import StepLearner
+from vlm_finetune.training.objectives.dpo import Dpo
 
 CASES = {
     "dpo": ["dpo"],

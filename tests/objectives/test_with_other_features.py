@@ -13,7 +13,7 @@ from tests.support.families import save_tiny_causal, save_tiny_t5
 from tests.support.runs import column, make_settings, run_here, train_flags
 from vlm_finetune import FinetuneDataModule, UserError
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.scores.references import scorable
+from vlm_finetune.metrics.references import scorable
 
 ONE = ("--max-steps", 1)
 PAIR = {"question": "one", "chosen": "red", "rejected": "two"}

@@ -9,15 +9,15 @@ import pytest
 
 from tests.support.runs import make_settings
 from vlm_finetune import FinetuneDataModule, Settings
+from vlm_finetune.commands.train.resume import compared_settings
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, setting
 from vlm_finetune.config.types import conforms
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.index.scan import index_key, scan
-from vlm_finetune.data.layouts.purposes import Purpose
+from vlm_finetune.data.layouts.requirements import Purpose
 from vlm_finetune.models.spec import load_spec
-from vlm_finetune.saved_runs.resume import compared_settings
 
 DECLARED = list(Settings.all_declared())
 # They count only beside another setting.

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.support.runs import run_here
-from vlm_finetune.recipe import build_settings, load_recipe, saved_settings
-from vlm_finetune.recipe.loading import shipped_recipes
+from vlm_finetune.config.recipe import build_settings, load_recipe, saved_settings
+from vlm_finetune.config.recipe.loading import shipped_recipes
 
 
 @pytest.fixture

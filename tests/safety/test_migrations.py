@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from tests.support.runs import assert_same_run, run_here
-from vlm_finetune.migrations import RECIPE_VERSION, upgrade_best_score
-from vlm_finetune.ownership import own_files
-from vlm_finetune.recipe import saved_settings
+from vlm_finetune.config.migrations import RECIPE_VERSION, upgrade_best_score
+from vlm_finetune.config.recipe import saved_settings
+from vlm_finetune.utils.ownership import own_files
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = FIXTURES / "format_2/finished"

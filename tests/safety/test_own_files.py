@@ -10,9 +10,9 @@ import torch
 import vlm_finetune as vf
 from tests.support.runs import make_settings, run_here, snapshot
 from tests.support.steps import quiet_trainer
-from vlm_finetune import cache
-from vlm_finetune.ownership import FILE_LIST, own_files, writing_folder
-from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO
+from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO
+from vlm_finetune.utils import cache
+from vlm_finetune.utils.ownership import FILE_LIST, own_files, writing_folder
 
 
 def write(folder, files):

@@ -14,7 +14,7 @@ import vlm_finetune as vf
 from tests.support.data import read_jsonl, write_jsonl
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import column, run_here
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.saved_run import SavedRun
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from tests.support.runs import make_settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.forward.setup import load_network, speed_up
+from vlm_finetune.engine.setup import load_network, speed_up
 from vlm_finetune.models.spec import load_spec
 
 

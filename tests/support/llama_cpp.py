@@ -9,9 +9,9 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from tests.support import families, tiny
-from vlm_finetune.errors import UserError
-from vlm_finetune.exporters.gguf.converter import find_converter
-from vlm_finetune.exporters.gguf.server import Command, serving
+from vlm_finetune.commands.export.gguf.converter import find_converter
+from vlm_finetune.commands.export.gguf.server import Command, serving
+from vlm_finetune.utils.errors import UserError
 
 
 def converter_or_skip():

@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vlm_finetune.forward import setup
-from vlm_finetune.forward.tree import varlen
+from vlm_finetune.engine import setup
+from vlm_finetune.engine.tree import varlen
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.families.qwen import Qwen2VL
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tests.support.data import read_jsonl
 from tests.support.reference import relative_error
 from vlm_finetune import Settings
-from vlm_finetune.cli.main import main
+from vlm_finetune.commands.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "vlm_finetune"]

@@ -4,8 +4,8 @@ import json
 
 from vlm_finetune.data.boxes import Frame
 from vlm_finetune.data.row import Row, ToolCall, Tools, Turn
-from vlm_finetune.generation.generator import Generation
-from vlm_finetune.scores.answers import score_answers
+from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.metrics.answers import score_answers
 
 FRAME = Frame((999, 999), (999, 999), (999, 999), False)
 TOOLS = Tools(json.dumps([{"type": "function", "function": {"name": "f"}}]))

@@ -11,7 +11,7 @@ from tests.support.fake_cuda import CPU, GPU, TOTAL_BYTES
 from tests.support.runs import column, make_settings, run_here, train_flags
 from tests.support.steps import one_step
 from tests.support.tiny import save_tiny_idefics
-from vlm_finetune.forward.parts import PARTS
+from vlm_finetune.engine.fast_path import PARTS
 from vlm_finetune.models.quantisation import quantising_device
 
 

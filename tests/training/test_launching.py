@@ -11,11 +11,11 @@ from lightning.pytorch.strategies import Strategy
 from tests.support.ranks import slurm_variables
 from tests.support.runs import column, make_settings, run_here, train_flags
 from vlm_finetune import FinetuneModule, UserError
-from vlm_finetune.bitsandbytes_import import import_bitsandbytes
+from vlm_finetune.commands.train.trainer import build_trainer
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.models.devices import device_problems
-from vlm_finetune.training.strategies import DDP, DeepSpeed, SingleDevice, StaysOnDevice
-from vlm_finetune.training.trainer import build_trainer
+from vlm_finetune.strategies import DDP, DeepSpeed, SingleDevice, StaysOnDevice
+from vlm_finetune.utils.bitsandbytes_import import import_bitsandbytes
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 from tests.support.runs import make_settings
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
-from vlm_finetune.objectives.supervised import Supervised
+from vlm_finetune.training.objectives.sft import Supervised
 
 
 class WithOwnMetrics(Supervised):

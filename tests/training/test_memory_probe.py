@@ -9,7 +9,7 @@ from tests.support.data import draw, write_jsonl
 from tests.support.runs import assert_same_run, make_settings, run_here, train_flags
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
-from vlm_finetune.forward.network import Network
+from vlm_finetune.engine.network import Network
 from vlm_finetune.training import memory_probe
 
 FIXED_BYTES, TOKEN_BYTES = 3000, 100

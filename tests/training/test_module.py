@@ -13,8 +13,8 @@ from tests.support.reference import relative_error, stock_batch
 from tests.support.runs import make_settings
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule, UserError
-from vlm_finetune.errors import RunError
-from vlm_finetune.isolation import isolated
+from vlm_finetune.utils.errors import RunError
+from vlm_finetune.utils.isolation import isolated
 
 
 def fit(settings, ckpt_path=None, **arguments):

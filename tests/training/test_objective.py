@@ -9,7 +9,7 @@ from tests.support.data import read_jsonl
 from tests.support.reference import relative_error, stock_batch
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
-from vlm_finetune.forward.head import chunked_log_probs, log_probs_of
+from vlm_finetune.engine.head import chunked_log_probs, log_probs_of
 
 
 class WholeAnswers:

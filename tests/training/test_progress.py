@@ -5,12 +5,12 @@ import re
 import pytest
 
 from tests.support.runs import run_here, train_flags
-from vlm_finetune import terminal
-from vlm_finetune.forward.vision import encoder
+from vlm_finetune import module
+from vlm_finetune.engine.vision import encoder
 from vlm_finetune.models.families.idefics import Idefics
-from vlm_finetune.training import module
 from vlm_finetune.training.callbacks import progress
-from vlm_finetune.training.time_left import TimeLeft
+from vlm_finetune.training.callbacks.time_left import TimeLeft
+from vlm_finetune.utils import terminal
 
 
 @pytest.mark.parametrize("stores_features", [True, False])

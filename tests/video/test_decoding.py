@@ -14,7 +14,7 @@ from tests.support.clips import all_frames, write_clip
 from vlm_finetune.data.media import videos
 from vlm_finetune.data.media.videos import decode_video, evenly_spaced, inspect_video
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 KINDS = [
     *(("mp4", "libx264"), ("mov", "libx264"), ("mkv", "libx264"), ("mts", "libx264"), ("flv", "libx264")),

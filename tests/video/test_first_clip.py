@@ -2,7 +2,7 @@
 
 import vlm_finetune as vf
 from tests.support.clips import write_clip
-from vlm_finetune.inference import answerer
+from vlm_finetune.runs import answerer
 
 
 def test_the_start_up_comparison_is_repeated_once_at_the_first_clip(model_of, tmp_path, monkeypatch):

@@ -13,8 +13,8 @@ from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from tests.support.stock import FRAMES, Stock
 from vlm_finetune import FinetuneDataModule
-from vlm_finetune.forward.parts import STOCK
-from vlm_finetune.generation.generator import Generator
+from vlm_finetune.engine.fast_path import STOCK
+from vlm_finetune.engine.generation.generator import Generator
 from vlm_finetune.models.families import qwen
 
 WITH_VIDEO = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]

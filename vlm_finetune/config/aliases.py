@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vlm_finetune.config.settings import DECLARED
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 FLAGS = {declared.about.flag: declared for declared in DECLARED.values() if declared.about.flag}
 ROWS_A_DEVICE, ACCUMULATION = "data.mbs", "accumulation"

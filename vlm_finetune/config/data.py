@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, setting
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 Layout = Literal["auto", "messages", "conversations", "texts", "completion", "objects", "alpaca", "text", "columns"]
 

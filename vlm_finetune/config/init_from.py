@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from vlm_finetune.config.named_code import refuse_code_in
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import read_object
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import read_object
 
 ADAPTER_CONFIG, MODEL_CONFIG = "adapter_config.json", "config.json"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config import Settings
-from vlm_finetune.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
+from vlm_finetune.utils.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
 
 RECIPE_VERSION = 3
 _REDEFINED_SCORES = {"val_json_fields", "val_map50", "val_map50_95"}

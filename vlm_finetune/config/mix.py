@@ -9,7 +9,7 @@ from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.section import INPUTS, Declared
-from vlm_finetune.errors import UserError, suggestion
+from vlm_finetune.utils.errors import UserError, suggestion
 
 _SETTINGS = DataSettings.declared()
 _READINGS = ("layout", "choice_answers", "one_row_per_question", "box_format", "boxes_before_exif")

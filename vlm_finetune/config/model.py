@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlm_finetune.bitsandbytes_import import import_bitsandbytes
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, Section, setting
+from vlm_finetune.utils.bitsandbytes_import import import_bitsandbytes
 
 FAMILY_TABLE = 2
 Precision = Literal["auto", "bf16", "fp16", "fp32"]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 
 def refuse_code_in(path: Path, values: dict[str, Any], mend: str, inside: str = "") -> None:

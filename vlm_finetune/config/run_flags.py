@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from vlm_finetune.config.section import NOTHING, About, Declared
 from vlm_finetune.config.settings import DECLARED
-from vlm_finetune.errors import UserError, raise_together, suggestion
+from vlm_finetune.utils.errors import UserError, raise_together, suggestion
 
 
 def _own(name: str, annotation: Any, metavar: str, help: str, default: Any = None, **bounds: Any) -> Declared:

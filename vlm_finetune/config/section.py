@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any, ClassVar, Self
 
 from vlm_finetune.config.types import conforms, describe
-from vlm_finetune.errors import suggestion
+from vlm_finetune.utils.errors import suggestion
 
 
 class Affects(Flag):

@@ -12,7 +12,7 @@ from vlm_finetune.config.model import LoraSettings, ModelSettings
 from vlm_finetune.config.objective import ObjectiveSettings
 from vlm_finetune.config.section import NOTHING, RESUME, Section, setting
 from vlm_finetune.config.training import CheckpointSettings, OptimizerSettings, ScheduleSettings, TrainerSettings
-from vlm_finetune.errors import raise_together
+from vlm_finetune.utils.errors import raise_together
 
 SUPERVISED_RATES = {"lora": 2e-4, "full": 2e-5}
 PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}

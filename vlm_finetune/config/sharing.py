@@ -13,11 +13,11 @@ from huggingface_hub import constants
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.mix import as_entry, names_of
 from vlm_finetune.config.objective import NamedReward
+from vlm_finetune.config.recipe.serialization import CLASS_KEY
 from vlm_finetune.config.settings import DECLARED
-from vlm_finetune.files import fingerprint, read_object, write_json
-from vlm_finetune.ownership import MODEL_CARD, own_files
-from vlm_finetune.recipe.serialization import CLASS_KEY
-from vlm_finetune.terminal import warn
+from vlm_finetune.utils.files import fingerprint, read_object, write_json
+from vlm_finetune.utils.ownership import MODEL_CARD, own_files
+from vlm_finetune.utils.terminal import warn
 
 _PROMPT_SETTINGS = ("data.prompt", "data.system", "data.tools")
 _HIDDEN = "hidden"

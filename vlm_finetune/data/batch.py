@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlm_finetune.data.batching.partition import PassLimits
 from vlm_finetune.data.encoding.encoder import EncodedRow
+from vlm_finetune.data.partition import PassLimits
 from vlm_finetune.data.row import Row
 
 

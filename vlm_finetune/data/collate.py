@@ -12,13 +12,13 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from vlm_finetune.data.batching.batch import Labels, MicroBatch
+from vlm_finetune.data.batch import Labels, MicroBatch
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.image_tokens import cast_pixels, is_among_others
 from vlm_finetune.data.media.clips import load_frames, load_picture
 from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
-from vlm_finetune.errors import RunError, UserError
 from vlm_finetune.models.families.base import Features, Pixels, joined
+from vlm_finetune.utils.errors import RunError, UserError
 
 Side = Literal["left", "right"]
 _TOKEN_TYPES = "mm_token_type_ids"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlm_finetune.data.batching.partition import PassLimits, RowCost, partition
 from vlm_finetune.data.encoding.branches import continued
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.index.row_index import NO_IMAGE
+from vlm_finetune.data.partition import PassLimits, RowCost, partition
 
 
 def answer_passes(answers: Sequence[EncodedRow], limits: PassLimits) -> list[list[RowCost]]:

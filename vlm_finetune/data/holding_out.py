@@ -4,13 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.start import Start
-from vlm_finetune.data.batching.sampling import random_state
+from vlm_finetune.config.init_from import Start
 from vlm_finetune.data.index.links import RowLinks
 from vlm_finetune.data.index.row_index import Numbers
 from vlm_finetune.data.index.seen import SplitRecord
+from vlm_finetune.data.sampler import random_state
 from vlm_finetune.data.subjects import Link, linked_groups
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 Marks = NDArray[np.bool_]
 

@@ -4,10 +4,10 @@ from math import ceil
 
 import numpy as np
 
-from vlm_finetune.data.batching.partition import PassLimits, RowCost
-from vlm_finetune.data.batching.sampling import StepSampler
-from vlm_finetune.data.batching.steps import share_out
 from vlm_finetune.data.index.row_index import RowIndex
+from vlm_finetune.data.partition import PassLimits, RowCost
+from vlm_finetune.data.sampler import StepSampler
+from vlm_finetune.data.steps import share_out
 
 _SEARCHED_ROWS = 2_000_000
 _SEARCHED_EPOCHS = 50

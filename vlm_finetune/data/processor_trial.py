@@ -8,12 +8,12 @@ from typing import Literal
 import torch
 from PIL import Image
 
-from vlm_finetune.data.batching.collate import StockCollator
+from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.errors import UserError, first_line
 
 
 def tried_encoder(spec: ModelSpec, train_on: Literal["answers", "all"], is_plain: bool) -> RowEncoder:

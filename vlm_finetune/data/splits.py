@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import ingredients, weights_of
-from vlm_finetune.data.batching.holding_out import held_out_rows
-from vlm_finetune.data.batching.sampling import StepSampler
-from vlm_finetune.data.batching.weighted import WeightedSampler
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.holding_out import held_out_rows
 from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
 from vlm_finetune.data.index.damaged_images import damaged_rows
@@ -26,9 +24,11 @@ from vlm_finetune.data.index.row_index import Numbers, RowIndex
 from vlm_finetune.data.index.scan import scan
 from vlm_finetune.data.index.seen import SplitRecord
 from vlm_finetune.data.row import Row
+from vlm_finetune.data.sampler import StepSampler
 from vlm_finetune.data.sources.base import split_name
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import cache_root
+from vlm_finetune.data.weighted import WeightedSampler
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import cache_root
 
 Limits = tuple[int | None, int | None]
 """The most steps and the most epochs of a run."""

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from vlm_finetune.data.batching.batch import Collator, MicroBatch, StepBatch
-from vlm_finetune.data.batching.groups import answer_passes, longest_answers
-from vlm_finetune.data.batching.partition import PassLimits, RowCost, partition
+from vlm_finetune.data.batch import Collator, MicroBatch, StepBatch
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.groups import answer_passes, longest_answers
 from vlm_finetune.data.index.row_index import Numbers, RowIndex
+from vlm_finetune.data.partition import PassLimits, RowCost, partition
 from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.utils.errors import RunError, UserError
 
 FILLER_ROW = Row("filler", (Turn.of("user", "a"), Turn.of("assistant", "a")))
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.data.row import Row
-from vlm_finetune.files import fingerprint
+from vlm_finetune.utils.files import fingerprint
 
 
 class Link(IntEnum):

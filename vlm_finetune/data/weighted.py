@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_finetune.data.batching.sampling import StepSampler, epoch_order, in_order_of
 from vlm_finetune.data.index.row_index import NO_IMAGE, Numbers
+from vlm_finetune.data.sampler import StepSampler, epoch_order, in_order_of
 
 _SEED_STRIDE = 0x9E3779B1  # or datasets of one size would be shuffled alike
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from vlm_finetune.data.batching.batch import MicroBatch, to_device
+from vlm_finetune.data.batch import MicroBatch, to_device
 from vlm_finetune.data.index.row_index import Numbers
-from vlm_finetune.forward.kernels.product_attention import block_attention
-from vlm_finetune.forward.overrides import given_features
-from vlm_finetune.forward.parts import FastPath
-from vlm_finetune.forward.tree.attention import TreeLayout
-from vlm_finetune.forward.tree.collate import FastBatch
-from vlm_finetune.forward.vision.encoder import ImageEncoder
+from vlm_finetune.engine.fast_path import FastPath
+from vlm_finetune.engine.kernels.product_attention import block_attention
+from vlm_finetune.engine.overrides import given_features
+from vlm_finetune.engine.tree.attention import TreeLayout
+from vlm_finetune.engine.tree.collate import FastBatch
+from vlm_finetune.engine.vision.encoder import ImageEncoder
 from vlm_finetune.models.spec import ModelSpec
 
 

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vlm_finetune.data.batching.batch import Collator, MicroBatch, to_device
-from vlm_finetune.data.batching.collate import Side, StockCollator
+from vlm_finetune.data.batch import Collator, MicroBatch, to_device
+from vlm_finetune.data.collate import Side, StockCollator
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.forward.head import CHUNK_LOGITS, Head, chunked_log_probs, log_probs_of
-from vlm_finetune.forward.inputs import model_inputs
-from vlm_finetune.forward.kernels.liger import Liger
-from vlm_finetune.forward.kernels.shortcuts import lora_forwards, shortcut_forwards
-from vlm_finetune.forward.overrides import Forwards, overridden
-from vlm_finetune.forward.parts import STOCK, FastPath
-from vlm_finetune.forward.tree.attention import TREE_ATTENTION, without_cudnn_attention
-from vlm_finetune.forward.tree.collate import FastCollator
-from vlm_finetune.forward.tree.decoding import Prefixes, Step
-from vlm_finetune.forward.tree.mixers import TreeMixers
-from vlm_finetune.forward.vision.encoder import ImageEncoder
+from vlm_finetune.engine.fast_path import STOCK, FastPath
+from vlm_finetune.engine.head import CHUNK_LOGITS, Head, chunked_log_probs, log_probs_of
+from vlm_finetune.engine.inputs import model_inputs
+from vlm_finetune.engine.kernels.liger import Liger
+from vlm_finetune.engine.kernels.shortcuts import lora_forwards, shortcut_forwards
+from vlm_finetune.engine.overrides import Forwards, overridden
+from vlm_finetune.engine.tree.attention import TREE_ATTENTION, without_cudnn_attention
+from vlm_finetune.engine.tree.collate import FastCollator
+from vlm_finetune.engine.tree.decoding import Prefixes, Step
+from vlm_finetune.engine.tree.mixers import TreeMixers
+from vlm_finetune.engine.vision.encoder import ImageEncoder
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.models.precision import autocast
 

@@ -9,17 +9,17 @@ from torch import nn
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.files import cache_root
-from vlm_finetune.forward.comparison.probe import Agree, Trial
-from vlm_finetune.forward.comparison.verdicts import remembered
-from vlm_finetune.forward.comparison.verify import TOLERANCES, verified
-from vlm_finetune.forward.kernels.liger import Liger
-from vlm_finetune.forward.kernels.shortcuts import candidate_shortcuts
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import DECODING, STOCK, FastPath, candidate_parts, why_no_decoding
-from vlm_finetune.forward.vision.encoder import open_store
+from vlm_finetune.engine.fast_path import DECODING, STOCK, FastPath, candidate_parts, why_no_decoding
+from vlm_finetune.engine.kernels.liger import Liger
+from vlm_finetune.engine.kernels.shortcuts import candidate_shortcuts
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.self_check.probe import Agree, Trial
+from vlm_finetune.engine.self_check.verdicts import remembered
+from vlm_finetune.engine.self_check.verify import TOLERANCES, verified
+from vlm_finetune.engine.vision.encoder import open_store
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_trainable_model, trains_vision
+from vlm_finetune.utils.files import cache_root
 
 Purpose = Literal["training", "scoring", "generation"]
 

@@ -8,18 +8,18 @@ from statistics import median
 
 import numpy as np
 
+from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Row, uses_tools
-from vlm_finetune.generation.draft import Generation
-from vlm_finetune.generation.replies import with_calls
-from vlm_finetune.scores.calls import CALL_LABELS
-from vlm_finetune.scores.detections import ROW_SCORE, Detections, labelled_boxes
-from vlm_finetune.scores.normalising import word_count
-from vlm_finetune.scores.references import references_of
-from vlm_finetune.scores.replies import Reply, reply_of
-from vlm_finetune.scores.structures import has_fields, parse_structure
-from vlm_finetune.scores.tallies import FIELD, LABELS, Share, Tally, best_shares, ratio, values_by_row
-from vlm_finetune.scores.vqa import MIN_ANNOTATORS, vqa_accuracy
+from vlm_finetune.engine.generation.decode_state import Generation
+from vlm_finetune.metrics.detection import ROW_SCORE, Detections, labelled_boxes
+from vlm_finetune.metrics.normalising import word_count
+from vlm_finetune.metrics.references import references_of
+from vlm_finetune.metrics.replies import Reply, reply_of
+from vlm_finetune.metrics.structures import has_fields, parse_structure
+from vlm_finetune.metrics.tallies import FIELD, LABELS, Share, Tally, best_shares, ratio, values_by_row
+from vlm_finetune.metrics.tool_calls import CALL_LABELS
+from vlm_finetune.metrics.vqa import MIN_ANNOTATORS, vqa_accuracy
 
 MOST_FIELDS = 50
 SHORT_ANSWER_WORDS = 4

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlm_finetune.evaluation.scoring import Scored
-from vlm_finetune.scores.tallies import formatted, label, ratio
+from vlm_finetune.metrics.scoring import Scored
+from vlm_finetune.metrics.tallies import formatted, label, ratio
 
 STEPS = 10
 

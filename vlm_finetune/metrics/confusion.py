@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from vlm_finetune.evaluation.scoring import Scored
-from vlm_finetune.scores.answers import SHORT_ANSWER_WORDS
-from vlm_finetune.scores.normalising import normalised, word_count
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.scores.structures import parse_structure
+from vlm_finetune.metrics.answers import SHORT_ANSWER_WORDS
+from vlm_finetune.metrics.normalising import normalised, word_count
+from vlm_finetune.metrics.references import right_answers
+from vlm_finetune.metrics.scoring import Scored
+from vlm_finetune.metrics.structures import parse_structure
 
 MOST_CLASSES = 30
 LEAST_CLASS_SHARE = 0.01

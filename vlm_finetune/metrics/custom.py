@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import signature
 from typing import Any
 
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.scores.tallies import is_reserved
-from vlm_finetune.user_code import load_function
+from vlm_finetune.metrics.tallies import is_reserved
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.user_code import load_function
 
 Metric = Callable[[str, str], float]
 """From an answer and its reference to a number."""

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from vlm_finetune.data.boxes import Box, box_parts
 from vlm_finetune.data.encoding.box_answers import read_boxes
 from vlm_finetune.data.row import Row
-from vlm_finetune.extras import require
-from vlm_finetune.scores.normalising import lower_case
-from vlm_finetune.scores.tallies import Tally
+from vlm_finetune.metrics.normalising import lower_case
+from vlm_finetune.metrics.tallies import Tally
+from vlm_finetune.utils.imports import require
 
 BOX_SCORES = ("map50", "map50_95", "box_precision", "box_recall")
 ROW_SCORE = "box_f1"

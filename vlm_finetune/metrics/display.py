@@ -6,11 +6,11 @@ from typing import TypeVar
 from rich.table import Column, Table
 from rich.text import Text
 
-from vlm_finetune.evaluation.labels import suspect_labels
-from vlm_finetune.evaluation.report import Report
-from vlm_finetune.evaluation.scoring import Scored
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.terminal import console, counted, say, warn
+from vlm_finetune.metrics.labels import suspect_labels
+from vlm_finetune.metrics.references import right_answers
+from vlm_finetune.metrics.report import Report
+from vlm_finetune.metrics.scoring import Scored
+from vlm_finetune.utils.terminal import console, counted, say, warn
 
 SHOWN_CHARACTERS = 120
 SHOWN_LABELS = 10

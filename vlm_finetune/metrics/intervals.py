@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_finetune.data.batching.sampling import random_state
+from vlm_finetune.data.sampler import random_state
 
 RESAMPLES = 2000
 MIN_GROUPS = 20

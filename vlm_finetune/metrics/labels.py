@@ -5,9 +5,9 @@ from itertools import combinations, product
 from typing import Any
 
 from vlm_finetune.data.row import Row
-from vlm_finetune.evaluation.scoring import Scored
-from vlm_finetune.scores.references import references_of, right_answers
-from vlm_finetune.scores.tallies import same_reply
+from vlm_finetune.metrics.references import references_of, right_answers
+from vlm_finetune.metrics.scoring import Scored
+from vlm_finetune.metrics.tallies import same_reply
 
 
 def disagreement(model: Scored, place: int) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from vlm_finetune.data.row import Row
-from vlm_finetune.scores.replies import Reply
+from vlm_finetune.metrics.replies import Reply
 
 
 def scorable(rows: Iterable[Row]) -> dict[int, Row]:

@@ -5,18 +5,18 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from vlm_finetune.commands.evaluate.comparison import Comparison
 from vlm_finetune.data.row import Row
-from vlm_finetune.evaluation.comparison import Comparison
-from vlm_finetune.evaluation.confidence import Kept, kept_by_confidence
-from vlm_finetune.evaluation.confusion import Confusion, confusion
-from vlm_finetune.evaluation.datasets import by_dataset
-from vlm_finetune.evaluation.labels import conflicts, suspect_labels
-from vlm_finetune.evaluation.scoring import Score, Scored, paired_scores, row_json, seen_in_training
-from vlm_finetune.scores.answers import UNREADABLE_CALLS
-from vlm_finetune.scores.bootstrap import MIN_GROUPS
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.scores.tallies import label
-from vlm_finetune.terminal import counted
+from vlm_finetune.metrics.answers import UNREADABLE_CALLS
+from vlm_finetune.metrics.confidence import Kept, kept_by_confidence
+from vlm_finetune.metrics.confusion import Confusion, confusion
+from vlm_finetune.metrics.datasets import by_dataset
+from vlm_finetune.metrics.intervals import MIN_GROUPS
+from vlm_finetune.metrics.labels import conflicts, suspect_labels
+from vlm_finetune.metrics.references import right_answers
+from vlm_finetune.metrics.scoring import Score, Scored, paired_scores, row_json, seen_in_training
+from vlm_finetune.metrics.tallies import label
+from vlm_finetune.utils.terminal import counted
 
 FORMAT_VERSION = 1
 _MOST_NAMED_SCORES = 5

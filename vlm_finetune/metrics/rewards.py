@@ -15,13 +15,13 @@ from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.config.objective import FROM_PYTHON, NamedReward
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Row
-from vlm_finetune.errors import UserError, suggestion
-from vlm_finetune.generation.generator import Generation
-from vlm_finetune.scores.answers import UNREADABLE_CALLS, AnswerScores, score_answers, score_empty_answers
-from vlm_finetune.scores.detections import ROW_SCORE
-from vlm_finetune.scores.replies import reply_of
-from vlm_finetune.scores.tallies import is_json, values_by_row
-from vlm_finetune.user_code import blamed_on, load_function
+from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.metrics.answers import UNREADABLE_CALLS, AnswerScores, score_answers, score_empty_answers
+from vlm_finetune.metrics.detection import ROW_SCORE
+from vlm_finetune.metrics.replies import reply_of
+from vlm_finetune.metrics.tallies import is_json, values_by_row
+from vlm_finetune.utils.errors import UserError, suggestion
+from vlm_finetune.utils.user_code import blamed_on, load_function
 
 CHECKED_ROWS = 1000
 _OURS = ("prompts", "completions", "completion_ids", "reference", "trainer_state")

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from vlm_finetune.scores.normalising import composed, normalised
-from vlm_finetune.scores.pairing import paired_agreement
+from vlm_finetune.metrics.normalising import composed, normalised
+from vlm_finetune.metrics.pairing import paired_agreement
 
 _CODE_FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 

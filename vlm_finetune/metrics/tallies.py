@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
-from vlm_finetune.scores.calls import CALL_LABELS, call_shares, same_calls
-from vlm_finetune.scores.normalising import composed, lower_case, normalised
-from vlm_finetune.scores.replies import Reply
-from vlm_finetune.scores.structures import canonical, fields_of, leaf_f1, parse_structure, structure_in
+from vlm_finetune.metrics.normalising import composed, lower_case, normalised
+from vlm_finetune.metrics.replies import Reply
+from vlm_finetune.metrics.structures import canonical, fields_of, leaf_f1, parse_structure, structure_in
+from vlm_finetune.metrics.tool_calls import CALL_LABELS, call_shares, same_calls
 
 Tally = NDArray[np.float64]
 """For each row, what it adds to a score's numerator and to its denominator."""

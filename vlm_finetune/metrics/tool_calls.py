@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from vlm_finetune.data.row import ToolCall
-from vlm_finetune.scores.normalising import composed
-from vlm_finetune.scores.pairing import paired_agreement
+from vlm_finetune.metrics.normalising import composed
+from vlm_finetune.metrics.pairing import paired_agreement
 
 CALL_LABELS = {"tool_name": "Right tools", "tool_arguments": "Arguments correct", "tool_choice": "Calls when it should"}
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from vlm_finetune.scores.normalising import lower_case
+from vlm_finetune.metrics.normalising import lower_case
 
 MIN_ANNOTATORS = 3
 _VOTES_FOR_FULL_CREDIT = 3

@@ -8,10 +8,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from vlm_finetune.config.start import Start
-from vlm_finetune.errors import UserError, first_line, raise_together
+from vlm_finetune.config.init_from import Start
 from vlm_finetune.models.anatomy import language_head
 from vlm_finetune.models.lora import is_tuned
+from vlm_finetune.utils.errors import UserError, first_line, raise_together
 
 _MEND = "If the adapter belongs to another model, pass that one as --model."
 

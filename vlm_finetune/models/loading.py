@@ -12,14 +12,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.init_from import Start
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.config.start import Start
-from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.models.anatomy import language_head, language_modules, vision_parameters, vision_tower
+from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
 from vlm_finetune.models.quantisation import forbid_repacking, is_prequantised, quantisation_config, quantising_device
 from vlm_finetune.models.spec import ModelSpec, hub_options, loading_errors
-from vlm_finetune.models.starting_weights import fill_adapter, with_adapter_merged
 from vlm_finetune.models.trainable import make_trainable
+from vlm_finetune.utils.errors import UserError, raise_together
 
 CPU = torch.device("cpu")
 

@@ -8,10 +8,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from vlm_finetune.config import Settings
-from vlm_finetune.errors import UserError, first_line, raise_together
 from vlm_finetune.models.anatomy import language_head, language_modules, vision_tower
 from vlm_finetune.models.families import Family
-from vlm_finetune.terminal import warn_once
+from vlm_finetune.utils.errors import UserError, first_line, raise_together
+from vlm_finetune.utils.terminal import warn_once
 
 _missing_by_build: dict[tuple[tuple[str, type], ...], list[str]] = {}
 """A run builds its model twice, first as an outline, and the trial of loading is slow."""

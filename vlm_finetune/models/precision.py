@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from vlm_finetune.config.model import Precision
-from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.utils.errors import UserError, first_line
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

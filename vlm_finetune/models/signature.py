@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.spec import ModelSpec, known_mend
+from vlm_finetune.utils.errors import UserError, first_line
 
 _WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 _SAMPLES, _SAMPLE_BYTES = 256, 4096

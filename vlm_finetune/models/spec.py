@@ -15,11 +15,11 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from vlm_finetune.config.init_from import Start
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.config.start import Start
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import fingerprint
 from vlm_finetune.models.families import Family, family_of
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.files import fingerprint
 
 Kind = Literal["vision", "causal", "seq2seq"]
 

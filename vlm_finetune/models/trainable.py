@@ -7,10 +7,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.errors import UserError, raise_together
 from vlm_finetune.models.anatomy import language_modules, vision_parameters, vision_tower
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.lora import add_lora
+from vlm_finetune.utils.errors import UserError, raise_together
 
 
 def make_trainable(base: PreTrainedModel, family: Family, settings: Settings) -> nn.Module:

@@ -9,14 +9,14 @@ from vlm_finetune.data.boxes import Frame
 from vlm_finetune.data.encoding.box_answers import list_in_pixels, sentence_in_pixels
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.long_rows import encode_enough
+from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.row import BadRow, Row, uses_tools
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.setup import speed_up, use_fused_lora
-from vlm_finetune.generation.generator import OPEN_LIMIT, Generation, Generator, Sampling
-from vlm_finetune.generation.replies import with_calls
-from vlm_finetune.generation.schema import load_schema
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.weights import open_network
+from vlm_finetune.engine.generation.generator import OPEN_LIMIT, Generation, Generator, Sampling
+from vlm_finetune.engine.generation.schema import load_schema
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.setup import speed_up, use_fused_lora
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import open_network
 
 
 @dataclass

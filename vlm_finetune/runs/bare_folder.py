@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.init_from import ADAPTER_CONFIG
 from vlm_finetune.config.model import LoraSettings
-from vlm_finetune.config.start import ADAPTER_CONFIG
-from vlm_finetune.errors import UserError, raise_together
+from vlm_finetune.utils.errors import UserError, raise_together
 
 _OUR_NAMES = {"r": "rank", "lora_alpha": "alpha"}
 _MUST_BE_KNOWN = ("bias", "init_lora_weights")

@@ -8,12 +8,12 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import ingredients
+from vlm_finetune.config.sharing import is_hub_id, public_name
 from vlm_finetune.data.encoding.box_format import CONVENTIONS
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.generation.draft import Vocabulary
+from vlm_finetune.engine.generation.decode_state import Vocabulary
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.models.spec import ModelSpec
-from vlm_finetune.saved_runs.sharing import is_hub_id, public_name
 
 _CHAT = """\
 inputs = processor.apply_chat_template(

@@ -22,10 +22,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from vlm_finetune.distributed.ranks import AgreedFailure, AgreedUserError, first_problem, gather
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import PARTIAL_SUFFIX, partial_folder, publish_folder
-from vlm_finetune.ownership import remove_own_files
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.files import PARTIAL_SUFFIX, partial_folder, publish_folder
+from vlm_finetune.utils.ownership import remove_own_files
+from vlm_finetune.utils.ranks import AgreedFailure, AgreedUserError, first_problem, gather
 
 FORMAT_VERSION = 1
 STATE_KEY = "vlm_finetune"

@@ -13,9 +13,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import PARTIAL_SUFFIX, write_atomically
-from vlm_finetune.ownership import ContentTest, json_with, may_replace, unused_name
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import PARTIAL_SUFFIX, write_atomically
+from vlm_finetune.utils.ownership import ContentTest, json_with, may_replace, unused_name
 
 FORMAT_VERSION = 1
 SOURCES, SKIPPED_ROWS = "sources.json", "skipped_rows.jsonl"

@@ -8,20 +8,20 @@ from typing import Any, Self
 
 from lightning import Callback, LightningModule, Trainer
 
-from vlm_finetune.config.start import Start
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.data.batching.holding_out import earlier_record
-from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.commands.check.overlap import trained_rows
+from vlm_finetune.config.init_from import Start
 from vlm_finetune.data.boxes import box_parts
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.holding_out import earlier_record
 from vlm_finetune.data.index.seen import Seen, SplitRecord
 from vlm_finetune.data.row import Row
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import write_json
-from vlm_finetune.inspection.overlap import trained_rows
+from vlm_finetune.data.splits import Split
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.metrics.references import scorable
 from vlm_finetune.models.signature import weights_signature
-from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION, SOURCES, RunFolder
-from vlm_finetune.scores.references import scorable
+from vlm_finetune.runs.folder import FORMAT_VERSION, SOURCES, RunFolder
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.files import write_json
 
 _SAMPLED_ROWS = 5000
 

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig
 
 from vlm_finetune.config import Settings
-from vlm_finetune.distributed.ranks import AgreedUserError, first_problem
-from vlm_finetune.distributed.sharding import reshard, whole_value
-from vlm_finetune.errors import UserError, full_disk_explained
-from vlm_finetune.forward.network import Network
-from vlm_finetune.migrations import adopt_result
+from vlm_finetune.config.migrations import adopt_result
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.lora import is_tuned
-from vlm_finetune.ownership import writing_folder
-from vlm_finetune.saved_runs.card import model_card
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.card import model_card
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.training.distributed.fsdp import reshard, whole_value
+from vlm_finetune.utils.errors import UserError, full_disk_explained
+from vlm_finetune.utils.ownership import writing_folder
+from vlm_finetune.utils.ranks import AgreedUserError, first_problem
 
 
 def save_result(network: Network, settings: Settings, folder: Path, trainer: Trainer, step: int | None = None) -> None:

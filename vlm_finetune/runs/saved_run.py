@@ -12,22 +12,22 @@ from typing import Any, Self
 import torch
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.init_from import ADAPTER_CONFIG, saved_folder
 from vlm_finetune.config.mix import KEYS, as_entry, ingredients, mix_problems
 from vlm_finetune.config.named_code import refuse_code_in
+from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS, as_path, checked_flags
 from vlm_finetune.config.section import Declared
-from vlm_finetune.config.start import ADAPTER_CONFIG, saved_folder
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.sources.shard_names import shards_matching
-from vlm_finetune.errors import UserError, first_line, raise_together
-from vlm_finetune.files import read_object
-from vlm_finetune.kept_rows import kept_name
 from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.spec import ModelSpec, load_spec
-from vlm_finetune.recipe import saved_settings
-from vlm_finetune.saved_runs.bare_folder import bare_settings, has_processor
-from vlm_finetune.saved_runs.provenance import Provenance
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.bare_folder import bare_settings, has_processor
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.runs.provenance import Provenance
+from vlm_finetune.utils.errors import UserError, first_line, raise_together
+from vlm_finetune.utils.files import read_object
+from vlm_finetune.utils.kept_rows import kept_name
 
 TRUST_MEND = "If you trust whoever made the run, pass --trust-remote-code."
 

@@ -10,14 +10,14 @@ from safetensors import SafetensorError
 from torch import nn
 
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.errors import UserError, first_line, raise_together
-from vlm_finetune.forward.network import Network
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.devices import device_problems
 from vlm_finetune.models.loading import load_base_model, load_trainable_model, unwrap
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.signature import weights_signature
-from vlm_finetune.saved_runs.checkpoint_io import AdapterCheckpointIO, DamagedCheckpoint, verify_checkpoint, whole
-from vlm_finetune.saved_runs.saved_run import SavedRun, refuse_named_code
+from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO, DamagedCheckpoint, verify_checkpoint, whole
+from vlm_finetune.runs.saved_run import SavedRun, refuse_named_code
+from vlm_finetune.utils.errors import UserError, first_line, raise_together
 
 
 def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, device: torch.device) -> nn.Module:

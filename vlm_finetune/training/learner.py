@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from vlm_finetune.data.batching.batch import MicroBatch
-from vlm_finetune.distributed.parallelism import Parallelism
-from vlm_finetune.distributed.ranks import AgreedUserError, first_problem, gather
-from vlm_finetune.distributed.starting_weights import StartingWeights
-from vlm_finetune.forward.network import Network
+from vlm_finetune.data.batch import MicroBatch
+from vlm_finetune.engine.network import Network
+from vlm_finetune.training.distributed.parallelism import Parallelism
+from vlm_finetune.training.distributed.reference import StartingWeights
+from vlm_finetune.utils.ranks import AgreedUserError, first_problem, gather
 
 
 @dataclass

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from vlm_finetune.data.batching.batch import MicroBatch
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.distributed.ranks import gather
-from vlm_finetune.forward.network import Network
-from vlm_finetune.inspection.memory import USABLE_SHARE
+from vlm_finetune.commands.check.memory import USABLE_SHARE
+from vlm_finetune.data.batch import MicroBatch
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.shards import local_part
+from vlm_finetune.utils.ranks import gather
 
 _FIRST_SHARE = 0.5  # one row does not show the keys and values that attention copies for rows with a shared prefix
 _MOST_TRIALS = 4

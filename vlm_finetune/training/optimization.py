@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from vlm_finetune.config import Settings
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.training.integrations.nemo import nemo_schedule
+from vlm_finetune.training.nemo import nemo_schedule
+from vlm_finetune.utils.errors import UserError, first_line
 
 
 def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:

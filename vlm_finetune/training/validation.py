@@ -5,10 +5,10 @@ from statistics import fmean
 
 import torch
 
-from vlm_finetune.data.batching.batch import StepBatch
-from vlm_finetune.data.batching.splits import Split
-from vlm_finetune.distributed.ranks import gather, sum_over_ranks
-from vlm_finetune.objectives.base import Objective
+from vlm_finetune.data.batch import StepBatch
+from vlm_finetune.data.splits import Split
+from vlm_finetune.training.objectives.base import Objective
+from vlm_finetune.utils.ranks import gather, sum_over_ranks
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from vlm_finetune.files import fingerprint, partial_folder, write_atomically
+from vlm_finetune.utils.files import fingerprint, partial_folder, write_atomically
 
 DEFAULT_CAP_BYTES = 20 * 10**9
 INDEXES, COPIES, FEATURES = "index", "copies", "features"

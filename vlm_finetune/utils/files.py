@@ -11,7 +11,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.utils.errors import UserError, first_line
 
 PARTIAL_SUFFIX = ".partial"
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-from vlm_finetune.bitsandbytes_import import import_bitsandbytes
-from vlm_finetune.errors import full_disk_explained
+from vlm_finetune.utils.bitsandbytes_import import import_bitsandbytes
+from vlm_finetune.utils.errors import full_disk_explained
 
 _LOGGERS = (
     *("lightning", "lightning.pytorch", "lightning.fabric", "torch"),

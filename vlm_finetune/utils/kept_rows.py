@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.files import write_atomically
+from vlm_finetune.utils.files import write_atomically
 
 ROWS, IMAGES = "rows", "images"
 IMAGE_PREFIX = "vlm-finetune-image:"

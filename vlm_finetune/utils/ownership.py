@@ -15,9 +15,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import PARTIAL_SUFFIX, read_object, write_json
-from vlm_finetune.terminal import warn
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import PARTIAL_SUFFIX, read_object, write_json
+from vlm_finetune.utils.terminal import warn
 
 FILE_LIST = ".vlm_finetune.json"
 MODEL_CARD = "README.md"

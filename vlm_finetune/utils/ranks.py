@@ -9,8 +9,8 @@ import torch.distributed as dist
 from lightning import Trainer
 from torch import Tensor
 
-from vlm_finetune.data.batching.batch import to_device
-from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.data.batch import to_device
+from vlm_finetune.utils.errors import RunError, UserError
 
 Value = TypeVar("Value")
 

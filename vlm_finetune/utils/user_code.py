@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.utils.errors import UserError, first_line
 
 
 def load_function(reference: str, flag: str) -> Callable[..., Any]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.boxes import Boxes, box_parts
 from vlm_finetune.data.row import ImageFile, Row, Text
+from vlm_finetune.data.splits import Split
 from vlm_finetune.models.spec import ModelSpec
 
 SAMPLED_ROWS = 2000

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
+from vlm_finetune.commands.check.display import show_samples, statistics_facts
+from vlm_finetune.commands.check.page import render_page
+from vlm_finetune.commands.check.plan import plan_facts
+from vlm_finetune.commands.check.samples import Sample, samples
+from vlm_finetune.commands.check.statistics import gather_statistics
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.data.batching.splits import refuse_bad_rows, scan_splits
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import write_atomically
-from vlm_finetune.inspection.display import show_samples, statistics_facts
-from vlm_finetune.inspection.page import render_page
-from vlm_finetune.inspection.plan import plan_facts
-from vlm_finetune.inspection.samples import Sample, samples
-from vlm_finetune.inspection.statistics import gather_statistics
+from vlm_finetune.data.splits import refuse_bad_rows, scan_splits
+from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.loading import outline_model
-from vlm_finetune.objectives import objective_of
-from vlm_finetune.ownership import claim_file, page_titled
-from vlm_finetune.terminal import error_console, say, show_facts
+from vlm_finetune.training.objectives import objective_of
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import write_atomically
+from vlm_finetune.utils.ownership import claim_file, page_titled
+from vlm_finetune.utils.terminal import error_console, say, show_facts
 
 TERMINAL_ROWS = 3
 PAGE_ROWS = 20

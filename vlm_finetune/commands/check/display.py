@@ -7,9 +7,9 @@ from typing import Any
 from rich.filesize import decimal
 from rich.text import Text
 
-from vlm_finetune.inspection.memory import USABLE_SHARE
-from vlm_finetune.inspection.samples import Sample
-from vlm_finetune.terminal import console, counted, say
+from vlm_finetune.commands.check.memory import USABLE_SHARE
+from vlm_finetune.commands.check.samples import Sample
+from vlm_finetune.utils.terminal import console, counted, say
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

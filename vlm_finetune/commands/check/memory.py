@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from vlm_finetune.commands.check.shapes import Shapes, count_parameters
+from vlm_finetune.commands.check.workload import Pass, heaviest_passes
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.forward.head import CHUNK_LOGITS
-from vlm_finetune.forward.parts import FastPath, candidate_parts
-from vlm_finetune.inspection.shapes import Shapes, count_parameters
-from vlm_finetune.inspection.workload import Pass, heaviest_passes
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.fast_path import FastPath, candidate_parts
+from vlm_finetune.engine.head import CHUNK_LOGITS
 from vlm_finetune.models.precision import compute_dtype
 
 RUNTIME_BYTES = {"cpu": 10**9, "mps": 10**9, "cuda": 10**9}

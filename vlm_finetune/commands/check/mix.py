@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from vlm_finetune.config.mix import ingredients
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.terminal import counted
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.utils.terminal import counted
 
 
 def mix_statistics(data: FinetuneDataModule) -> dict[str, dict[str, Any]]:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.data.batching.holding_out import earlier_record
-from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.holding_out import earlier_record
 from vlm_finetune.data.index.seen import Overlap, Seen
+from vlm_finetune.data.splits import Split
 from vlm_finetune.data.subjects import Link
-from vlm_finetune.terminal import counted
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.utils.terminal import counted
 
 EXAMPLES = 5
 _SHARED = {

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from vlm_finetune.commands.check.boxes import box_warnings
+from vlm_finetune.commands.check.display import visible
+from vlm_finetune.commands.check.mix import mix_statistics, share_in_words
+from vlm_finetune.commands.check.model_notes import model_notes
+from vlm_finetune.commands.check.overlap import overlap_facts
+from vlm_finetune.commands.check.shapes import count_parameters
+from vlm_finetune.commands.check.start import start_facts
+from vlm_finetune.commands.check.uploads import upload_facts
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import ingredients, weights_of
-from vlm_finetune.data.batching.datamodule import SKIPPED_ROWS, FinetuneDataModule
-from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.sources import BUILTINS
-from vlm_finetune.inspection.boxes import box_warnings
-from vlm_finetune.inspection.display import visible
-from vlm_finetune.inspection.mix import mix_statistics, share_in_words
-from vlm_finetune.inspection.model_notes import model_notes
-from vlm_finetune.inspection.overlap import overlap_facts
-from vlm_finetune.inspection.shapes import count_parameters
-from vlm_finetune.inspection.start import start_facts
-from vlm_finetune.inspection.uploads import upload_facts
+from vlm_finetune.data.splits import Split
+from vlm_finetune.datamodule import SKIPPED_ROWS, FinetuneDataModule
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import choose_precision, precision_name
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 SLOW_ON_CPU_TOKENS = 256
 _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.boxes import Box, boxes_in
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import Frame, ImageFile, Row, VideoFile
+from vlm_finetune.data.splits import Split
 
 
 @dataclass(frozen=True)

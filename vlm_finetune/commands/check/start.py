@@ -7,12 +7,12 @@ from peft import PeftModel
 from torch import nn
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.start import Start
-from vlm_finetune.errors import UserError
+from vlm_finetune.config.init_from import Start
+from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
 from vlm_finetune.models.loading import outline_base
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.models.spec import ModelSpec
-from vlm_finetune.models.starting_weights import fill_adapter, with_adapter_merged
+from vlm_finetune.utils.errors import UserError
 
 
 def start_facts(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iterator[tuple[str, str]]:

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.data.batching.splits import Split
-from vlm_finetune.forward.parts import candidate_parts
-from vlm_finetune.inspection.boxes import box_warnings
-from vlm_finetune.inspection.memory import estimate_memory
-from vlm_finetune.inspection.mix import mix_statistics
-from vlm_finetune.inspection.overlap import EXAMPLES, overlap_statistics
-from vlm_finetune.inspection.shapes import Shapes
-from vlm_finetune.inspection.sizing import size_up
-from vlm_finetune.inspection.workload import estimate_workload
+from vlm_finetune.commands.check.boxes import box_warnings
+from vlm_finetune.commands.check.memory import estimate_memory
+from vlm_finetune.commands.check.mix import mix_statistics
+from vlm_finetune.commands.check.overlap import EXAMPLES, overlap_statistics
+from vlm_finetune.commands.check.shapes import Shapes
+from vlm_finetune.commands.check.sizing import size_up
+from vlm_finetune.commands.check.workload import estimate_workload
+from vlm_finetune.data.splits import Split
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.fast_path import candidate_parts
 from vlm_finetune.models.precision import compute_dtype, precision_name
 
 FORMAT_VERSION = 1

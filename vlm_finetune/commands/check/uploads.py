@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from vlm_finetune.commands.check.display import visible
 from vlm_finetune.config import Settings
-from vlm_finetune.inspection.display import visible
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 
 def upload_facts(settings: Settings) -> Iterator[tuple[str, str]]:

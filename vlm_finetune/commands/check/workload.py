@@ -5,16 +5,16 @@ from math import ceil
 
 import numpy as np
 
-from vlm_finetune.cache import DEFAULT_CAP_BYTES
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.data.batching.largest_pass import largest_pass
-from vlm_finetune.data.batching.partition import PassLimits, RowCost
-from vlm_finetune.data.batching.steps import foreseen_passes, share_out
+from vlm_finetune.commands.check.shapes import Shapes
 from vlm_finetune.data.encoding.encoder import EncodedRow
+from vlm_finetune.data.largest_pass import largest_pass
+from vlm_finetune.data.partition import PassLimits, RowCost
 from vlm_finetune.data.row import origin_of
-from vlm_finetune.forward.parts import STOCK, FastPath
-from vlm_finetune.forward.tree.collate import tree_of
-from vlm_finetune.inspection.shapes import Shapes
+from vlm_finetune.data.steps import foreseen_passes, share_out
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.fast_path import STOCK, FastPath
+from vlm_finetune.engine.tree.collate import tree_of
+from vlm_finetune.utils.cache import DEFAULT_CAP_BYTES
 
 SAMPLED_ROWS = 2000
 SAMPLED_EPOCHS = 20

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from vlm_finetune.cli import train
-from vlm_finetune.cli.flags import add_train_flags, resolve_recipe
-from vlm_finetune.cli.libraries import load_libraries
-from vlm_finetune.errors import UserError
+from vlm_finetune.commands.cli import train
+from vlm_finetune.commands.cli.flags import add_train_flags, resolve_recipe
+from vlm_finetune.commands.cli.libraries import load_libraries
+from vlm_finetune.utils.errors import UserError
 
 SUMMARY = "Inspect the data and the plan, with train's flags and without loading weights"
 MOST_GPU_GB = 1000
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vlm_finetune.recipe import build_settings
+    from vlm_finetune.config.recipe import build_settings
 
     if arguments.print_recipe:
         return train.run(arguments)
@@ -44,6 +44,6 @@ def run(arguments: argparse.Namespace) -> int:
     if gpu_gb and settings.model.device_map:
         raise UserError("--gpu-memory cannot tell how model.device_map=auto would spread the layers. Keep one.")
     load_libraries(arguments.verbose, settings)
-    from vlm_finetune.inspection.check import check
+    from vlm_finetune.commands.check.check import check
 
     return check(settings, arguments.json, report, arguments.rows, gpu_gb)

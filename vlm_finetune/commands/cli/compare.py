@@ -2,9 +2,9 @@
 
 import argparse
 
-from vlm_finetune.cli.evaluate import add_scoring_flags
-from vlm_finetune.cli.flags import add_run_flags, given_flags
-from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.commands.cli.evaluate import add_scoring_flags
+from vlm_finetune.commands.cli.flags import add_run_flags, given_flags
+from vlm_finetune.commands.cli.libraries import load_libraries
 from vlm_finetune.config.run_flags import EVALUATING
 
 SUMMARY = "Score several runs on the same rows, and say which differences are more than noise"
@@ -19,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments, EVALUATING)
     load_libraries(arguments.verbose)
-    from vlm_finetune.cli.allocator import suit_allocator_to_answering
-    from vlm_finetune.evaluation.runs.compare import compare
-    from vlm_finetune.evaluation.runs.display import show_standings
-    from vlm_finetune.terminal import say
+    from vlm_finetune.commands.cli.allocator import suit_allocator_to_answering
+    from vlm_finetune.commands.compare.compare import compare
+    from vlm_finetune.commands.compare.display import show_standings
+    from vlm_finetune.utils.terminal import say
 
     suit_allocator_to_answering(flags)
     flags |= {name: getattr(arguments, name) for name in ("dataset", "metric", "output", "verbose")}

@@ -3,14 +3,14 @@
 import os
 import sys
 
-from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.commands.cli.libraries import load_libraries
 
 
 def main(verbose: bool) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     load_libraries(verbose)
-    from vlm_finetune.inference.devices import answer_shares
+    from vlm_finetune.commands.predict.devices import answer_shares
 
     answer_shares(sys.stdin.buffer, replies)
 

@@ -5,10 +5,10 @@ import shlex
 from pathlib import Path
 from typing import Any, get_args
 
-from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.commands.cli.libraries import load_libraries
 from vlm_finetune.config import Settings
 from vlm_finetune.config.model import Precision
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 SUMMARY = "Try this machine, and say what a run would get on it"
 
@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vlm_finetune.doctor.versions import installed_versions, unmet_requirements
-    from vlm_finetune.files import write_json
-    from vlm_finetune.ownership import claim_json
-    from vlm_finetune.terminal import say, show_facts
+    from vlm_finetune.commands.doctor.versions import installed_versions, unmet_requirements
+    from vlm_finetune.utils.files import write_json
+    from vlm_finetune.utils.ownership import claim_json
+    from vlm_finetune.utils.terminal import say, show_facts
 
     output = arguments.output and claim_json(arguments.output.expanduser(), {"versions", "right"}, "doctor's report")
     settings = Settings()
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         show_facts([("Install", shlex.join(["pip", "install", *report["unmet"]]))])
     try:
         load_libraries(arguments.verbose)
-        from vlm_finetune.doctor.examination import examine
+        from vlm_finetune.commands.doctor.examination import examine
 
         examine(settings, arguments.model, report)
     except UserError:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from vlm_finetune.cli.flags import add_run_flags, given_flags
-from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.commands.cli.flags import add_run_flags, given_flags
+from vlm_finetune.commands.cli.libraries import load_libraries
 from vlm_finetune.config.run_flags import EVALUATING
 
 SUMMARY = "Score the base and the tuned model by what they generate; by default on the run's validation rows"
@@ -33,10 +33,10 @@ def add_scoring_flags(parser: argparse.ArgumentParser, default_output: str) -> N
 def run(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments, EVALUATING)
     load_libraries(arguments.verbose)
-    from vlm_finetune.cli.allocator import suit_allocator_to_answering
-    from vlm_finetune.evaluation.display import show_confidence, show_labels, show_scores
-    from vlm_finetune.evaluation.evaluate import evaluate
-    from vlm_finetune.terminal import say
+    from vlm_finetune.commands.cli.allocator import suit_allocator_to_answering
+    from vlm_finetune.commands.evaluate.evaluate import evaluate
+    from vlm_finetune.metrics.display import show_confidence, show_labels, show_scores
+    from vlm_finetune.utils.terminal import say
 
     suit_allocator_to_answering(flags)
     flags |= {"metric": arguments.metric, "output": arguments.output, "verbose": arguments.verbose}

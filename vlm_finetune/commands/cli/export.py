@@ -4,8 +4,8 @@ import argparse
 import signal
 import sys
 
-from vlm_finetune.cli.flags import add_run_flags, given_flags
-from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.commands.cli.flags import add_run_flags, given_flags
+from vlm_finetune.commands.cli.libraries import load_libraries
 from vlm_finetune.config.run_flags import EXPORTING
 
 SUMMARY = "Merge a run into weights that stock transformers loads, or into GGUF files for llama.cpp"
@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments, EXPORTING)
     load_libraries(arguments.verbose)
-    from vlm_finetune.exporters.export import export
-    from vlm_finetune.terminal import say
+    from vlm_finetune.commands.export.export import export
+    from vlm_finetune.utils.terminal import say
 
     # By default SIGTERM would leave the staged files behind, and llama.cpp's processes running.
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -9,7 +9,7 @@ from vlm_finetune.config.run_flags import WEIGHTS, checked_flags
 from vlm_finetune.config.section import Declared
 
 if TYPE_CHECKING:
-    from vlm_finetune.recipe import Recipe
+    from vlm_finetune.config.recipe import Recipe
 
 _GROUPS = {"": "run", "optimizer": "training", "trainer": "training", "checkpoint": "run", "fast": "fast path"}
 
@@ -49,7 +49,7 @@ def flag_options(declared: Declared) -> dict[str, Any]:
 
 
 def resolve_recipe(arguments: argparse.Namespace) -> "Recipe":
-    from vlm_finetune.recipe import resolving
+    from vlm_finetune.config.recipe import resolving
 
     flags = {name: value for name, value in vars(arguments).items() if name.startswith("--") and value is not None}
     return resolving.resolve_recipe(arguments.recipe, flags, arguments.set)

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import dill
 
-from vlm_finetune.cli.libraries import load_libraries
-from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.commands.cli.libraries import load_libraries
+from vlm_finetune.utils.errors import RunError, UserError
 
 
 def main(job: Path, outcome_file: Path, verbose: bool) -> None:
     load_libraries(verbose)
-    from vlm_finetune.cli.allocator import suit_allocator
-    from vlm_finetune.distributed.ranks import AgreedFailure
-    from vlm_finetune.recipe import build_settings, to_json
-    from vlm_finetune.training.run import train
+    from vlm_finetune.commands.cli.allocator import suit_allocator
+    from vlm_finetune.commands.train.run import train
+    from vlm_finetune.config.recipe import build_settings, to_json
+    from vlm_finetune.utils.ranks import AgreedFailure
 
     recipe, is_first = dill.loads(job.read_bytes()), os.environ.get("LOCAL_RANK", "0") == "0"
     settings = build_settings(recipe)

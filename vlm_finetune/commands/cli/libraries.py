@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from vlm_finetune.config import Settings
-from vlm_finetune.isolation import import_libraries, quieten_libraries
+from vlm_finetune.utils.isolation import import_libraries, quieten_libraries
 
 
 def load_libraries(verbose: bool, training: Settings | None = None) -> None:
@@ -21,7 +21,7 @@ def load_libraries(verbose: bool, training: Settings | None = None) -> None:
     with nullcontext() if "peft" in sys.modules else _never_collected():
         if training:
             quantises = bool(training.model.quantisation_flag) or training.optimizer.kind.needs_bitsandbytes
-            import_libraries(verbose, "vlm_finetune.training.run", compiled=quantises)
+            import_libraries(verbose, "vlm_finetune.commands.train.run", compiled=quantises)
         else:
             import_libraries(verbose)
     if not verbose:

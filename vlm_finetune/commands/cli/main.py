@@ -5,9 +5,9 @@ import signal
 import sys
 from types import ModuleType
 
-from vlm_finetune.cli import check, compare, doctor, evaluate, export, predict, serve, train
-from vlm_finetune.cli.parser import Parser
-from vlm_finetune.errors import RunError, UserError, full_disk_explained, suggestion
+from vlm_finetune.commands.cli import check, compare, doctor, evaluate, export, predict, serve, train
+from vlm_finetune.commands.cli.parser import Parser
+from vlm_finetune.utils.errors import RunError, UserError, full_disk_explained, suggestion
 
 # Each has SUMMARY, add_arguments(parser) and run(arguments).
 COMMANDS: dict[str, ModuleType] = {

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from vlm_finetune import __version__
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 _DATA_FLAGS = {
     *("--dataset", "--dataset-config", "--split", "--eval-dataset", "--eval-split", "--image-root", "--recipe"),

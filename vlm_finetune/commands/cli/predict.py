@@ -2,10 +2,10 @@
 
 import argparse
 
-from vlm_finetune.cli.flags import add_run_flags, given_flags
-from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.commands.cli.flags import add_run_flags, given_flags
+from vlm_finetune.commands.cli.libraries import load_libraries
 from vlm_finetune.config.run_flags import PREDICTING
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 SUMMARY = "Answer the rows of a dataset, a folder of images, or one question"
 
@@ -33,9 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError("There is nothing to answer. Pass --dataset and --output, or --image, --video or --prompt.")
     flags = given_flags(arguments, PREDICTING)
     load_libraries(arguments.verbose)
-    from vlm_finetune.cli.allocator import suit_allocator_to_answering
-    from vlm_finetune.inference.predictor import Predictor
-    from vlm_finetune.terminal import counted, error_console, say
+    from vlm_finetune.commands.cli.allocator import suit_allocator_to_answering
+    from vlm_finetune.commands.predict.predictor import Predictor
+    from vlm_finetune.utils.terminal import counted, error_console, say
 
     suit_allocator_to_answering(flags)
     predictor = Predictor(arguments.run, lazy=True, verbose=arguments.verbose, **flags)

@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vlm_finetune.cli.flags import add_train_flags, resolve_recipe
-from vlm_finetune.cli.libraries import load_libraries
+from vlm_finetune.commands.cli.flags import add_train_flags, resolve_recipe
+from vlm_finetune.commands.cli.libraries import load_libraries
 from vlm_finetune.config import Settings
 
 if TYPE_CHECKING:
-    from vlm_finetune.saved_runs.run_folder import RunFolder
-    from vlm_finetune.training.run import Trained
+    from vlm_finetune.commands.train.run import Trained
+    from vlm_finetune.runs.folder import RunFolder
 
 PROGRAM = "python -m vlm_finetune"
 SUMMARY = "Fine-tune a model; with neither --recipe nor --dataset, the quickstart"
@@ -21,7 +21,7 @@ add_arguments = add_train_flags
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from vlm_finetune.recipe import build_settings, to_json
+    from vlm_finetune.config.recipe import build_settings, to_json
 
     recipe = resolve_recipe(arguments)
     settings = build_settings(recipe, check_conflicts=arguments.print_recipe)
@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     load_libraries(arguments.verbose, settings)
     from torch import distributed
 
-    from vlm_finetune.cli.allocator import suit_allocator
-    from vlm_finetune.distributed.ranks import AgreedFailure
-    from vlm_finetune.terminal import error_console, say
-    from vlm_finetune.training.callbacks.recorder import Stopped
-    from vlm_finetune.training.run import train
+    from vlm_finetune.commands.cli.allocator import suit_allocator
+    from vlm_finetune.commands.train.recorder import Stopped
+    from vlm_finetune.commands.train.run import train
+    from vlm_finetune.utils.ranks import AgreedFailure
+    from vlm_finetune.utils.terminal import error_console, say
 
     suit_allocator(settings.trainer)
     try:
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _how_to_continue(run: "RunFolder", settings: Settings, recipe: dict[str, Any]) -> str:
-    from vlm_finetune.recipe.serialization import opens_as_json
+    from vlm_finetune.config.recipe.serialization import opens_as_json
 
     if not opens_as_json(recipe):
         return f"To continue, repeat the command with --resume --output-dir {shlex.quote(str(run.path))}"
@@ -66,8 +66,8 @@ def _how_to_continue(run: "RunFolder", settings: Settings, recipe: dict[str, Any
 
 def _next_commands(trained: "Trained", settings: Settings) -> Iterator[str]:
     from vlm_finetune.data.sources import PARCELS
-    from vlm_finetune.saved_runs.provenance import Provenance
-    from vlm_finetune.saved_runs.run_folder import RunFolder
+    from vlm_finetune.runs.folder import RunFolder
+    from vlm_finetune.runs.provenance import Provenance
 
     run = shlex.quote(str(trained.folder))
     yield f"evaluate {run}" + ("" if trained.has_validation else " --dataset unseen.jsonl")

@@ -10,33 +10,33 @@ from typing import Any
 
 import torch
 
+from vlm_finetune.commands.compare.differences import differing_settings
+from vlm_finetune.commands.compare.ranking import Entrant, Standings, standings_json
+from vlm_finetune.commands.compare.same_rows import owner_of_rows, same_rows
+from vlm_finetune.commands.evaluate.outputs import Answerer, Outputs, Questions
+from vlm_finetune.commands.evaluate.pages.charts import loss_chart
+from vlm_finetune.commands.evaluate.pages.page import framed, render
+from vlm_finetune.commands.evaluate.pages.row_data import row_data
+from vlm_finetune.commands.evaluate.report_files import COMPARISON, ReportFiles, inputs_digest, name_parts
+from vlm_finetune.commands.evaluate.rows import seen_locations
+from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.data.subjects import places_by_dataset
-from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.datasets import outputs_at
-from vlm_finetune.evaluation.outputs import Answerer, Outputs, Questions
-from vlm_finetune.evaluation.pages.charts import loss_chart
-from vlm_finetune.evaluation.pages.page import framed, render
-from vlm_finetune.evaluation.pages.row_data import row_data
-from vlm_finetune.evaluation.report_files import COMPARISON, ReportFiles, inputs_digest, name_parts
-from vlm_finetune.evaluation.rows import seen_locations
-from vlm_finetune.evaluation.runs.differences import differing_settings
-from vlm_finetune.evaluation.runs.same_rows import owner_of_rows, same_rows
-from vlm_finetune.evaluation.runs.standings import Entrant, Standings, standings_json
-from vlm_finetune.evaluation.scoring import Scored, seen_in_training
-from vlm_finetune.evaluation.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
-from vlm_finetune.forward.setup import speed_up
-from vlm_finetune.generation.generator import answer_limit
-from vlm_finetune.isolation import isolated
+from vlm_finetune.engine.generation.generator import answer_limit
+from vlm_finetune.engine.setup import speed_up
+from vlm_finetune.metrics.custom import Metric, named_metrics
+from vlm_finetune.metrics.datasets import outputs_at
+from vlm_finetune.metrics.rewards import Rewards
+from vlm_finetune.metrics.scoring import Scored, seen_in_training
 from vlm_finetune.models.precision import precision_name
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.weights import open_network
-from vlm_finetune.scores.custom import Metric, named_metrics
-from vlm_finetune.scores.rewards import Rewards
-from vlm_finetune.terminal import ProgressBar, counted, say
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import open_network
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.isolation import isolated
+from vlm_finetune.utils.terminal import ProgressBar, counted, say
 
 RunPath = str | PathLike[str]
 _RUNS_IN_FILE_NAME = 3

@@ -5,8 +5,8 @@ from operator import attrgetter
 from typing import Any
 
 from vlm_finetune.config import Settings
-from vlm_finetune.recipe import saved_settings
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.config.recipe import saved_settings
+from vlm_finetune.runs.saved_run import SavedRun
 
 UNKNOWN = "(unknown)"
 

@@ -3,11 +3,11 @@
 from rich.table import Column, Table
 from rich.text import Text
 
-from vlm_finetune.evaluation.display import answer_cell, printable, show_by_dataset
-from vlm_finetune.evaluation.runs.standings import Standings
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.scores.tallies import label
-from vlm_finetune.terminal import console, say, warn
+from vlm_finetune.commands.compare.ranking import Standings
+from vlm_finetune.metrics.display import answer_cell, printable, show_by_dataset
+from vlm_finetune.metrics.references import right_answers
+from vlm_finetune.metrics.tallies import label
+from vlm_finetune.utils.terminal import console, say, warn
 
 SHOWN_ROWS = 5
 

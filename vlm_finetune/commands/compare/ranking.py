@@ -6,7 +6,8 @@ from itertools import combinations
 from typing import Any
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
-from vlm_finetune.evaluation.report import (
+from vlm_finetune.metrics.intervals import MIN_GROUPS
+from vlm_finetune.metrics.report import (
     count_images,
     cut_note,
     interval_note,
@@ -15,10 +16,9 @@ from vlm_finetune.evaluation.report import (
     unreadable_note,
     unscored_headline,
 )
-from vlm_finetune.evaluation.scoring import Score, Scored, has_changed, paired_scores, row_json
-from vlm_finetune.scores.bootstrap import MIN_GROUPS
-from vlm_finetune.scores.tallies import formatted, label
-from vlm_finetune.terminal import counted
+from vlm_finetune.metrics.scoring import Score, Scored, has_changed, paired_scores, row_json
+from vlm_finetune.metrics.tallies import formatted, label
+from vlm_finetune.utils.terminal import counted
 
 FORMAT_VERSION = 1
 WITHIN_NOISE = "within noise"

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from vlm_finetune.commands.evaluate.rows import rows_to_score
 from vlm_finetune.config.mix import ingredients
-from vlm_finetune.data.batching.splits import Split, load_candidates
 from vlm_finetune.data.boxes import Boxes
 from vlm_finetune.data.row import ImageFile, Row, VideoFile
-from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.rows import rows_to_score
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import warn
+from vlm_finetune.data.splits import Split, load_candidates
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import warn
 
 _FILE_NAME = re.compile(r".*[/\\]")
 

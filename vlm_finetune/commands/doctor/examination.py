@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from rich.table import Column, Table
 
+from vlm_finetune.commands.doctor import modes, random_qwen
+from vlm_finetune.commands.doctor.trial_model import TrialModel
 from vlm_finetune.config import Settings
 from vlm_finetune.data.index.parallel import core_count
-from vlm_finetune.doctor import modes, random_qwen
-from vlm_finetune.doctor.trial_model import TrialModel
-from vlm_finetune.errors import raise_together
-from vlm_finetune.forward.parts import STOCK, FastPath
+from vlm_finetune.engine.fast_path import STOCK, FastPath
 from vlm_finetune.models.devices import device_problems, device_type
 from vlm_finetune.models.precision import precision_name
-from vlm_finetune.terminal import console, counted, say, show_facts
+from vlm_finetune.utils.errors import raise_together
+from vlm_finetune.utils.terminal import console, counted, say, show_facts
 
 IMAGES = 2
 CPU_IMAGE_TOKENS, GPU_IMAGE_TOKENS = 64, 256

@@ -14,14 +14,14 @@ from typing import Literal
 
 import torch
 
+from vlm_finetune.commands.doctor.trial_model import TrialModel
+from vlm_finetune.commands.doctor.two_ranks import STRATEGIES
 from vlm_finetune.config import Settings
-from vlm_finetune.doctor.trial_model import TrialModel
-from vlm_finetune.doctor.two_ranks import STRATEGIES
-from vlm_finetune.errors import first_line
-from vlm_finetune.forward.comparison.verify import GRADIENT_TOLERANCES, TOLERANCES
-from vlm_finetune.forward.parts import STOCK
+from vlm_finetune.engine.fast_path import STOCK
+from vlm_finetune.engine.self_check.verify import GRADIENT_TOLERANCES, TOLERANCES
 from vlm_finetune.models.devices import device_type
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.utils.errors import first_line
 
 FOUR_BIT_TOLERANCE = 0.5
 """Rounding to 4 bits moves the built-in model's gradient by a quarter. A broken kernel moves it by all of its size."""
@@ -83,7 +83,7 @@ def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Fin
         "max_steps": 1,
     }
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = ["--nproc-per-node=2", "-m", "vlm_finetune.doctor.two_ranks", str(folder), json.dumps(keywords)]
+    command = ["--nproc-per-node=2", "-m", "vlm_finetune.commands.doctor.two_ranks", str(folder), json.dumps(keywords)]
 
     def attempt() -> Finding:
         loss, gradient = TrialModel(settings).step(STOCK)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.forward.comparison.probe import Errors, probing
-from vlm_finetune.forward.comparison.verify import up_to
-from vlm_finetune.forward.kernels.shortcuts import SHORTCUTS
-from vlm_finetune.forward.parts import DECODING, PARTS, FastPath
-from vlm_finetune.forward.setup import load_network, speed_up, wanted_path
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.fast_path import DECODING, PARTS, FastPath
+from vlm_finetune.engine.kernels.shortcuts import SHORTCUTS
+from vlm_finetune.engine.self_check.probe import Errors, probing
+from vlm_finetune.engine.self_check.verify import up_to
+from vlm_finetune.engine.setup import load_network, speed_up, wanted_path
 from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.precision import choose_precision
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from vlm_finetune.api import train
+from vlm_finetune.commands.train.api import train
 
 STRATEGIES = {"ddp": "DDP", "fsdp2": "FSDP2"}
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from vlm_finetune.commands.evaluate.outputs import Answerer, Outputs, Questions
 from vlm_finetune.data.row import Row
-from vlm_finetune.evaluation.outputs import Answerer, Outputs, Questions
-from vlm_finetune.forward.network import Network
-from vlm_finetune.generation.generator import answer_limit
-from vlm_finetune.terminal import ProgressBar
+from vlm_finetune.engine.generation.generator import answer_limit
+from vlm_finetune.engine.network import Network
+from vlm_finetune.utils.terminal import ProgressBar
 
 
 @dataclass(frozen=True)

@@ -9,27 +9,27 @@ from typing import Any
 
 import torch
 
+from vlm_finetune.commands.evaluate.comparison import BaseAndTuned, Comparison, compare
+from vlm_finetune.commands.evaluate.outputs import Questions
+from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
+from vlm_finetune.commands.evaluate.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
+from vlm_finetune.commands.evaluate.rows import rows_to_score, seen_locations
+from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
-from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.comparison import BaseAndTuned, Comparison, compare
-from vlm_finetune.evaluation.outputs import Questions
-from vlm_finetune.evaluation.pages.page import evaluation_page, framed
-from vlm_finetune.evaluation.report import Report, build_report, report_json
-from vlm_finetune.evaluation.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
-from vlm_finetune.evaluation.rows import rows_to_score, seen_locations
-from vlm_finetune.evaluation.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
-from vlm_finetune.forward.setup import adapts_vision, speed_up
-from vlm_finetune.isolation import isolated
+from vlm_finetune.engine.setup import adapts_vision, speed_up
+from vlm_finetune.metrics.custom import Metric, named_metrics
+from vlm_finetune.metrics.report import Report, build_report, report_json
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.weights import answering_network, check_base, open_network
-from vlm_finetune.scores.custom import Metric, named_metrics
-from vlm_finetune.terminal import counted, say
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import answering_network, check_base, open_network
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.isolation import isolated
+from vlm_finetune.utils.terminal import counted, say
 
 
 @dataclass(frozen=True, repr=False)

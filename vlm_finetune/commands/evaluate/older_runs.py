@@ -1,9 +1,9 @@
 """Says where a run from before documents, boxes and reasoning read its data in another way than `evaluate` does."""
 
 from vlm_finetune.data.index.row_index import RowIndex
-from vlm_finetune.files import read_object
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import warn
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.files import read_object
+from vlm_finetune.utils.terminal import warn
 
 _SAMPLED_ROWS = 5000
 

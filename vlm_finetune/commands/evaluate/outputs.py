@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.splits import Split
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
+from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.row import Row
+from vlm_finetune.data.splits import Split
 from vlm_finetune.data.subjects import batches_by_subject
-from vlm_finetune.errors import UserError
-from vlm_finetune.forward.network import Network
-from vlm_finetune.generation.generator import BATCHES_AT_ONCE, Generation, Generator, Sampling
-from vlm_finetune.generation.replies import with_calls
-from vlm_finetune.generation.schema import load_schema
-from vlm_finetune.scores.detections import require_scorer
-from vlm_finetune.scores.references import scorable
-from vlm_finetune.scores.tallies import Tally
-from vlm_finetune.terminal import ProgressBar
+from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generation, Generator, Sampling
+from vlm_finetune.engine.generation.schema import load_schema
+from vlm_finetune.engine.network import Network
+from vlm_finetune.metrics.detection import require_scorer
+from vlm_finetune.metrics.references import scorable
+from vlm_finetune.metrics.tallies import Tally
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import ProgressBar
 
 
 @dataclass(frozen=True)

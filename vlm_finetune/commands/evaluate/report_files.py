@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config.run_flags import as_path
-from vlm_finetune.data.batching.splits import Split
-from vlm_finetune.files import fingerprint, read_object, write_atomically, write_json
-from vlm_finetune.ownership import claim_file, claim_json, json_with, may_replace, page_titled
-from vlm_finetune.saved_runs.provenance import row_digests
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import say
+from vlm_finetune.data.splits import Split
+from vlm_finetune.runs.provenance import row_digests
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.files import fingerprint, read_object, write_atomically, write_json
+from vlm_finetune.utils.ownership import claim_file, claim_json, json_with, may_replace, page_titled
+from vlm_finetune.utils.terminal import say
 
 Document = dict[str, Any]
 _LONGEST_NAME_PART = 60

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from vlm_finetune.commands.evaluate.older_runs import warn_of_new_reading
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import ingredients
-from vlm_finetune.data.batching.splits import Split, checked, load_candidates, load_split, load_splits
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.index.recognition import require_group_column
 from vlm_finetune.data.index.seen import Seen, SplitRecord
-from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.older_runs import warn_of_new_reading
-from vlm_finetune.saved_runs.provenance import Provenance, row_digests
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import counted, warn
+from vlm_finetune.data.splits import Split, checked, load_candidates, load_split, load_splits
+from vlm_finetune.runs.provenance import Provenance, row_digests
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import counted, warn
 
 _MEND = "Pass --dataset, with rows that it was not trained on."
 

@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vlm_finetune.commands.evaluate.outputs import Outputs, Questions
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
-from vlm_finetune.errors import UserError
-from vlm_finetune.evaluation.outputs import Outputs, Questions
-from vlm_finetune.evaluation.scoring import PREFERENCE, REWARD
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.scores.answers import score_empty_answers
-from vlm_finetune.scores.custom import Metric, metric_value, refuse_taken
-from vlm_finetune.scores.references import right_answers
-from vlm_finetune.scores.replies import reply_of
-from vlm_finetune.scores.rewards import Rewards
-from vlm_finetune.terminal import warn
+from vlm_finetune.metrics.answers import score_empty_answers
+from vlm_finetune.metrics.custom import Metric, metric_value, refuse_taken
+from vlm_finetune.metrics.references import right_answers
+from vlm_finetune.metrics.replies import reply_of
+from vlm_finetune.metrics.rewards import Rewards
+from vlm_finetune.metrics.scoring import PREFERENCE, REWARD
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import warn
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from vlm_finetune.commands.evaluate.rows import rows_to_score
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS
-from vlm_finetune.data.batching.splits import Split, load_candidates
 from vlm_finetune.data.row import Row
-from vlm_finetune.errors import RunError, UserError
-from vlm_finetune.evaluation.rows import rows_to_score
-from vlm_finetune.forward.setup import speed_up
-from vlm_finetune.generation.generator import Generation, Generator, Sampling, answer_limit
-from vlm_finetune.inference.answerer import sampling_of
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.weights import open_network
-from vlm_finetune.scores.references import scorable
-from vlm_finetune.terminal import ProgressBar, counted
+from vlm_finetune.data.splits import Split, load_candidates
+from vlm_finetune.engine.generation.generator import Generation, Generator, Sampling, answer_limit
+from vlm_finetune.engine.setup import speed_up
+from vlm_finetune.metrics.references import scorable
+from vlm_finetune.runs.answerer import sampling_of
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import open_network
+from vlm_finetune.utils.errors import RunError, UserError
+from vlm_finetune.utils.terminal import ProgressBar, counted
 
 DEFAULT_ROWS = 16
 

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.exporters.answers import Question
-from vlm_finetune.forward.comparison.probe import probe_rows
-from vlm_finetune.forward.network import Network
-from vlm_finetune.saved_runs.card import Usage
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.self_check.probe import probe_rows
+from vlm_finetune.runs.card import Usage
+from vlm_finetune.runs.saved_run import SavedRun
 
 
 class Exporter(Protocol):

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from vlm_finetune.commands.export.answers import advice_on_differences, answered_sample, free_memory
+from vlm_finetune.commands.export.base import Exporter, unquantised
+from vlm_finetune.commands.export.gguf.exporter import GgufExporter
+from vlm_finetune.commands.export.stock import StockExporter
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS, as_path
+from vlm_finetune.config.sharing import remove_local_paths
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.errors import UserError, first_line, raise_together
-from vlm_finetune.exporters.answers import advice_on_differences, answered_sample, free_memory
-from vlm_finetune.exporters.base import Exporter, unquantised
-from vlm_finetune.exporters.gguf.exporter import GgufExporter
-from vlm_finetune.exporters.stock import StockExporter
-from vlm_finetune.isolation import isolated
 from vlm_finetune.models.quantisation import is_prequantised
-from vlm_finetune.ownership import writing_folder
-from vlm_finetune.saved_runs.card import model_card
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.sharing import remove_local_paths
-from vlm_finetune.saved_runs.weights import load_tuned_model
-from vlm_finetune.terminal import counted, track, warn
+from vlm_finetune.runs.card import model_card
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import load_tuned_model
+from vlm_finetune.utils.errors import UserError, first_line, raise_together
+from vlm_finetune.utils.isolation import isolated
+from vlm_finetune.utils.ownership import writing_folder
+from vlm_finetune.utils.terminal import counted, track, warn
 
 EXPORTERS: dict[str, Exporter] = {"transformers": StockExporter(), "gguf": GgufExporter()}
 

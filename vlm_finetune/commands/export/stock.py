@@ -11,23 +11,23 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from vlm_finetune.data.batching.collate import StockCollator
+from vlm_finetune.commands.export.answers import Question
+from vlm_finetune.commands.export.base import probe_logits
+from vlm_finetune.commands.export.rounding import MOST_LOST, share_lost
+from vlm_finetune.commands.export.template import served_processor, without_text
+from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.errors import RunError
-from vlm_finetune.exporters.answers import Question
-from vlm_finetune.exporters.base import probe_logits
-from vlm_finetune.exporters.rounding import MOST_LOST, share_lost
-from vlm_finetune.exporters.template import served_processor, without_text
-from vlm_finetune.files import write_json
-from vlm_finetune.forward.comparison.verify import TOLERANCES
-from vlm_finetune.generation.draft import Vocabulary
-from vlm_finetune.generation.generator import greedy_options
-from vlm_finetune.inference.answerer import token_limit_of
+from vlm_finetune.engine.generation.decode_state import Vocabulary
+from vlm_finetune.engine.generation.generator import greedy_options
+from vlm_finetune.engine.self_check.verify import TOLERANCES
 from vlm_finetune.models.families.paligemma import PaliGemma
 from vlm_finetune.models.precision import DTYPES, compute_dtype, precision_name
-from vlm_finetune.saved_runs.result import make_config_portable
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import warn
+from vlm_finetune.runs.answerer import token_limit_of
+from vlm_finetune.runs.result import make_config_portable
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import RunError
+from vlm_finetune.utils.files import write_json
+from vlm_finetune.utils.terminal import warn
 
 _VLLM_TEMPLATE = "vllm_chat_template.jinja"
 

@@ -8,7 +8,7 @@ from typing import Any
 from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Turn
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.saved_run import SavedRun
 
 _SYSTEM = """\
 {{%- if messages[0]['role'] not in ['system', 'developer'] %}}{{%- set messages = [{turn}] + messages %}}{{%- endif %}}

@@ -12,11 +12,11 @@ import torch
 
 from vlm_finetune.config.run_flags import PREDICTING, WEIGHTS
 from vlm_finetune.data.row import BadRow, Row
-from vlm_finetune.errors import RunError, UserError, raise_together
-from vlm_finetune.generation.generator import Generation
-from vlm_finetune.inference.answerer import Answerer
+from vlm_finetune.engine.generation.generator import Generation
 from vlm_finetune.models.devices import device_problems
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import RunError, UserError, raise_together
 
 
 class OtherDevice:
@@ -57,7 +57,7 @@ def other_devices(
                 visible = variables.get("CUDA_VISIBLE_DEVICES")
                 variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number] if visible else str(number)
             process = subprocess.Popen(
-                [sys.executable, "-m", "vlm_finetune.cli.device", str(verbose)],
+                [sys.executable, "-m", "vlm_finetune.commands.cli.device", str(verbose)],
                 env=variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -9,19 +9,19 @@ from typing import Any, BinaryIO, NoReturn, Self
 
 from filelock import FileLock, Timeout
 
+from vlm_finetune.commands.predict import tables
 from vlm_finetune.config.section import PREDICTIONS
 from vlm_finetune.data.index.reading import json_line
 from vlm_finetune.data.layouts.calls import PREDICTED_CALLS
 from vlm_finetune.data.row import ImageFile, Row
 from vlm_finetune.data.sources import Record
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import fingerprint, write_atomically
-from vlm_finetune.generation.generator import Generation, Sampling
-from vlm_finetune.inference import tables
+from vlm_finetune.engine.generation.generator import Generation, Sampling
 from vlm_finetune.models.signature import weights_signature
-from vlm_finetune.ownership import file_digest
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import warn
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import fingerprint, write_atomically
+from vlm_finetune.utils.ownership import file_digest
+from vlm_finetune.utils.terminal import warn
 
 COLUMN, CONFIDENCE, CUT = "prediction", "confidence", "prediction_cut"
 _OF_A_PREDICTION = (CONFIDENCE, CUT, PREDICTED_CALLS)

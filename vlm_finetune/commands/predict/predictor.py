@@ -11,6 +11,8 @@ from typing import Any
 
 from PIL import Image
 
+from vlm_finetune.commands.predict.devices import answer_together, other_devices
+from vlm_finetune.commands.predict.output_file import CUT, SUFFIXES, PredictionFile, prediction_job
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.run_flags import PREDICTING, WEIGHTS, as_path
 from vlm_finetune.data.index.image_finder import save_embedded
@@ -26,15 +28,13 @@ from vlm_finetune.data.media.videos import is_video_name
 from vlm_finetune.data.row import BadRow, ImageFile, Row
 from vlm_finetune.data.sources import Record
 from vlm_finetune.data.sources.memory import as_dataset, image_content
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.generation.generator import BATCHES_AT_ONCE, Generation
-from vlm_finetune.inference.answerer import Answerer, sampling_of
-from vlm_finetune.inference.devices import answer_together, other_devices
-from vlm_finetune.inference.prediction_file import CUT, SUFFIXES, PredictionFile, prediction_job
-from vlm_finetune.isolation import isolated
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.scores.calls import calls_text
-from vlm_finetune.terminal import ProgressBar, counted, say, track, warn
+from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generation
+from vlm_finetune.metrics.tool_calls import calls_text
+from vlm_finetune.runs.answerer import Answerer, sampling_of
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.isolation import isolated
+from vlm_finetune.utils.terminal import ProgressBar, counted, say, track, warn
 
 AnyImage = str | PathLike[str] | bytes | Image.Image
 Entry = tuple[Record, Row]

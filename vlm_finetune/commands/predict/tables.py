@@ -12,8 +12,8 @@ from pyarrow import parquet
 
 from vlm_finetune.data.sources import exact_json
 from vlm_finetune.data.sources.formulas import as_text_cell
-from vlm_finetune.files import PARTIAL_SUFFIX, write_atomically
-from vlm_finetune.ownership import file_digest
+from vlm_finetune.utils.files import PARTIAL_SUFFIX, write_atomically
+from vlm_finetune.utils.ownership import file_digest
 
 SUFFIXES = (".csv", ".parquet")
 _GROUP_ROWS = 10_000

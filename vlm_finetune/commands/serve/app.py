@@ -19,8 +19,8 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vlm_finetune.serving.completions import Completions
-from vlm_finetune.serving.replies import Refusal
+from vlm_finetune.commands.serve.completions import Completions
+from vlm_finetune.commands.serve.replies import Refusal
 
 
 def build_app(completions: Completions, api_key: str | None, host: str) -> Starlette:

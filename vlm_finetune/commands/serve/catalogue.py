@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.inference.answerer import Answerer
-from vlm_finetune.recipe import saved_settings
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.serving.models import BASE, TunedModel, UntunedModel
-from vlm_finetune.serving.replies import Refusal
+from vlm_finetune.commands.serve.models import BASE, TunedModel, UntunedModel
+from vlm_finetune.commands.serve.replies import Refusal
+from vlm_finetune.config.recipe import saved_settings
+from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.saved_run import SavedRun
 
 _WORDS_FOR_BASE = {"base", "basemodel", "baseline", "untuned", "original", "pretrained"}
 _HUB_CACHE = re.compile(r"models--(?:.*--)?(.+)/snapshots/\w+$")

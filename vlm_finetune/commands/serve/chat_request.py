@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from vlm_finetune.commands.serve import limits
+from vlm_finetune.commands.serve.replies import Refusal
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.layouts import Unrecognised, read_example
 from vlm_finetune.data.row import BadRow, Row
-from vlm_finetune.generation.generator import Sampling
-from vlm_finetune.serving import limits
-from vlm_finetune.serving.replies import Refusal
+from vlm_finetune.engine.generation.generator import Sampling
 
 _WITHOUT_EFFECT = (
     *("user", "name", "metadata", "store", "service_tier", "safety_identifier", "prediction"),

@@ -11,16 +11,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from vlm_finetune.commands.serve.catalogue import Catalogue
+from vlm_finetune.commands.serve.chat_request import ChatRequest
+from vlm_finetune.commands.serve.model_thread import Job, ModelThread
+from vlm_finetune.commands.serve.models import TunedModel
+from vlm_finetune.commands.serve.part_order import in_training_order, trained_with_images_first
+from vlm_finetune.commands.serve.preparation import MEDIA_AT_A_TIME, TEXTS_AT_A_TIME, PreparerPool
+from vlm_finetune.commands.serve.replies import Refusal, Reply, event
 from vlm_finetune.data.row import Row
-from vlm_finetune.generation.generator import Event
-from vlm_finetune.saved_runs.weights import check_base
-from vlm_finetune.serving.catalogue import Catalogue
-from vlm_finetune.serving.chat_request import ChatRequest
-from vlm_finetune.serving.model_thread import Job, ModelThread
-from vlm_finetune.serving.models import TunedModel
-from vlm_finetune.serving.part_order import in_training_order, trained_with_images_first
-from vlm_finetune.serving.preparation import MEDIA_AT_A_TIME, TEXTS_AT_A_TIME, PreparerPool
-from vlm_finetune.serving.replies import Refusal, Reply, event
+from vlm_finetune.engine.generation.generator import Event
+from vlm_finetune.runs.weights import check_base
 
 Result = TypeVar("Result")
 

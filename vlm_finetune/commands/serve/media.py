@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
+from vlm_finetune.commands.serve import limits
+from vlm_finetune.commands.serve.worker import Worker, WorkerEnded
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.index.image_finder import save_embedded
 from vlm_finetune.data.index.video_finder import MediaFinder
@@ -20,8 +22,6 @@ from vlm_finetune.data.media.pages import MAX_FILE_PAGES, inspect_pages, without
 from vlm_finetune.data.media.urls import fetch
 from vlm_finetune.data.media.videos import inspect_video
 from vlm_finetune.data.row import BadRow, ImageFile, VideoFile, VideoReference
-from vlm_finetune.serving import limits
-from vlm_finetune.serving.worker import Worker, WorkerEnded
 
 Result = TypeVar("Result")
 

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from vlm_finetune.commands.serve.models import TunedModel
 from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.row import Row
-from vlm_finetune.generation.generator import Event, Sampling
-from vlm_finetune.serving.models import TunedModel
+from vlm_finetune.engine.generation.generator import Event, Sampling
 
 Result = TypeVar("Result")
 

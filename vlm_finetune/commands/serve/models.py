@@ -4,16 +4,16 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
+from vlm_finetune.commands.serve.recent_features import RecentFeatures
 from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.row import Row
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.setup import adapts_vision
-from vlm_finetune.generation.generator import Event, Generator, Sampling
-from vlm_finetune.inference.answerer import Answerer
+from vlm_finetune.engine.generation.generator import Event, Generator, Sampling
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.setup import adapts_vision
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
-from vlm_finetune.saved_runs.weights import answering_network
-from vlm_finetune.serving.recent_features import RecentFeatures
+from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.weights import answering_network
 
 BASE = "base"
 

@@ -9,10 +9,10 @@ from vlm_finetune.config.mix import ingredients
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.layouts import PLAIN_LAYOUTS, Reading
 from vlm_finetune.data.row import Row, Text, Tools, Turn
-from vlm_finetune.errors import UserError
-from vlm_finetune.saved_runs.provenance import images_come_first
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import warn
+from vlm_finetune.runs.provenance import images_come_first
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import warn
 
 _SAMPLED_RECORDS = 200
 

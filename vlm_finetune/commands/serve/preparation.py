@@ -9,18 +9,18 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from vlm_finetune.data.batching.collate import PreparedRow, StockCollator
+from vlm_finetune.commands.serve.limits import check_media
+from vlm_finetune.commands.serve.media import RequestMedia
+from vlm_finetune.commands.serve.models import TunedModel
+from vlm_finetune.commands.serve.worker import Worker
+from vlm_finetune.data.collate import PreparedRow, StockCollator
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.image_tokens import is_among_others
 from vlm_finetune.data.index.reading import find_images
 from vlm_finetune.data.row import Row, VideoFile
 from vlm_finetune.data.sources import Record
-from vlm_finetune.forward.network import Network
-from vlm_finetune.inference.answerer import checked_prompt
-from vlm_finetune.serving.limits import check_media
-from vlm_finetune.serving.media import RequestMedia
-from vlm_finetune.serving.models import TunedModel
-from vlm_finetune.serving.worker import Worker
+from vlm_finetune.engine.network import Network
+from vlm_finetune.runs.answerer import checked_prompt
 
 MEDIA_AT_A_TIME = 8
 TEXTS_AT_A_TIME = 2

@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from vlm_finetune.forward.vision.store import FeatureStore
+from vlm_finetune.engine.vision.store import FeatureStore
 from vlm_finetune.models.families import Features
 
 CAP_BYTES = 2**30

@@ -11,9 +11,9 @@ from typing import Any
 from starlette.responses import Response
 
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.errors import RunError, UserError
-from vlm_finetune.generation.generator import Generation
-from vlm_finetune.generation.schema import SchemaDeadEnd
+from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.engine.generation.schema import SchemaDeadEnd
+from vlm_finetune.utils.errors import RunError, UserError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s('"])(?:~?/[^\s/]+/|[A-Za-z]:\\)\S*\w""")

@@ -14,15 +14,15 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
 from vlm_finetune.config.run_flags import API_KEY_VARIABLE, LISTENING, SERVING, WEIGHTS
-from vlm_finetune.errors import RunError, UserError
-from vlm_finetune.extras import require
-from vlm_finetune.inference.answerer import Answerer, sampling_of
-from vlm_finetune.isolation import isolated
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.terminal import say
+from vlm_finetune.runs.answerer import Answerer, sampling_of
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import RunError, UserError
+from vlm_finetune.utils.imports import require
+from vlm_finetune.utils.isolation import isolated
+from vlm_finetune.utils.terminal import say
 
 if TYPE_CHECKING:
-    from vlm_finetune.serving.completions import Completions
+    from vlm_finetune.commands.serve.completions import Completions
 
 GRACE_SECONDS = 8
 """For the answers that are under way at a stop. Docker kills a container after 10."""
@@ -54,10 +54,10 @@ class Server:
     def __init__(self, run: str | PathLike[str], *, verbose: bool = False, **flags: Any) -> None:
         with isolated(verbose), ExitStack() as stack:
             *_, uvicorn = (require(name, "serve", "serve") for name in ("pydantic", "starlette", "uvicorn"))
-            from vlm_finetune.serving.app import build_app
-            from vlm_finetune.serving.catalogue import Catalogue
-            from vlm_finetune.serving.completions import Completions
-            from vlm_finetune.serving.connections import IDLE_SECONDS, ClosingProtocol
+            from vlm_finetune.commands.serve.app import build_app
+            from vlm_finetune.commands.serve.catalogue import Catalogue
+            from vlm_finetune.commands.serve.completions import Completions
+            from vlm_finetune.commands.serve.connections import IDLE_SECONDS, ClosingProtocol
 
             saved = SavedRun.open(run, flags, WEIGHTS + SERVING)
             own = {each.keyword: saved.flags.get(each.keyword, each.default) for each in LISTENING}

@@ -15,9 +15,9 @@ import numpy as np
 
 from vlm_finetune.config.aliases import ALIASES, FLAGS
 from vlm_finetune.config.objective import reward_list
-from vlm_finetune.errors import RunError, UserError, suggestion
-from vlm_finetune.isolation import isolated
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.utils.errors import RunError, UserError, suggestion
+from vlm_finetune.utils.isolation import isolated
 
 _KEYWORDS = {flag[2:].replace("-", "_"): flag for flag in [*ALIASES, *FLAGS]}
 _IN_MEMORY = "rows in memory"
@@ -79,7 +79,7 @@ def train(
         raise UserError(f"set takes a dict of settings by path, such as {{'lora.rank': 8}}, not {set!r}.")
     overrides = [(str(path), _plain(value)) for path, value in (set or {}).items()]
     with isolated(verbose), _memory_freed():
-        from vlm_finetune.recipe.resolving import resolve_recipe
+        from vlm_finetune.config.recipe.resolving import resolve_recipe
 
         given = {flag: value for flag, value in typed.items() if value is not None}
         return _train(resolve_recipe(_plain(recipe), given, overrides), rows, verbose)
@@ -87,10 +87,10 @@ def train(
 
 def _train(recipe: Any, rows: dict[str, Any], verbose: bool) -> Run:
     """The settings end with this frame: their callbacks may hold the model."""
+    from vlm_finetune.commands.train.launch import launch
+    from vlm_finetune.commands.train.recorder import Stopped
+    from vlm_finetune.config.recipe import build_settings
     from vlm_finetune.data.sources.memory import as_dataset
-    from vlm_finetune.recipe import build_settings
-    from vlm_finetune.training.callbacks.recorder import Stopped
-    from vlm_finetune.training.launching import launch
 
     settings = build_settings(recipe)
     for name, each in rows.items():

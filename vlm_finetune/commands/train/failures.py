@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from vlm_finetune.commands.check.remedies import memory_remedies
 from vlm_finetune.config import Settings
-from vlm_finetune.errors import RunError, first_line, full_disk_explained
-from vlm_finetune.inspection.remedies import memory_remedies
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
 from vlm_finetune.models.spec import load_spec
+from vlm_finetune.utils.errors import RunError, first_line, full_disk_explained
 
 
 @contextmanager

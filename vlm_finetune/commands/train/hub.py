@@ -9,8 +9,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from vlm_finetune.config.integrations import HubSettings
-from vlm_finetune.errors import RunError, UserError, first_line
-from vlm_finetune.saved_runs.sharing import public_copy
+from vlm_finetune.config.sharing import public_copy
+from vlm_finetune.utils.errors import RunError, UserError, first_line
 
 # What an earlier upload of another kind may have left, and a loader would prefer or mix in.
 _REPLACED = (

@@ -12,14 +12,14 @@ import dill
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import distributed
 
+from vlm_finetune.commands.train.lost_ranks import LAUNCHER_VARIABLE
+from vlm_finetune.commands.train.recorder import on_stop_signals
+from vlm_finetune.commands.train.run import Trained, train
+from vlm_finetune.commands.train.trainer import srun_tasks
 from vlm_finetune.config import Settings
-from vlm_finetune.distributed.lost_ranks import LAUNCHER_VARIABLE
-from vlm_finetune.errors import RunError
+from vlm_finetune.config.recipe import Recipe, to_json
 from vlm_finetune.models.devices import device_type
-from vlm_finetune.recipe import Recipe, to_json
-from vlm_finetune.training.callbacks.recorder import on_stop_signals
-from vlm_finetune.training.run import Trained, train
-from vlm_finetune.training.trainer import srun_tasks
+from vlm_finetune.utils.errors import RunError
 
 _calls = count()
 
@@ -46,7 +46,7 @@ def _train_in_processes(recipe: Recipe, verbose: bool) -> Trained:
         job, outcome_file = Path(folder, "job"), Path(folder, "outcome")
         job.write_bytes(dill.dumps(recipe, recurse=True))  # unlike pickle, with a notebook's own classes
         with subprocess.Popen(
-            [sys.executable, "-m", "vlm_finetune.cli.job", job, outcome_file, str(verbose)],
+            [sys.executable, "-m", "vlm_finetune.commands.cli.job", job, outcome_file, str(verbose)],
             env=variables | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from lightning import Callback, LightningModule, Trainer
 
-from vlm_finetune.errors import RunError
-from vlm_finetune.terminal import error_console
+from vlm_finetune.utils.errors import RunError
+from vlm_finetune.utils.terminal import error_console
 
 LAUNCHER_VARIABLE = "VLM_FINETUNE_LAUNCHER"
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")  # gloo raises RuntimeError

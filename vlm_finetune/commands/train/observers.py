@@ -5,17 +5,17 @@ from typing import Any
 
 from lightning import Trainer
 
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.distributed.lost_ranks import RankWatch
-from vlm_finetune.errors import raise_together
-from vlm_finetune.saved_runs.provenance import ProvenanceWriter
-from vlm_finetune.saved_runs.run_folder import RunFolder
-from vlm_finetune.scores.detections import require_scorer
-from vlm_finetune.training.callbacks.drawn_answers import DrawnAnswers
+from vlm_finetune.commands.train.lost_ranks import RankWatch
+from vlm_finetune.commands.train.wandb_run import open_wandb_run
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.metrics.detection import require_scorer
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.runs.provenance import ProvenanceWriter
 from vlm_finetune.training.callbacks.efficiency import Efficiency
+from vlm_finetune.training.callbacks.grpo_samples import DrawnAnswers
 from vlm_finetune.training.callbacks.progress import Progress
 from vlm_finetune.training.callbacks.scoring import ResumableEarlyStopping, monitor_problems, scored_rows, wants_scores
-from vlm_finetune.training.integrations.wandb_run import open_wandb_run
+from vlm_finetune.utils.errors import raise_together
 
 
 def attach_observers(trainer: Trainer, data: FinetuneDataModule, run: RunFolder, recipe: dict[str, Any]) -> None:

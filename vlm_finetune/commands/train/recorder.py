@@ -11,16 +11,16 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from vlm_finetune.commands.train.resume import IDENTITY_KEY
 from vlm_finetune.config.evaluation import EvaluationSettings
+from vlm_finetune.config.migrations import upgrade_best_score
 from vlm_finetune.config.training import CheckpointSettings
-from vlm_finetune.distributed.ranks import AgreedFailure, sum_over_ranks
-from vlm_finetune.distributed.starting_weights import StartingWeights
-from vlm_finetune.files import write_json
-from vlm_finetune.kept_rows import keep_rows
-from vlm_finetune.migrations import upgrade_best_score
-from vlm_finetune.saved_runs.resume import IDENTITY_KEY
-from vlm_finetune.saved_runs.run_folder import RunFolder
+from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.training.callbacks.watched import Watched
+from vlm_finetune.training.distributed.reference import StartingWeights
+from vlm_finetune.utils.files import write_json
+from vlm_finetune.utils.kept_rows import keep_rows
+from vlm_finetune.utils.ranks import AgreedFailure, sum_over_ranks
 
 
 def on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:

@@ -7,21 +7,21 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from vlm_finetune.commands.check.start import refuse_other_base
 from vlm_finetune.config import Settings
+from vlm_finetune.config.init_from import Start
+from vlm_finetune.config.migrations import settings_kept_on_resume, upgrade_identity
 from vlm_finetune.config.mix import ingredients, weights_of
+from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.section import RESUME
-from vlm_finetune.config.start import Start
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import fingerprint
-from vlm_finetune.inspection.start import refuse_other_base
-from vlm_finetune.migrations import settings_kept_on_resume, upgrade_identity
+from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.models.spec import ModelSpec
-from vlm_finetune.recipe import saved_settings
-from vlm_finetune.saved_runs.checkpoint_io import STATE_KEY, DamagedCheckpoint, read_manifest, verify_checkpoint
-from vlm_finetune.saved_runs.run_folder import RunFolder
-from vlm_finetune.terminal import warn
+from vlm_finetune.runs.checkpoint_io import STATE_KEY, DamagedCheckpoint, read_manifest, verify_checkpoint
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import fingerprint
+from vlm_finetune.utils.terminal import warn
 
 IDENTITY_KEY = "vlm_finetune_identity"
 _NO_START = {"name": "left out", "content": None}

@@ -7,29 +7,29 @@ from typing import Any, NamedTuple
 
 from lightning import Trainer
 
+from vlm_finetune.commands.check.plan import plan_facts
+from vlm_finetune.commands.train.failures import explained_failures
+from vlm_finetune.commands.train.hub import prepare_repository, upload
+from vlm_finetune.commands.train.lost_ranks import tied_to_launcher
+from vlm_finetune.commands.train.machine import machine_problems
+from vlm_finetune.commands.train.observers import attach_observers
+from vlm_finetune.commands.train.recorder import RunRecorder
+from vlm_finetune.commands.train.resume import run_identity, settings_from_run, step_to_resume
+from vlm_finetune.commands.train.summary import finish
+from vlm_finetune.commands.train.trainer import build_trainer
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.distributed.lost_ranks import tied_to_launcher
-from vlm_finetune.errors import UserError, raise_together
-from vlm_finetune.inspection.plan import plan_facts
+from vlm_finetune.config.recipe import saved_settings
+from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.loading import outline_model
-from vlm_finetune.objectives.base import Objective
-from vlm_finetune.recipe import saved_settings
-from vlm_finetune.saved_runs.checkpoint_io import remove_partial_checkpoint
-from vlm_finetune.saved_runs.provenance import Provenance
-from vlm_finetune.saved_runs.resume import run_identity, settings_from_run, step_to_resume
-from vlm_finetune.saved_runs.run_folder import SKIPPED_ROWS, RunFolder, new_run_folder
-from vlm_finetune.terminal import say, show_facts
+from vlm_finetune.module import FinetuneModule
+from vlm_finetune.runs.checkpoint_io import remove_partial_checkpoint
+from vlm_finetune.runs.folder import SKIPPED_ROWS, RunFolder, new_run_folder
+from vlm_finetune.runs.provenance import Provenance
 from vlm_finetune.training.callbacks.progress import announce_other_ranks
-from vlm_finetune.training.callbacks.recorder import RunRecorder
-from vlm_finetune.training.closing import finish
-from vlm_finetune.training.failures import explained_failures
-from vlm_finetune.training.integrations.hub import prepare_repository, upload
-from vlm_finetune.training.integrations.nemo import hand_to_exp_manager, nemo_problems
-from vlm_finetune.training.machine import machine_problems
-from vlm_finetune.training.module import FinetuneModule
-from vlm_finetune.training.observers import attach_observers
-from vlm_finetune.training.trainer import build_trainer
+from vlm_finetune.training.nemo import hand_to_exp_manager, nemo_problems
+from vlm_finetune.training.objectives.base import Objective
+from vlm_finetune.utils.errors import UserError, raise_together
+from vlm_finetune.utils.terminal import say, show_facts
 
 
 class Trained(NamedTuple):

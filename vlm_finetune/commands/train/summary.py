@@ -9,28 +9,28 @@ from typing import Any
 import numpy as np
 
 from vlm_finetune import __version__
-from vlm_finetune.distributed.ranks import AgreedFailure, first_problem, gather
-from vlm_finetune.distributed.sharding import parameter_bytes, whole_shape
-from vlm_finetune.evaluation.comparison import Comparison
-from vlm_finetune.evaluation.display import show_answers, show_scores
-from vlm_finetune.evaluation.outputs import Outputs
-from vlm_finetune.evaluation.report import build_report
-from vlm_finetune.files import write_json
-from vlm_finetune.generation.generator import answer_limit
-from vlm_finetune.inspection.overlap import seen_validation_locations
+from vlm_finetune.commands.check.overlap import seen_validation_locations
+from vlm_finetune.commands.evaluate.comparison import Comparison
+from vlm_finetune.commands.evaluate.outputs import Outputs
+from vlm_finetune.commands.train.recorder import RunRecorder
+from vlm_finetune.commands.train.wandb_run import WandbRun
+from vlm_finetune.engine.generation.generator import answer_limit
+from vlm_finetune.metrics.display import show_answers, show_scores
+from vlm_finetune.metrics.references import scorable
+from vlm_finetune.metrics.report import build_report
+from vlm_finetune.metrics.tallies import formatted
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
-from vlm_finetune.saved_runs.checkpoint_io import DamagedCheckpoint, verify_checkpoint
-from vlm_finetune.saved_runs.result import save_result
-from vlm_finetune.saved_runs.run_folder import FORMAT_VERSION
-from vlm_finetune.scores.references import scorable
-from vlm_finetune.scores.tallies import formatted
-from vlm_finetune.terminal import counted, say
+from vlm_finetune.module import FinetuneModule
+from vlm_finetune.runs.checkpoint_io import DamagedCheckpoint, verify_checkpoint
+from vlm_finetune.runs.folder import FORMAT_VERSION
+from vlm_finetune.runs.result import save_result
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
-from vlm_finetune.training.callbacks.recorder import RunRecorder
 from vlm_finetune.training.callbacks.scoring import answer_on_all_ranks
-from vlm_finetune.training.integrations.wandb_run import WandbRun
-from vlm_finetune.training.module import FinetuneModule
+from vlm_finetune.training.distributed.fsdp import parameter_bytes, whole_shape
+from vlm_finetune.utils.files import write_json
+from vlm_finetune.utils.ranks import AgreedFailure, first_problem, gather
+from vlm_finetune.utils.terminal import counted, say
 
 SHOWN_ANSWERS = 8
 _PACKAGES = ("torch", "lightning", "transformers", "peft")

@@ -9,9 +9,9 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
 from vlm_finetune.config.training import TrainerSettings
-from vlm_finetune.errors import UserError, first_line, raise_together
 from vlm_finetune.models.devices import device_type
-from vlm_finetune.training.strategies import build_strategy
+from vlm_finetune.strategies import build_strategy
+from vlm_finetune.utils.errors import UserError, first_line, raise_together
 
 
 def build_trainer(settings: TrainerSettings) -> Trainer:

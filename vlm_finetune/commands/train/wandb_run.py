@@ -13,16 +13,16 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.sharing import public_copy, public_recipe
 from vlm_finetune.data.media.thumbnails import thumbnail
 from vlm_finetune.data.row import Row
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import write_atomically
 from vlm_finetune.models.devices import device_type
-from vlm_finetune.ownership import claim_file
-from vlm_finetune.saved_runs.run_folder import RunFolder
-from vlm_finetune.saved_runs.sharing import public_copy, public_recipe
-from vlm_finetune.terminal import warn
-from vlm_finetune.training.integrations.environment import environment_variable
+from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.utils.environment import environment_variable
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.files import write_atomically
+from vlm_finetune.utils.ownership import claim_file
+from vlm_finetune.utils.terminal import warn
 
 STEP = "trainer/global_step"
 FINISH_SECONDS = 900

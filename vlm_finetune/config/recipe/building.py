@@ -6,7 +6,7 @@ import fiddle as fdl
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.section import OpenSection, Section
-from vlm_finetune.errors import UserError, first_line, raise_together
+from vlm_finetune.utils.errors import UserError, first_line, raise_together
 
 Recipe: TypeAlias = fdl.Config
 

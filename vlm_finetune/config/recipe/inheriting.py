@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.init_from import Start, refuse_code_of_base
 from vlm_finetune.config.model import LoraSettings
+from vlm_finetune.config.recipe.building import Recipe, build_settings
+from vlm_finetune.config.recipe.loading import saved_settings
+from vlm_finetune.config.recipe.overrides import set_value
 from vlm_finetune.config.settings import DECLARED
-from vlm_finetune.config.start import Start, refuse_code_of_base
-from vlm_finetune.errors import UserError, raise_together
-from vlm_finetune.recipe.building import Recipe, build_settings
-from vlm_finetune.recipe.loading import saved_settings
-from vlm_finetune.recipe.overrides import set_value
+from vlm_finetune.utils.errors import UserError, raise_together
 
 _HABITS = (
     "model.max_image_tokens",

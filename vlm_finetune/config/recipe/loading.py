@@ -7,11 +7,11 @@ from pathlib import Path
 import fiddle as fdl
 
 from vlm_finetune.config import Settings
-from vlm_finetune.errors import UserError, raise_together, suggestion
-from vlm_finetune.kept_rows import with_kept_rows
-from vlm_finetune.recipe.building import Recipe
-from vlm_finetune.recipe.serialization import from_json
-from vlm_finetune.user_code import blamed_on
+from vlm_finetune.config.recipe.building import Recipe
+from vlm_finetune.config.recipe.serialization import from_json
+from vlm_finetune.utils.errors import UserError, raise_together, suggestion
+from vlm_finetune.utils.kept_rows import with_kept_rows
+from vlm_finetune.utils.user_code import blamed_on
 
 DEFAULT_FUNCTION = "recipe"
 

@@ -6,11 +6,11 @@ from typing import Any
 import fiddle as fdl
 
 from vlm_finetune.config.mix import KEYS, Entry, as_entry, declared_key, names_of
+from vlm_finetune.config.recipe.building import Recipe
 from vlm_finetune.config.section import OpenSection
 from vlm_finetune.config.settings import DECLARED, Settings
 from vlm_finetune.config.types import conforms, parse
-from vlm_finetune.errors import UserError, raise_together, suggestion
-from vlm_finetune.recipe.building import Recipe
+from vlm_finetune.utils.errors import UserError, raise_together, suggestion
 
 
 def set_value(recipe: Recipe, path: str, value: Any) -> None:

@@ -11,12 +11,12 @@ import fiddle as fdl
 from vlm_finetune.config import Settings
 from vlm_finetune.config.aliases import ACCUMULATION, ALIASES, ROWS_A_DEVICE, SCRIPTS_ROWS_A_DEVICE, settings_of
 from vlm_finetune.config.objective import NamedReward
+from vlm_finetune.config.recipe.building import Recipe, build_settings, default_recipe
+from vlm_finetune.config.recipe.inheriting import inherit
+from vlm_finetune.config.recipe.loading import load_recipe
+from vlm_finetune.config.recipe.overrides import apply_override, set_value, spell_out_mix
 from vlm_finetune.config.types import conforms
-from vlm_finetune.errors import UserError
-from vlm_finetune.recipe.building import Recipe, build_settings, default_recipe
-from vlm_finetune.recipe.inheriting import inherit
-from vlm_finetune.recipe.loading import load_recipe
-from vlm_finetune.recipe.overrides import apply_override, set_value, spell_out_mix
+from vlm_finetune.utils.errors import UserError
 
 
 def resolve_recipe(

@@ -8,10 +8,10 @@ from typing import Any
 import fiddle as fdl
 
 from vlm_finetune.config import Settings
-from vlm_finetune.errors import UserError
-from vlm_finetune.migrations import RECIPE_VERSION, upgrade_recipe
-from vlm_finetune.recipe.building import Recipe, default_recipe
-from vlm_finetune.recipe.overrides import set_value
+from vlm_finetune.config.migrations import RECIPE_VERSION, upgrade_recipe
+from vlm_finetune.config.recipe.building import Recipe, default_recipe
+from vlm_finetune.config.recipe.overrides import set_value
+from vlm_finetune.utils.errors import UserError
 
 CLASS_KEY = "$class"
 # A JSON recipe is data. These are the only classes that it can have built.

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vlm_finetune.data.sources.depot import depot_rows
-from vlm_finetune.data.sources.invoices import invoice_rows
-from vlm_finetune.data.sources.motion import motion_rows
-from vlm_finetune.data.sources.parcels import parcel_pairs, parcel_rows
-from vlm_finetune.data.sources.shapes import shape_rows
-from vlm_finetune.files import staged_folder
+from vlm_finetune.data.demo.invoices import invoice_rows
+from vlm_finetune.data.demo.shapes import shape_rows
+from vlm_finetune.data.demo.tool_calls import depot_rows
+from vlm_finetune.data.demo.video import motion_rows
+from vlm_finetune.data.demo.vqa import parcel_pairs, parcel_rows
+from vlm_finetune.utils.files import staged_folder
 
 VERSION = 1
 BUILTINS: dict[str, Callable[[Path], Sequence[Mapping[str, object]]]] = {

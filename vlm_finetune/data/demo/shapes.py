@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from vlm_finetune.data.sources.column_names import ALL_CLASSES, OBJECTS
+from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS
 
 IMAGES = 200
 SHAPES = ("circle", "square", "triangle")

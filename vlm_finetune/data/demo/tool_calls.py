@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping
 from pathlib import Path
 
-from vlm_finetune.data.sources.parcels import CITIES
+from vlm_finetune.data.demo.vqa import CITIES
 
 CHATS = 120
 _PARAMETERS = {"track": {"parcel": "integer"}, "quote": {"city": "string", "kilos": "integer"}}

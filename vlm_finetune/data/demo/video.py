@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from vlm_finetune.extras import require
+from vlm_finetune.utils.imports import require
 
 TRAINING_CLIPS, HELD_OUT_CLIPS = 32, 24
 SIDE, FRAMES, RATE = 256, 32, 8

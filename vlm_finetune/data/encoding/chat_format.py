@@ -12,8 +12,8 @@ from jinja2 import TemplateError, TemplateSyntaxError
 
 from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.row import BadRow, ImageReference, Reasoning, Text, Turn, VideoFile, split_reasoning
-from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.errors import UserError, first_line
 
 Span = tuple[int, int]
 

@@ -11,9 +11,9 @@ from PIL import Image, ImageOps
 
 from vlm_finetune.data.encoding.chat_format import ChatFormat
 from vlm_finetune.data.row import BadRow, ImageFile, Row
-from vlm_finetune.errors import UserError, first_line
 from vlm_finetune.models.families import Pixels
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.errors import UserError, first_line
 
 _MARKER_ATTRIBUTE = re.compile(r"(image|video|vision|boi|eoi).*_token_(id|index)$")
 _REMEMBERED_SIZES = 4096

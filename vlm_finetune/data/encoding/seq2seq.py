@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from vlm_finetune.data.encoding.chat_format import ChatFormat
 from vlm_finetune.data.row import BadRow, Turn
-from vlm_finetune.errors import UserError
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.errors import UserError
 
 
 class Seq2SeqFormat:

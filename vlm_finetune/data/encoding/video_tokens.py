@@ -9,10 +9,10 @@ from transformers.video_utils import VideoMetadata
 
 from vlm_finetune.data.encoding.image_tokens import ImageTokens, cast_pixels
 from vlm_finetune.data.row import BadRow, VideoFile
-from vlm_finetune.errors import first_line
 from vlm_finetune.models.families import Pixels
 from vlm_finetune.models.families.video import VideoFormat
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.errors import first_line
 
 _REMEMBERED_SIZES = 4096
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from vlm_finetune.data.column_names import ANSWERS, QUESTIONS, chosen_names, plain_name
 from vlm_finetune.data.index.image_finder import locate
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.layouts import Unrecognised, read_example
@@ -14,9 +15,8 @@ from vlm_finetune.data.layouts.preference import pair_keys
 from vlm_finetune.data.layouts.values import is_empty, looks_like_image
 from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.data.sources.column_names import ANSWERS, QUESTIONS, chosen_names, plain_name
-from vlm_finetune.errors import UserError
-from vlm_finetune.terminal import warn
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import warn
 
 _MEDIA_NAME = re.compile(r"image|img|photo|picture|screenshot|video|audio|(^|[_.])(pic|frame|pdf)s?([_.]|$)")
 _MEDIA_FILE = re.compile(r"\S+\.(mp4|avi|mov|mkv|webm|wav|mp3|flac|pdf|dcm|npy|nii|svg)", re.IGNORECASE)

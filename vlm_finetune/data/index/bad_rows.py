@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 SHOWN_CAUSES = 20
 SHOWN_PLACES = 10

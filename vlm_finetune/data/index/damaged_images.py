@@ -16,7 +16,7 @@ from vlm_finetune.data.index.row_index import DECODED_FILE, Numbers, RowIndex, w
 from vlm_finetune.data.media.clips import require_sound
 from vlm_finetune.data.media.likeness import NO_HASH, perceptual_hash
 from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
-from vlm_finetune.terminal import ProgressBar
+from vlm_finetune.utils.terminal import ProgressBar
 
 TASK_IMAGES = 16
 

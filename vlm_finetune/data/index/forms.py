@@ -7,12 +7,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from vlm_finetune.data.column_names import PREDICTION, plain_name
 from vlm_finetune.data.encoding.plain_rows import PlainTurns, plain_turns
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.sources import Record
-from vlm_finetune.data.sources.column_names import PREDICTION, plain_name
 from vlm_finetune.data.sources.exact_json import Number
 
 _MOST_FORMS = 2000

@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.index.earlier import Earlier
+from vlm_finetune.data.index.previous import Earlier
 from vlm_finetune.data.index.row_index import saved_part, to_json
 from vlm_finetune.data.media.clips import require_sound
 from vlm_finetune.data.media.images import (
@@ -32,8 +32,8 @@ from vlm_finetune.data.media.urls import fetch
 from vlm_finetune.data.media.videos import video_suffix_of
 from vlm_finetune.data.row import BadRow, ImageFile
 from vlm_finetune.data.sources.base import file_stamp
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import write_atomically
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import write_atomically
 
 REMEMBERED_IMAGES = 50_000
 _SCHEME = re.compile(r"\s*(data(?=:[\w/+.-]*[;,])|[a-z][a-z0-9]+(?=://))", re.IGNORECASE)

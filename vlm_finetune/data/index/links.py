@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_finetune.data.column_names import plain_name
 from vlm_finetune.data.index.damaged_images import decode_images
 from vlm_finetune.data.index.mixed_index import MixedIndex
 from vlm_finetune.data.index.near_copies import Pictures, cached_copies, copy_groups
 from vlm_finetune.data.index.row_index import Numbers, RowIndex
 from vlm_finetune.data.media.likeness import HASH_BYTES
 from vlm_finetune.data.row import ImageFile
-from vlm_finetune.data.sources.column_names import plain_name
 from vlm_finetune.data.subjects import Link, linked_groups
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.row_index import Numbers, RowIndex
 from vlm_finetune.data.row import Row
-from vlm_finetune.files import fingerprint
+from vlm_finetune.utils.files import fingerprint
 
 
 class MixedIndex(RowIndex):

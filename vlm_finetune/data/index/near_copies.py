@@ -20,8 +20,8 @@ from vlm_finetune.data.media.images import content_digest
 from vlm_finetune.data.media.likeness import HASH_BYTES, Thumbnail, show_same_picture
 from vlm_finetune.data.row import BadRow, ImageFile
 from vlm_finetune.data.subjects import linked_groups
-from vlm_finetune.files import fingerprint
-from vlm_finetune.terminal import ProgressBar
+from vlm_finetune.utils.files import fingerprint
+from vlm_finetune.utils.terminal import ProgressBar
 
 Hashes = NDArray[np.uint8]
 """One perceptual hash in each row. A row of zeros stands for an image that is not compared."""

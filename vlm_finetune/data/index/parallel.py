@@ -13,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain
 from typing import Any, TypeVar
 
-from vlm_finetune.errors import RunError
+from vlm_finetune.utils.errors import RunError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -8,14 +8,14 @@ from itertools import islice
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import IMAGE_ROOT, plain_name
 from vlm_finetune.data.index.image_finder import guess_root, is_relative
 from vlm_finetune.data.layouts import Reading, divided
 from vlm_finetune.data.layouts.cells import Agree, Cells
-from vlm_finetune.data.layouts.purposes import Purpose
+from vlm_finetune.data.layouts.requirements import Purpose
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import Record, Source
-from vlm_finetune.data.sources.column_names import IMAGE_ROOT, plain_name
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 PROBED_IMAGES = 50
 

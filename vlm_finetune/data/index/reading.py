@@ -6,22 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.cache import copies_folder, trim
 from vlm_finetune.config import Settings
+from vlm_finetune.data.column_names import IMAGE_ROOT
 from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
 from vlm_finetune.data.index.image_finder import save_embedded
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.video_finder import MediaFinder
 from vlm_finetune.data.layouts import Reading
-from vlm_finetune.data.layouts.purposes import Purpose
+from vlm_finetune.data.layouts.requirements import Purpose
 from vlm_finetune.data.media.box_images import with_placed_boxes
 from vlm_finetune.data.row import BadRow, Row, VideoReference
 from vlm_finetune.data.sources import Record, Source, exact_json, open_source
-from vlm_finetune.data.sources.column_names import IMAGE_ROOT
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import cache_root
-from vlm_finetune.terminal import warn
+from vlm_finetune.utils.cache import copies_folder, trim
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import cache_root
+from vlm_finetune.utils.terminal import warn
 
 
 def open_reader(name: str, split: str | None, settings: Settings, image_root: str | None = None) -> Reader:

@@ -6,14 +6,14 @@ from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.mix import ingredients
+from vlm_finetune.data.column_names import IMAGE_ROOT, chosen_columns, chosen_names, plain_name
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.row_index import RowIndex
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import Record
-from vlm_finetune.data.sources.column_names import IMAGE_ROOT, chosen_columns, chosen_names, plain_name
-from vlm_finetune.errors import UserError, suggestion
+from vlm_finetune.utils.errors import UserError, suggestion
 
 _LISTED = 30
 _MOST_KEYS = 1000

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_finetune.cache import Hold
 from vlm_finetune.data.boxes import Boxes
 from vlm_finetune.data.encoding.branches import UNFORKED, Fork
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
@@ -34,8 +33,9 @@ from vlm_finetune.data.row import (
     origin_of,
 )
 from vlm_finetune.data.subjects import Link, links_of
-from vlm_finetune.errors import RunError
-from vlm_finetune.files import write_atomically
+from vlm_finetune.utils.cache import Hold
+from vlm_finetune.utils.errors import RunError
+from vlm_finetune.utils.files import write_atomically
 
 INDEX_VERSION = 13
 DECODED_FILE = "decoded.npy"

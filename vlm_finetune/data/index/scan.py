@@ -10,14 +10,14 @@ from typing import Any, TextIO
 from filelock import FileLock
 
 from vlm_finetune import __version__
-from vlm_finetune.cache import INDEXES, trim
 from vlm_finetune.config.section import INDEX
+from vlm_finetune.data.column_names import chosen_names
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.plain_rows import plain_turns
 from vlm_finetune.data.index.bad_rows import Problem
-from vlm_finetune.data.index.earlier import Earlier
 from vlm_finetune.data.index.forms import Forms
 from vlm_finetune.data.index.parallel import map_in_order
+from vlm_finetune.data.index.previous import Earlier
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.reading import open_finder
 from vlm_finetune.data.index.recognition import Recognition
@@ -25,9 +25,9 @@ from vlm_finetune.data.index.row_index import INDEX_VERSION, Entry, RowIndex, wr
 from vlm_finetune.data.index.scanner import Scanner, Task
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.base import file_stamp
-from vlm_finetune.data.sources.column_names import chosen_names
-from vlm_finetune.files import fingerprint, staged_folder
-from vlm_finetune.terminal import ProgressBar
+from vlm_finetune.utils.cache import INDEXES, trim
+from vlm_finetune.utils.files import fingerprint, staged_folder
+from vlm_finetune.utils.terminal import ProgressBar
 
 TASK_ROWS = 256
 TASK_BYTES = 4 * 10**6

@@ -14,8 +14,8 @@ from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.reading import find_images
 from vlm_finetune.data.index.row_index import Entry, Measures, identity_of
 from vlm_finetune.data.index.video_finder import MediaFinder
-from vlm_finetune.data.layouts.meaningful import refusal
-from vlm_finetune.data.layouts.purposes import Purpose
+from vlm_finetune.data.layouts.requirements import Purpose
+from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.row import BadRow, Row
 from vlm_finetune.data.sources import Record
 

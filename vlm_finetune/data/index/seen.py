@@ -13,8 +13,8 @@ from vlm_finetune.data.index.near_copies import Pictures, cached_copies
 from vlm_finetune.data.media.likeness import HASH_BYTES
 from vlm_finetune.data.row import ImageFile
 from vlm_finetune.data.subjects import Link
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import read_object, write_atomically
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.files import read_object, write_atomically
 
 SPLIT_FILE = "split.json"
 FORMAT_VERSION = 1

@@ -6,18 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.layouts import alpaca, choices, columns, completion, document, meaningful, objects
-from vlm_finetune.data.layouts.answers import donut_parses, listed_answers, question_of, read_answer
-from vlm_finetune.data.layouts.calls import CALL_KEYS, PREDICTED_CALLS, in_order, take_calls, take_tools, with_tools
-from vlm_finetune.data.layouts.cells import Agree, Cells
-from vlm_finetune.data.layouts.messages import TurnList, read_turns
-from vlm_finetune.data.layouts.pages import with_pages
-from vlm_finetune.data.layouts.parts import are_parts, read_parts
-from vlm_finetune.data.layouts.placing import place_images
-from vlm_finetune.data.layouts.values import images_in, looks_like_image, parsed_if_like, text_of, unpacked
-from vlm_finetune.data.layouts.videos import place_videos
-from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
-from vlm_finetune.data.sources.column_names import (
+from vlm_finetune.data.column_names import (
     ANSWER_LISTS,
     CHATS,
     DOCUMENTS,
@@ -29,6 +18,18 @@ from vlm_finetune.data.sources.column_names import (
     chosen_names,
     plain_name,
 )
+from vlm_finetune.data.layouts import alpaca, choices, columns, completion, document, objects
+from vlm_finetune.data.layouts import unsupported_keys as meaningful
+from vlm_finetune.data.layouts.answers import donut_parses, listed_answers, question_of, read_answer
+from vlm_finetune.data.layouts.calls import CALL_KEYS, PREDICTED_CALLS, in_order, take_calls, take_tools, with_tools
+from vlm_finetune.data.layouts.cells import Agree, Cells
+from vlm_finetune.data.layouts.messages import TurnList, read_turns
+from vlm_finetune.data.layouts.pages import with_pages
+from vlm_finetune.data.layouts.parts import are_parts, read_parts
+from vlm_finetune.data.layouts.placing import place_images
+from vlm_finetune.data.layouts.values import images_in, looks_like_image, parsed_if_like, text_of, unpacked
+from vlm_finetune.data.layouts.videos import place_videos
+from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
 
 # Each has matches(cells, settings) and read(cells, settings). The first that matches a row reads it.
 LAYOUTS: dict[str, Any] = {

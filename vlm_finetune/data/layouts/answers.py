@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from vlm_finetune.data.column_names import ANSWER_LISTS
 from vlm_finetune.data.layouts.calls import looks_like_calls, read_calls
 from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.messages import are_turns, read_turns
 from vlm_finetune.data.layouts.values import parsed_if_like, text_of, unpacked
 from vlm_finetune.data.row import BadRow, Turn
-from vlm_finetune.data.sources.column_names import ANSWER_LISTS
 
 _DONUT = ("gt_parse", "gt_parses")
 

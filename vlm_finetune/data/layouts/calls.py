@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from vlm_finetune.data.column_names import plain_name
 from vlm_finetune.data.layouts.cells import Cells
-from vlm_finetune.data.layouts.meaningful import REJECTED, refusal
+from vlm_finetune.data.layouts.unsupported_keys import REJECTED, refusal
 from vlm_finetune.data.layouts.values import is_empty, parsed, parsed_if_like, text_of
 from vlm_finetune.data.row import BadRow, Part, Row, Text, ToolCall, Turn, uses_tools
-from vlm_finetune.data.sources.column_names import plain_name
 
 CALL_KEYS = ("tool_calls", "tool_call", "function_call", "function_calls")
 PREDICTED_CALLS = "predicted_calls"

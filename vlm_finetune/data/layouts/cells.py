@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import chosen_columns, chosen_names, plain_name
 from vlm_finetune.data.layouts.values import is_empty
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.data.sources.column_names import chosen_columns, chosen_names, plain_name
 
 Agree = Callable[[str, set[str]], set[str]]
 """Given a topic and the ways in which one row can be read, those of them that fit every row of its file."""

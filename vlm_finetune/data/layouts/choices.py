@@ -6,8 +6,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from vlm_finetune.data.layouts.cells import Agree, Cells
-from vlm_finetune.data.layouts.meaningful import refusal
 from vlm_finetune.data.layouts.placing import TAGS
+from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.layouts.values import is_empty, parsed_if_like, text_of, unpacked
 from vlm_finetune.data.row import Text, Turn
 

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.layouts.cells import Cells
-from vlm_finetune.data.layouts.messages import are_turns, read_turns
-from vlm_finetune.data.layouts.parts import are_parts, read_parts
-from vlm_finetune.data.layouts.values import looks_like_image, text_of
-from vlm_finetune.data.row import Turn
-from vlm_finetune.data.sources.column_names import (
+from vlm_finetune.data.column_names import (
     ANSWERS,
     ASKERS,
     CAPTIONS,
@@ -19,6 +14,11 @@ from vlm_finetune.data.sources.column_names import (
     chosen_names,
     known_names,
 )
+from vlm_finetune.data.layouts.cells import Cells
+from vlm_finetune.data.layouts.messages import are_turns, read_turns
+from vlm_finetune.data.layouts.parts import are_parts, read_parts
+from vlm_finetune.data.layouts.values import looks_like_image, text_of
+from vlm_finetune.data.row import Turn
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:

@@ -1,11 +1,11 @@
 """Plain text: a `text` column with no image and no question. All of it is trained."""
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import IMAGES, chosen_names
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.layouts.columns import column_roles
 from vlm_finetune.data.layouts.values import looks_like_image, text_of
 from vlm_finetune.data.row import Turn
-from vlm_finetune.data.sources.column_names import IMAGES, chosen_names
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.layouts.calls import CALL_KEYS, calls_in_text, in_order, take_calls
 from vlm_finetune.data.layouts.cells import Cells
-from vlm_finetune.data.layouts.meaningful import LOSS_KEY, refusal, refuse_in_turn, take_reasoning
 from vlm_finetune.data.layouts.parts import are_parts, read_parts
 from vlm_finetune.data.layouts.placing import TAGS
+from vlm_finetune.data.layouts.unsupported_keys import LOSS_KEY, refusal, refuse_in_turn, take_reasoning
 from vlm_finetune.data.layouts.values import images_in, parsed_if_like, text_of, truth_of, unpacked
 from vlm_finetune.data.row import BadRow, ImageReference, Part, Reasoning, Role, Text, ToolCall, Turn
 

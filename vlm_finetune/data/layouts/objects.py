@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.boxes import RELATIVE, Box, Boxes, Size
+from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS, PREDICTION, plain_name
 from vlm_finetune.data.layouts import columns
 from vlm_finetune.data.layouts.box_numbers import corners_of, format_of, is_relative
 from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.values import is_empty, parsed, parsed_if_like, text_of, truth_of
 from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
-from vlm_finetune.data.sources.column_names import ALL_CLASSES, OBJECTS, PREDICTION, plain_name
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 MOST_NAMED_CLASSES = 100
 _FORMAT_KEYS = ("xyxy", "xywh", "yolo")

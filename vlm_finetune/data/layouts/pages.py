@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from vlm_finetune.data.layouts.cells import Cells
-from vlm_finetune.data.layouts.meaningful import refusal
+from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.layouts.values import is_empty, parsed_if_like
 from vlm_finetune.data.media.images import may_have_pages
 from vlm_finetune.data.row import BadRow, ImageReference, Row

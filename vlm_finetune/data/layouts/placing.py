@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vlm_finetune.data.row import BadRow, ImageReference, Part, Row, Text, Turn
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 _BARE = r"<image>|<IMG_CONTEXT>|<image_placeholder>|(?:<Img>)?<ImageHere>(?:</Img>)?"
 _TAG = rf"{_BARE}|<img>(?P<source>[^<>\n]+)</img>"

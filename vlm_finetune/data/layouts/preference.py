@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import CHATS, IMAGES, QUESTIONS, chosen_names
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.layouts.cells import Cells
-from vlm_finetune.data.layouts.meaningful import REASONING, REJECTED, refusal
 from vlm_finetune.data.layouts.messages import are_turns
+from vlm_finetune.data.layouts.unsupported_keys import REASONING, REJECTED, refusal
 from vlm_finetune.data.layouts.values import truth_of
 from vlm_finetune.data.row import BadRow, Row, Turn
-from vlm_finetune.data.sources.column_names import CHATS, IMAGES, QUESTIONS, chosen_names
 
 Read = Callable[[dict[str, Any], DataSettings], Reading]
 

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from vlm_finetune.data.column_names import VIDEOS, chosen_names
 from vlm_finetune.data.layouts.cells import Cells
-from vlm_finetune.data.layouts.meaningful import refusal
+from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.layouts.values import image_of, is_empty, unpacked
 from vlm_finetune.data.media.images import is_image_name, suffix_of
 from vlm_finetune.data.media.videos import is_video_name, video_suffix_of
 from vlm_finetune.data.row import BadRow, ImageReference, Part, Row, Text, Turn, VideoReference
-from vlm_finetune.data.sources.column_names import VIDEOS, chosen_names
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 VIDEO_PARTS = ("video", "video_url", "input_video")
 TAG = "<video>"

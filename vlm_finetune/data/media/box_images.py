@@ -8,7 +8,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from vlm_finetune.data.boxes import RELATIVE, Box, Boxes, with_each
 from vlm_finetune.data.row import BadRow, ImageFile, Part, Row, Turn, VideoFile
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 OVERHANG = 0.005
 """The share of a side, and at least a pixel, by which a box may pass the edge. Tools round, and count from 0 or 1."""

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from vlm_finetune.data.media.images import load_image
 from vlm_finetune.data.media.videos import decode_video
 from vlm_finetune.data.row import Frame, ImageFile, VideoFile
-from vlm_finetune.files import fingerprint
+from vlm_finetune.utils.files import fingerprint
 
 _SHEET_PIXELS = 1440
 

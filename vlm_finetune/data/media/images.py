@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from vlm_finetune.data.media.pdf import is_pdf, render_page
 from vlm_finetune.data.row import BadRow, ImageFile, origin_of
-from vlm_finetune.errors import first_line
+from vlm_finetune.utils.errors import first_line
 
 LOADER_VERSION = 2
 """Part of the fingerprint of stored features. Raise it when `load_image` gives other pixels."""

@@ -14,7 +14,7 @@ from vlm_finetune.data.media.images import (
 )
 from vlm_finetune.data.media.pdf import is_pdf, open_pdf
 from vlm_finetune.data.row import BadRow, ImageFile
-from vlm_finetune.terminal import counted
+from vlm_finetune.utils.terminal import counted
 
 MAX_FILE_PAGES = 5000
 _RANGE = re.compile(r"(\d{1,9})(?:\.0+)?(?:\s*[-\u2013]\s*(\d{1,9}))?")  # pandas writes 2.0 in a column with gaps

@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.extras import require
+from vlm_finetune.utils.imports import require
 
 _MARK_WITHIN = 1024  # readers allow this much before the header, and after the end mark
 _ONE_THREAD = Lock()  # PDFium is not thread-safe, even across documents

@@ -12,8 +12,8 @@ from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.media.images import suffix_of
 from vlm_finetune.data.media.videos import video_suffix_of
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.errors import first_line
-from vlm_finetune.files import fingerprint, write_atomically
+from vlm_finetune.utils.errors import first_line
+from vlm_finetune.utils.files import fingerprint, write_atomically
 
 
 def fetch(url: str, settings: DataSettings, cache: Path) -> Path:

@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image
 
 from vlm_finetune.data.row import BadRow, VideoFile
-from vlm_finetune.errors import first_line
-from vlm_finetune.extras import require
-from vlm_finetune.files import fingerprint
+from vlm_finetune.utils.errors import first_line
+from vlm_finetune.utils.files import fingerprint
+from vlm_finetune.utils.imports import require
 
 MAX_FILE_BYTES = 4 * 10**9
 MAX_SECONDS = 2 * 3600

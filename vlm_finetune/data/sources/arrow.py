@@ -9,7 +9,7 @@ import numpy as np
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import exact_json
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
-from vlm_finetune.errors import UserError, first_line
+from vlm_finetune.utils.errors import UserError, first_line
 
 BATCH_ROWS = 32
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)\s*(?P<slice>\[\s*(?P<start>-?\d+%?)?\s*:\s*(?P<stop>-?\d+%?)?\s*\])?")
 SPLIT_WORDS = {

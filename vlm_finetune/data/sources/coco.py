@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.base import Record
-from vlm_finetune.data.sources.column_names import ALL_CLASSES, OBJECTS
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 
 def coco_records(path: Path, tables: dict[str, Any]) -> Iterator[Record]:

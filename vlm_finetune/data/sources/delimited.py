@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import PREDICTION, chosen_columns, known_names, plain_name
 from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record
-from vlm_finetune.data.sources.column_names import PREDICTION, chosen_columns, known_names, plain_name
 from vlm_finetune.data.sources.formulas import from_text_cell
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 HEADER_LINES = 30
 _QUOTING = 'Put a cell that holds a quote, a line break or the separator in quotes, and double its quotes ("").'

@@ -14,7 +14,7 @@ from vlm_finetune.data.sources.json_files import read_json
 from vlm_finetune.data.sources.shard_names import is_shard
 from vlm_finetune.data.sources.txt import read_txt
 from vlm_finetune.data.sources.webdataset import open_shards
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 TABLES = {
     ".jsonl": "JSON Lines",

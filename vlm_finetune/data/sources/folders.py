@@ -17,8 +17,8 @@ from vlm_finetune.data.sources.txt import is_table
 from vlm_finetune.data.sources.voc import open_voc
 from vlm_finetune.data.sources.vqa import pair_of
 from vlm_finetune.data.sources.yolo import open_yolo
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.terminal import warn_once
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.terminal import warn_once
 
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json")
 _TABLE_PLACES = (

@@ -9,8 +9,8 @@ from vlm_finetune.data.sources.arrow import dataset_source
 from vlm_finetune.data.sources.base import Source, choose_split, file_stamp, sliced, split_name
 from vlm_finetune.data.sources.files import TABLES, open_files
 from vlm_finetune.data.sources.webdataset import open_shards
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import fingerprint
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.files import fingerprint
 
 # `datasets` would retype the text in these, so it only fetches them.
 _TEXT_BUILDERS = {"json": ".jsonl", "csv": ".csv"}

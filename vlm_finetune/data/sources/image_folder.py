@@ -10,8 +10,8 @@ from vlm_finetune.data.media.videos import VIDEO_SUFFIXES, is_video_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
-from vlm_finetune.errors import UserError
-from vlm_finetune.terminal import warn_once
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import warn_once
 
 _KINDS = {"captions": "images with a .txt each", "classes": "images in a folder for each class", "images": "images"}
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from vlm_finetune.data.column_names import ANSWERS, CAPTIONS, CHATS, IMAGES, QUESTIONS, plain_name
 from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import exact_json, text
 from vlm_finetune.data.sources.base import Record
 from vlm_finetune.data.sources.coco import coco_records
-from vlm_finetune.data.sources.column_names import ANSWERS, CAPTIONS, CHATS, IMAGES, QUESTIONS, plain_name
 from vlm_finetune.data.sources.label_studio import is_task
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 MAX_DOCUMENT_BYTES = 10**9
 _BLOCK = 1 << 16

@@ -3,8 +3,8 @@
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import ANSWERS, QUESTIONS, chosen_names, plain_name
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.data.sources.column_names import ANSWERS, QUESTIONS, chosen_names, plain_name
 
 _WORDS = ("text", "choices", "number", "rating", "datetime")
 

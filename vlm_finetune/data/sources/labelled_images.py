@@ -8,7 +8,7 @@ from typing import Any
 
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Record, Source, choose_split, file_stamp, sliced
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 KINDS_OF_FOLDER = ("images", "jpegimages", "labels", "annotations")
 

@@ -15,14 +15,14 @@ import numpy as np
 import pandas
 from PIL import ExifTags, Image, ImageOps
 
+from vlm_finetune.data.column_names import IMAGE_ROOT
 from vlm_finetune.data.media.images import content_digest, is_image_name, suffix_of
 from vlm_finetune.data.media.videos import is_video_name
 from vlm_finetune.data.sources import exact_json
 from vlm_finetune.data.sources.arrow import dataset_source
-from vlm_finetune.data.sources.column_names import IMAGE_ROOT
-from vlm_finetune.errors import UserError, first_line
-from vlm_finetune.files import cache_root, write_atomically
-from vlm_finetune.kept_rows import IMAGE_PREFIX, IMAGES, ROWS
+from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.files import cache_root, write_atomically
+from vlm_finetune.utils.kept_rows import IMAGE_PREFIX, IMAGES, ROWS
 
 
 def as_dataset(rows: Any, cache_dir: str | None) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.sources.image_folder import is_visible, list_files
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MAX_SHARDS = 100_000

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 MAX_ROW_CHARACTERS = 64_000_000
 

@@ -6,14 +6,14 @@ from itertools import islice
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import known_names, plain_name
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record
-from vlm_finetune.data.sources.column_names import known_names, plain_name
 from vlm_finetune.data.sources.delimited import HEADER_LINES, read_delimited
 from vlm_finetune.data.sources.json_files import read_json
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 _SUFFIX = rf"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 # Flickr numbers an image's captions: 1.jpg#0. A name with spaces in it needs a separator that is no space.

@@ -7,11 +7,11 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree import ElementTree
 
+from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Source
-from vlm_finetune.data.sources.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.sources.labelled_images import labelled_source, or_problem, pairing_key, splits_by_folder
 
 MAX_FILE_BYTES = 20_000_000

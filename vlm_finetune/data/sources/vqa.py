@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vlm_finetune.data.column_names import ANSWERS, IMAGES, QUESTIONS
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.base import Record
-from vlm_finetune.data.sources.column_names import ANSWERS, IMAGES, QUESTIONS
 
 _ASKING, _ANSWERING = {"questions", "question"}, {"annotations", "annotation", "answers", "answer"}
 _KEYS = ("question_id", "questionId", "qid", "id")

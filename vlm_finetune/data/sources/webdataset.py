@@ -8,14 +8,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.column_names import CAPTIONS, chosen_columns, plain_name
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES, MAX_FILE_BYTES
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import exact_json
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
-from vlm_finetune.data.sources.column_names import CAPTIONS, chosen_columns, plain_name
 from vlm_finetune.data.sources.image_folder import is_visible
-from vlm_finetune.errors import first_line
+from vlm_finetune.utils.errors import first_line
 
 _TEXT_COLUMNS = {"txt": "text", "text": "text", "caption": "text", "cls": "label"}
 Sample = dict[str, tarfile.TarInfo]

@@ -10,15 +10,15 @@ from typing import Any
 
 import yaml
 
+from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Source
-from vlm_finetune.data.sources.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.sources.image_folder import list_files
 from vlm_finetune.data.sources.labelled_images import labelled_source, or_problem, pairing_key, splits_by_folder
-from vlm_finetune.errors import UserError
-from vlm_finetune.terminal import warn_once
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import warn_once
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "labels/classes.txt")

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import ToolCall
-from vlm_finetune.errors import RunError
-from vlm_finetune.generation.sampling import Sampling, draw, noise_of
-from vlm_finetune.generation.schema import Constraint, guidance_tokenizer
+from vlm_finetune.engine.generation.sampling import Sampling, draw, noise_of
+from vlm_finetune.engine.generation.schema import Constraint, guidance_tokenizer
+from vlm_finetune.utils.errors import RunError
 
 _CLOSING_TOKENS = 32  # more than any template puts between the reasoning and the answer
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from vlm_finetune.config.evaluation import EvaluationSettings
-from vlm_finetune.data.batching.steps import FILLER_ROW
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import BadRow, Row, Turn
-from vlm_finetune.errors import RunError, UserError, first_line
-from vlm_finetune.forward.network import Network
-from vlm_finetune.generation.draft import Draft, Generation, Job, Reading, Vocabulary, by_subject
-from vlm_finetune.generation.engine import Engine
-from vlm_finetune.generation.lockstep import most_on_any_rank
-from vlm_finetune.generation.sampling import Sampling
-from vlm_finetune.generation.stock import read_in_batches, stock_options, write_in_batches
+from vlm_finetune.data.steps import FILLER_ROW
+from vlm_finetune.engine.generation.decode_state import Draft, Generation, Job, Reading, Vocabulary, by_subject
+from vlm_finetune.engine.generation.lockstep import most_on_any_rank
+from vlm_finetune.engine.generation.sampling import Sampling
+from vlm_finetune.engine.generation.scheduler import Engine
+from vlm_finetune.engine.generation.stock import read_in_batches, stock_options, write_in_batches
+from vlm_finetune.engine.network import Network
+from vlm_finetune.utils.errors import RunError, UserError, first_line
 
 __all__ = ["Event", "Generation", "Generator", "Sampling"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_finetune.errors import UserError
+from vlm_finetune.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.tree.decoding import Cursor, DecodingCache, Prefixes
-from vlm_finetune.generation.draft import Draft, Job, Reading, extend, subject
+from vlm_finetune.engine.generation.decode_state import Draft, Job, Reading, extend, subject
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.tree.decoding import Cursor, DecodingCache, Prefixes
 
 WAVE_TOKENS = 8192
 """The most in the prompts of one pass, unless they are all about one image."""

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_finetune.errors import RunError, UserError, first_line
-from vlm_finetune.extras import require
+from vlm_finetune.utils.errors import RunError, UserError, first_line
+from vlm_finetune.utils.imports import require
 
 _KEYWORDS = {
     "type",

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from vlm_finetune.data.batching.collate import needs_own_batch
-from vlm_finetune.data.batching.steps import FILLER_ROW
-from vlm_finetune.forward.network import Network
-from vlm_finetune.generation.draft import AnyJob, Draft, Reading, Vocabulary, by_subject, extend
-from vlm_finetune.generation.lockstep import most_on_any_rank
-from vlm_finetune.generation.sampling import Sampling
+from vlm_finetune.data.collate import needs_own_batch
+from vlm_finetune.data.steps import FILLER_ROW
+from vlm_finetune.engine.generation.decode_state import AnyJob, Draft, Reading, Vocabulary, by_subject, extend
+from vlm_finetune.engine.generation.lockstep import most_on_any_rank
+from vlm_finetune.engine.generation.sampling import Sampling
+from vlm_finetune.engine.network import Network
 
 
 def write_in_batches(network: Network, drafts: Sequence[Draft], in_lockstep: bool, size: int = sys.maxsize) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_finetune.forward.kernels.frozen_weights import weight_matrix
-from vlm_finetune.forward.kernels.fused_lora import is_plain_lora
-from vlm_finetune.forward.overrides import Forwards
+from vlm_finetune.engine.kernels.frozen_weights import weight_matrix
+from vlm_finetune.engine.kernels.fused_lora import is_plain_lora
+from vlm_finetune.engine.overrides import Forwards
 
 
 def adapter_first_forwards(modules: Iterable[Any]) -> Forwards:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_finetune.forward.kernels.fused_lora import project, shared_adapter
-from vlm_finetune.forward.overrides import Forwards, is_stock
-from vlm_finetune.forward.tree.attention import tree_attention
+from vlm_finetune.engine.kernels.fused_lora import project, shared_adapter
+from vlm_finetune.engine.overrides import Forwards, is_stock
+from vlm_finetune.engine.tree.attention import tree_attention
 
 # By name, since a short comparison would miss a layer that differs only in training, or far into a long row.
 _SOURCES = {

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from vlm_finetune.forward.kernels import onednn
-from vlm_finetune.forward.kernels.frozen_weights import has_readable_weight, is_4bit, weight_matrix
-from vlm_finetune.forward.overrides import Forwards, is_stock
+from vlm_finetune.engine.kernels import onednn
+from vlm_finetune.engine.kernels.frozen_weights import has_readable_weight, is_4bit, weight_matrix
+from vlm_finetune.engine.overrides import Forwards, is_stock
 
 MOST_DECODED_ROWS = 128
 """A pass of at most this many tokens, without gradients, is taken for a step of decoding."""

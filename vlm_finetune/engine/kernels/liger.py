@@ -17,11 +17,11 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vlm_finetune.errors import first_line
-from vlm_finetune.forward.head import CHUNK_LOGITS, log_probs_of
+from vlm_finetune.engine.head import CHUNK_LOGITS, log_probs_of
 from vlm_finetune.models.anatomy import language_modules
 from vlm_finetune.models.families.base import Family
-from vlm_finetune.terminal import warn
+from vlm_finetune.utils.errors import first_line
+from vlm_finetune.utils.terminal import warn
 
 Forward = Callable[[Any, Tensor], Tensor]
 

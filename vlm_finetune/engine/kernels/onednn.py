@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from vlm_finetune.forward.overrides import Forwards, is_stock
+from vlm_finetune.engine.overrides import Forwards, is_stock
 
 FEWEST_WEIGHTS = 2**16
 FEWEST_MULTIPLICATIONS = 2**22

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from vlm_finetune.forward.kernels import onednn
-from vlm_finetune.forward.overrides import Forwards, is_stock
+from vlm_finetune.engine.kernels import onednn
+from vlm_finetune.engine.overrides import Forwards, is_stock
 
 QUERIES_AT_A_TIME = 192
 TOWER_PATCHES = range(256, 4097)

@@ -9,14 +9,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.forward.kernels import onednn
-from vlm_finetune.forward.kernels.adapter_first import adapter_first_forwards
-from vlm_finetune.forward.kernels.fused_layers import fused_layer_forwards
-from vlm_finetune.forward.kernels.fused_lora import fused_lora_forwards, is_plain_lora
-from vlm_finetune.forward.kernels.product_attention import tower_attention_forwards
-from vlm_finetune.forward.overrides import Forwards, is_stock
-from vlm_finetune.forward.parts import FastPath
-from vlm_finetune.forward.tree.varlen import has_varlen_kernel
+from vlm_finetune.engine.fast_path import FastPath
+from vlm_finetune.engine.kernels import onednn
+from vlm_finetune.engine.kernels.adapter_first import adapter_first_forwards
+from vlm_finetune.engine.kernels.fused_layers import fused_layer_forwards
+from vlm_finetune.engine.kernels.fused_lora import fused_lora_forwards, is_plain_lora
+from vlm_finetune.engine.kernels.product_attention import tower_attention_forwards
+from vlm_finetune.engine.overrides import Forwards, is_stock
+from vlm_finetune.engine.tree.varlen import has_varlen_kernel
 from vlm_finetune.models.anatomy import language_layers, tower_layers
 from vlm_finetune.models.families import Family
 

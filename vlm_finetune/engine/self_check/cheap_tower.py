@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.overrides import Forwards, overridden
-from vlm_finetune.forward.parts import SHORTCUTS_IN_THE_TOWER
-from vlm_finetune.forward.vision.encoder import tensor_digest
+from vlm_finetune.engine.fast_path import SHORTCUTS_IN_THE_TOWER
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.overrides import Forwards, overridden
+from vlm_finetune.engine.vision.encoder import tensor_digest
 from vlm_finetune.models.anatomy import tower_layers, vision_tower
 
 _DAMPING = 8  # SmolVLM's first layer gives features of three times the real size, and as much more rounding after them

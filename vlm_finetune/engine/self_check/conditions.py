@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, distributed, nn
 
 import vlm_finetune
-from vlm_finetune.forward.comparison.probe import probe_rows
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.vision.encoder import tensor_digest
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.self_check.probe import probe_rows
+from vlm_finetune.engine.vision.encoder import tensor_digest
 from vlm_finetune.models.shards import local_part
 
 _KERNEL_VARIABLES = ("ATEN_", "CUBLAS", "DNNL_", "MKL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_ALLOW_TF32", "TRITON_")

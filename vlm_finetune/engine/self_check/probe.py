@@ -14,18 +14,18 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vlm_finetune.data.batching.batch import MicroBatch
+from vlm_finetune.data.batch import MicroBatch
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.media.clips import clip_of_stills
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import ImageFile, Row, Turn
-from vlm_finetune.forward.comparison.cheap_tower import can_be_short, cheap_tower
-from vlm_finetune.forward.comparison.gradients import NamedGradients, gradient_error, nonzero_adapters, sampled
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import STOCK, FastPath
-from vlm_finetune.forward.tree.collate import FastBatch
-from vlm_finetune.forward.tree.decoding import DecodingCache
-from vlm_finetune.forward.tree.mixers import check_state_gradient
+from vlm_finetune.engine.fast_path import STOCK, FastPath
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.self_check.cheap_tower import can_be_short, cheap_tower
+from vlm_finetune.engine.self_check.gradients import NamedGradients, gradient_error, nonzero_adapters, sampled
+from vlm_finetune.engine.tree.collate import FastBatch
+from vlm_finetune.engine.tree.decoding import DecodingCache
+from vlm_finetune.engine.tree.mixers import check_state_gradient
 
 Trial = Callable[[], AbstractContextManager[NamedGradients]]
 """Wraps backward passes. Afterwards, what it gave holds this rank's share of their gradients."""

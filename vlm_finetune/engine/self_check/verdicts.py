@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlm_finetune.files import fingerprint, write_atomically
-from vlm_finetune.forward.comparison.conditions import conditions_of
-from vlm_finetune.forward.comparison.probe import Agree
-from vlm_finetune.forward.comparison.verify import FAILS
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import FastPath
+from vlm_finetune.engine.fast_path import FastPath
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.self_check.conditions import conditions_of
+from vlm_finetune.engine.self_check.probe import Agree
+from vlm_finetune.engine.self_check.verify import FAILS
+from vlm_finetune.utils.files import fingerprint, write_atomically
 
 
 def remembered(

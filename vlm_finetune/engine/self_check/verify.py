@@ -7,11 +7,11 @@ from functools import cache, partial
 
 import torch
 
-from vlm_finetune.errors import first_line
-from vlm_finetune.forward.comparison.cheap_tower import can_be_short
-from vlm_finetune.forward.comparison.probe import Agree, Errors, Probe, Trial, probing
-from vlm_finetune.forward.network import Network
-from vlm_finetune.forward.parts import DECODING, FastPath
+from vlm_finetune.engine.fast_path import DECODING, FastPath
+from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.self_check.cheap_tower import can_be_short
+from vlm_finetune.engine.self_check.probe import Agree, Errors, Probe, Trial, probing
+from vlm_finetune.utils.errors import first_line
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 """The most that one row's logits may differ from the stock ones, relative to their spread. The loss has the same."""

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from vlm_finetune.data.batching.batch import Labels, MicroBatch
-from vlm_finetune.data.batching.collate import Side, padded_inputs, read_pixels
+from vlm_finetune.data.batch import Labels, MicroBatch
+from vlm_finetune.data.collate import Side, padded_inputs, read_pixels
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.index.row_index import Numbers
-from vlm_finetune.forward.parts import FastPath
-from vlm_finetune.forward.tree.attention import TreeLayout
-from vlm_finetune.forward.tree.prefix_tree import PrefixTree, build_tree
-from vlm_finetune.forward.vision.store import FeatureStore
+from vlm_finetune.engine.fast_path import FastPath
+from vlm_finetune.engine.tree.attention import TreeLayout
+from vlm_finetune.engine.tree.prefix_tree import PrefixTree, build_tree
+from vlm_finetune.engine.vision.store import FeatureStore
 from vlm_finetune.models.families import Features, Pixels
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_finetune.data.batching.batch import to_device
+from vlm_finetune.data.batch import to_device
 from vlm_finetune.data.index.row_index import Numbers
 
 BLOCK_ANSWERS = 8

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
-from vlm_finetune.forward.overrides import Forwards
-from vlm_finetune.forward.tree.scan import TreeScan
+from vlm_finetune.engine.overrides import Forwards
+from vlm_finetune.engine.tree.recurrence import TreeScan
 from vlm_finetune.models.anatomy import language_layers
 from vlm_finetune.models.families.masks import mixer_type
 

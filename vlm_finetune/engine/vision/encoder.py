@@ -10,17 +10,17 @@ import PIL
 import torch
 from transformers import PreTrainedModel
 
-from vlm_finetune.cache import FEATURES, cap_in_bytes
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.batch import to_device
+from vlm_finetune.data.batch import to_device
 from vlm_finetune.data.media.images import LOADER_VERSION
 from vlm_finetune.data.row import origin_of
-from vlm_finetune.files import cache_root, fingerprint
-from vlm_finetune.forward.vision.store import FeatureStore
+from vlm_finetune.engine.vision.store import FeatureStore
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.families import Family, Features, Pixels
 from vlm_finetune.models.spec import ModelSpec
-from vlm_finetune.terminal import warn
+from vlm_finetune.utils.cache import FEATURES, cap_in_bytes
+from vlm_finetune.utils.files import cache_root, fingerprint
+from vlm_finetune.utils.terminal import warn
 
 BATCH_PIXEL_VALUES = 2**25
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from safetensors.torch import load, save
 
-from vlm_finetune.cache import FEATURES_SUFFIX, Budget, mark_used
-from vlm_finetune.files import write_atomically
 from vlm_finetune.models.families import Features
+from vlm_finetune.utils.cache import FEATURES_SUFFIX, Budget, mark_used
+from vlm_finetune.utils.files import write_atomically
 
 _CHECKSUM_BYTES = 4
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 
-from vlm_finetune.terminal import counted, say
+from vlm_finetune.utils.terminal import counted, say
 
 
 def peak_memory_gb(device: torch.device) -> float | None:

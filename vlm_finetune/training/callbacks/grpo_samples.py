@@ -7,13 +7,13 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from vlm_finetune.commands.check.display import visible
+from vlm_finetune.commands.train.wandb_run import log_table
 from vlm_finetune.data.row import Row
-from vlm_finetune.evaluation.display import CUT_MARK
-from vlm_finetune.inspection.display import visible
-from vlm_finetune.objectives.grpo import Drawn, Grpo
-from vlm_finetune.terminal import say, warn
+from vlm_finetune.metrics.display import CUT_MARK
 from vlm_finetune.training.callbacks.watched import Watched
-from vlm_finetune.training.integrations.wandb_run import log_table
+from vlm_finetune.training.objectives.grpo import Drawn, Grpo
+from vlm_finetune.utils.terminal import say, warn
 
 SHOWINGS = 10
 WATCHED_GROUPS = 32

@@ -6,12 +6,12 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from vlm_finetune.commands.train.wandb_run import log_table
+from vlm_finetune.config.sharing import public_mix_names
 from vlm_finetune.data.subjects import by_subject
-from vlm_finetune.saved_runs.sharing import public_mix_names
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
 from vlm_finetune.training.callbacks.scoring import ValidationAnswer, ValidationScores
 from vlm_finetune.training.callbacks.watched import Watched
-from vlm_finetune.training.integrations.wandb_run import log_table
 
 _TRAINING = ("loss", "lr", "grad_norm", "epoch", "supervised_tokens")
 _SPEED = ("rows_per_second", "tokens_per_second", "step_seconds", "data_wait_seconds")

@@ -7,11 +7,11 @@ from typing import Any, get_args
 from lightning import Callback, LightningModule, Trainer
 
 from vlm_finetune.config.evaluation import ScoreName
-from vlm_finetune.forward.parts import PARTS, FastPath
-from vlm_finetune.scores.tallies import formatted
-from vlm_finetune.terminal import ProgressBar, counted, say, show_facts
+from vlm_finetune.engine.fast_path import PARTS, FastPath
+from vlm_finetune.metrics.tallies import formatted
+from vlm_finetune.training.callbacks.time_left import TimeLeft
 from vlm_finetune.training.callbacks.watched import Watched
-from vlm_finetune.training.time_left import TimeLeft
+from vlm_finetune.utils.terminal import ProgressBar, counted, say, show_facts
 
 _SHOWN = {
     "loss": "loss {:.4f}",

@@ -11,21 +11,21 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.evaluation import EvaluationSettings, ScoreName
-from vlm_finetune.data.batching.sampling import random_state
-from vlm_finetune.data.batching.splits import Split
+from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.index.row_index import NO_IMAGE
 from vlm_finetune.data.row import Row
+from vlm_finetune.data.sampler import random_state
+from vlm_finetune.data.splits import Split
 from vlm_finetune.data.subjects import batches_by_subject, places_by_dataset
-from vlm_finetune.distributed.ranks import gather
-from vlm_finetune.generation.generator import BATCHES_AT_ONCE, Generation, Generator, answer_limit
-from vlm_finetune.generation.replies import with_calls
-from vlm_finetune.scores.answers import UNREADABLE_CALLS, score_answers, score_empty_answers
-from vlm_finetune.scores.references import references_of, scorable
-from vlm_finetune.scores.replies import reply_of
-from vlm_finetune.scores.tallies import FIELD, same_reply
-from vlm_finetune.terminal import track
+from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generation, Generator, answer_limit
+from vlm_finetune.metrics.answers import UNREADABLE_CALLS, score_answers, score_empty_answers
+from vlm_finetune.metrics.references import references_of, scorable
+from vlm_finetune.metrics.replies import reply_of
+from vlm_finetune.metrics.tallies import FIELD, same_reply
 from vlm_finetune.training.callbacks.watched import Watched
+from vlm_finetune.utils.ranks import gather
+from vlm_finetune.utils.terminal import track
 
 
 def wants_scores(settings: Settings) -> bool:

@@ -6,10 +6,10 @@ from lightning import Trainer
 from torch import nn
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.datamodule import FinetuneDataModule
-from vlm_finetune.distributed.parallelism import Parallelism
-from vlm_finetune.forward.network import Network
-from vlm_finetune.objectives.base import Objective
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.network import Network
+from vlm_finetune.training.distributed.parallelism import Parallelism
+from vlm_finetune.training.objectives.base import Objective
 
 
 class Watched(Protocol):

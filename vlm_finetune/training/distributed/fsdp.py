@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from vlm_finetune.distributed.ranks import in_turns
-from vlm_finetune.forward.network import Network
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.anatomy import language_layers, vision_parameters
 from vlm_finetune.models.shards import local_part
+from vlm_finetune.utils.ranks import in_turns
 
 
 def load_sharded(trainer: Trainer, mesh: DeviceMesh, load: Callable[[], Network]) -> Network:

@@ -8,11 +8,11 @@ from functools import partial
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
-from vlm_finetune.distributed.gradients import Gradients
-from vlm_finetune.distributed.sharding import load_sharded
-from vlm_finetune.distributed.zero import PartitionedGradients, ZeRO3
-from vlm_finetune.errors import UserError
-from vlm_finetune.forward.network import Network
+from vlm_finetune.engine.network import Network
+from vlm_finetune.training.distributed.fsdp import load_sharded
+from vlm_finetune.training.distributed.gradients import Gradients
+from vlm_finetune.training.distributed.zero import PartitionedGradients, ZeRO3
+from vlm_finetune.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 
-from vlm_finetune.distributed.gradients import Gradients
-from vlm_finetune.distributed.ranks import in_turns
-from vlm_finetune.distributed.sharding import ZeroGradient, image_only_parameters
-from vlm_finetune.forward.network import Network
+from vlm_finetune.engine.network import Network
 from vlm_finetune.models.anatomy import language_layers
+from vlm_finetune.training.distributed.fsdp import ZeroGradient, image_only_parameters
+from vlm_finetune.training.distributed.gradients import Gradients
+from vlm_finetune.utils.ranks import in_turns
 
 _CONFIG = {
     "train_micro_batch_size_per_gpu": 1,

@@ -3,10 +3,10 @@
 from typing import Any
 
 from vlm_finetune.config import Settings
-from vlm_finetune.objectives.base import Objective
-from vlm_finetune.objectives.dpo import Dpo
-from vlm_finetune.objectives.grpo import Grpo
-from vlm_finetune.objectives.supervised import Supervised
+from vlm_finetune.training.objectives.base import Objective
+from vlm_finetune.training.objectives.dpo import Dpo
+from vlm_finetune.training.objectives.grpo import Grpo
+from vlm_finetune.training.objectives.sft import Supervised
 
 OBJECTIVES = {"sft": Supervised, "dpo": Dpo, "grpo": Grpo}
 

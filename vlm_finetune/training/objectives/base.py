@@ -6,9 +6,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.batch import MicroBatch, StepBatch
-from vlm_finetune.data.batching.splits import Split
-from vlm_finetune.forward.network import Network
+from vlm_finetune.data.batch import MicroBatch, StepBatch
+from vlm_finetune.data.splits import Split
+from vlm_finetune.engine.network import Network
 
 Gather = Callable[[Any], list[Any]]
 """Every rank's value, on every rank."""

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.batch import MicroBatch, StepBatch, to_device
+from vlm_finetune.data.batch import MicroBatch, StepBatch, to_device
 from vlm_finetune.models.precision import precision_name
-from vlm_finetune.objectives.base import Gather, Learner, Objective
+from vlm_finetune.training.objectives.base import Gather, Learner, Objective
 
 _STATE = "reference_log_probs"
 _TIE = 1e-3  # in log-probability. Below it, rounding would decide, and so the devices would

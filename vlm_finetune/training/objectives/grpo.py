@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batching.batch import MicroBatch, StepBatch, to_device
-from vlm_finetune.data.batching.groups import answer_passes
-from vlm_finetune.data.batching.splits import Split
-from vlm_finetune.data.batching.steps import fillers
+from vlm_finetune.data.batch import MicroBatch, StepBatch, to_device
 from vlm_finetune.data.encoding.branches import continued
-from vlm_finetune.errors import UserError
-from vlm_finetune.files import seed_of
-from vlm_finetune.generation.generator import Generation, Generator, Sampling
-from vlm_finetune.generation.replies import with_calls
-from vlm_finetune.objectives.base import Gather, Learner, Objective
-from vlm_finetune.scores.rewards import CHECKED_ROWS, Rewarded, Rewards
+from vlm_finetune.data.encoding.replies import with_calls
+from vlm_finetune.data.groups import answer_passes
+from vlm_finetune.data.splits import Split
+from vlm_finetune.data.steps import fillers
+from vlm_finetune.engine.generation.generator import Generation, Generator, Sampling
+from vlm_finetune.metrics.rewards import CHECKED_ROWS, Rewarded, Rewards
+from vlm_finetune.training.objectives.base import Gather, Learner, Objective
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.files import seed_of
 
 _LEAST_SPREAD = 1e-4
 

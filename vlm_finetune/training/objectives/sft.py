@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from vlm_finetune.data.batching.batch import MicroBatch, StepBatch
-from vlm_finetune.objectives.base import Objective
+from vlm_finetune.data.batch import MicroBatch, StepBatch
+from vlm_finetune.training.objectives.base import Objective
 
 
 class Supervised(Objective):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vlm_finetune.evaluation.confidence import Kept
-from vlm_finetune.scores.tallies import is_share, label
+from vlm_finetune.metrics.confidence import Kept
+from vlm_finetune.metrics.tallies import is_share, label
 
 MOST_POINTS = 400
 WIDTH, HEIGHT = 800, 220

@@ -10,11 +10,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlm_finetune.evaluation.labels import disagreement
-from vlm_finetune.evaluation.pages.charts import kept_chart, loss_chart
-from vlm_finetune.evaluation.pages.row_data import row_data
-from vlm_finetune.evaluation.report import Report
-from vlm_finetune.scores.tallies import label
+from vlm_finetune.commands.evaluate.pages.charts import kept_chart, loss_chart
+from vlm_finetune.commands.evaluate.pages.row_data import row_data
+from vlm_finetune.metrics.labels import disagreement
+from vlm_finetune.metrics.report import Report
+from vlm_finetune.metrics.tallies import label
 
 
 def render(template: str, **values: Any) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 from typing import Any
 
+from vlm_finetune.commands.export.answers import Question
+from vlm_finetune.commands.export.gguf.server import Command, Server, serving
 from vlm_finetune.data.media.clips import load_picture
 from vlm_finetune.data.row import ImageFile, Row, VideoFile
-from vlm_finetune.exporters.answers import Question
-from vlm_finetune.exporters.gguf.server import Command, Server, serving
-from vlm_finetune.generation.draft import Vocabulary
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.engine.generation.decode_state import Vocabulary
+from vlm_finetune.runs.saved_run import SavedRun
 
 
 def answers_in_server(command: Command, run: SavedRun, questions: Sequence[Question]) -> Iterator[str | None]:

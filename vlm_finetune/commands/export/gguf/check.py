@@ -13,20 +13,20 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from vlm_finetune.commands.export.base import unquantised
+from vlm_finetune.commands.export.gguf.answers import chat_request
+from vlm_finetune.commands.export.gguf.server import Command, Server, serving
+from vlm_finetune.commands.export.gguf.source import end_of_turn, is_one_tile
+from vlm_finetune.commands.export.gguf.template import image_text
 from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.layouts import asking_about
 from vlm_finetune.data.media.images import inspect_image, load_image
 from vlm_finetune.data.row import Row
-from vlm_finetune.errors import RunError, UserError
-from vlm_finetune.exporters.base import unquantised
-from vlm_finetune.exporters.gguf.answers import chat_request
-from vlm_finetune.exporters.gguf.server import Command, Server, serving
-from vlm_finetune.exporters.gguf.source import end_of_turn, is_one_tile
-from vlm_finetune.exporters.gguf.template import image_text
 from vlm_finetune.models.loading import load_base_model
-from vlm_finetune.saved_runs.saved_run import SavedRun
-from vlm_finetune.saved_runs.weights import check_base
-from vlm_finetune.terminal import warn
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.weights import check_base
+from vlm_finetune.utils.errors import RunError, UserError
+from vlm_finetune.utils.terminal import warn
 
 _QUESTION = "What is it?"
 _SQUARE_SIZE = (896, 896)  # llama.cpp pads other shapes for some families, which would hide a fault in the features

@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from vlm_finetune.errors import RunError, UserError
+from vlm_finetune.utils.errors import RunError, UserError
 
 SCRIPT = "convert_hf_to_gguf.py"
 SOURCE_RELEASE = "0.3.38"

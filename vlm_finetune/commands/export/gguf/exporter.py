@@ -8,18 +8,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from vlm_finetune.errors import UserError
-from vlm_finetune.exporters.answers import Question
-from vlm_finetune.exporters.gguf.answers import answers_in_server
-from vlm_finetune.exporters.gguf.check import base_log_probs, check_in_server, next_token_log_probs
-from vlm_finetune.exporters.gguf.converter import architectures, convert, find_converter
-from vlm_finetune.exporters.gguf.server import PROGRAM, Command, find_server
-from vlm_finetune.exporters.gguf.source import is_one_tile, language_architectures, model_class, write_source
-from vlm_finetune.extras import require
+from vlm_finetune.commands.export.answers import Question
+from vlm_finetune.commands.export.gguf.answers import answers_in_server
+from vlm_finetune.commands.export.gguf.check import base_log_probs, check_in_server, next_token_log_probs
+from vlm_finetune.commands.export.gguf.converter import architectures, convert, find_converter
+from vlm_finetune.commands.export.gguf.server import PROGRAM, Command, find_server
+from vlm_finetune.commands.export.gguf.source import is_one_tile, language_architectures, model_class, write_source
 from vlm_finetune.models.families.gemma import Gemma4
 from vlm_finetune.models.families.qwen import Qwen2VL
-from vlm_finetune.saved_runs.card import Usage
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.card import Usage
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.imports import require
 
 # The converter expects their layers for predicting several tokens, which transformers does not load.
 _WITH_DRAFT_LAYERS = ("qwen3_5", "qwen3_next")

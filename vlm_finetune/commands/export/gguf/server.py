@@ -16,8 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Self
 
-from vlm_finetune.errors import RunError, first_line
-from vlm_finetune.exporters.gguf.converter import last_lines
+from vlm_finetune.commands.export.gguf.converter import last_lines
+from vlm_finetune.utils.errors import RunError, first_line
 
 PROGRAM = "llama-server"
 _HOST = "127.0.0.1"

@@ -13,11 +13,11 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.utils import cached_file
 
-from vlm_finetune.exporters.gguf.template import gguf_template
-from vlm_finetune.exporters.stock import StockExporter
-from vlm_finetune.files import write_json
+from vlm_finetune.commands.export.gguf.template import gguf_template
+from vlm_finetune.commands.export.stock import StockExporter
 from vlm_finetune.models.families.idefics import Idefics
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.files import write_json
 
 
 def write_source(merged: PreTrainedModel, run: SavedRun, architecture: str, folder: Path) -> None:

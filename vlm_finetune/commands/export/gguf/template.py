@@ -2,10 +2,10 @@
 
 import re
 
+from vlm_finetune.commands.export.template import literal, served_processor
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.image_tokens import PROBE_SIZES
-from vlm_finetune.exporters.template import literal, served_processor
-from vlm_finetune.saved_runs.saved_run import SavedRun
+from vlm_finetune.runs.saved_run import SavedRun
 
 # llama-server always sets enable_thinking, and takes eos_token from the file, where it is the end-of-turn token.
 _AS_TRAINED = """\

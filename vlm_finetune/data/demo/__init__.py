@@ -1,0 +1,1 @@
+"""Draws the small datasets that the shipped recipes train on."""

@@ -1,0 +1,1 @@
+"""Helpers that every other package may use: errors, files, the cache and the terminal."""
