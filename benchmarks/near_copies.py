@@ -19,7 +19,7 @@ from vlm_finetune.data.index.near_copies import Pictures, copy_groups, find_copi
 from vlm_finetune.data.media.images import inspect_image, is_image_name, load_image
 from vlm_finetune.data.media.likeness import HASH_BYTES, perceptual_hash
 from vlm_finetune.data.media.pages import inspect_pages
-from vlm_finetune.data.row import ImageFile
+from vlm_finetune.data.row import MediaFile
 
 
 def resized(image: Image.Image, factor: float) -> Image.Image:
@@ -43,19 +43,19 @@ ALTERATIONS: dict[str, tuple[Callable[[Image.Image], Image.Image], int | None]] 
 """Each has its change to the pixels, and its JPEG quality if it is not saved without loss."""
 
 
-def altered_copy(image: Image.Image, alteration: str, stem: Path) -> ImageFile:
+def altered_copy(image: Image.Image, alteration: str, stem: Path) -> MediaFile:
     change, quality = ALTERATIONS[alteration]
     path = stem.with_suffix(".jpg" if quality else ".bmp")
     change(image).save(path, quality=quality)
     return inspect_image(path)
 
 
-def pictures_of(files: list[ImageFile], hashes: list[bytes]) -> Pictures:
+def pictures_of(files: list[MediaFile], hashes: list[bytes]) -> Pictures:
     as_array = np.frombuffer(b"".join(hashes), dtype=np.uint8).reshape(-1, HASH_BYTES)
     return Pictures(np.array([file.digest for file in files], dtype="S32"), as_array, files.__getitem__)
 
 
-def distinct_images(folder: Path) -> list[ImageFile]:
+def distinct_images(folder: Path) -> list[MediaFile]:
     paths = sorted(path for path in folder.rglob("*") if is_image_name(path.name))
     first_pages = (inspect_pages(path, "1", 1)[0] for path in paths)
     return list({file.digest: file for file in first_pages}.values())

@@ -26,28 +26,26 @@ PROSE = [word for word in " ".join(topics.values()).split() if re.fullmatch(r"[\
 
 def write_rows(folder: Path, numbers: range, are_chats: bool = False) -> Path:
     """Appends rows about distinct JPEGs of 256 x 192, in random order, so that an image's rows are far apart."""
-    chance = random.Random(numbers.start)
+    rng = random.Random(numbers.start)
     (folder / "images").mkdir(parents=True, exist_ok=True)
     for number in numbers[::ROWS_PER_IMAGE]:
-        image = Image.frombytes("RGB", (16, 12), chance.randbytes(576)).resize((256, 192))
+        image = Image.frombytes("RGB", (16, 12), rng.randbytes(576)).resize((256, 192))
         image.save(folder / f"images/{number}.jpg")
     with (folder / "rows.jsonl").open("a") as file:
-        for number in chance.sample(numbers, len(numbers)):
-            question, answer = (" ".join(chance.choices(WORDS, k=chance.randint(3, 30))) for _ in range(2))
-            row = (
-                {"id": number, "conversations": chat(chance)} if are_chats else {"question": question, "answer": answer}
-            )
+        for number in rng.sample(numbers, len(numbers)):
+            question, answer = (" ".join(rng.choices(WORDS, k=rng.randint(3, 30))) for _ in range(2))
+            row = {"id": number, "conversations": chat(rng)} if are_chats else {"question": question, "answer": answer}
             image_name = f"images/{number - (number - numbers.start) % ROWS_PER_IMAGE}.jpg"
             file.write(json.dumps({"image": image_name} | row) + "\n")
     return folder / "rows.jsonl"
 
 
-def chat(chance: random.Random) -> list[dict[str, str]]:
+def chat(rng: random.Random) -> list[dict[str, str]]:
     """One to five exchanges as LLaVA writes them, in runs of words from the prose of Python's own help."""
     turns: list[dict[str, str]] = []
-    for role, most in [("human", 20), ("gpt", 100)] * chance.randint(1, 5):
-        start = chance.randrange(len(PROSE) - most)
-        text = " ".join(PROSE[start : start + chance.randint(3, most)])
+    for role, most in [("human", 20), ("gpt", 100)] * rng.randint(1, 5):
+        start = rng.randrange(len(PROSE) - most)
+        text = " ".join(PROSE[start : start + rng.randint(3, most)])
         turns.append({"from": role, "value": text if turns else f"<image>\n{text}"})
     return turns
 

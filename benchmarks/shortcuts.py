@@ -47,7 +47,7 @@ class Alternation(Callback):
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if trainer.global_step > self._warm_up:
-            seconds = module.figures["step_seconds"] - module.figures["data_wait_seconds"]
+            seconds = module.latest_metrics["step_seconds"] - module.latest_metrics["data_wait_seconds"]
             self.seconds[self._turns[trainer.global_step - 1]].append(seconds)
         trainer.should_stop = trainer.global_step == len(self._turns)
 

@@ -34,7 +34,6 @@ from vlm_finetune.utils.files import write_atomically
 PASS_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 8192}
 _LONG_ROW_QUANTILE = 0.9  # a few outliers, which a short run may never reach, must not enlarge every pass
 GPU_WORKERS = 4
-SKIPPED_ROWS = "skipped_rows.jsonl"
 
 
 class FinetuneDataModule(LightningDataModule):
@@ -49,7 +48,7 @@ class FinetuneDataModule(LightningDataModule):
     @cached_property
     def encoder(self) -> RowEncoder:
         encoder = tried_encoder(load_spec(self.settings.model), self.settings.data.train_on, self.settings.fast.plain)
-        if self.settings.objective.name == "grpo":
+        if self.settings.objective.needs.generates:
             encoder.trained_to_reason = self.settings.objective.reasoning
         return encoder
 
@@ -121,7 +120,7 @@ class FinetuneDataModule(LightningDataModule):
         data, mixes = self.settings.data, self.encoder.spec.family.mixes_image_and_text_rows
         tokens = data.micro_batch_tokens or (None if data.mbs else self.usual_pass_tokens(device))
         objective = self.settings.objective
-        group = Group(objective.generations, objective.max_new_tokens) if objective.name == "grpo" else None
+        group = Group(objective.generations, objective.max_new_tokens) if objective.needs.generates else None
         return PassLimits(data.mbs, tokens, packed, shares_prefixes, mixes, group)
 
     def usual_pass_tokens(self, device: str) -> int:

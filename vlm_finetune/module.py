@@ -21,13 +21,13 @@ from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import load_network, speed_up
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.precision import compute_dtype
+from vlm_finetune.models.shards import reshard
 from vlm_finetune.models.spec import at_commit
 from vlm_finetune.runs.checkpoint_io import STATE_KEY
 from vlm_finetune.runs.result import save_result
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
 from vlm_finetune.training.callbacks.loggers import MetricLogger
 from vlm_finetune.training.callbacks.scoring import ValidationScores
-from vlm_finetune.training.distributed.fsdp import reshard
 from vlm_finetune.training.distributed.gradients import LossScale
 from vlm_finetune.training.distributed.parallelism import Parallelism, parallelism_of
 from vlm_finetune.training.distributed.reference import StartingWeights
@@ -56,7 +56,7 @@ class FinetuneModule(LightningModule):
         """The data module reads it."""
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold no frozen weights
-        self.figures: dict[str, float] = {}
+        self.latest_metrics: dict[str, float] = {}
         """Of the newest step, and of the validation after it."""
         self.objective_metrics: dict[str, float] = {}
         """What the objective reported for the newest step, under its own names."""
@@ -214,7 +214,7 @@ class FinetuneModule(LightningModule):
         self._update(step, batch, totals["loss"], norm, scale)
         seconds = time.perf_counter() - self._idle_since
         self.objective_metrics = self.objective.metrics(gather)
-        self.figures = {
+        self.latest_metrics = {
             "step": step,
             "epoch": step / self.data.sampler.steps_per_epoch,
             "loss": totals["loss"],
@@ -273,7 +273,7 @@ class FinetuneModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         metrics = self._validation.figures()
         if not self.trainer.sanity_checking:
-            self.figures |= {f"val_{name}": value for name, value in metrics.items()}
+            self.latest_metrics |= {f"val_{name}": value for name, value in metrics.items()}
             self.log("val_loss", metrics["loss"], prog_bar=True, logger=False)
         self._idle_since = time.perf_counter()
 

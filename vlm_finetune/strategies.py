@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.models.devices import device_type, first_device
-from vlm_finetune.models.shards import local_part
+from vlm_finetune.models.shards import local_part, whole_shape
 from vlm_finetune.module import FinetuneModule
 from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO, Shard, StoredTensor, whole
-from vlm_finetune.training.distributed.fsdp import whole_shape
 from vlm_finetune.training.distributed.zero import ZeRO3
 from vlm_finetune.utils.errors import UserError
 

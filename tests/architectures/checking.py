@@ -122,8 +122,8 @@ def _refusal_without_weights(settings):
 
 
 def _rows_that_stock_takes(stock):
-    chances = [stock.answer_chances(row) for row in [IMAGE_ROWS[0], IMAGE_ROWS[0] | {"images": ["1.png"]}]]
-    if not relative_error(*chances) > _LEAST_IMAGE_EFFECT:
+    probs = [stock.answer_chances(row) for row in [IMAGE_ROWS[0], IMAGE_ROWS[0] | {"images": ["1.png"]}]]
+    if not relative_error(*probs) > _LEAST_IMAGE_EFFECT:
         raise ValueError("the tiny model ignores its image")
     try:
         stock.answer_chances(TEXT_ROW)
@@ -134,10 +134,10 @@ def _rows_that_stock_takes(stock):
 
 def _difference(module, gradients, stock, rows):
     loss, tokens = stock.backward(rows)
-    if module.figures["supervised_tokens"] != tokens:
-        return f"it trains {module.figures['supervised_tokens']} tokens, and stock transformers {tokens}"
-    if not abs(module.figures["loss"] / loss - 1) < LOSS_TOLERANCE:
-        return f"its loss is {module.figures['loss']:.6f}, and the stock one {loss:.6f}"
+    if module.latest_metrics["supervised_tokens"] != tokens:
+        return f"it trains {module.latest_metrics['supervised_tokens']} tokens, and stock transformers {tokens}"
+    if not abs(module.latest_metrics["loss"] / loss - 1) < LOSS_TOLERANCE:
+        return f"its loss is {module.latest_metrics['loss']:.6f}, and the stock one {loss:.6f}"
     expected = {n: p.grad for n, p in stock.model.get_base_model().named_parameters() if p.grad is not None}
     found, wanted = (torch.cat([each[name].flatten() for name in expected]) for each in (gradients, expected))
     if not (error := relative_error(found, wanted)) < GRADIENT_TOLERANCE:

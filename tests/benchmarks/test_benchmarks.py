@@ -65,7 +65,7 @@ def test_each_shortcut_is_left_out_of_equal_steps_in_turn(tiny_model, dataset, t
 
     class Watching(shortcuts.Alternation):
         def on_train_batch_end(self, trainer, module, *others):
-            figures = module.figures
+            figures = module.latest_metrics
             steps.append((tuple(module.network.path.taken), figures["computed_tokens"], figures["images_encoded"] > 0))
             super().on_train_batch_end(trainer, module, *others)
 

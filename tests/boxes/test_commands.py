@@ -20,9 +20,9 @@ from vlm_finetune.commands.compare.same_rows import same_rows
 from vlm_finetune.commands.evaluate.rows import rows_to_score
 from vlm_finetune.config.recipe.building import default_recipe
 from vlm_finetune.config.recipe.serialization import to_json
-from vlm_finetune.data.row import ImageFile, Row, Turn
+from vlm_finetune.data.row import Generation, ImageFile, Row, Turn
 from vlm_finetune.datamodule import FinetuneDataModule
-from vlm_finetune.engine.generation.generator import Generation, Sampling
+from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.runs.answerer import Answerer
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.runs.saved_run import SavedRun

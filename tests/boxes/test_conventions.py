@@ -83,11 +83,11 @@ def test_llava_boxes_are_shares_of_its_crop(encoder_of):
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava", *MORE])
 def test_what_is_written_is_read_back(family, encoder_of):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(50):
-        width, height = chance.randint(300, 900), chance.randint(300, 900)
-        spans = [[(side - 300) / 2 + at for at in sorted(chance.sample(range(300), 2))] for side in (width, height)]
-        label = chance.choice(["cat", 'a "b" {c}', "größe 007", "50", "item 100"])
+        width, height = rng.randint(300, 900), rng.randint(300, 900)
+        spans = [[(side - 300) / 2 + at for at in sorted(rng.sample(range(300), 2))] for side in (width, height)]
+        label = rng.choice(["cat", 'a "b" {c}', "größe 007", "50", "item 100"])
         box = Box(label, (spans[0][0], spans[1][0], spans[0][1], spans[1][1]))
         part = listed(encoder_of(family), [box, box], (width, height))
         step = max(seen / scale for seen, scale in zip(part.frame.seen, part.frame.scale, strict=True))

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from vlm_finetune.data.row import ImageFile, Row, Turn
-from vlm_finetune.engine.generation.generator import Generation, Sampling
+from vlm_finetune.data.row import Generation, ImageFile, Row, Turn
+from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.runs.answerer import Answerer
 from vlm_finetune.runs.provenance import Provenance
 from vlm_finetune.runs.saved_run import SavedRun

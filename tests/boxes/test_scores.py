@@ -9,8 +9,7 @@ from pycocotools.cocoeval import COCOeval
 from tests.support.scoring import FRAME, scores_for
 from vlm_finetune.config.objective import ObjectiveSettings
 from vlm_finetune.data.boxes import Box, Boxes
-from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.data.row import Generation, Row, Turn
 from vlm_finetune.metrics.detection import Detections
 from vlm_finetune.metrics.rewards import Rewards
 
@@ -23,20 +22,17 @@ def detections(pairs):
 
 
 def random_pairs(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
 
     def box():
-        left, top = chance.randint(20, 700), chance.randint(20, 700)
-        return Box(chance.choice("abc"), (left, top, left + chance.randint(60, 200), top + chance.randint(60, 200)))
+        left, top = rng.randint(20, 700), rng.randint(20, 700)
+        return Box(rng.choice("abc"), (left, top, left + rng.randint(60, 200), top + rng.randint(60, 200)))
 
     def near(box):
-        return replace(box, corners=tuple(each + chance.randint(-20, 20) for each in box.corners))
+        return replace(box, corners=tuple(each + rng.randint(-20, 20) for each in box.corners))
 
-    labelled = [[box() for _ in range(chance.randint(0, 4))] for _ in range(12)]
-    return [
-        (own, [near(each) for each in own if chance.random() < 0.8] + [box()] * chance.randint(0, 1))
-        for own in labelled
-    ]
+    labelled = [[box() for _ in range(rng.randint(0, 4))] for _ in range(12)]
+    return [(own, [near(each) for each in own if rng.random() < 0.8] + [box()] * rng.randint(0, 1)) for own in labelled]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -42,14 +42,14 @@ def images(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_only_answers_and_their_end_tokens_are_supervised(tiny_model, images, seed):
-    chance, encoder = random.Random(seed), encoder_of(tiny_model)
+    rng, encoder = random.Random(seed), encoder_of(tiny_model)
     phrases = ["red", "1.50", "Assistant: no", "User:", "two\nlines", "é 漢", "What is it?", "yes "]
     turns, shown = [], []
-    for _ in range(chance.randint(1, 4)):
-        here = chance.choices(images, k=chance.randint(0, 2))
+    for _ in range(rng.randint(1, 4)):
+        here = rng.choices(images, k=rng.randint(0, 2))
         turns += [
-            chance.sample([chance.choice(phrases), *[IMAGE] * len(here)], k=len(here) + 1),
-            chance.choice(phrases),
+            rng.sample([rng.choice(phrases), *[IMAGE] * len(here)], k=len(here) + 1),
+            rng.choice(phrases),
         ]
         shown += here
     encoded = encoder.encode(make_row(*turns, images=shown))

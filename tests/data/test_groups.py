@@ -14,10 +14,11 @@ from vlm_finetune import FinetuneDataModule
 from vlm_finetune.commands.check.overlap import overlap_facts, overlap_statistics
 from vlm_finetune.commands.check.plan import plan_facts
 from vlm_finetune.commands.evaluate.rows import rows_to_score, seen_locations
+from vlm_finetune.commands.train.provenance import ProvenanceWriter
 from vlm_finetune.data.subjects import group_key
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.runs.folder import SOURCES, RunFolder
-from vlm_finetune.runs.provenance import Provenance, ProvenanceWriter
+from vlm_finetune.runs.provenance import Provenance
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import RunError, UserError
 
@@ -70,7 +71,7 @@ def test_the_group_key_is_the_column_or_else_all_files_or_else_the_prompt(data_o
 
 @pytest.mark.parametrize(("others", "expected"), [([], True), ([{"image": "data/b.png", **ASKED}], False)])
 def test_one_answer_without_a_box_is_noticed_outside_the_sample(others, expected, data_of, folder, monkeypatch):
-    monkeypatch.setattr("vlm_finetune.runs.provenance._SAMPLED_ROWS", 2)
+    monkeypatch.setattr("vlm_finetune.commands.train.provenance._SAMPLED_ROWS", 2)
     boxed = {"image": "data/a.png", "objects": [{"label": "cat", "xyxy": [1, 2, 30, 40]}]}
     sources = record_sources(data_of([boxed, *others, boxed, boxed]), folder / "run")
     assert sources["boxes"]["in_every_answer"] is expected

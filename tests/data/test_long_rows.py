@@ -31,10 +31,10 @@ def test_work_is_bounded_by_the_limit(encoder, turns, monkeypatch):
 
 
 def test_cut_gives_the_tokens_and_the_digest_of_the_whole_row(encoder, tmp_path, monkeypatch):
-    chance, image, shortened = random.Random(0), inspect_image(draw(tmp_path / "0.png", 0)), 0
+    rng, image, shortened = random.Random(0), inspect_image(draw(tmp_path / "0.png", 0)), 0
 
     def words():
-        return " ".join(chance.choices(["red", "one", "7", "é,"], k=chance.choice([1, 1, 5, 2000])))
+        return " ".join(rng.choices(["red", "one", "7", "é,"], k=rng.choice([1, 1, 5, 2000])))
 
     def outcome(row, least_size):
         monkeypatch.setattr(long_rows, "_LEAST_SIZE", least_size)
@@ -48,7 +48,7 @@ def test_cut_gives_the_tokens_and_the_digest_of_the_whole_row(encoder, tmp_path,
 
     for number in range(40):
         shown = [None] * (encoder.spec.reads_images and number % 2)
-        turns = [turn for _ in range(chance.randint(1, 4)) for turn in ([*shown, words()], words())]
+        turns = [turn for _ in range(rng.randint(1, 4)) for turn in ([*shown, words()], words())]
         row = as_example(turns, [image] * 4) if number % 5 else Row("here", (Turn.of("document", words() * 3),))
         (found, was_shortened), (expected, _) = outcome(row, 100), outcome(row, 10**9)
         assert found == expected

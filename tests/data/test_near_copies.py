@@ -92,9 +92,9 @@ def test_thousands_of_equal_hashes_cost_a_few_comparisons_each(are_copies, monke
 
 
 def test_copies_are_found_among_many_other_images(monkeypatch):
-    chance = np.random.RandomState(0)
-    hashes = chance.randint(0, 256, (20_000, HASH_BYTES), dtype=np.uint8)
-    hashes[-200:] = hashes[:200] ^ np.packbits(chance.rand(200, 256) < 0.08, axis=1)
+    rng = np.random.RandomState(0)
+    hashes = rng.randint(0, 256, (20_000, HASH_BYTES), dtype=np.uint8)
+    hashes[-200:] = hashes[:200] ^ np.packbits(rng.rand(200, 256) < 0.08, axis=1)
     _, compared = search(hashes, lambda *_: True, monkeypatch)
     assert sorted(compared) == [(number, 19_800 + number) for number in range(200)]
 

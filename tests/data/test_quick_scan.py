@@ -36,31 +36,31 @@ EXTRAS = [
 
 
 def odd_rows(seed, count, with_images=True):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
 
     def text():
-        pieces = " ".join(chance.choices(USUAL, k=chance.choice([1, 1, 3, 12]))).split(" ")
+        pieces = " ".join(rng.choices(USUAL, k=rng.choice([1, 1, 3, 12]))).split(" ")
         pieces = [piece for word in pieces for piece in (" ", word)][1:]
-        while chance.random() < 0.13:
-            pieces.insert(chance.choice([0, len(pieces), chance.randrange(len(pieces))]), chance.choice(ODD))
+        while rng.random() < 0.13:
+            pieces.insert(rng.choice([0, len(pieces), rng.randrange(len(pieces))]), rng.choice(ODD))
         return "".join(pieces)
 
     def row():
         names = ["a.png", "b.png", "c.jpg"] * 5 + ["gone.png", " a.png", "a"]
-        shown = chance.choices(names, k=chance.choice([0, 1, 1, 1, 2]) * with_images)
-        turns, kind = [text() for _ in range(chance.choice([2, 2, 2, 2, 3, 4]))], chance.randrange(4)
+        shown = rng.choices(names, k=rng.choice([0, 1, 1, 1, 2]) * with_images)
+        turns, kind = [text() for _ in range(rng.choice([2, 2, 2, 2, 3, 4]))], rng.randrange(4)
         if kind < 2:
             return {"image": shown[0] if shown else None, "question": turns[0], "answer": turns[1]}
         if kind == 2:
-            turns[0] = chance.choice(["<image>\n{}", "{}\n<image>"]).format(turns[0]) if shown else turns[0]
+            turns[0] = rng.choice(["<image>\n{}", "{}\n<image>"]).format(turns[0]) if shown else turns[0]
             said = [{"from": ("human", "gpt")[n % 2], "value": turn} for n, turn in enumerate(turns)]
             return {"image": shown[:1], "conversations": said}
         said = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
         said[0]["content"] = [*({"type": "image", "image": name} for name in shown), {"type": "text", "text": turns[0]}]
-        said[1] |= {"weight": 0} if chance.random() < 0.2 else {}
+        said[1] |= {"weight": 0} if rng.random() < 0.2 else {}
         return {"messages": said}
 
-    return [row() | (chance.choice(EXTRAS) if chance.random() < 0.2 else {}) for _ in range(count)]
+    return [row() | (rng.choice(EXTRAS) if rng.random() < 0.2 else {}) for _ in range(count)]
 
 
 def contents(index):
@@ -175,15 +175,15 @@ def split_by(pattern):
     ],
 )
 def test_words_have_the_tokens_of_the_whole_text(cuts, parts):
-    backend, chance = copy.deepcopy(plain_tokenizer().backend_tokenizer), random.Random(0)
+    backend, rng = copy.deepcopy(plain_tokenizer().backend_tokenizer), random.Random(0)
     for name, part in parts.items():
         backend.add_tokens([part]) if name == "added" else setattr(backend, name, part)
     known, pieces = words.Words(backend), [*USUAL * 3, *[" "] * 50, *(piece for piece in ODD if piece != "\ud83d")]
     assert known.cuts == cuts
     for _ in range(150):
-        text = "a" + "".join(chance.choices(pieces, k=20))
+        text = "a" + "".join(rng.choices(pieces, k=20))
         whole, found = backend.encode(text), known.tokenize(text, True)
-        start, end = sorted(chance.sample(range(len(text) + 1), 2))
+        start, end = sorted(rng.sample(range(len(text) + 1), 2))
         assert found.ids == whole.ids
         assert [*found.touching(start, end)] == [n for n, (a, b) in enumerate(whole.offsets) if b > start and a < end]
 
@@ -191,7 +191,7 @@ def test_words_have_the_tokens_of_the_whole_text(cuts, parts):
 @pytest.mark.parametrize("options", [{}, {"progressive": True}])
 def test_a_shrunk_jpeg_fails_where_the_whole_one_does(options, folder):
     images.Image.effect_noise((64, 48), 60).convert("RGB").save(path := folder / "noise.jpg", **options)
-    sound, chance, outcomes = path.read_bytes(), random.Random(0), set()
+    sound, rng, outcomes = path.read_bytes(), random.Random(0), set()
 
     def outcome(may_shrink):
         try:
@@ -200,8 +200,8 @@ def test_a_shrunk_jpeg_fails_where_the_whole_one_does(options, folder):
             return json.dumps(str(problem))
 
     for _ in range(150):
-        at = chance.randrange(len(sound))
-        path.write_bytes(sound[:at] + chance.choice([b"", chance.randbytes(4) + sound[at:], b"\xff\xc4" + sound[at:]]))
+        at = rng.randrange(len(sound))
+        path.write_bytes(sound[:at] + rng.choice([b"", rng.randbytes(4) + sound[at:], b"\xff\xc4" + sound[at:]]))
         assert outcome(True) == outcome(False)
         outcomes.add(outcome(True))
     assert True in outcomes

@@ -12,8 +12,8 @@ from vlm_finetune.data.subjects import linked_groups
 
 
 def random_images(seed):
-    chance = random.Random(seed)
-    return np.array(chance.choices(range(NO_IMAGE, chance.randint(0, 15)), k=chance.randint(1, 60)))
+    rng = random.Random(seed)
+    return np.array(rng.choices(range(NO_IMAGE, rng.randint(0, 15)), k=rng.randint(1, 60)))
 
 
 @pytest.mark.parametrize("fits_groups", [False, True])
@@ -70,8 +70,8 @@ def test_order_never_changes_between_releases():
 
 @pytest.mark.parametrize("seed", range(25))
 def test_held_out_rows_share_no_image_with_the_rest(seed):
-    chance = random.Random(seed)
-    shown = [chance.sample(range(60), k=chance.choice([0, 1, 1, 2])) for _ in range(40)]
+    rng = random.Random(seed)
+    shown = [rng.sample(range(60), k=rng.choice([0, 1, 1, 2])) for _ in range(40)]
     owners = np.array([row for row, images in enumerate(shown) for _ in images])
     images = np.array([image for each in shown for image in each])
     held = draw_groups(linked_groups(len(shown), images, owners), [len(shown)], [0.25], seed)
@@ -81,15 +81,15 @@ def test_held_out_rows_share_no_image_with_the_rest(seed):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_partition_keeps_every_row_and_every_limit(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     rows = [
-        RowCost(number, image, 50 + chance.randint(1, 40), 0 if image == NO_IMAGE else 50, image, image_count=count)
+        RowCost(number, image, 50 + rng.randint(1, 40), 0 if image == NO_IMAGE else 50, image, image_count=count)
         for number, image in enumerate(random_images(seed))
-        for count in [0 if image == NO_IMAGE else chance.randint(1, 2)]
+        for count in [0 if image == NO_IMAGE else rng.randint(1, 2)]
     ]
-    packed, mixes = chance.random() < 0.5, chance.random() < 0.5
-    limits = PassLimits(chance.choice([None, 1, 3]), chance.choice([None, 60, 300]), packed, packed, mixes)
-    ranks = chance.randint(1, 9)
+    packed, mixes = rng.random() < 0.5, rng.random() < 0.5
+    limits = PassLimits(rng.choice([None, 1, 3]), rng.choice([None, 60, 300]), packed, packed, mixes)
+    ranks = rng.randint(1, 9)
     shares = partition(rows, ranks, limits)
     passes = [members for share in shares for members in share]
     assert len(shares) == ranks

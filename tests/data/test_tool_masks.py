@@ -13,8 +13,7 @@ from tests.support.templates import NAMES, encoder_of
 from vlm_finetune.commands.export.template import serving_template
 from vlm_finetune.data.encoding.replies import syntax_of, with_calls
 from vlm_finetune.data.encoding.truncation import fit
-from vlm_finetune.data.row import BadRow, Reasoning, Row, ToolCall, Turn
-from vlm_finetune.engine.generation.decode_state import Generation
+from vlm_finetune.data.row import BadRow, Generation, Reasoning, Row, ToolCall, Turn
 
 KINDS = {"text": "string", "count": "integer", "flag": "boolean", "items": "array", "nested": "object"}
 VALUES = {
@@ -50,14 +49,14 @@ EXCHANGE = Row(
 ).with_tools(json.dumps(TOOLS))
 
 
-def random_call(chance, **own):
-    arguments = {key: chance.choice(VALUES[key]) for key in chance.sample(list(VALUES), chance.randint(0, 3))}
-    return ToolCall(chance.choice(TOOLS)["function"]["name"], json.dumps(arguments | own, ensure_ascii=False))
+def random_call(rng, **own):
+    arguments = {key: rng.choice(VALUES[key]) for key in rng.sample(list(VALUES), rng.randint(0, 3))}
+    return ToolCall(rng.choice(TOOLS)["function"]["name"], json.dumps(arguments | own, ensure_ascii=False))
 
 
 def random_chat(seed):
     """Each piece has a word of its own, which says whether it is to be trained."""
-    chance, turns, words = random.Random(seed), [], []
+    rng, turns, words = random.Random(seed), [], []
     is_rich = seed % 3 > 0  # with what only some templates can show
 
     def word(trained):
@@ -65,22 +64,20 @@ def random_chat(seed):
         return words[-1]
 
     def answer(calls, has_text, may_reason):
-        trained = chance.random() < 0.8
-        parts = [Reasoning(word(True))] if trained and may_reason and is_rich and chance.random() < 0.3 else []
+        trained = rng.random() < 0.8
+        parts = [Reasoning(word(True))] if trained and may_reason and is_rich and rng.random() < 0.3 else []
         parts += [word(trained)] if has_text else []
-        parts += [random_call(chance, text=word(trained)) for _ in range(calls)]
+        parts += [random_call(rng, text=word(trained)) for _ in range(calls)]
         turns.append(Turn.of("assistant", *parts, trained=trained))
 
-    if chance.random() < 0.5:
+    if rng.random() < 0.5:
         turns.append(Turn.of("system", word(False)))
-    for is_last in [False] * chance.randint(0, 1) + [True]:
+    for is_last in [False] * rng.randint(0, 1) + [True]:
         turns.append(Turn.of("user", word(False)))
-        for _ in range(chance.randint(is_last, 2)):
-            answer(calls := 1 + is_rich * chance.randint(0, 1), is_rich and chance.random() < 0.3, is_last)
-            turns += [
-                Turn.of("tool", chance.choice(["{}", ' {{"a": "{}"}}\n']).format(word(False))) for _ in range(calls)
-            ]
-        ends_in_call = is_last and chance.random() < 0.4
+        for _ in range(rng.randint(is_last, 2)):
+            answer(calls := 1 + is_rich * rng.randint(0, 1), is_rich and rng.random() < 0.3, is_last)
+            turns += [Turn.of("tool", rng.choice(["{}", ' {{"a": "{}"}}\n']).format(word(False))) for _ in range(calls)]
+        ends_in_call = is_last and rng.random() < 0.4
         answer(int(ends_in_call), not ends_in_call, is_last)
     return Row("here", tuple(turns)).with_tools(json.dumps(TOOLS)), words
 
@@ -122,10 +119,10 @@ def test_each_word_is_trained_or_context_as_its_turn_says_or_the_row_is_refused(
 
 @pytest.mark.parametrize("name", PARSED)
 def test_what_is_trained_parses_back_to_the_calls(name):
-    encoder, chance = encoder_of(name), random.Random(0)
+    encoder, rng = encoder_of(name), random.Random(0)
     most = 1 if name in ("llama3_1", "gptoss") else 3
     for _ in range(25):
-        calls = [random_call(chance) for _ in range(chance.randint(1, most))]
+        calls = [random_call(rng) for _ in range(rng.randint(1, most))]
         row = replace(EXCHANGE, turns=(EXCHANGE.turns[0], Turn.of("assistant", *calls)))
         reply = read_reply(encoder.chat, row, encoder.chat.written(row.turns[-1]).strip())
         assert (reply.text, [call.as_json() for call in reply.calls]) == ("", [call.as_json() for call in calls])

@@ -14,10 +14,10 @@ SEEDS = pytest.mark.parametrize("seed", range(25))
 
 
 def random_mix(seed):
-    chance = random.Random(seed)
-    sizes = [chance.randint(1, 60) for _ in range(chance.randint(2, 4))]
-    weights = [chance.choice([0.1, 0.5, 1, 3]) for _ in sizes]
-    images = np.array(chance.choices(range(NO_IMAGE, chance.randint(0, 30)), k=sum(sizes)))
+    rng = random.Random(seed)
+    sizes = [rng.randint(1, 60) for _ in range(rng.randint(2, 4))]
+    weights = [rng.choice([0.1, 0.5, 1, 3]) for _ in sizes]
+    images = np.array(rng.choices(range(NO_IMAGE, rng.randint(0, 30)), k=sum(sizes)))
     return sizes, weights, images
 
 

@@ -121,8 +121,8 @@ def test_text_stays_text_in_csv_and_is_read_back_as_it_was(predictor, tmp_path):
 
 
 def test_any_text_survives_its_apostrophe():
-    chance = random.Random(0)
-    for text in ("".join(chance.choices("'=+-@ \t\n5.a", k=chance.randrange(5))) for _ in range(5000)):
+    rng = random.Random(0)
+    for text in ("".join(rng.choices("'=+-@ \t\n5.a", k=rng.randrange(5))) for _ in range(5000)):
         assert from_text_cell(cell := as_text_cell(text)) == text
         assert not cell.lstrip().startswith(("=", "+", "-", "@")) or float(cell) < 0
 

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 
 from tests.support.data import draw
-from vlm_finetune.commands.evaluate.comparison import Comparison
-from vlm_finetune.commands.evaluate.outputs import Outputs
 from vlm_finetune.commands.evaluate.pages import row_data
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
 from vlm_finetune.data.media.images import inspect_image
-from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.data.row import Generation, Row, Turn
 from vlm_finetune.metrics.display import show_scores
 from vlm_finetune.metrics.looping import loops
+from vlm_finetune.metrics.outputs import Comparison, Outputs
 from vlm_finetune.metrics.report import build_report, report_json
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
@@ -84,9 +82,9 @@ def test_conflicts_are_found_by_content(tmp_path):
 def test_five_thousand_rows_are_paged_searched_and_filtered(tmp_path, tab, monkeypatch):
     for name, value in {"LARGE_IMAGES": 1, "OTHER_PIXELS": 4 * 100**2}.items():
         monkeypatch.setattr(row_data, name, value)
-    chance, images = random.Random(0), [inspect_image(draw(tmp_path / f"{n}.png", n, (800, 600))) for n in range(5)]
+    rng, images = random.Random(0), [inspect_image(draw(tmp_path / f"{n}.png", n, (800, 600))) for n in range(5)]
     cases = [
-        {"images": [images[n % 5]], "reference": chance.choice(["yes", "no"]), "answer": chance.choice(["yes", "no"])}
+        {"images": [images[n % 5]], "reference": rng.choice(["yes", "no"]), "answer": rng.choice(["yes", "no"])}
         for n in range(5000)
     ]
     cases[4321] |= {"answer": "ok " * 20, "cut": True}

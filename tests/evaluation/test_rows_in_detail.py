@@ -28,8 +28,8 @@ def test_a_rows_loss_and_disagreement_are_those_of_stock_logits(trained, tiny_mo
         with torch.no_grad():
             output = model(**(batch := stock_batch(processor, [row], dataset.parent)))
         labels = batch["labels"][0, 1:]
-        chances, labels = output.logits[0, :-1][labels >= 0].softmax(-1), labels[labels >= 0]
-        doubt = (chances.amax(-1) - chances[range(len(labels)), labels]).max().item() * answer["confidence"]
+        probs, labels = output.logits[0, :-1][labels >= 0].softmax(-1), labels[labels >= 0]
+        doubt = (probs.amax(-1) - probs[range(len(labels)), labels]).max().item() * answer["confidence"]
         assert (answer["loss"], doubts[answer["row"]]) == pytest.approx((output.loss.item(), doubt), rel=1e-4)
         assert (answer["image"], answer["scores"]["exact_match"]) == (row["image"], 0)
 

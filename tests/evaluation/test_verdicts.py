@@ -9,14 +9,13 @@ import pytest
 
 from tests.support.scoring import FRAME, generated, row_with
 from vlm_finetune.commands.compare.display import show_standings
-from vlm_finetune.commands.compare.ranking import Entrant, Standings, standings_json
-from vlm_finetune.commands.evaluate.comparison import Comparison
-from vlm_finetune.commands.evaluate.outputs import Outputs
+from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, standings_json
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.data.boxes import Box, Boxes
 from vlm_finetune.data.row import ImageFile
 from vlm_finetune.metrics.display import CUT_MARK, show_answers, show_labels, show_scores
 from vlm_finetune.metrics.intervals import MIN_GROUPS
+from vlm_finetune.metrics.outputs import Comparison, Outputs
 from vlm_finetune.metrics.report import build_report, report_json
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
@@ -37,8 +36,8 @@ def report_of(rows, base, tuned, finished=True):
 
 
 def standings_of(report):
-    entrants = [Entrant(name, FACTS, model, None, []) for name, model in (("a", report.base), ("b", report.tuned))]
-    return Standings(entrants, {}, "rows.jsonl", 16, False)
+    entrants = [ComparedRun(name, FACTS, model, None, []) for name, model in (("a", report.base), ("b", report.tuned))]
+    return RunComparison(entrants, {}, "rows.jsonl", 16, False)
 
 
 def printed(capsys):

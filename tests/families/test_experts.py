@@ -44,7 +44,7 @@ def test_the_loss_has_no_balancing_term_whatever_the_config_says(model_of, folde
     usual, _ = one_step(make_settings(model_of(NAME), rows, fast__plain=True))
     for plain in (False, True):
         module, _ = one_step(make_settings(asking, rows, fast__plain=plain))
-        assert module.figures["loss"] == pytest.approx(usual.figures["loss"], rel=1e-4)
+        assert module.latest_metrics["loss"] == pytest.approx(usual.latest_metrics["loss"], rel=1e-4)
 
 
 def test_4_bits_leave_the_experts_whole_and_the_plan_says_so(model_of, folder):
@@ -54,7 +54,7 @@ def test_4_bits_leave_the_experts_whole_and_the_plan_says_so(model_of, folder):
         for plain in (False, True)
     )
     assert fast.network.path.on == list(PARTS)
-    assert fast.figures["loss"] == pytest.approx(plain.figures["loss"], rel=1e-4)
+    assert fast.latest_metrics["loss"] == pytest.approx(plain.latest_metrics["loss"], rel=1e-4)
     kinds = {name.split(".")[-2]: type(each).__name__ for name, each in fast.network.base.named_parameters()}
     assert (kinds["base_layer"], kinds["experts"]) == ("Params4bit", "Parameter")
     plan = plan_facts(fast.data, outline_model(fast.data.encoder.spec, fast.settings))

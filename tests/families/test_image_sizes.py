@@ -29,13 +29,13 @@ RANGES = {
 
 @pytest.mark.parametrize("name", RANGES)
 def test_tokens_of_any_size(model_of, name):
-    chance, (least, most) = random.Random(0), RANGES[name]
+    rng, (least, most) = random.Random(0), RANGES[name]
     for budget in {1, least, (least + 2 * most) // 3, 1024}:
         settings = make_settings(model_of(name), "unused", model__max_image_tokens=budget).model
         spec = load_spec(settings)
         images, model, counts = RowEncoder(spec).image_tokens, load_base_model(spec, settings, torch.float32), []
         sizes = [(1, 1), (1, 300), (300, 2), (200, 200), (300, 200)]
-        sizes += [(round(200 ** chance.random() ** 0.4), round(200 ** chance.random() ** 0.4)) for _ in range(60)]
+        sizes += [(round(200 ** rng.random() ** 0.4), round(200 ** rng.random() ** 0.4)) for _ in range(60)]
         for number, size in enumerate(sizes):
             image = Image.new("RGB", size)
             text = spec.processor(text=[images.placeholder], images=[[images.fitted(image)]], add_special_tokens=False)

@@ -19,9 +19,9 @@ from vlm_finetune.models.spec import load_spec
 @pytest.mark.skipif(not HAS_LANCZOS, reason="needs torchvision 0.27")
 @pytest.mark.parametrize("seed", range(20))
 def test_equals_torchvision(seed):
-    chance = np.random.RandomState(seed)
-    old, new = (np.exp(chance.uniform(0, 6, 2)).astype(int).tolist() for _ in range(2))
-    image = chance.randint(0, 256, (3, *old), dtype=np.uint8)
+    rng = np.random.RandomState(seed)
+    old, new = (np.exp(rng.uniform(0, 6, 2)).astype(int).tolist() for _ in range(2))
+    image = rng.randint(0, 256, (3, *old), dtype=np.uint8)
     expected = functional.resize(torch.tensor(image), new, functional.InterpolationMode.LANCZOS, antialias=True)
     assert np.array_equal(lanczos.resize(image, *new), expected.numpy())
 

@@ -25,15 +25,15 @@ def encoder(model_of):
 
 def test_only_a_whole_prompt_is_shared_and_each_row_keeps_its_own_loss(model_of, folder, encoder):
     """Some answers are one drawn token, so that a row's last node is that of its prompt."""
-    settings, chance = make_settings(model_of("paligemma"), "unused"), random.Random(0)
+    settings, rng = make_settings(model_of("paligemma"), "unused"), random.Random(0)
     network = Network(load_trainable_model(encoder.spec, settings, torch.float32), encoder, torch.float32)
     asked = [[None, "one"], [None, "one two"], [None, "one\ntwo"], [None, None, "one"], ["one"], ["one two"]]
     for _ in range(8):
         rows = []
-        for parts in chance.choices(asked, k=6):
-            images = chance.choices(["0.png", "4.png"], k=parts.count(None))
+        for parts in rng.choices(asked, k=6):
+            images = rng.choices(["0.png", "4.png"], k=parts.count(None))
             prompt = encoder.encode_prompt(as_row(chat(parts, "no", images=images), folder))
-            rows.append(continued(prompt, [chance.randrange(270, 272) for _ in range(chance.randint(1, 9))], encoder))
+            rows.append(continued(prompt, [rng.randrange(270, 272) for _ in range(rng.randint(1, 9))], encoder))
         network.path = STOCK
         expected = torch.cat([network(network.collator()([row])) for row in rows])
         network.path = FastPath()

@@ -38,7 +38,7 @@ def sides(encoder, row):
 def test_long_system_prompt_is_computed_once(model_of, folder):
     system = {"role": "system", "content": [{"type": "text", "text": "one two three " * 30}]}
     rows = [{"messages": [system, *chat(question, "yes")["messages"]]} for question in ("red", "green", "blue", "no")]
-    figures = step_equals_stock(model_of("llama"), FRAMES["llama"], rows, folder)[0].figures
+    figures = step_equals_stock(model_of("llama"), FRAMES["llama"], rows, folder)[0].latest_metrics
     assert figures["computed_tokens"] < 0.4 * figures["tokens"]
 
 

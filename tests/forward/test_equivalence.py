@@ -67,8 +67,8 @@ def check_against_stock(model, rows, folder, **values):
     loss = stock(**batch).loss
     loss.backward()
 
-    assert module.figures["supervised_tokens"] == (batch["labels"] != -100).sum()
-    assert module.figures["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert module.latest_metrics["supervised_tokens"] == (batch["labels"] != -100).sum()
+    assert module.latest_metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
     expected = {name: weight.grad for name, weight in stock.get_base_model().named_parameters() if weight.requires_grad}
     assert gradients.keys() == expected.keys()
     for name, gradient in expected.items():
@@ -156,14 +156,14 @@ def test_window_longer_than_the_start_up_comparison(tmp_path, folder, model_type
 def test_stored_features(tiny_model, folder):
     cold = check_against_stock(tiny_model, EVERYTHING, folder, fast__cache_dir=str(folder / "cache"))
     warm = check_against_stock(tiny_model, EVERYTHING, folder, fast__cache_dir=str(folder / "cache"))
-    assert (cold.figures["images_encoded"], warm.figures["images_encoded"]) == (5, 0)
+    assert (cold.latest_metrics["images_encoded"], warm.latest_metrics["images_encoded"]) == (5, 0)
 
 
 def test_rows_longer_than_the_usual_pass_still_share_their_image(tiny_model, folder, monkeypatch):
     rows = [chat(["one two " * 40, None, word], "red", images=["0.png"]) for word in ("one", "two")]
-    roomy = check_against_stock(tiny_model, rows, folder).figures
+    roomy = check_against_stock(tiny_model, rows, folder).latest_metrics
     monkeypatch.setitem(datamodule.PASS_TOKENS, "cpu", roomy["tokens"] // 2 - 1)
-    tight = check_against_stock(tiny_model, rows, folder).figures
+    tight = check_against_stock(tiny_model, rows, folder).latest_metrics
     assert tight["computed_tokens"] == roomy["computed_tokens"] < 0.6 * roomy["tokens"]
 
 
@@ -177,30 +177,30 @@ def test_one_long_row_leaves_the_usual_pass_as_it_is(tiny_model, folder, monkeyp
 
 
 def test_shared_rows_are_computed_once(tiny_model, folder):
-    once = check_against_stock(tiny_model, CASES["identical rows"][:1], folder).figures
-    thrice = check_against_stock(tiny_model, CASES["identical rows"][:3], folder).figures
+    once = check_against_stock(tiny_model, CASES["identical rows"][:1], folder).latest_metrics
+    thrice = check_against_stock(tiny_model, CASES["identical rows"][:3], folder).latest_metrics
     assert thrice["tokens"] == 3 * once["tokens"]
     assert thrice["computed_tokens"] == once["computed_tokens"]
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_batches(tiny_model, folder, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
 
     def words():
-        return " ".join(chance.choices(["red", "one", "7"], k=chance.randint(1, 3)))
+        return " ".join(rng.choices(["red", "one", "7"], k=rng.randint(1, 3)))
 
     def random_row():
         turns, images = [], []
-        for _ in range(chance.randint(1, 3)):
-            shown = chance.choices(["0.png", "1.png", "4.png"], k=chance.choice([0, 1, 1, 2]))
-            turns += [chance.sample([words(), *[None] * len(shown)], k=len(shown) + 1), words()]
+        for _ in range(rng.randint(1, 3)):
+            shown = rng.choices(["0.png", "1.png", "4.png"], k=rng.choice([0, 1, 1, 2]))
+            turns += [rng.sample([words(), *[None] * len(shown)], k=len(shown) + 1), words()]
             images += shown
         return chat(*turns, images=images)
 
-    rows = [random_row() for _ in range(chance.randint(1, 10))]
-    rows += chance.choices(rows, k=2)
-    check_against_stock(tiny_model, rows, folder, data__mbs=chance.choice([None, 2, 3, 12]))
+    rows = [random_row() for _ in range(rng.randint(1, 10))]
+    rows += rng.choices(rows, k=2)
+    check_against_stock(tiny_model, rows, folder, data__mbs=rng.choice([None, 2, 3, 12]))
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
@@ -210,6 +210,6 @@ def test_sixteen_bits_agree_to_rounding(tiny_model, folder, precision, dtype):
     settings = make_settings(tiny_model, rows, data__gbs=32, model__precision=precision)
     module = one_step(settings)[0]
     assert module.network.path.on == list(PARTS)
-    assert module.figures["loss"] == pytest.approx(exact.figures["loss"], rel=4 * torch.finfo(dtype).eps)
+    assert module.latest_metrics["loss"] == pytest.approx(exact.latest_metrics["loss"], rel=4 * torch.finfo(dtype).eps)
     assert {weight.dtype for weight in module.trainable().values()} == {torch.float32}
     assert {weight.dtype for weight in module.parameters() if not weight.requires_grad} == {dtype}

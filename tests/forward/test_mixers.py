@@ -68,12 +68,12 @@ def network_of(model, dtype=torch.float32, **values):
 
 def random_rows(seed, most=8):
     """Each continues a part of an earlier one, by nothing, by less than a convolution reaches, or by chunks."""
-    chance, rows = random.Random(seed), [[]]
-    for _ in range(chance.randint(3, most)):
-        earlier = chance.choice(rows)
-        start = earlier[: chance.choice([len(earlier), chance.randint(0, len(earlier))])]
-        added = chance.choice([0, 1, 2, 20, 70, 140]) if len(start) > 1 else chance.choice([2, 30, 70])
-        rows.append(start + chance.choices(range(20, 40), k=added))
+    rng, rows = random.Random(seed), [[]]
+    for _ in range(rng.randint(3, most)):
+        earlier = rng.choice(rows)
+        start = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
+        added = rng.choice([0, 1, 2, 20, 70, 140]) if len(start) > 1 else rng.choice([2, 30, 70])
+        rows.append(start + rng.choices(range(20, 40), k=added))
     return [np.array(row) for row in rows[1:]]
 
 

@@ -87,7 +87,7 @@ def test_no_stale_features(tmp_path, change):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"image": "a.bmp", "question": "What is it?", "answer": "red"}])
 
     def step(cache, **values):
-        return one_step(make_settings(model, rows, fast__cache_dir=str(tmp_path / cache), **values))[0].figures
+        return one_step(make_settings(model, rows, fast__cache_dir=str(tmp_path / cache), **values))[0].latest_metrics
 
     before, values = step("cache"), {}
     if change == "weights":

@@ -9,10 +9,8 @@ from vlm_finetune.engine.tree.prefix_tree import build_tree
 
 
 def random_rows(seed, longest=9):
-    chance = random.Random(seed)
-    return [
-        np.array(chance.choices([-2, 0, 1, 256], k=chance.randint(1, longest))) for _ in range(chance.randint(1, 12))
-    ]
+    rng = random.Random(seed)
+    return [np.array(rng.choices([-2, 0, 1, 256], k=rng.randint(1, longest))) for _ in range(rng.randint(1, 12))]
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -65,7 +65,7 @@ def test_wrong_part_is_switched_off(tiny_model, dataset, monkeypatch, family, le
     module, _ = one_step(make_settings(tiny_model, dataset))
     assert module.network.path.on == left_on
     assert all(reason in why for why in module.network.path.off.values())
-    assert module.figures["loss"] == pytest.approx(stock.figures["loss"], rel=1e-4)
+    assert module.latest_metrics["loss"] == pytest.approx(stock.latest_metrics["loss"], rel=1e-4)
 
 
 class WrongMerge(Idefics):
@@ -80,7 +80,7 @@ def test_wrong_shortcut_is_dropped_alone(tiny_model, dataset, as_on_a_gpu, monke
     path = module.network.path
     assert (path.off, list(path.dropped)) == ({}, ["merged_inputs"])
     assert path.taken == ["fused_lora", "fused_layers", "tower_batches", "varlen_attention"]
-    assert module.figures["loss"] == pytest.approx(stock.figures["loss"], rel=1e-4)
+    assert module.latest_metrics["loss"] == pytest.approx(stock.latest_metrics["loss"], rel=1e-4)
 
 
 def test_kernel_that_aligns_its_mask_to_the_first_key_is_dropped(tiny_model, dataset, as_on_a_gpu, monkeypatch):

@@ -65,7 +65,7 @@ def test_scored_rows_and_confidence_have_the_stock_probabilities(path, plain, ro
 def test_cache_shows_each_answer_its_own_tokens_as_others_come_and_go(seed, monkeypatch):
     """A token's value is a one-hot of its number, and attention is uniform, so the output names what was seen."""
     monkeypatch.setattr(decoding, "_SPARE_SLOTS", 1)
-    chance, cache, live, window = np.random.default_rng(seed), decoding.DecodingCache(), {}, [None, 4][seed % 2]
+    rng, cache, live, window = np.random.default_rng(seed), decoding.DecodingCache(), {}, [None, 4][seed % 2]
     attend = torch.nn.functional.scaled_dot_product_attention
 
     def states(numbers):
@@ -73,19 +73,19 @@ def test_cache_shows_each_answer_its_own_tokens_as_others_come_and_go(seed, monk
         return torch.zeros_like(values), values
 
     for _ in range(40):
-        if not live or chance.random() < 0.3:
-            prompts = [np.append([0] * chance.integers(6), chance.integers(8, size=2)).astype(int) for _ in range(4)]
+        if not live or rng.random() < 0.3:
+            prompts = [np.append([0] * rng.integers(6), rng.integers(8, size=2)).astype(int) for _ in range(4)]
             tree = build_tree(prompts)
             prefixes = decoding.Prefixes(tree.paths, tree.depth[None], [states(tree.flatten(prompts))])
             live |= zip(cache.admit(prefixes, range(4)), map(list, prompts), strict=True)
-        new, step = chance.integers(8, size=len(live)), cache.step(list(live))
+        new, step = rng.integers(8, size=len(live)), cache.step(list(live))
         key, value = (each.transpose(0, 1)[None] for each in states(new))
         output = step.attend(attend, key.repeat(1, 2, 1, 1), key, value, window)
         for (cursor, own), token, seen in zip(list(live.items()), new, output[0, :, 1], strict=True):
             own.append(token)
             torch.testing.assert_close(seen, torch.eye(8)[own[-(window or 0) :]].mean(0))
             assert cursor.position == len(own) - 1
-            if chance.random() < 0.2:
+            if rng.random() < 0.2:
                 cache.release(cursor)
                 del live[cursor]
 

@@ -37,7 +37,7 @@ def assert_same_step(trainer, module, gradients):
         if "lora_B.ref" in name:
             weight.data.zero_()
     trainer.add_callback(catch := Catch())
-    assert module.figures["loss"] == pytest.approx(trainer.train().training_loss, rel=1e-4)
+    assert module.latest_metrics["loss"] == pytest.approx(trainer.train().training_loss, rel=1e-4)
     assert catch.gradients.keys() == gradients.keys()
     assert max(relative_error(gradients[name], catch.gradients[name]) for name in gradients) < 1e-4
 
@@ -67,8 +67,8 @@ def test_dpo(tiny_model, pairs, tmp_path, ours, theirs):
     )
     assert_same_step(trainer, module, gradients)
     logged = trainer.state.log_history[-1]
-    assert module.figures["reward_margin"] == pytest.approx(logged["rewards/margins"], rel=1e-4)
-    assert module.figures["reward_accuracy"] == pytest.approx(logged["rewards/accuracies"])
+    assert module.latest_metrics["reward_margin"] == pytest.approx(logged["rewards/margins"], rel=1e-4)
+    assert module.latest_metrics["reward_accuracy"] == pytest.approx(logged["rewards/accuracies"])
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_grpo(tiny_model, prompts, tmp_path, ours, theirs):
     trainer.eos_token_ids = sorted({answer.end_token for group in groups for answer in group.answers} - {None})
     assert_same_step(trainer, module, gradients)
     logged = trainer.state.log_history[-1]
-    assert module.figures["reward"] == pytest.approx(logged["reward"], rel=1e-4)
-    assert module.figures["equal_groups"] == pytest.approx(logged["frac_reward_zero_std"])
-    assert module.figures.get("kl", 0) == pytest.approx(logged.get("kl", 0), rel=1e-4)
+    assert module.latest_metrics["reward"] == pytest.approx(logged["reward"], rel=1e-4)
+    assert module.latest_metrics["equal_groups"] == pytest.approx(logged["frac_reward_zero_std"])
+    assert module.latest_metrics.get("kl", 0) == pytest.approx(logged.get("kl", 0), rel=1e-4)
     assert not torch.cat([gradient.flatten() for gradient in gradients.values()]).eq(0).all()

@@ -19,8 +19,7 @@ from vlm_finetune.config.objective import NamedReward, reward_list
 from vlm_finetune.data.encoding.branches import continued
 from vlm_finetune.data.groups import answer_passes
 from vlm_finetune.data.partition import PassLimits
-from vlm_finetune.data.row import Row, Turn
-from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.data.row import Generation, Row, Turn
 from vlm_finetune.engine.tree.collate import tree_of
 from vlm_finetune.metrics.replies import Reply, reply_of
 from vlm_finetune.metrics.rewards import Rewards
@@ -169,14 +168,14 @@ def test_drawn_answers_have_the_stock_gradients(family, prompts, tmp_path):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_passes_hold_each_answer_once_and_within_the_budget(tiny_model, prompts, seed):
-    data, chance = vf.FinetuneDataModule(make_settings(tiny_model, prompts)), random.Random(seed)
+    data, rng = vf.FinetuneDataModule(make_settings(tiny_model, prompts)), random.Random(seed)
     asked, answers = [data.encoder.encode_prompt(row) for row in data.splits[0].rows()], []
-    for prompt in chance.sample(asked, 4):
-        for _ in range(chance.randint(1, 5)):
-            tokens = chance.choices(range(40, 43), k=chance.randint(1, 6))
+    for prompt in rng.sample(asked, 4):
+        for _ in range(rng.randint(1, 5)):
+            tokens = rng.choices(range(40, 43), k=rng.randint(1, 6))
             answers.append(continued(prompt, tokens, data.encoder))
             assert answers[-1].labels()[1].tolist() == tokens
-    limits = PassLimits(tokens=chance.randint(40, 200), packed=True, shares_prefixes=True)
+    limits = PassLimits(tokens=rng.randint(40, 200), packed=True, shares_prefixes=True)
     passes = answer_passes(answers, limits)
     assert sorted(cost.number for members in passes for cost in members) == list(range(len(answers)))
     for members in passes:

@@ -16,7 +16,7 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.index.scan import index_key, scan
-from vlm_finetune.data.layouts.requirements import Purpose
+from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.models.spec import load_spec
 
 DECLARED = list(Settings.all_declared())
@@ -43,7 +43,7 @@ def keys(tiny_model, dataset):
     spec = cache(lambda budget: load_spec(replace(settings.model, max_image_tokens=budget)))
     return lambda settings: {
         INDEX: index_key(
-            Reader(source, settings.data, purpose=Purpose.of(settings.objective)),
+            Reader(source, settings.data, purpose=RowRequirements.of(settings.objective)),
             RowEncoder(spec(settings.model.max_image_tokens), "answers"),
         ),
         RESUME: compared_settings(settings),

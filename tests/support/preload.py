@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import bitsandbytes  # noqa: F401
 import transformers
 
-for name in ("training.run", "recipe"):
+for name in ("commands.train.run", "config.recipe"):
     import_module(f"vlm_finetune.{name}")
 for name in ("AutoProcessor", "AutoModelForImageTextToText", "Idefics3ForConditionalGeneration", "Idefics3Processor"):
     getattr(transformers, name)

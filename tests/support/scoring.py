@@ -3,8 +3,7 @@
 import json
 
 from vlm_finetune.data.boxes import Frame
-from vlm_finetune.data.row import Row, ToolCall, Tools, Turn
-from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.data.row import Generation, Row, ToolCall, Tools, Turn
 from vlm_finetune.metrics.answers import score_answers
 
 FRAME = Frame((999, 999), (999, 999), (999, 999), False)

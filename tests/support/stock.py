@@ -138,8 +138,8 @@ def step_equals_stock(model, frame, rows, folder, **values):
     stock = Stock(model, folder / "adapter", frame, folder)
     loss, tokens = stock.backward(rows)
 
-    assert module.figures["supervised_tokens"] == tokens
-    assert module.figures["loss"] == pytest.approx(loss, rel=1e-4)
+    assert module.latest_metrics["supervised_tokens"] == tokens
+    assert module.latest_metrics["loss"] == pytest.approx(loss, rel=1e-4)
     expected = {name: each.grad for name, each in stock.model.get_base_model().named_parameters() if each.requires_grad}
     assert gradients.keys() == expected.keys()
     for name, gradient in expected.items():

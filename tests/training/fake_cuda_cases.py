@@ -75,7 +75,7 @@ def test_older_gpu_attends_by_masks_in_fp16(fake_gpu, model, rows):
     path = module.network.path
     assert (module.network.dtype, path.off, path.dropped) == (torch.float16, {}, {})
     assert "tower_batches" in path.taken and not fake_gpu.calls["_varlen_attn"]
-    assert module.figures["loss"] == pytest.approx(on_cpu.figures["loss"], rel=2e-3)
+    assert module.latest_metrics["loss"] == pytest.approx(on_cpu.latest_metrics["loss"], rel=2e-3)
 
 
 def test_model_to_be_sharded_is_quantised_on_the_gpu_only_if_it_fits(model):

@@ -17,9 +17,9 @@ FIXED_BYTES, TOKEN_BYTES = 3000, 100
 
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
-    folder, chance = tmp_path_factory.mktemp("lengths"), random.Random(0)
+    folder, rng = tmp_path_factory.mktemp("lengths"), random.Random(0)
     images = [draw(folder / f"{seed}.png", seed).name for seed in range(12)]
-    lengths = [(chance.choice([None, *images]), chance.randint(1, 30)) for _ in range(48)]
+    lengths = [(rng.choice([None, *images]), rng.randint(1, 30)) for _ in range(48)]
     return write_jsonl(folder / "rows.jsonl", [{"image": i, "question": "x" * n, "answer": "red"} for i, n in lengths])
 
 

@@ -37,7 +37,7 @@ def test_loss_and_gradients_are_those_of_stock_transformers(tiny_model, dataset,
     losses = torch.nn.functional.cross_entropy(stock(**batch).logits[:, :-1].mT, labels, reduction="none")
     (loss := losses.sum(1).square().mean()).backward()
 
-    assert module.figures["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert module.latest_metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
     for name, weight in stock.get_base_model().named_parameters():
         assert not weight.requires_grad or relative_error(gradients[name], weight.grad) < 1e-4, name
 

@@ -47,8 +47,8 @@ def test_a_forked_worker_decodes_after_its_parent_has(tmp_path):
 
 
 def test_even_spacing_at_a_constant_rate():
-    chance = np.random.RandomState(0)
-    for count, most in chance.randint(2, 60, (200, 2)).tolist():
+    rng = np.random.RandomState(0)
+    for count, most in rng.randint(2, 60, (200, 2)).tolist():
         starts = [round(number * 1001 / 30) for number in range(count + 1)]  # as Matroska rounds them
         numbers, times = zip(*evenly_spaced(starts[:-1], starts[-1], most), strict=True)
         assert np.abs(numbers - np.linspace(0, count - 1, min(count, most))).max() < 0.55

@@ -94,7 +94,7 @@ def test_loss_gradients_and_answers_are_the_stock_ones(model_of, folder, tmp_pat
     stock = StockVideo(model_of(name), tmp_path / "adapter", FRAMES[name], folder)
     losses, counts = zip(*(stock.loss(*row) for row in rows), strict=True)
     (loss := sum(losses) / sum(counts)).backward()
-    assert module.figures["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert module.latest_metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
     for key, weight in stock.model.get_base_model().named_parameters():
         assert not weight.requires_grad or relative_error(gradients[key], weight.grad) < 1e-4, key
 
@@ -117,7 +117,9 @@ def test_smolvlm_takes_images_and_clips_in_one_row(model_of, folder):
     fast, plain = (
         one_step(settings_of(model_of("smolvlm"), folder, [MIXED], fast__plain=on))[0] for on in (False, True)
     )
-    assert not fast.network.path.off and fast.figures["loss"] == pytest.approx(plain.figures["loss"], rel=1e-5)
+    assert not fast.network.path.off and fast.latest_metrics["loss"] == pytest.approx(
+        plain.latest_metrics["loss"], rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["idefics3", "gemma3", "mllama"])
@@ -131,7 +133,7 @@ def test_other_families_get_the_frames_as_images(model_of, folder, tmp_path, nam
     as_images = [([each for part in parts for each in stills.get(part, [part])], answer) for parts, answer in ROWS]
     rows = [{"messages": messages(*row), "images": [p for p in row[0] if p.endswith(".png")]} for row in as_images]
     loss, _ = Stock(model_of(name), tmp_path / "adapter", FRAMES[name], folder).backward(rows)
-    assert module.figures["loss"] == pytest.approx(loss, rel=1e-4)
+    assert module.latest_metrics["loss"] == pytest.approx(loss, rel=1e-4)
     assert module.network.images.encoded == 4 + 3 + 1
 
 

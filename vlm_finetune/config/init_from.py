@@ -23,7 +23,7 @@ def saved_folder(path: Path, called: str) -> Path:
 
 
 @dataclass(frozen=True)
-class Start:
+class InitSource:
     name: str
     """As it was given."""
     folder: Path

@@ -41,7 +41,7 @@ Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Ingredient:
+class MixComponent:
     name: str
     data: DataSettings
     """As for a run on this dataset alone."""
@@ -76,7 +76,7 @@ def names_of(dataset: str | None, entries: list[Entry]) -> list[str]:
     return names
 
 
-def ingredients(data: DataSettings) -> list[Ingredient]:
+def mix_components(data: DataSettings) -> list[MixComponent]:
     """--dataset, and then those of --mix."""
     entries = list(map(as_entry, data.mix or []))
     shared = replace(data, **_DEFAULTS, shared_image_root=data.shared_image_root or data.image_root)
@@ -85,12 +85,12 @@ def ingredients(data: DataSettings) -> list[Ingredient]:
         has_validation = entry.get("eval_dataset") or entry.get("eval_split")
         own = {key: value for key, value in entry.items() if key != "name"}
         found.append(replace(replace(shared, val_fraction=0.0) if has_validation else shared, **own))
-    return [Ingredient(*each) for each in zip(names_of(data.dataset, entries), found, strict=True)]
+    return [MixComponent(*each) for each in zip(names_of(data.dataset, entries), found, strict=True)]
 
 
 def weights_of(data: DataSettings) -> list[float] | None:
     """None where the datasets count by their sizes. Beside one that has a weight, the others have 1."""
-    given = [each.data.weight for each in ingredients(data)]
+    given = [each.data.weight for each in mix_components(data)]
     return [weight or 1.0 for weight in given] if data.mix and any(given) else None
 
 

@@ -64,6 +64,24 @@ class NamedReward:
         return self.source.rpartition(":")[2] if self.is_code else self.source
 
 
+@dataclass(frozen=True)
+class ObjectiveNeeds:
+    """What an objective needs from the rest of the program. Other code reads this, and never the objective's name."""
+
+    row_kind: Literal["answer", "pair", "prompt"] = "answer"
+    """What a row must have: an answer, a chosen and a rejected answer, or only a prompt."""
+    is_supervised: bool = True
+    """Whether it teaches the rows' answers. False where it adjusts a model that can already do the task."""
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model generates its own answers during training."""
+        return self.row_kind == "prompt"
+
+
+_NEEDS = {"sft": ObjectiveNeeds(), "dpo": ObjectiveNeeds("pair", False), "grpo": ObjectiveNeeds("prompt", False)}
+
+
 @dataclass(kw_only=True, slots=True)
 class ObjectiveSettings(Section):
     name: Literal["sft", "dpo", "grpo"] = setting(
@@ -94,6 +112,10 @@ class ObjectiveSettings(Section):
     temperature: float = setting(1.0, "How GRPO draws answers", RESUME, "--temperature", above=0, below=math.inf)
     train_cut_answers: bool = setting(True, "Whether GRPO trains on answers that --max-new-tokens cut", RESUME)
     reasoning: bool = setting(False, "Under GRPO, a thinking model reasons before it answers", INDEX | RESUME)
+
+    @property
+    def needs(self) -> ObjectiveNeeds:
+        return _NEEDS[self.name]
 
     @property
     def effective_beta(self) -> float:

@@ -44,7 +44,7 @@ class Settings(Section):
     def learning_rate(self) -> float:
         if self.optimizer.lr is not None:
             return self.optimizer.lr
-        rates = SUPERVISED_RATES if self.objective.name == "sft" else PREFERENCE_RATES
+        rates = SUPERVISED_RATES if self.objective.needs.is_supervised else PREFERENCE_RATES
         return rates["full" if self.model.full else "lora"]
 
     @property
@@ -74,7 +74,7 @@ class Settings(Section):
         start = str(self.lora.extra.get("init_lora_weights"))
         if model.quantisation_flag and start.startswith(("pissa", "olora")):
             yield f"lora.init_lora_weights={start} rewrites weights that {model.quantisation_flag} rounds. Keep one."
-        if self.objective.name != "sft" and self.data.train_on == "all":
+        if not self.objective.needs.is_supervised and self.data.train_on == "all":
             yield f"--objective {self.objective.name} trains on answers alone. Drop --train-on all."
         if model.device_map and (trainer.strategy != "auto" or trainer.world_size > 1):
             yield (

@@ -12,11 +12,7 @@ from torch import Tensor
 from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.partition import PassLimits
 from vlm_finetune.data.row import Row
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the work that a GPU has queued."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+from vlm_finetune.utils.ranks import to_device
 
 
 @dataclass
@@ -67,7 +63,7 @@ class MicroBatch:
     """A pass of zero weight, which keeps this rank in step with the others."""
     row_numbers: list[int] = field(default_factory=list)
     """In the index. A pair has one, and two `rows`."""
-    given: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, Tensor] = field(default_factory=dict)
     """What the objective has worked out before the pass, such as the reference's log-probabilities."""
     temperature: float = 1.0
     """Divides the logits."""

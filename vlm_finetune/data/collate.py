@@ -16,7 +16,7 @@ from vlm_finetune.data.batch import Labels, MicroBatch
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.image_tokens import cast_pixels, is_among_others
 from vlm_finetune.data.media.clips import load_frames, load_picture
-from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
+from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 from vlm_finetune.models.families.base import Features, Pixels, joined
 from vlm_finetune.utils.errors import RunError, UserError
 
@@ -133,14 +133,14 @@ def pad_rows(rows: Sequence[NDArray[np.int64]], pad_token_id: int, side: Side) -
     }
 
 
-def read_image(image: ImageFile, row: EncodedRow) -> Image.Image:
+def read_image(image: MediaFile, row: EncodedRow) -> Image.Image:
     if isinstance(row, PreparedRow):
         return row.pictures[image.digest]
     with _located(row):
         return load_picture(image)
 
 
-def read_pixels(image: ImageFile, row: EncodedRow, encoder: RowEncoder, dtype: torch.dtype) -> Pixels:
+def read_pixels(image: MediaFile, row: EncodedRow, encoder: RowEncoder, dtype: torch.dtype) -> Pixels:
     """The processor's tensors for one image or one clip."""
     if isinstance(row, PreparedRow) and image.digest in row.pixels:
         return row.pixels[image.digest]

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.init_from import Start
+from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.data.index.links import RowLinks
 from vlm_finetune.data.index.row_index import Numbers
 from vlm_finetune.data.index.seen import SplitRecord
@@ -86,7 +86,7 @@ def draw_groups(
 
 def earlier_record(init_from: str | None) -> SplitRecord:
     """Return what the runs behind --init-from trained on and held out. It is empty where nothing is known."""
-    start = Start.find(init_from) if init_from else None
+    start = InitSource.find(init_from) if init_from else None
     return SplitRecord.read(start.run, start.sources.get("trained_on", [])) if start and start.run else SplitRecord()
 
 
@@ -95,7 +95,7 @@ def _earlier_sides(rows: RowLinks, init_from: str | None) -> tuple[Marks, Marks]
     if not init_from:
         return np.zeros(len(rows.rows), dtype=bool), np.zeros(len(rows.rows), dtype=bool)
     earlier = earlier_record(init_from)
-    held_digests = set(Start.find(init_from).sources.get("held_out") or [])  # an older run recorded only these
+    held_digests = set(InitSource.find(init_from).sources.get("held_out") or [])  # an older run recorded only these
     has_held_digest = np.array([digest in held_digests for digest in rows.index.row_digests(rows.rows)])
     return earlier.trained.overlap(rows).rows, earlier.held_out.overlap(rows).rows | has_held_digest
 

@@ -62,7 +62,7 @@ class Tools:
 
 @dataclass(frozen=True)
 class ImageReference:
-    """An image as the data names it. Reading a row turns each into an `ImageFile`."""
+    """An image as the data names it. Reading a row turns each into an `MediaFile`."""
 
     source: str | bytes | None = None
     """A path, a URL or a file's bytes. None until the layout has taken it from the row's image column."""
@@ -73,7 +73,9 @@ class ImageReference:
 
 
 @dataclass(frozen=True)
-class ImageFile:
+class MediaFile:
+    """A file that a row shows to the model: an `ImageFile` or a `VideoFile`."""
+
     path: str
     digest: str
     """Of the file's content. It is the image's identity."""
@@ -93,6 +95,11 @@ class ImageFile:
         return replace(self, width=width, height=height) if self.is_scalable else self
 
 
+@dataclass(frozen=True)
+class ImageFile(MediaFile):
+    """A still image, or one page of a document."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class VideoReference(ImageReference):
     """A video as the data names it. Reading a row turns each into a `VideoFile`."""
@@ -104,7 +111,7 @@ class VideoReference(ImageReference):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoFile(ImageFile):
+class VideoFile(MediaFile):
     """The frames that were chosen of a clip. They travel as one image does, and the digest covers the choice."""
 
     times: tuple[float, ...]
@@ -112,7 +119,7 @@ class VideoFile(ImageFile):
     places: tuple[tuple[int, int], ...] = ()
     """In a video file, the timestamps of each frame's keyframe and of the frame, in the file's own unit."""
     modified: int = 0
-    stills: tuple[ImageFile, ...] = ()
+    stills: tuple[MediaFile, ...] = ()
     """In place of those two, for a list of images."""
 
     def as_images(self) -> Iterator["Frame"]:
@@ -133,7 +140,7 @@ def origin_of(digest: str) -> str:
     return digest.partition("-")[0]
 
 
-Part = Text | Reasoning | ToolCall | Tools | ImageReference | ImageFile
+Part = Text | Reasoning | ToolCall | Tools | ImageReference | MediaFile
 
 
 @dataclass(frozen=True)
@@ -190,14 +197,14 @@ class Row:
         return (self, self.rejected) if self.rejected else (self,)
 
     @property
-    def all_images(self) -> tuple[ImageFile, ...]:
+    def all_images(self) -> tuple[MediaFile, ...]:
         """With those that only its rejected side shows."""
         others = self.rejected.images if self.rejected else ()
         return (*self.images, *(image for image in others if image not in self.images))
 
     @property
-    def images(self) -> tuple[ImageFile, ...]:
-        return tuple(part for turn in self.turns for part in turn.parts if isinstance(part, ImageFile))
+    def images(self) -> tuple[MediaFile, ...]:
+        return tuple(part for turn in self.turns for part in turn.parts if isinstance(part, MediaFile))
 
     @property
     def references(self) -> list[ImageReference]:
@@ -240,9 +247,9 @@ class Row:
             return self
         return replace(self, turns=(Turn.of("system", text), *self.turns))
 
-    def with_images(self, change: Callable[[ImageFile], ImageFile]) -> Self:
+    def with_images(self, change: Callable[[MediaFile], MediaFile]) -> Self:
         def parts(turn: Turn) -> tuple[Part, ...]:
-            return tuple(change(part) if isinstance(part, ImageFile) else part for part in turn.parts)
+            return tuple(change(part) if isinstance(part, MediaFile) else part for part in turn.parts)
 
         return replace(self, turns=tuple(replace(turn, parts=parts(turn)) for turn in self.turns))
 
@@ -261,3 +268,29 @@ class Row:
         turns = tuple(Turn(turn.role, parts(turn), turn.trained) for turn in self.turns)
         rejected = self.rejected and replace(self.rejected, location=self.location).resolved(resolve)
         return replace(self, turns=turns, rejected=rejected)
+
+
+@dataclass(frozen=True)
+class Generation:
+    token_ids: list[int]
+    """Without the end token."""
+    text: str
+    """Without the reasoning, where the prompt opened it and the model closed it."""
+    finished: bool
+    """False where the token limit came before an end token."""
+    end_token: int | None = None
+    prompt_tokens: int = 0
+    confidence: float = 1.0
+    """The probability that the model, at temperature 1 and with no schema, writes just this answer and then ends.
+
+    Where it reasons first, that is the probability given its reasoning.
+    """
+    redrawn: int = 0
+    """How many draws hit an image or a video token, and were drawn again without those."""
+    calls: tuple[ToolCall, ...] | None = None
+    """Once `replies.with_calls` has taken them out of the text.
+
+    None for a row that has no tools, and where the model's syntax for calls is unknown.
+    """
+    cut_in_reasoning: bool = False
+    """The token limit came before the answer, so `text` is the reasoning."""

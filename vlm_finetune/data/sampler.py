@@ -22,13 +22,13 @@ def epoch_order(images: Numbers, seed: int, epoch: int, group_size: int, fitted_
 
     With `fitted_to`, groups move a little, so that steps of that many rows cut few of them in two.
     """
-    chance, count = random_state(seed, epoch), len(images)
+    rng, count = random_state(seed, epoch), len(images)
     subjects = np.where(images == NO_IMAGE, -1 - np.arange(count), images)
-    by_subject = np.lexsort((chance.permutation(count), subjects))
+    by_subject = np.lexsort((rng.permutation(count), subjects))
     _, firsts, sizes = np.unique(subjects[by_subject], return_index=True, return_counts=True)
     starts_group = (np.arange(count) - np.repeat(firsts, sizes)) % group_size == 0
     groups = np.cumsum(starts_group) - 1
-    places = chance.permutation(groups[-1] + 1)[groups]
+    places = rng.permutation(groups[-1] + 1)[groups]
     return by_subject[in_order_of(places, fitted_to)]
 
 

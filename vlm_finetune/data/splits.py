@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.mix import ingredients, weights_of
+from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.holding_out import held_out_rows
 from vlm_finetune.data.index.advice import first_row_advice, require_images
@@ -75,7 +75,7 @@ class Split:
 
     def links(self, settings: Settings) -> RowLinks:
         """Return what ties these rows to others. The first --group-column of a mix names the groups of all."""
-        columns = (each.data.group_column for each in ingredients(settings.data))
+        columns = (each.data.group_column for each in mix_components(settings.data))
         return RowLinks(self.index, self.numbers, next(filter(None, columns), None))
 
     def distinct_images(self) -> Numbers:
@@ -115,7 +115,7 @@ def load_candidates(encoder: RowEncoder, settings: Settings) -> Split:
     Of each dataset, these are the validation rows that were named for it, or else all of its rows.
     """
     parts = {}
-    for each in ingredients(settings.data):
+    for each in mix_components(settings.data):
         train, validation = _scan_files(encoder, replace(settings, data=each.data), "nothing")
         parts[each.name] = validation or train
     refuse_bad_rows(list(parts.values()), settings)
@@ -150,7 +150,7 @@ def scan_splits(
 def refuse_bad_rows(splits: list[Split], settings: Settings) -> None:
     parts = [each for split in splits for each in (split.parts or {"": split}).items() if each[1].problem_count]
     if not settings.data.skip_bad_rows and parts:
-        further = [name for name, _ in parts if name and name != ingredients(settings.data)[0].name]
+        further = [name for name, _ in parts if name and name != mix_components(settings.data)[0].name]
         mends = ["Mend them, or pass --skip-bad-rows to leave them out.", *map(_own_flags, further[:1])]
         raise UserError("\n".join([*(_listing(part) for _, part in parts), *mends]))
 
@@ -165,7 +165,7 @@ def _scan_one(encoder: RowEncoder, settings: Settings, is_new: bool) -> tuple[Sp
 
 
 def _scan_mix(encoder: RowEncoder, settings: Settings, is_new: bool) -> tuple[Split, Split | None]:
-    datasets = {each.name: replace(settings, data=each.data) for each in ingredients(settings.data)}
+    datasets = {each.name: replace(settings, data=each.data) for each in mix_components(settings.data)}
     trains, validations = {}, {}
     for place, (name, own) in enumerate(datasets.items()):
         try:  # some of them may be text alone

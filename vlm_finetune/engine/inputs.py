@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from vlm_finetune.data.batch import MicroBatch, to_device
+from vlm_finetune.data.batch import MicroBatch
 from vlm_finetune.data.index.row_index import Numbers
 from vlm_finetune.engine.fast_path import FastPath
 from vlm_finetune.engine.kernels.product_attention import block_attention
@@ -18,6 +18,7 @@ from vlm_finetune.engine.tree.attention import TreeLayout
 from vlm_finetune.engine.tree.collate import FastBatch
 from vlm_finetune.engine.vision.encoder import ImageEncoder
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.ranks import to_device
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vlm_finetune.data.batch import Collator, MicroBatch, to_device
+from vlm_finetune.data.batch import Collator, MicroBatch
 from vlm_finetune.data.collate import Side, StockCollator
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.engine.fast_path import STOCK, FastPath
@@ -27,6 +27,7 @@ from vlm_finetune.engine.tree.mixers import TreeMixers
 from vlm_finetune.engine.vision.encoder import ImageEncoder
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.models.precision import autocast
+from vlm_finetune.utils.ranks import to_device
 
 
 class Network(nn.Module):
@@ -166,8 +167,8 @@ class Network(nn.Module):
     def _label_and_top(self, states: Tensor, head: Head, batch: MicroBatch) -> Tensor:
         size, found = max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1), []
         for chunk, targets in zip(states.split(size), batch.labels.targets.split(size), strict=True):
-            chances = head(chunk).log_softmax(-1, dtype=torch.float32)
-            found.append(torch.cat([chances.gather(1, targets.to(chances.device)[:, None]), chances.amax(1, True)], 1))
+            probs = head(chunk).log_softmax(-1, dtype=torch.float32)
+            found.append(torch.cat([probs.gather(1, targets.to(probs.device)[:, None]), probs.amax(1, True)], 1))
         return batch.labels.spread(torch.cat(found))
 
     def _autocast(self) -> torch.autocast:

@@ -10,8 +10,7 @@ import numpy as np
 
 from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
-from vlm_finetune.data.row import Row, uses_tools
-from vlm_finetune.engine.generation.decode_state import Generation
+from vlm_finetune.data.row import Generation, Row, uses_tools
 from vlm_finetune.metrics.detection import ROW_SCORE, Detections, labelled_boxes
 from vlm_finetune.metrics.normalising import word_count
 from vlm_finetune.metrics.references import references_of

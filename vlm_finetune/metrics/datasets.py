@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vlm_finetune.commands.evaluate.comparison import Comparison
-from vlm_finetune.commands.evaluate.outputs import Outputs
 from vlm_finetune.data.subjects import places_by_dataset
+from vlm_finetune.metrics.outputs import Comparison, Outputs
 
 
 def by_dataset(comparison: Comparison) -> dict[str, Comparison]:

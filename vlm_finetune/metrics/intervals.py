@@ -24,9 +24,9 @@ def resampled_weights(groups: Sequence[str]) -> Iterator[NDArray[np.float64]]:
     to be right or wrong together. The draws are the same in every call, whatever the order of the rows.
     """
     keys, group_of_row = np.unique(np.array(groups), return_inverse=True)
-    chance = random_state(0)
+    rng = random_state(0)
     for _ in range(RESAMPLES):
-        times_drawn = np.bincount(chance.randint(len(keys), size=len(keys)), minlength=len(keys))
+        times_drawn = np.bincount(rng.randint(len(keys), size=len(keys)), minlength=len(keys))
         yield times_drawn[group_of_row].astype(np.float64)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from vlm_finetune.data.row import ToolCall, split_reasoning
-from vlm_finetune.engine.generation.decode_state import Generation
+from vlm_finetune.data.row import Generation, ToolCall, split_reasoning
 from vlm_finetune.metrics.tool_calls import calls_text
 
 _TAGGED_ANSWER = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.DOTALL)

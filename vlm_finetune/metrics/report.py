@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from vlm_finetune.commands.evaluate.comparison import Comparison
 from vlm_finetune.data.row import Row
 from vlm_finetune.metrics.answers import UNREADABLE_CALLS
 from vlm_finetune.metrics.confidence import Kept, kept_by_confidence
@@ -13,6 +12,7 @@ from vlm_finetune.metrics.confusion import Confusion, confusion
 from vlm_finetune.metrics.datasets import by_dataset
 from vlm_finetune.metrics.intervals import MIN_GROUPS
 from vlm_finetune.metrics.labels import conflicts, suspect_labels
+from vlm_finetune.metrics.outputs import Comparison
 from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.scoring import Score, Scored, paired_scores, row_json, seen_in_training
 from vlm_finetune.metrics.tallies import label

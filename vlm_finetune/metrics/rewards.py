@@ -14,8 +14,7 @@ from typing import Any
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.config.objective import FROM_PYTHON, NamedReward
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
-from vlm_finetune.data.row import Row
-from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.data.row import Generation, Row
 from vlm_finetune.metrics.answers import UNREADABLE_CALLS, AnswerScores, score_answers, score_empty_answers
 from vlm_finetune.metrics.detection import ROW_SCORE
 from vlm_finetune.metrics.replies import reply_of

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_finetune.commands.evaluate.outputs import Outputs
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.subjects import group_key
@@ -16,6 +15,7 @@ from vlm_finetune.metrics.answers import AnswerScores, score_answers
 from vlm_finetune.metrics.detection import BOX_SCORES, ROW_SCORE, Detections, labelled_boxes
 from vlm_finetune.metrics.intervals import Interval, percentile_interval, resampled_weights
 from vlm_finetune.metrics.looping import loops
+from vlm_finetune.metrics.outputs import Outputs
 from vlm_finetune.metrics.references import right_answers, scorable
 from vlm_finetune.metrics.replies import Reply, reply_of
 from vlm_finetune.metrics.tallies import (

@@ -33,3 +33,6 @@ def device_problems(settings: TrainerSettings) -> Iterator[str]:
         yield "--accelerator mps needs an Apple GPU, and torch sees none. Pass --accelerator cpu."
     elif device == "mps" and (settings.world_size > 1 or settings.strategy != "auto"):
         yield "An Apple GPU is one device. Drop --strategy and --devices, or pass --accelerator cpu."
+
+
+USABLE_SHARE = 0.85  # the rest is for fragmentation, and for passes of the same size with more labels

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from vlm_finetune.config.init_from import Start
+from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.models.anatomy import language_head
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
@@ -16,7 +16,7 @@ from vlm_finetune.utils.errors import UserError, first_line, raise_together
 _MEND = "If the adapter belongs to another model, pass that one as --model."
 
 
-def fill_adapter(model: PeftModel, start: Start) -> None:
+def fill_adapter(model: PeftModel, start: InitSource) -> None:
     raise_together(_other_scales(model, start))
     parameters = dict(model.named_parameters(remove_duplicate=False))
     try:
@@ -44,7 +44,7 @@ def fill_adapter(model: PeftModel, start: Start) -> None:
         )
 
 
-def with_adapter_merged(base: PreTrainedModel, start: Start) -> PreTrainedModel:
+def with_adapter_merged(base: PreTrainedModel, start: InitSource) -> PreTrainedModel:
     """For `--full`."""
     ends = base.get_input_embeddings(), language_head(base)
     try:
@@ -61,7 +61,7 @@ def with_adapter_merged(base: PreTrainedModel, start: Start) -> PreTrainedModel:
     return merged.requires_grad_(True)
 
 
-def _other_scales(model: PeftModel, start: Start) -> Iterator[str]:
+def _other_scales(model: PeftModel, start: InitSource) -> Iterator[str]:
     """What changes the model and shows in no weight's shape. Only settings that were made by hand can differ."""
     built, saved = model.peft_config["default"], start.adapter_config
     for key in ("r", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"):
@@ -70,7 +70,7 @@ def _other_scales(model: PeftModel, start: Start) -> Iterator[str]:
             yield f"--init-from {start.name} has {key}={theirs}, and the lora settings give {ours}. Make them the same."
 
 
-def _read(start: Start, shapes_only: bool) -> dict[str, Tensor]:
+def _read(start: InitSource, shapes_only: bool) -> dict[str, Tensor]:
     with safe_open(start.adapter_file, "pt") as file:
         names = file.keys()
         if shapes_only:

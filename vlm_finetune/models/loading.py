@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.init_from import Start
+from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.anatomy import language_head, language_modules, vision_parameters, vision_tower
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
@@ -63,7 +63,7 @@ def load_trainable_model(
     """Frozen weights have `dtype`. Trainable ones are fp32, and the same on every rank."""
     if settings.model.quantisation_flag:
         device = quantising_device(outline_base(spec, settings.model), device, settings.trainer.shards)
-    start = Start.find(settings.model.init_from) if settings.model.init_from else None
+    start = InitSource.find(settings.model.init_from) if settings.model.init_from else None
     if start and start.is_full and not settings.model.full:
         raise UserError(f"--init-from {start.name} has trained the whole model. Pass --full.")
     first = replace(spec, name=str(start.folder)) if start and start.is_full else spec

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-from vlm_finetune.models.spec import ModelSpec, known_mend
+from vlm_finetune.models.spec import ModelSpec, known_fix
 from vlm_finetune.utils.errors import UserError, first_line
 
 _WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
@@ -33,7 +33,7 @@ def _weight_files(spec: ModelSpec) -> list[Path]:
     except Exception as error:  # the client's network errors share no base class with its HTTP errors
         mend = "Download or save it again." if spec.commit is None else "Check the connection, and try again."
         raise UserError(
-            f"Cannot get the weights of {spec.name}: {first_line(error)}\n{known_mend(error, spec.name) or mend}"
+            f"Cannot get the weights of {spec.name}: {first_line(error)}\n{known_fix(error, spec.name) or mend}"
         ) from error
     if not files:
         raise UserError(f"Cannot find the weights of {spec.name}: there is no {_WEIGHT_FILES[0]}.")

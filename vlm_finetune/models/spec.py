@@ -15,7 +15,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from vlm_finetune.config.init_from import Start
+from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.families import Family, family_of
 from vlm_finetune.utils.errors import UserError, first_line
@@ -125,7 +125,7 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
         family.apply_image_budget(processor, settings.max_image_tokens)
         processor.chat_template = processor.chat_template or family.chat_template
     if settings.init_from:
-        processor.chat_template = Start.find(settings.init_from).chat_template or processor.chat_template
+        processor.chat_template = InitSource.find(settings.init_from).chat_template or processor.chat_template
     if settings.chat_template:
         processor.chat_template = _read_template(settings.chat_template)
     if kind == "causal" and not processor.chat_template:
@@ -181,11 +181,11 @@ def loading_errors(name: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, HFValidationError) as error:
         mend = "--model takes a folder or a Hub id; for a private or gated model, run `hf auth login` first."
         raise UserError(
-            f"Cannot load the model {name}: {first_line(error)}\n{known_mend(error, name) or mend}"
+            f"Cannot load the model {name}: {first_line(error)}\n{known_fix(error, name) or mend}"
         ) from error
 
 
-def known_mend(error: BaseException, name: str) -> str | None:
+def known_fix(error: BaseException, name: str) -> str | None:
     """For a failure to download or load the model `name`."""
     if "trust_remote_code" in str(error):
         return "If you trust it, pass --set model.trust_remote_code=true."

@@ -10,8 +10,8 @@ from vlm_finetune.data.encoding.box_answers import list_in_pixels, sentence_in_p
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.long_rows import encode_enough
 from vlm_finetune.data.encoding.replies import with_calls
-from vlm_finetune.data.row import BadRow, Row, uses_tools
-from vlm_finetune.engine.generation.generator import OPEN_LIMIT, Generation, Generator, Sampling
+from vlm_finetune.data.row import BadRow, Generation, Row, uses_tools
+from vlm_finetune.engine.generation.generator import OPEN_LIMIT, Generator, Sampling
 from vlm_finetune.engine.generation.schema import load_schema
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import speed_up, use_fused_lora

@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import ModelCard, ModelCardData
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.mix import ingredients
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.config.sharing import is_hub_id, public_name
 from vlm_finetune.data.encoding.box_format import CONVENTIONS
 from vlm_finetune.data.encoding.encoder import RowEncoder
@@ -102,7 +102,7 @@ def _training(settings: Settings, steps: int | None, boxes: str | None, with_pro
     if not data.dataset:
         return ""
     text = ""
-    for own in (ingredient.data for ingredient in ingredients(data)):
+    for own in (ingredient.data for ingredient in mix_components(data)):
         weight = f", weight {own.weight:g}" if own.weight else ""
         text += f"dataset        {public_name(str(own.dataset))!r}, split {own.split!r}{weight}\n"
         if with_prompt:

@@ -14,9 +14,9 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.migrations import adopt_result
 from vlm_finetune.engine.network import Network
 from vlm_finetune.models.lora import is_tuned
+from vlm_finetune.models.shards import reshard, whole_value
 from vlm_finetune.runs.card import model_card
 from vlm_finetune.runs.folder import RunFolder
-from vlm_finetune.training.distributed.fsdp import reshard, whole_value
 from vlm_finetune.utils.errors import UserError, full_disk_explained
 from vlm_finetune.utils.ownership import writing_folder
 from vlm_finetune.utils.ranks import AgreedUserError, first_problem

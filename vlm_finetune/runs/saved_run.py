@@ -13,7 +13,7 @@ import torch
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import ADAPTER_CONFIG, saved_folder
-from vlm_finetune.config.mix import KEYS, as_entry, ingredients, mix_problems
+from vlm_finetune.config.mix import KEYS, as_entry, mix_components, mix_problems
 from vlm_finetune.config.named_code import refuse_code_in
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS, as_path, checked_flags
@@ -29,7 +29,7 @@ from vlm_finetune.utils.errors import UserError, first_line, raise_together
 from vlm_finetune.utils.files import read_object
 from vlm_finetune.utils.kept_rows import kept_name
 
-TRUST_MEND = "If you trust whoever made the run, pass --trust-remote-code."
+TRUST_ADVICE = "If you trust whoever made the run, pass --trust-remote-code."
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class SavedRun:
             settings.model.device_map = None
         if not settings.model.trust_remote_code:
             named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
-            refuse_code_in(folder.recipe, named, TRUST_MEND)
+            refuse_code_in(folder.recipe, named, TRUST_ADVICE)
         run = cls(folder, settings, provenance, flags, is_bare)
         if "checkpoint" in flags and (step := _checkpoint_step(run, str(flags["checkpoint"]))) is not None:
             return replace(run, step=step)
@@ -87,7 +87,7 @@ class SavedRun:
 
     def name_of(self, dataset: str) -> str:
         """The run's own spelling, for another path to its data. Its subset and other settings go with that name."""
-        datasets = [each.data for each in ingredients(self.settings.data)]
+        datasets = [each.data for each in mix_components(self.settings.data)]
         own = [name for each in datasets for name in (each.eval_dataset, each.dataset) if name]
         for name in [] if dataset in own else own:
             with suppress(OSError, ValueError, RuntimeError):
@@ -99,12 +99,12 @@ class SavedRun:
     def settings_for(self, dataset: str | None) -> Settings:
         """For reading these rows: the run's, less what holds only for its own dataset."""
         data = self.settings.data
-        own = [name for each in ingredients(data) for name in (each.data.dataset, each.data.eval_dataset)]
+        own = [name for each in mix_components(data) for name in (each.data.dataset, each.data.eval_dataset)]
         if data.mix and self.boxes and "prompt" not in self.flags and dataset in (None, *own):
             # The prompt of the boxes would make questions of another dataset's plain text.
             data = replace(data, prompt=saved_settings(self.folder.recipe).data.prompt)
         if dataset and data.mix:
-            datasets = [each.data for each in ingredients(data)]
+            datasets = [each.data for each in mix_components(data)]
             data = next((each for each in datasets if dataset in (each.dataset, each.eval_dataset)), datasets[0])
             flags = [each for each in ANSWERING if each.keyword in self.flags and each.path.startswith("data.")]
             data = replace(data, **{each.path.removeprefix("data."): self.flags[each.keyword] for each in flags})
@@ -175,14 +175,14 @@ class SavedRun:
             spec = load_spec(replace(model, name=name, init_from=self.start_needed))
         except UserError as error:
             if "trust_remote_code" in str(error):
-                raise UserError(f"The model {name} ships Python code of its own. {TRUST_MEND}") from error
+                raise UserError(f"The model {name} ships Python code of its own. {TRUST_ADVICE}") from error
             raise
         if not self.result.is_dir() or (self.is_bare and not has_processor(self.result, spec.reads_images)):
             return spec
         try:
             processor = spec.processor_class.from_pretrained(self.result, trust_remote_code=model.trust_remote_code)
         except (OSError, ValueError, ImportError) as error:
-            mend = TRUST_MEND if "trust_remote_code" in str(error) else "Copy the run folder again."
+            mend = TRUST_ADVICE if "trust_remote_code" in str(error) else "Copy the run folder again."
             raise UserError(f"Cannot load the processor in {self.result}: {first_line(error)}\n{mend}") from error
         saved = replace(spec, processor=processor)
         # One that another program saved may lack these.
@@ -192,7 +192,7 @@ class SavedRun:
 
 
 def refuse_named_code(config: Path) -> None:
-    refuse_code_in(config, read_object(config), TRUST_MEND)
+    refuse_code_in(config, read_object(config), TRUST_ADVICE)
 
 
 def _relocate(settings: Settings, trained_in: Path) -> None:

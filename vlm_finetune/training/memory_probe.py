@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from vlm_finetune.commands.check.memory import USABLE_SHARE
 from vlm_finetune.data.batch import MicroBatch
-from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.network import Network
+from vlm_finetune.models.devices import USABLE_SHARE
 from vlm_finetune.models.shards import local_part
 from vlm_finetune.utils.ranks import gather
+
+if TYPE_CHECKING:
+    from vlm_finetune.datamodule import FinetuneDataModule
 
 _FIRST_SHARE = 0.5  # one row does not show the keys and values that attention copies for rows with a shared prefix
 _MOST_TRIALS = 4
@@ -44,7 +47,7 @@ GAUGES: dict[str, Gauge] = {"cuda": cuda_share}
 
 
 def probe_memory(
-    data: FinetuneDataModule, network: Network, try_pass: Callable[[MicroBatch], None], device: torch.device
+    data: "FinetuneDataModule", network: Network, try_pass: Callable[[MicroBatch], None], device: torch.device
 ) -> int | None:
     """The token budget, where the settings leave it open. On every rank, each with the same pass. No weight changes.
 

@@ -25,10 +25,10 @@ _OUR_FOLDER = re.compile(rf"\.?{_DIGEST}(-{_DIGEST})?((\.replaced)?\.partial)?")
 _LOCK_FILE, _USAGE_FILE = ".vlm_finetune.lock", ".vlm_finetune.bytes"
 _EVICTED_SHARE = 0.05  # freed at a time, so that the cache is not listed for every image
 
-_copies_in_use: dict[Path, "Hold"] = {}
+_copies_in_use: dict[Path, "CacheLease"] = {}
 
 
-class Hold:
+class CacheLease:
     """No process evicts the folder while this object lives. The system lets go for a process that was killed."""
 
     def __init__(self, folder: Path) -> None:
@@ -47,7 +47,7 @@ class Hold:
 @contextmanager
 def copies_folder(cache: Path, dataset: str) -> Iterator[Path]:
     """For a dataset's embedded images. Rows name them by path and go anywhere, so it is held until the process ends."""
-    hold = Hold(folder := cache.absolute() / COPIES / fingerprint(dataset))
+    hold = CacheLease(folder := cache.absolute() / COPIES / fingerprint(dataset))
     try:
         yield folder
     finally:
@@ -60,7 +60,7 @@ def cap_in_bytes(gigabytes: float | None) -> int | None:
 
 
 def mark_used(path: Path) -> None:
-    now = time.time_ns()  # the file system's own clock is coarser, and may lag behind `Budget`'s
+    now = time.time_ns()  # the file system's own clock is coarser, and may lag behind `CacheQuota`'s
     with suppress(OSError):
         os.utime(path, ns=(now, now))
 
@@ -72,7 +72,7 @@ class _Entry(NamedTuple):
     is_folder: bool
 
 
-class Budget:
+class CacheQuota:
     """Counts the features in `root`, and the indexes and copies in `cache`. All processes share the count."""
 
     def __init__(self, root: Path, cache: Path | None, cap_bytes: int | None = None) -> None:
@@ -120,7 +120,7 @@ class Budget:
 
 def trim(cache: Path, gigabytes: float | None) -> None:
     """After an index or copies have been added."""
-    with suppress(OSError), (budget := Budget(cache / FEATURES, cache, cap_in_bytes(gigabytes))).lock():
+    with suppress(OSError), (budget := CacheQuota(cache / FEATURES, cache, cap_in_bytes(gigabytes))).lock():
         budget.make_room()
 
 

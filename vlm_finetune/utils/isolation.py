@@ -77,7 +77,7 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def _python_state() -> Iterator[None]:
-    environment, chance, field_limit = dict(os.environ), random.getstate(), csv.field_size_limit()
+    environment, rng, field_limit = dict(os.environ), random.getstate(), csv.field_size_limit()
     level, handlers = logging.root.level, list(logging.root.handlers)
     try:
         with warnings.catch_warnings():
@@ -86,7 +86,7 @@ def _python_state() -> Iterator[None]:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
-        random.setstate(chance)
+        random.setstate(rng)
         csv.field_size_limit(field_limit)
         logging.root.setLevel(level)
         logging.root.handlers[:] = handlers

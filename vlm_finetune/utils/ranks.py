@@ -9,7 +9,6 @@ import torch.distributed as dist
 from lightning import Trainer
 from torch import Tensor
 
-from vlm_finetune.data.batch import to_device
 from vlm_finetune.utils.errors import RunError, UserError
 
 Value = TypeVar("Value")
@@ -52,3 +51,13 @@ def in_turns(trainer: Trainer, load: Callable[[], Value]) -> Value:
             gc.collect()
         trainer.strategy.barrier()
     return loaded
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the work that a GPU has queued."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def most_on_any_rank(count: int, device: torch.device) -> int:
+    dist.all_reduce(most := torch.tensor(count, device=device), dist.ReduceOp.MAX)
+    return int(most)

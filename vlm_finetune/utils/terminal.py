@@ -1,6 +1,7 @@
 """What the user sees. Nothing here reads text as markup, since much of it is the user's own."""
 
 import html
+import re
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -118,3 +119,11 @@ def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterat
         for item in items:
             yield item
             bar.advance()
+
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def visible(text: str) -> str:
+    """Control characters as escapes, so that a row can neither hide them nor drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

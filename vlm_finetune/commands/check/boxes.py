@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from vlm_finetune.data.boxes import Boxes, box_parts
-from vlm_finetune.data.row import ImageFile, Row, Text
+from vlm_finetune.data.row import MediaFile, Row, Text
 from vlm_finetune.data.splits import Split
 from vlm_finetune.models.spec import ModelSpec
 
@@ -65,7 +65,7 @@ def _in_pixels(rows: Sequence[Row]) -> Iterator[str]:
             )
 
 
-def _fits(box: Sequence[float], image: ImageFile) -> bool:
+def _fits(box: Sequence[float], image: MediaFile) -> bool:
     return max(box[::2]) <= image.width + 1 and max(box[1::2]) <= image.height + 1
 
 

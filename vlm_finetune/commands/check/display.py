@@ -1,17 +1,14 @@
 """The statistics in words, and rows on the terminal."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.filesize import decimal
 from rich.text import Text
 
-from vlm_finetune.commands.check.memory import USABLE_SHARE
 from vlm_finetune.commands.check.samples import Sample
-from vlm_finetune.utils.terminal import console, counted, say
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from vlm_finetune.models.devices import USABLE_SHARE
+from vlm_finetune.utils.terminal import console, counted, say, visible
 
 
 def statistics_facts(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -89,11 +86,6 @@ def show_samples(samples: Iterable[Sample]) -> None:
 def describe(sample: Sample) -> str:
     cut = ", truncated" * sample.is_truncated
     return f"{counted(sample.tokens(), 'token')}, {sample.tokens('supervised'):,} supervised{cut}"
-
-
-def visible(text: str) -> str:
-    """Control characters as escapes, so that a row can neither hide them nor drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _spread(values: dict[str, int]) -> str:

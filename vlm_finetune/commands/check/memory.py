@@ -13,7 +13,6 @@ from vlm_finetune.models.precision import compute_dtype
 RUNTIME_BYTES = {"cpu": 10**9, "mps": 10**9, "cuda": 10**9}
 """Python and the libraries on a CPU; the context and its work space on a GPU."""
 
-USABLE_SHARE = 0.85  # the rest is for fragmentation, and for passes of the same size with more labels
 _FP32 = 4
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vlm_finetune.config.mix import ingredients
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.utils.terminal import counted
 
@@ -29,7 +29,7 @@ def mix_statistics(data: FinetuneDataModule) -> dict[str, dict[str, Any]]:
             "repeats": float(drawn[place] / len(part)),
             "prompt": each.data.prompt,
         }
-        for place, (each, part) in enumerate(zip(ingredients(data.settings.data), parts, strict=True))
+        for place, (each, part) in enumerate(zip(mix_components(data.settings.data), parts, strict=True))
     }
 
 

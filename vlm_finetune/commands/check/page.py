@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlm_finetune.commands.check.display import describe, visible
+from vlm_finetune.commands.check.display import describe
 from vlm_finetune.commands.check.samples import Sample
 from vlm_finetune.commands.check.seen_images import SeenImages
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.thumbnails import thumbnail_address
+from vlm_finetune.utils.terminal import visible
 
 THUMBNAIL_PIXELS = 560
 MOST_BARS = 40

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from torch import nn
 
 from vlm_finetune.commands.check.boxes import box_warnings
-from vlm_finetune.commands.check.display import visible
 from vlm_finetune.commands.check.mix import mix_statistics, share_in_words
 from vlm_finetune.commands.check.model_notes import model_notes
 from vlm_finetune.commands.check.overlap import overlap_facts
@@ -13,13 +12,14 @@ from vlm_finetune.commands.check.shapes import count_parameters
 from vlm_finetune.commands.check.start import start_facts
 from vlm_finetune.commands.check.uploads import upload_facts
 from vlm_finetune.config import Settings
-from vlm_finetune.config.mix import ingredients, weights_of
+from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.data.sources import BUILTINS
 from vlm_finetune.data.splits import Split
-from vlm_finetune.datamodule import SKIPPED_ROWS, FinetuneDataModule
+from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import choose_precision, precision_name
-from vlm_finetune.utils.terminal import counted
+from vlm_finetune.runs.folder import SKIPPED_ROWS
+from vlm_finetune.utils.terminal import counted, visible
 
 SLOW_ON_CPU_TOKENS = 256
 _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
@@ -130,7 +130,7 @@ def _method(settings: Settings) -> str:
 
 def _group_warnings(data: FinetuneDataModule) -> Iterator[str]:
     train = data.splits[0]
-    for dataset, part in zip(ingredients(data.settings.data), train.parts.values() or [train], strict=True):
+    for dataset, part in zip(mix_components(data.settings.data), train.parts.values() or [train], strict=True):
         column = dataset.data.group_column
         if column and len(ungrouped := part.index.rows_without_group()):
             yield (

@@ -10,7 +10,7 @@ import numpy as np
 
 from vlm_finetune.data.boxes import Box, boxes_in
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.data.row import Frame, ImageFile, Row, VideoFile
+from vlm_finetune.data.row import Frame, MediaFile, Row, VideoFile
 from vlm_finetune.data.splits import Split
 
 
@@ -28,7 +28,7 @@ class Sample:
     split: str
     location: str
     pieces: list[Piece]
-    images: tuple[ImageFile, ...]
+    images: tuple[MediaFile, ...]
     is_truncated: bool
     boxes: tuple[Box, ...] = ()
 
@@ -76,19 +76,19 @@ def samples(split: Split, name: str, encoder: RowEncoder, count: int | None) -> 
             )
 
 
-def _boxes(row: Row, shown: tuple[ImageFile, ...]) -> Iterator[Box]:
+def _boxes(row: Row, shown: tuple[MediaFile, ...]) -> Iterator[Box]:
     """A PDF's page is shown at another size than its own."""
     for box in (box for box in boxes_in(row.turns) if box.image < len(shown)):
         yield box.scaled(shown[box.image].width / row.images[box.image].width)
 
 
-def _times(image: ImageFile) -> list[float]:
+def _times(image: MediaFile) -> list[float]:
     if isinstance(image, Frame):
         return [image.clip.times[image.number]]
     return list(image.times) if isinstance(image, VideoFile) else []
 
 
-def _label(image: ImageFile) -> str:
+def _label(image: MediaFile) -> str:
     times = ", ".join(f"{time:.1f}" for time in _times(image))
     return f"{'frame' if isinstance(image, Frame) else 'video'} at {times} s" if times else "image"
 

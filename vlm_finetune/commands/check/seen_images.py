@@ -9,7 +9,7 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.image_tokens import is_among_others
 from vlm_finetune.data.media.clips import load_frames, load_picture
 from vlm_finetune.data.media.thumbnails import jpeg_address
-from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
+from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 
 PAGE_BYTES = 40_000_000
 QUALITY = 95  # so that what cannot be read is the processor's doing
@@ -23,7 +23,7 @@ class Seen:
     is_clip: bool = False
 
 
-def seen_pictures(file: ImageFile, encoder: RowEncoder) -> list[Image.Image]:
+def seen_pictures(file: MediaFile, encoder: RowEncoder) -> list[Image.Image]:
     """The image, its tiles, or a clip's frames. Empty where it is not known how the processor lays pixels out."""
     assert encoder.image_tokens is not None
     processor, pictures = encoder.spec.processor, []
@@ -52,19 +52,19 @@ class SeenImages:
 
     def __init__(self, encoder: RowEncoder) -> None:
         self._encoder, self._room = encoder, PAGE_BYTES
-        self._found: dict[ImageFile, Seen] = {}
+        self._found: dict[MediaFile, Seen] = {}
 
     @property
     def is_full(self) -> bool:
         return self._room <= 0
 
-    def __call__(self, file: ImageFile) -> Seen:
+    def __call__(self, file: MediaFile) -> Seen:
         if file not in self._found:
             self._found[file] = self._seen(file)
         self._room -= sum(len(address) for address, *_ in self._found[file].pictures)
         return self._found[file]
 
-    def _seen(self, file: ImageFile) -> Seen:
+    def _seen(self, file: MediaFile) -> Seen:
         try:
             pictures = seen_pictures(file, self._encoder)
         except BadRow:  # the page names it among the bad rows

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.row import ImageFile, VideoFile
+from vlm_finetune.data.row import MediaFile, VideoFile
 from vlm_finetune.models.anatomy import language_head, language_modules, vision_tower
 from vlm_finetune.models.loading import trains_vision, unwrap
 
@@ -59,11 +59,11 @@ class Shapes:
         self.vocabulary = encoder.spec.vocabulary_size
         self._by_size: dict[Any, tuple[int, int]] = {}
 
-    def patches(self, image: ImageFile) -> int:
+    def patches(self, image: MediaFile) -> int:
         """The tokens that the tower computes."""
         return self.measure(image)[0]
 
-    def measure(self, image: ImageFile) -> tuple[int, int]:
+    def measure(self, image: MediaFile) -> tuple[int, int]:
         """Its patches, and the values in its features."""
         spec, images = self._encoder.spec, self._encoder.image_tokens
         assert images is not None, "a row with an image has passed the encoder"

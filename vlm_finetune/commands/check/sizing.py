@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from vlm_finetune.commands.check.memory import USABLE_SHARE, estimate_memory
+from vlm_finetune.commands.check.memory import estimate_memory
 from vlm_finetune.commands.check.remedies import Remedy, memory_remedies
 from vlm_finetune.commands.check.shapes import Shapes
 from vlm_finetune.data.splits import scan_splits
 from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.models.devices import USABLE_SHARE
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
 from vlm_finetune.utils.errors import UserError

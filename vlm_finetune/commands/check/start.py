@@ -7,7 +7,7 @@ from peft import PeftModel
 from torch import nn
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.init_from import Start
+from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
 from vlm_finetune.models.loading import outline_base
 from vlm_finetune.models.signature import weights_signature
@@ -18,7 +18,7 @@ from vlm_finetune.utils.errors import UserError
 def start_facts(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iterator[tuple[str, str]]:
     if not settings.model.init_from:
         return
-    start, data = Start.find(settings.model.init_from), settings.data
+    start, data = InitSource.find(settings.model.init_from), settings.data
     if spec.commit is None:  # a model from the Hub would be downloaded, so that waits for training
         refuse_other_base(spec, start)
     if isinstance(outline, PeftModel):
@@ -36,7 +36,7 @@ def start_facts(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iter
         yield "Note", "Check that --model, --max-image-tokens, --prompt and --system are those that the adapter had."
 
 
-def refuse_other_base(spec: ModelSpec, start: Start) -> None:
+def refuse_other_base(spec: ModelSpec, start: InitSource) -> None:
     if (expected := start.sources.get("base_weights")) and weights_signature(spec) != expected:
         raise UserError(
             f"--model {spec.name} does not have the weights that --init-from {start.name} was trained on. "

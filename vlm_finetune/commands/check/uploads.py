@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from vlm_finetune.commands.check.display import visible
 from vlm_finetune.config import Settings
-from vlm_finetune.utils.terminal import counted
+from vlm_finetune.utils.terminal import counted, visible
 
 
 def upload_facts(settings: Settings) -> Iterator[tuple[str, str]]:
@@ -28,7 +27,7 @@ def _sent_to_wandb(settings: Settings, result: str) -> str:
         always = "A WandbLogger in the recipe gets the metrics."
     if not wandb.table_rows:
         return f"{always} No images, rows or prompts are sent; to send some, pass --wandb-rows N."
-    kinds = "validation rows and of training rows" if settings.objective.name == "grpo" else "validation rows"
+    kinds = "validation rows and of training rows" if settings.objective.needs.generates else "validation rows"
     return (
         f"{always} With --wandb-rows, it also gets the prompt and tables of {kinds}: "
         f"up to {counted(wandb.table_rows, 'row')} each, with images, questions, references and answers."

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from vlm_finetune.commands.compare.differences import differing_settings
-from vlm_finetune.commands.compare.ranking import Entrant, Standings, standings_json
+from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, standings_json
 from vlm_finetune.commands.compare.same_rows import owner_of_rows, same_rows
-from vlm_finetune.commands.evaluate.outputs import Answerer, Outputs, Questions
+from vlm_finetune.commands.evaluate.outputs import Answerer, Questions
 from vlm_finetune.commands.evaluate.pages.charts import loss_chart
 from vlm_finetune.commands.evaluate.pages.page import framed, render
 from vlm_finetune.commands.evaluate.pages.row_data import row_data
@@ -29,6 +29,7 @@ from vlm_finetune.engine.generation.generator import answer_limit
 from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
 from vlm_finetune.metrics.datasets import outputs_at
+from vlm_finetune.metrics.outputs import Outputs
 from vlm_finetune.metrics.rewards import Rewards
 from vlm_finetune.metrics.scoring import Scored, seen_in_training
 from vlm_finetune.models.precision import precision_name
@@ -61,7 +62,7 @@ class Compared:
     path: Path
     """Of the JSON file. The page is beside it."""
     page: str
-    standings: Standings
+    standings: RunComparison
 
     def __repr__(self) -> str:
         standings = self.standings
@@ -132,7 +133,7 @@ def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Me
         torch.cuda.empty_cache()
     if len(set(precisions := [each.facts["precision"] for each in entrants])) > 1:
         settings["precision when scored"] = precisions  # `auto` may have come out as either
-    standings = Standings(entrants, settings, description, limit, any(own.settings.confidence for own in asked))
+    standings = RunComparison(entrants, settings, description, limit, any(own.settings.confidence for own in asked))
     digest = inputs_digest(runs, splits)
     with answers_saved_on_failure(lambda: _save(standings, digest, files).path):
         outputs = [user_scores.added_to(each.scored.outputs, own) for each, own in zip(entrants, asked, strict=True)]
@@ -145,7 +146,7 @@ def _shared_rewards(runs: list[SavedRun], dataset: str | None) -> Rewards | None
     if judge is None:
         return None
     judging = judge.settings.objective
-    are_pairs = not dataset and owner_of_rows(runs, dataset).settings.objective.name == "dpo"
+    are_pairs = not dataset and owner_of_rows(runs, dataset).settings.objective.needs.row_kind == "pair"
     for run in runs:  # the objective decides how rows are read, and the rewards may need their columns
         own = run.settings.objective
         run.settings.objective = replace(
@@ -154,7 +155,7 @@ def _shared_rewards(runs: list[SavedRun], dataset: str | None) -> Rewards | None
     return allowed_rewards(judge)
 
 
-def _save(standings: Standings, digest: str, files: ReportFiles) -> Compared:
+def _save(standings: RunComparison, digest: str, files: ReportFiles) -> Compared:
     parts = {
         name: replace(standings, entrants=[_on_rows(each, places) for each in standings.entrants])
         for name, places in places_by_dataset(standings.first.rows).items()
@@ -167,17 +168,17 @@ def _save(standings: Standings, digest: str, files: ReportFiles) -> Compared:
     return Compared(**public, path=path, page=page, standings=standings)
 
 
-def _with_outputs(entrant: Entrant, outputs: Outputs) -> Entrant:
+def _with_outputs(entrant: ComparedRun, outputs: Outputs) -> ComparedRun:
     return replace(entrant, scored=Scored.of(entrant.scored.rows, outputs))
 
 
-def _on_rows(entrant: Entrant, places: list[int]) -> Entrant:
+def _on_rows(entrant: ComparedRun, places: list[int]) -> ComparedRun:
     rows, seen = [entrant.scored.rows[place] for place in places], entrant.seen
     scored = Scored.of(rows, outputs_at(entrant.scored.outputs, places))
     return replace(entrant, scored=scored, seen=seen and [seen[place] for place in places])
 
 
-def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at: set[str] | None) -> Entrant:
+def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at: set[str] | None) -> ComparedRun:
     say(f"Loading {name}.")
     network = open_network(run)
     speed_up(network, run.settings, "scoring")
@@ -195,7 +196,7 @@ def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at
         "json_schema": questions.schema,
     }
     seen = seen_in_training(questions.rows, seen_at)
-    return Entrant(name, facts, Scored.of(questions.rows, answerer.outputs), seen, run.folder.read_metrics())
+    return ComparedRun(name, facts, Scored.of(questions.rows, answerer.outputs), seen, run.folder.read_metrics())
 
 
 def _names(runs: Sequence[SavedRun]) -> list[str]:
@@ -206,7 +207,7 @@ def _names(runs: Sequence[SavedRun]) -> list[str]:
     return [f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
-def _page(standings: Standings) -> str:
+def _page(standings: RunComparison) -> str:
     entrants = standings.entrants
     seen = [each.seen for each in entrants]
     data = row_data(standings.models, seen, standings.best or len(entrants) - 1, standings.with_confidence)

@@ -3,7 +3,7 @@
 from rich.table import Column, Table
 from rich.text import Text
 
-from vlm_finetune.commands.compare.ranking import Standings
+from vlm_finetune.commands.compare.ranking import RunComparison
 from vlm_finetune.metrics.display import answer_cell, printable, show_by_dataset
 from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.tallies import label
@@ -12,7 +12,7 @@ from vlm_finetune.utils.terminal import console, say, warn
 SHOWN_ROWS = 5
 
 
-def show_standings(standings: Standings) -> None:
+def show_standings(standings: RunComparison) -> None:
     settings, changed = _table(standings, "Setting"), _table(standings, "Question", "Reference")
     for path, values in standings.settings.items():
         settings.add_row(*(printable(str(each)) for each in (path, *values)))
@@ -36,7 +36,7 @@ def show_standings(standings: Standings) -> None:
         warn(warning)
 
 
-def _show_scores(standings: Standings) -> None:
+def _show_scores(standings: RunComparison) -> None:
     scores = _table(standings, "Score")
     for name in standings.names:
         cells = (Text("\n".join(filter(None, cell))) for cell in standings.cells(name))
@@ -46,5 +46,5 @@ def _show_scores(standings: Standings) -> None:
         say(standings.interval_note)
 
 
-def _table(standings: Standings, *titles: str) -> Table:
+def _table(standings: RunComparison, *titles: str) -> Table:
     return Table(*(Column(printable(title), overflow="fold") for title in (*titles, *standings.models)))

@@ -25,7 +25,7 @@ WITHIN_NOISE = "within noise"
 
 
 @dataclass(frozen=True)
-class Entrant:
+class ComparedRun:
     name: str
     """Short, and no other's."""
     facts: dict[str, Any]
@@ -41,14 +41,14 @@ class Entrant:
 
 
 @dataclass(frozen=True)
-class Standings:
-    entrants: list[Entrant]
+class RunComparison:
+    entrants: list[ComparedRun]
     settings: dict[str, list[Any]]
     """Those that differ."""
     dataset: str
     max_new_tokens: int
     with_confidence: bool
-    datasets: dict[str, "Standings"] = field(default_factory=dict)
+    datasets: dict[str, "RunComparison"] = field(default_factory=dict)
     """Of a mixed run's validation rows: the same for each dataset alone."""
 
     @property
@@ -167,7 +167,7 @@ def verdict(score: Score) -> str:
     return WITHIN_NOISE if score.verdict == "unclear" else score.verdict
 
 
-def standings_json(standings: Standings) -> dict[str, Any]:
+def standings_json(standings: RunComparison) -> dict[str, Any]:
     def row_with_answers(place: int) -> dict[str, Any]:
         answers = [each.scored.answer_json(place, standings.with_confidence) for each in standings.entrants]
         return row_json(standings.first.answered[place]) | {"answers": answers}
@@ -184,7 +184,7 @@ def standings_json(standings: Standings) -> dict[str, Any]:
     }
 
 
-def _scores_json(standings: Standings) -> dict[str, Any]:
+def _scores_json(standings: RunComparison) -> dict[str, Any]:
     first, entrants = standings.first, standings.entrants
 
     def difference(score: Score) -> dict[str, Any]:

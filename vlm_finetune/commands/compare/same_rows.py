@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from vlm_finetune.commands.evaluate.rows import rows_to_score
-from vlm_finetune.config.mix import ingredients
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.data.boxes import Boxes
-from vlm_finetune.data.row import ImageFile, Row, VideoFile
+from vlm_finetune.data.row import MediaFile, Row, VideoFile
 from vlm_finetune.data.splits import Split, load_candidates
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError
@@ -40,14 +40,16 @@ def owner_of_rows(runs: Sequence[SavedRun], dataset: str | None) -> SavedRun:
 
 
 def _validates(run: SavedRun) -> bool:
-    datasets = (each.data for each in ingredients(run.settings.data))
+    datasets = (each.data for each in mix_components(run.settings.data))
     return any(data.has_validation for data in datasets)
 
 
 def _read_by(run: SavedRun, owner: SavedRun, dataset: str | None) -> Split:
     """The owner's rows, or all of the dataset that they were drawn from."""
     data, given = owner.settings.data, run.flags
-    if owner.settings.objective.name == "dpo":  # as pairs, even where this run was trained on one side of them
+    if (
+        owner.settings.objective.needs.row_kind == "pair"
+    ):  # as pairs, even where this run was trained on one side of them
         sides = replace(run.settings.data, answer_column=data.answer_column, rejected_column=data.rejected_column)
         objective = replace(run.settings.objective, name="dpo")
         run = replace(run, settings=replace(run.settings, data=sides, objective=objective))
@@ -88,7 +90,7 @@ def _by_content(split: Split) -> dict[Hashable, int]:
     return places
 
 
-def _shown(image: ImageFile) -> Hashable:
+def _shown(image: MediaFile) -> Hashable:
     """A clip's digest covers the frames that a run takes of it."""
     return image.seconds if isinstance(image, VideoFile) else image.digest
 

@@ -53,14 +53,14 @@ def model_config(tokenizer: hf.PreTrainedTokenizerFast, shape: dict[str, dict[st
 
 
 def write_rows(folder: Path, images: int) -> Path:
-    chance = random.Random(0)
+    rng = random.Random(0)
     folder.mkdir(parents=True)
     with (folder / "rows.jsonl").open("w") as file:
         for number in range(images):
-            picture = Image.frombytes("RGB", (16, 16), chance.randbytes(768))
+            picture = Image.frombytes("RGB", (16, 16), rng.randbytes(768))
             picture.resize((_IMAGE_SIDE, _IMAGE_SIDE)).save(folder / f"{number}.jpg")
             for _ in range(QUESTIONS_AN_IMAGE):
-                question, answer = (" ".join(chance.choices(_WORDS, k=chance.randint(*n))) for n in ((8, 20), (2, 12)))
+                question, answer = (" ".join(rng.choices(_WORDS, k=rng.randint(*n))) for n in ((8, 20), (2, 12)))
                 file.write(json.dumps({"image": f"{number}.jpg", "question": question, "answer": answer}) + "\n")
     return folder / "rows.jsonl"
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from vlm_finetune.commands.evaluate.outputs import Answerer, Outputs, Questions
-from vlm_finetune.data.row import Row
+from vlm_finetune.commands.evaluate.outputs import Answerer, Questions
 from vlm_finetune.engine.generation.generator import answer_limit
 from vlm_finetune.engine.network import Network
+from vlm_finetune.metrics.outputs import Comparison
 from vlm_finetune.utils.terminal import ProgressBar
 
 
@@ -26,14 +26,6 @@ class BaseAndTuned:
         else:
             with self.tuned.model.disable_adapter():
                 yield self.tuned
-
-
-@dataclass(frozen=True)
-class Comparison:
-    rows: list[Row]
-    base: Outputs
-    tuned: Outputs
-    max_new_tokens: int
 
 
 def compare(models: BaseAndTuned, questions: Questions) -> Comparison:

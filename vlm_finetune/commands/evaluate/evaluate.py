@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vlm_finetune.commands.evaluate.comparison import BaseAndTuned, Comparison, compare
+from vlm_finetune.commands.evaluate.comparison import BaseAndTuned, compare
 from vlm_finetune.commands.evaluate.outputs import Questions
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
 from vlm_finetune.commands.evaluate.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
@@ -20,6 +20,7 @@ from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.engine.setup import adapts_vision, speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
+from vlm_finetune.metrics.outputs import Comparison
 from vlm_finetune.metrics.report import Report, build_report, report_json
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_base_model

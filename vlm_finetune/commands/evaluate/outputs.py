@@ -1,7 +1,7 @@
 """What one model makes of the rows: its answers, and how likely it finds theirs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,30 +13,14 @@ from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.splits import Split
 from vlm_finetune.data.subjects import batches_by_subject
-from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generation, Generator, Sampling
+from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generator, Sampling
 from vlm_finetune.engine.generation.schema import load_schema
 from vlm_finetune.engine.network import Network
 from vlm_finetune.metrics.detection import require_scorer
+from vlm_finetune.metrics.outputs import Outputs
 from vlm_finetune.metrics.references import scorable
-from vlm_finetune.metrics.tallies import Tally
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import ProgressBar
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """One model's."""
-
-    answers: dict[int, Generation]
-    """By the place of the row, with their tool calls parsed. Plain text, which asks nothing, has none."""
-    loss: Tally
-    doubts: dict[int, float] = field(default_factory=dict)
-    """By place: the most by which the model's likeliest token beats the reference's own, in probability."""
-    preferences: dict[int, bool] = field(default_factory=dict)
-    """By the place of a pair: whether the model finds its chosen answer the likelier."""
-    rewards: dict[int, float] = field(default_factory=dict)
-    metrics: dict[int, dict[str, float]] = field(default_factory=dict)
-    """By place: the values of the user's metrics, by name."""
 
 
 class Questions:
@@ -44,7 +28,7 @@ class Questions:
 
     def __init__(self, split: Split, settings: Settings, has_rewards: bool = False) -> None:
         self.rows, self.settings, self._split = split.rows(), settings.evaluation, split
-        if settings.objective.name == "grpo" and not self.settings.max_new_tokens:  # its answers are its own
+        if settings.objective.needs.generates and not self.settings.max_new_tokens:  # its answers are its own
             self.settings = replace(self.settings, max_new_tokens=settings.objective.max_new_tokens)
         self._labels = split.index.facts["labels"][split.numbers]
         self._has_rewards = has_rewards

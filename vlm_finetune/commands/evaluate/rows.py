@@ -7,7 +7,7 @@ import numpy as np
 
 from vlm_finetune.commands.evaluate.older_runs import warn_of_new_reading
 from vlm_finetune.config import Settings
-from vlm_finetune.config.mix import ingredients
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.index.recognition import require_group_column
 from vlm_finetune.data.index.seen import Seen, SplitRecord
@@ -69,7 +69,7 @@ def _find_rows(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
 
 def _of_mix(run: SavedRun, settings: Settings) -> tuple[Split, str]:
     if run.provenance and run.provenance.held_out:
-        datasets = ingredients(settings.data)
+        datasets = mix_components(settings.data)
         names = [each.name for each in datasets if each.data.has_validation]
         rows, description = _held_out(load_candidates(run.encoder, settings), run, run.provenance, " + ".join(names))
         return checked(rows, settings), description

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vlm_finetune.commands.evaluate.outputs import Outputs, Questions
+from vlm_finetune.commands.evaluate.outputs import Questions
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.metrics.answers import score_empty_answers
 from vlm_finetune.metrics.custom import Metric, metric_value, refuse_taken
+from vlm_finetune.metrics.outputs import Outputs
 from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.replies import reply_of
 from vlm_finetune.metrics.rewards import Rewards

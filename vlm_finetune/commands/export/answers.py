@@ -9,9 +9,9 @@ import torch
 
 from vlm_finetune.commands.evaluate.rows import rows_to_score
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS
-from vlm_finetune.data.row import Row
+from vlm_finetune.data.row import Generation, Row
 from vlm_finetune.data.splits import Split, load_candidates
-from vlm_finetune.engine.generation.generator import Generation, Generator, Sampling, answer_limit
+from vlm_finetune.engine.generation.generator import Generator, Sampling, answer_limit
 from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.references import scorable
 from vlm_finetune.runs.answerer import sampling_of
@@ -104,7 +104,7 @@ def _own_rows(run: SavedRun) -> tuple[Split, str]:
 
 def _token_limit(run: SavedRun, rows: list[Row]) -> int:
     settings = run.settings
-    if settings.objective.name == "grpo":  # its rows need have no reference to go by
+    if settings.objective.needs.generates:  # its rows need have no reference to go by
         return settings.evaluation.max_new_tokens or settings.objective.max_new_tokens
     return answer_limit(run.encoder, rows, settings.evaluation)
 

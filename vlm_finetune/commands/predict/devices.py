@@ -11,8 +11,7 @@ from typing import IO, Any, cast
 import torch
 
 from vlm_finetune.config.run_flags import PREDICTING, WEIGHTS
-from vlm_finetune.data.row import BadRow, Row
-from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.data.row import BadRow, Generation, Row
 from vlm_finetune.models.devices import device_problems
 from vlm_finetune.runs.answerer import Answerer
 from vlm_finetune.runs.saved_run import SavedRun

@@ -13,9 +13,9 @@ from vlm_finetune.commands.predict import tables
 from vlm_finetune.config.section import PREDICTIONS
 from vlm_finetune.data.index.reading import json_line
 from vlm_finetune.data.layouts.calls import PREDICTED_CALLS
-from vlm_finetune.data.row import ImageFile, Row
+from vlm_finetune.data.row import Generation, MediaFile, Row
 from vlm_finetune.data.sources import Record
-from vlm_finetune.engine.generation.generator import Generation, Sampling
+from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError
@@ -208,4 +208,4 @@ def _digests(paths: Iterable[Path]) -> list[str]:
 def _prompt_digest(row: Row) -> str:
     """Images count by content, wherever they lie."""
     parts = [(turn.role, part) for turn in row.prompt for part in turn.parts]
-    return fingerprint([(role, part.digest if isinstance(part, ImageFile) else astuple(part)) for role, part in parts])
+    return fingerprint([(role, part.digest if isinstance(part, MediaFile) else astuple(part)) for role, part in parts])

@@ -25,7 +25,7 @@ from vlm_finetune.data.layouts.videos import videos_in
 from vlm_finetune.data.media.images import load_image
 from vlm_finetune.data.media.pages import inspect_pages, without_fragment
 from vlm_finetune.data.media.videos import is_video_name
-from vlm_finetune.data.row import BadRow, ImageFile, Row
+from vlm_finetune.data.row import BadRow, MediaFile, Row
 from vlm_finetune.data.sources import Record
 from vlm_finetune.data.sources.memory import as_dataset, image_content
 from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generation
@@ -211,7 +211,7 @@ def _survey(entries: Iterable[Entry], see: Callable[[Record, Row], None] | None 
     return total, recurring
 
 
-def _clips(video: Any, folder: Path, settings: DataSettings) -> list[ImageFile]:
+def _clips(video: Any, folder: Path, settings: DataSettings) -> list[MediaFile]:
     def source(item: Any) -> str | bytes:
         if not isinstance(item, str | PathLike | bytes | Image.Image):
             raise UserError(f"A video is a path, a file's bytes or a list of frames, not {type(item).__name__}.")
@@ -224,7 +224,7 @@ def _clips(video: Any, folder: Path, settings: DataSettings) -> list[ImageFile]:
     return [finder.find_video(each, Path.cwd()) for each in videos_in(Cells({"videos": cell}, settings), "videos")]
 
 
-def _image_files(image: Any, folder: Path, settings: DataSettings) -> tuple[ImageFile, ...]:
+def _image_files(image: Any, folder: Path, settings: DataSettings) -> tuple[MediaFile, ...]:
     """One that is in memory is written to `folder`."""
     if isinstance(image, Image.Image):
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
+from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 
 MAX_MESSAGES = 1000
 MAX_PARTS = 10_000
@@ -26,7 +26,7 @@ def image_too_large() -> BadRow:
     return BadRow(f"it has an image over the limit of {MAX_IMAGE_MEGAPIXELS * 10**6:,} pixels. Scale it down.")
 
 
-def check_media(files: Sequence[ImageFile], max_megapixels: float) -> None:
+def check_media(files: Sequence[MediaFile], max_megapixels: float) -> None:
     """Refuse media with too many pixels or frames. Only their sizes are needed, so nothing is decoded."""
     frames = pixels = 0
     for file in files:

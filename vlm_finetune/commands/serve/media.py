@@ -21,7 +21,7 @@ from vlm_finetune.data.media.images import TooManyPixels
 from vlm_finetune.data.media.pages import MAX_FILE_PAGES, inspect_pages, without_fragment
 from vlm_finetune.data.media.urls import fetch
 from vlm_finetune.data.media.videos import inspect_video
-from vlm_finetune.data.row import BadRow, ImageFile, VideoFile, VideoReference
+from vlm_finetune.data.row import BadRow, MediaFile, VideoFile, VideoReference
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ class RequestMedia(MediaFinder):
         super().__init__(settings, folder)
         self._folder, self._worker, self._abandoned = folder, worker, abandoned
         self._max_megapixels = max_megapixels
-        self._found: list[ImageFile] = []
+        self._found: list[MediaFile] = []
         self._deadline = time.monotonic() + limits.MEDIA_SECONDS
 
     @classmethod
@@ -56,7 +56,7 @@ class RequestMedia(MediaFinder):
             except BadRow as problem:
                 raise BadRow(_without_paths(str(problem), folder)) from problem
 
-    def find(self, image: str | bytes, root: Path, page: str | None = None) -> tuple[ImageFile, ...]:
+    def find(self, image: str | bytes, root: Path, page: str | None = None) -> tuple[MediaFile, ...]:
         source, own_page = without_fragment(image)
         choice = own_page or page or self._settings.page
         files = self._call(inspect_pages, self._save(source), choice, MAX_FILE_PAGES, is_page=True)
@@ -76,7 +76,7 @@ class RequestMedia(MediaFinder):
         self._count(clip)
         return clip
 
-    def picture(self, image: ImageFile) -> Image.Image:
+    def picture(self, image: MediaFile) -> Image.Image:
         return self._call(load_picture, image, is_page=image.is_scalable)
 
     def frames(self, clip: VideoFile) -> list[Image.Image]:
@@ -87,7 +87,7 @@ class RequestMedia(MediaFinder):
             return save_embedded(source, self._folder)
         return self._call(fetch, source.strip(), self._settings, self._folder)
 
-    def _count(self, *files: ImageFile) -> None:
+    def _count(self, *files: MediaFile) -> None:
         self._found += files
         limits.check_media(self._found, self._max_megapixels)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 
-from vlm_finetune.config.mix import ingredients
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.layouts import PLAIN_LAYOUTS, Reading
 from vlm_finetune.data.row import Row, Text, Tools, Turn
@@ -57,7 +57,7 @@ def _has_plain(layouts: Iterable[str]) -> bool:
 def _sample_of_training_rows(run: SavedRun) -> list[Reading]:
     """The first rows of each dataset. Empty unless all are local files, since starting a server downloads no data."""
     readings = []
-    for data in (ingredient.data for ingredient in ingredients(run.settings.data)):
+    for data in (ingredient.data for ingredient in mix_components(run.settings.data)):
         try:
             if not (data.dataset and Path(data.dataset).expanduser().exists()):
                 return []

@@ -10,8 +10,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from vlm_finetune.data.row import BadRow
-from vlm_finetune.engine.generation.generator import Generation
+from vlm_finetune.data.row import BadRow, Generation
 from vlm_finetune.engine.generation.schema import SchemaDeadEnd
 from vlm_finetune.utils.errors import RunError, UserError
 

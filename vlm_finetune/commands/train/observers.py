@@ -6,11 +6,11 @@ from typing import Any
 from lightning import Trainer
 
 from vlm_finetune.commands.train.lost_ranks import RankWatch
+from vlm_finetune.commands.train.provenance import ProvenanceWriter
 from vlm_finetune.commands.train.wandb_run import open_wandb_run
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.metrics.detection import require_scorer
 from vlm_finetune.runs.folder import RunFolder
-from vlm_finetune.runs.provenance import ProvenanceWriter
 from vlm_finetune.training.callbacks.efficiency import Efficiency
 from vlm_finetune.training.callbacks.grpo_samples import DrawnAnswers
 from vlm_finetune.training.callbacks.progress import Progress
@@ -26,7 +26,7 @@ def attach_observers(trainer: Trainer, data: FinetuneDataModule, run: RunFolder,
         trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
     if trainer.is_global_zero:
         callbacks += [Progress(), RankWatch(), ProvenanceWriter(run, data)]
-        if settings.objective.name == "grpo":
+        if settings.objective.needs.generates:
             callbacks.append(DrawnAnswers())
         if settings.wandb.project:
             trainer.loggers = [*trainer.loggers, open_wandb_run(settings, run, recipe)]

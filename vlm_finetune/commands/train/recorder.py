@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, LightningModule, Trainer
 
@@ -16,11 +16,13 @@ from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.config.migrations import upgrade_best_score
 from vlm_finetune.config.training import CheckpointSettings
 from vlm_finetune.runs.folder import RunFolder
-from vlm_finetune.training.callbacks.watched import Watched
 from vlm_finetune.training.distributed.reference import StartingWeights
 from vlm_finetune.utils.files import write_json
 from vlm_finetune.utils.kept_rows import keep_rows
 from vlm_finetune.utils.ranks import AgreedFailure, sum_over_ranks
+
+if TYPE_CHECKING:
+    from vlm_finetune.module import FinetuneModule
 
 
 def on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
@@ -81,7 +83,7 @@ class RunRecorder(Callback):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._clock, self._saved_at = time.monotonic(), 0.0
 
-    def on_train_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+    def on_train_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         self._recorded_step = trainer.global_step
         if trainer.is_global_zero:  # only now, so that a run that is refused leaves the folder as it was
             write_json(self.run.recipe, keep_rows(self._recipe, self.run.path))
@@ -97,7 +99,7 @@ class RunRecorder(Callback):
         # In place of Lightning's handler, which runs a collective from inside the signal. It restores both afterwards.
         on_stop_signals(ask_to_stop)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Watched, batch: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, module: "FinetuneModule", batch: Any, *_: Any) -> None:  # type: ignore[override]
         # A batch that could not be loaded ends the run in `training_step`, so the steps so far are saved first.
         will_fail = isinstance(batch, Exception)
         if trainer.world_size > 1:
@@ -106,11 +108,11 @@ class RunRecorder(Callback):
         if module.agreed_stop_signal:
             raise Stopped(module.agreed_stop_signal, trainer.global_step, self.run)
 
-    def on_train_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+    def on_train_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         self._record(trainer, module, force_save=True)
 
-    def _record(self, trainer: Trainer, module: Watched, force_save: bool = False) -> None:
-        step, figures, now = trainer.global_step, module.figures, time.monotonic()
+    def _record(self, trainer: Trainer, module: "FinetuneModule", force_save: bool = False) -> None:
+        step, figures, now = trainer.global_step, module.latest_metrics, time.monotonic()
         if step == self._recorded_step:
             return
         self._recorded_step = step

@@ -9,9 +9,9 @@ from typing import Any
 
 from vlm_finetune.commands.check.start import refuse_other_base
 from vlm_finetune.config import Settings
-from vlm_finetune.config.init_from import Start
+from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.migrations import settings_kept_on_resume, upgrade_identity
-from vlm_finetune.config.mix import ingredients, weights_of
+from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.section import RESUME
 from vlm_finetune.datamodule import FinetuneDataModule
@@ -30,7 +30,7 @@ _NO_START = {"name": "left out", "content": None}
 def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
     """What must stay the same for a resumed run to be the same run. Models and data count by content, not by path."""
     settings, (train, _) = data.settings, data.splits
-    spec, datasets = data.encoder.spec, [each.data for each in ingredients(settings.data)]
+    spec, datasets = data.encoder.spec, [each.data for each in mix_components(settings.data)]
     rows = f"{' + '.join(str(each.dataset) for each in datasets)} ({len(train.index)} rows)"
     return {
         "--model": {"name": spec.name, "content": weights_signature(spec)},
@@ -46,7 +46,7 @@ def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
 def _start_identity(name: str | None, spec: ModelSpec) -> dict[str, Any]:
     if not name:
         return _NO_START
-    refuse_other_base(spec, start := Start.find(name))
+    refuse_other_base(spec, start := InitSource.find(name))
     if start.is_full:
         return {"name": name, "content": weights_signature(replace(spec, name=str(start.folder), commit=None))}
     with start.adapter_file.open("rb") as file:

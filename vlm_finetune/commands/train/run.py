@@ -66,7 +66,7 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
         recorder = RunRecorder(run, settings.checkpoint, identity, recipe)
         attach_observers(trainer, data, run, recipe)
         trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
-        module.may_answer = settings.objective.name == "grpo" or data.splits[1] is not None
+        module.may_answer = settings.objective.needs.generates or data.splits[1] is not None
         announce_other_ranks(trainer)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
         finish(module, recorder)

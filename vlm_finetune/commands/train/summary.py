@@ -10,24 +10,24 @@ import numpy as np
 
 from vlm_finetune import __version__
 from vlm_finetune.commands.check.overlap import seen_validation_locations
-from vlm_finetune.commands.evaluate.comparison import Comparison
-from vlm_finetune.commands.evaluate.outputs import Outputs
 from vlm_finetune.commands.train.recorder import RunRecorder
 from vlm_finetune.commands.train.wandb_run import WandbRun
 from vlm_finetune.engine.generation.generator import answer_limit
 from vlm_finetune.metrics.display import show_answers, show_scores
+from vlm_finetune.metrics.outputs import Comparison, Outputs
 from vlm_finetune.metrics.references import scorable
 from vlm_finetune.metrics.report import build_report
 from vlm_finetune.metrics.tallies import formatted
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
+from vlm_finetune.models.shards import whole_shape
 from vlm_finetune.module import FinetuneModule
 from vlm_finetune.runs.checkpoint_io import DamagedCheckpoint, verify_checkpoint
 from vlm_finetune.runs.folder import FORMAT_VERSION
 from vlm_finetune.runs.result import save_result
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
 from vlm_finetune.training.callbacks.scoring import answer_on_all_ranks
-from vlm_finetune.training.distributed.fsdp import parameter_bytes, whole_shape
+from vlm_finetune.training.distributed.fsdp import parameter_bytes
 from vlm_finetune.utils.files import write_json
 from vlm_finetune.utils.ranks import AgreedFailure, first_problem, gather
 from vlm_finetune.utils.terminal import counted, say

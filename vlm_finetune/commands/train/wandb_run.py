@@ -5,8 +5,8 @@ import re
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ from lightning.pytorch.loggers import WandbLogger
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.sharing import public_copy, public_recipe
-from vlm_finetune.data.media.thumbnails import thumbnail
-from vlm_finetune.data.row import Row
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.environment import environment_variable
@@ -156,19 +154,3 @@ def _claim_id_file(run: RunFolder) -> Path:
 def run_name(settings: Settings) -> str:
     trainer, strategy = settings.trainer, settings.trainer.strategy_name or "single"
     return f"{Path(settings.model.name).name}-{trainer.world_size}x{device_type(trainer.accelerator)}-{strategy}"
-
-
-def log_table(
-    logger: WandbLogger, name: str, columns: list[str], lines: Sequence[tuple[Row, list[Any]]], step: int
-) -> None:
-    """Log a table in which each line begins with the images of its row. Without lines, nothing is logged."""
-    import wandb
-
-    if not lines:
-        return
-    with logger.surviving() if isinstance(logger, WandbRun) else nullcontext():
-        table = wandb.Table(columns=["images", *columns])
-        for row, cells in lines:
-            images = [wandb.Image(thumbnail(image), file_type="jpg") for image in row.images] or None
-            table.add_data(images, *cells)
-        logger.log_metrics({name: table}, step)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.init_from import Start, refuse_code_of_base
+from vlm_finetune.config.init_from import InitSource, refuse_code_of_base
 from vlm_finetune.config.model import LoraSettings
 from vlm_finetune.config.recipe.building import Recipe, build_settings
 from vlm_finetune.config.recipe.loading import saved_settings
@@ -38,7 +38,7 @@ def inherit(recipe: Recipe, named: set[str]) -> None:
     """What the command has `named` stays as it is, and so does what the recipe has changed from its default."""
     own = build_settings(recipe, check_conflicts=False)
     assert own.model.init_from
-    start = Start.find(own.model.init_from)
+    start = InitSource.find(own.model.init_from)
     earlier = _of_run(start, start.run) if start.run else _of_adapter(start)
     given = named | {path for path, each in DECLARED.items() if attrgetter(path)(own) != each.default}
     given |= {f"lora.{name}" for name in own.lora.extra}
@@ -52,7 +52,7 @@ def inherit(recipe: Recipe, named: set[str]) -> None:
         paths += [*_SHAPE, *(f"lora.{name}" for name in earlier.lora.extra)]
         paths += () if own.model.quantisation_flag else _QUANTISATION
         raise_together(_other_shapes(start, own, earlier, given))
-    if own.objective.name == "grpo":  # no row shows it whether the model is to reason
+    if own.objective.needs.generates:  # no row shows it whether the model is to reason
         paths += ["objective.reasoning"]
     for path in paths:
         if path not in given:
@@ -63,7 +63,7 @@ def inherit(recipe: Recipe, named: set[str]) -> None:
         refuse_code_of_base(recipe.model.name)
 
 
-def _of_run(start: Start, run: Path) -> Settings:
+def _of_run(start: InitSource, run: Path) -> Settings:
     settings, sources = saved_settings(run / "recipe.json"), start.sources
     trained_in = Path(sources.get("working_directory", Path.cwd()))
     if trained_in != Path.cwd() and (base := trained_in / Path(settings.model.name).expanduser()).is_dir():
@@ -75,7 +75,7 @@ def _of_run(start: Start, run: Path) -> Settings:
     return settings
 
 
-def _of_adapter(start: Start) -> Settings:
+def _of_adapter(start: InitSource) -> Settings:
     settings, config = Settings(), start.adapter_config
     if (kind := config.get("peft_type")) != "LORA":
         raise UserError(f"--init-from {start.name} is an adapter of type {kind}. Only LoRA can be trained on.")
@@ -95,7 +95,7 @@ def _is_default(key: str, value: Any) -> bool:
     return value in (None, "", [], {}) or value is False or value == usual.get(key)
 
 
-def _needs_full(start: Start, own: Settings, given: set[str]) -> Iterator[str]:
+def _needs_full(start: InitSource, own: Settings, given: set[str]) -> Iterator[str]:
     asked = [path for path in sorted(given) if path.startswith("lora.")] + [own.model.quantisation_flag]
     for name in filter(None, [*asked, "model.full=false" * ("model.full" in given and not own.model.full)]):
         yield (
@@ -104,7 +104,7 @@ def _needs_full(start: Start, own: Settings, given: set[str]) -> Iterator[str]:
         )
 
 
-def _other_shapes(start: Start, own: Settings, earlier: Settings, given: set[str]) -> Iterator[str]:
+def _other_shapes(start: InitSource, own: Settings, earlier: Settings, given: set[str]) -> Iterator[str]:
     for path in sorted(given):
         if path in _SHAPE or (path.startswith("lora.") and path not in DECLARED):
             wanted, found = _value(own, path), _value(earlier, path)

@@ -17,7 +17,7 @@ DEFAULT_FUNCTION = "recipe"
 
 
 def shipped_recipes() -> dict[str, Path]:
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parents[2]
     in_wheel, in_checkout = package / "recipes", package.parent / "recipes"
     return {path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.py"))}
 

@@ -15,9 +15,9 @@ def invoice_rows(folder: Path) -> list[dict[str, object]]:
 
 
 def _draw_invoice(folder: Path, number: int) -> list[dict[str, object]]:
-    chance, name = random.Random(number), f"invoice-{number:02}.pdf"
-    seller, code = chance.choice(SELLERS), chance.randint(1000, 9999)
-    prices = {goods: chance.randint(5, 95) for goods in chance.sample(GOODS, 3)}
+    rng, name = random.Random(number), f"invoice-{number:02}.pdf"
+    seller, code = rng.choice(SELLERS), rng.randint(1000, 9999)
+    prices = {goods: rng.randint(5, 95) for goods in rng.sample(GOODS, 3)}
     total = sum(prices.values())
     first = _page(["INVOICE", f"No. {code}", f"From: {seller}", "Items overleaf"])
     second = _page([*(f"{goods}: {price}" for goods, price in prices.items()), f"Total: {total} EUR"])

@@ -16,21 +16,21 @@ GRID = 10
 
 
 def shape_rows(folder: Path) -> list[dict[str, Any]]:
-    chance, names = random.Random("train"), [f"{number:03}.png" for number in range(IMAGES)]
-    return [{"image": name, OBJECTS: _draw(folder / name, chance), ALL_CLASSES: SHAPES} for name in names]
+    rng, names = random.Random("train"), [f"{number:03}.png" for number in range(IMAGES)]
+    return [{"image": name, OBJECTS: _draw(folder / name, rng), ALL_CLASSES: SHAPES} for name in names]
 
 
-def _draw(path: Path, chance: random.Random) -> list[dict[str, Any]]:
+def _draw(path: Path, rng: random.Random) -> list[dict[str, Any]]:
     """Up to two shapes, apart from each other."""
-    image = Image.new("RGB", (WIDTH, HEIGHT), tuple(chance.randint(215, 255) for _ in "RGB"))
-    draw, found, wanted = ImageDraw.Draw(image), list[dict[str, Any]](), chance.choices((0, 1, 2), (1, 16, 3))[0]
+    image = Image.new("RGB", (WIDTH, HEIGHT), tuple(rng.randint(215, 255) for _ in "RGB"))
+    draw, found, wanted = ImageDraw.Draw(image), list[dict[str, Any]](), rng.choices((0, 1, 2), (1, 16, 3))[0]
     for _ in range(50):
-        kind = chance.randrange(len(SHAPES))
-        left, top = (chance.randrange(0, length - SIDE + 1, length // GRID) for length in (WIDTH, HEIGHT))
+        kind = rng.randrange(len(SHAPES))
+        left, top = (rng.randrange(0, length - SIDE + 1, length // GRID) for length in (WIDTH, HEIGHT))
         others = (box["xywh"] for box in found)
         if len(found) == wanted or any(abs(left - x) < SIDE and abs(top - y) < SIDE for x, y, *_ in others):
             continue
-        right, bottom, colour = left + SIDE - 1, top + SIDE - 1, f"hsl({chance.randrange(360)}, 80%, 40%)"
+        right, bottom, colour = left + SIDE - 1, top + SIDE - 1, f"hsl({rng.randrange(360)}, 80%, 40%)"
         if SHAPES[kind] == "triangle":
             draw.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], colour)
         else:

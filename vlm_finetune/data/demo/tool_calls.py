@@ -28,15 +28,15 @@ def depot_rows(folder: Path) -> list[dict[str, object]]:
 
 def _chat(number: int) -> list[Mapping[str, object]]:
     """One in five needs no tool."""
-    chance = random.Random(number)
-    facts = {"parcel": chance.randint(1000, 9999), "city": chance.choice(CITIES), "kilos": chance.randint(2, 48)}
-    price = chance.randint(5, 95)
+    rng = random.Random(number)
+    facts = {"parcel": rng.randint(1000, 9999), "city": rng.choice(CITIES), "kilos": rng.randint(2, 48)}
+    price = rng.randint(5, 95)
     name, wordings, result, answer = [
         ("track", _TRACKING, {"at": facts["city"]}, f"It is in {facts['city']}."),
         ("quote", _PRICING, {"euros": price}, f"That costs {price} euros."),
         (None, _THANKS, None, "You are welcome."),
     ][number % 5 // 2]
-    turns: list[Mapping[str, object]] = [{"role": "user", "content": chance.choice(wordings).format(**facts)}]
+    turns: list[Mapping[str, object]] = [{"role": "user", "content": rng.choice(wordings).format(**facts)}]
     if name:
         call = {"name": name, "arguments": {key: facts[key] for key in _PARAMETERS[name]}}
         turns += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": json.dumps(result)}]

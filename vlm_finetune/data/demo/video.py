@@ -25,11 +25,11 @@ def motion_rows(folder: Path) -> list[dict[str, str]]:
 
 
 def draw_clip(folder: Path, number: int) -> list[dict[str, str]]:
-    chance, direction = random.Random(number), DIRECTIONS[number % len(DIRECTIONS)]
-    colours, shape, grows = chance.sample(COLOURS, 2), chance.choice(["circle", "square"]), chance.random() < 0.5
-    ends = sorted([chance.uniform(0.17, 0.3), chance.uniform(0.7, 0.83)], reverse=direction in ("left", "up"))
-    radii = sorted([chance.uniform(0.05, 0.08), chance.uniform(0.13, 0.16)], reverse=not grows)
-    lane, name = chance.uniform(0.35, 0.65), f"clip-{number:02}.mp4"
+    rng, direction = random.Random(number), DIRECTIONS[number % len(DIRECTIONS)]
+    colours, shape, grows = rng.sample(COLOURS, 2), rng.choice(["circle", "square"]), rng.random() < 0.5
+    ends = sorted([rng.uniform(0.17, 0.3), rng.uniform(0.7, 0.83)], reverse=direction in ("left", "up"))
+    radii = sorted([rng.uniform(0.05, 0.08), rng.uniform(0.13, 0.16)], reverse=not grows)
+    lane, name = rng.uniform(0.35, 0.65), f"clip-{number:02}.mp4"
 
     av = require("av", "video", "Drawing the clips of builtin:motion")
     with av.open(str(folder / name), "w") as container:

@@ -17,30 +17,30 @@ def parcel_rows(folder: Path) -> list[dict[str, str]]:
 
 def parcel_pairs(folder: Path) -> list[dict[str, str]]:
     """The rejected answer is the right one for some other parcel."""
-    rows, chance, pairs = parcel_rows(folder), random.Random(0), []
+    rows, rng, pairs = parcel_rows(folder), random.Random(0), []
     for row in rows:
         others = sorted({other["answer"] for other in rows if other["question"] == row["question"]} - {row["answer"]})
         asked = {"image": row["image"], "question": row["question"]}
-        pairs.append(asked | {"chosen": row["answer"], "rejected": chance.choice(others)})
+        pairs.append(asked | {"chosen": row["answer"], "rejected": rng.choice(others)})
     return pairs
 
 
 def _draw_parcel(folder: Path, number: int) -> list[dict[str, str]]:
-    chance = random.Random(number)
-    origin, destination = chance.sample(CITIES, 2)
-    weight, zone = chance.randint(2, 48), list(VANS)[number % len(VANS)]
+    rng = random.Random(number)
+    origin, destination = rng.sample(CITIES, 2)
+    weight, zone = rng.randint(2, 48), list(VANS)[number % len(VANS)]
     name = f"label-{number:02}.png"
 
-    image = Image.new("RGB", (512, 512), (chance.randint(185, 215), chance.randint(150, 175), 115))
+    image = Image.new("RGB", (512, 512), (rng.randint(185, 215), rng.randint(150, 175), 115))
     draw = ImageDraw.Draw(image)
-    left, top = chance.randint(15, 55), chance.randint(15, 55)
+    left, top = rng.randint(15, 55), rng.randint(15, 55)
     draw.rectangle((left, top, left + 440, top + 440), fill="white", outline="black", width=3)
     draw.rectangle((left + 3, top + 3, left + 437, top + 110), fill="black")
     draw.text((left + 25, top + 20), f"Zone {zone}", fill="white", font=ImageFont.load_default(64))
     for line, text in enumerate([f"From: {origin}", f"To: {destination}", f"Weight: {weight} kg"]):
         draw.text((left + 25, top + 135 + 70 * line), text, fill="black", font=ImageFont.load_default(48))
     for x in range(left + 25, left + 410, 10):
-        draw.rectangle((x, top + 360, x + chance.randint(1, 7), top + 420), fill="black")
+        draw.rectangle((x, top + 360, x + rng.randint(1, 7), top + 420), fill="black")
     image.save(folder / name)
 
     answers = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from vlm_finetune.data.boxes import Box, Boxes, Frame, with_each
 from vlm_finetune.data.encoding.box_answers import label_at, punctuation_of
 from vlm_finetune.data.encoding.image_tokens import ImageTokens
-from vlm_finetune.data.row import BadRow, ImageFile, Row, Text, Turn
+from vlm_finetune.data.row import BadRow, MediaFile, Row, Text, Turn
 from vlm_finetune.models.spec import ModelSpec
 
 NO_OBJECT = "[]"
@@ -94,7 +94,7 @@ class BoxFormat:
         forms = {punctuation_of(self._place(Box("", (0,) * length))) for length in lengths}
         return in_list or punctuation_of(place) in forms
 
-    def frame(self, image: ImageFile) -> Frame:
+    def frame(self, image: MediaFile) -> Frame:
         spec, convention = self._spec, self.convention
         if self._image_tokens is None:
             raise BadRow(f"it has boxes, and {spec.name} reads only text. Choose a vision --model.")
@@ -112,7 +112,7 @@ class BoxFormat:
         parts = (self._written(part, row.images) if isinstance(part, Boxes) else part for part in turn.parts)
         return _with_labels(replace(turn, parts=tuple(parts)))
 
-    def _written(self, part: Boxes, images: Sequence[ImageFile]) -> Boxes:
+    def _written(self, part: Boxes, images: Sequence[MediaFile]) -> Boxes:
         if part.form == "name":
             return replace(part, text=self.convention.name.format(part.boxes[0].label))
         frame = self.frame(images[part.boxes[0].image if part.boxes else 0])

@@ -16,7 +16,7 @@ from vlm_finetune.data.encoding.prefix_chat import PrefixChatFormat
 from vlm_finetune.data.encoding.seq2seq import Seq2SeqFormat
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.encoding.video_tokens import VideoTokens
-from vlm_finetune.data.row import BadRow, ImageFile, Part, Row, VideoFile, uses_tools
+from vlm_finetune.data.row import BadRow, MediaFile, Part, Row, VideoFile, uses_tools
 from vlm_finetune.models.spec import ModelSpec
 
 
@@ -28,7 +28,7 @@ class EncodedRow:
     input_ids: NDArray[np.int64]
     supervised: NDArray[np.bool_]
     """True for each token that the model is taught to write."""
-    images: tuple[ImageFile, ...]
+    images: tuple[MediaFile, ...]
     """A clip is one of them, or for a model with no video processor, each of its frames is."""
     image_spans: tuple[Span, ...]
     """The tokens that each image expands to, markers included."""
@@ -201,14 +201,14 @@ class RowEncoder:
             expanded += expansion + tail
         return expanded, answers, images
 
-    def expansion(self, image: ImageFile) -> str:
+    def expansion(self, image: MediaFile) -> str:
         """The text that stands for an image or a clip."""
         if self.video_tokens and isinstance(image, VideoFile):
             return self.video_tokens.expansion(image)
         assert self.image_tokens is not None
         return self.image_tokens.expansion(image.width, image.height, is_among_others(image))
 
-    def _placeholder(self, image: ImageFile) -> str:
+    def _placeholder(self, image: MediaFile) -> str:
         tokens = self.video_tokens if isinstance(image, VideoFile) else self.image_tokens
         assert tokens is not None
         return tokens.placeholder

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 from vlm_finetune.data.encoding.chat_format import ChatFormat
-from vlm_finetune.data.row import BadRow, ImageFile, Row
+from vlm_finetune.data.row import BadRow, MediaFile, Row
 from vlm_finetune.models.families import Pixels
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.errors import UserError, first_line
@@ -48,7 +48,7 @@ class ImageTokens:
             raise BadRow(f"the model cannot take an image of {width}x{height}: {first_line(error)}") from error
         return self._expansions[key]
 
-    def at_budget(self, image: ImageFile) -> ImageFile:
+    def at_budget(self, image: MediaFile) -> MediaFile:
         """A PDF's page, at the size that the processor has use for. Any other image as it is."""
         if not image.is_scalable:
             return image
@@ -119,7 +119,7 @@ class ImageTokens:
         return frozenset(seen | declared)
 
 
-def is_among_others(image: ImageFile) -> bool:
+def is_among_others(image: MediaFile) -> bool:
     """Whether the processor shrinks it for the other images of its row. It then has a digest of its own."""
     return image.digest.endswith(_AMONG_OTHERS)
 

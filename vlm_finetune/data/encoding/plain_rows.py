@@ -9,7 +9,7 @@ from transformers.utils import chat_template_utils
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.encoding.words import Words
-from vlm_finetune.data.row import ImageFile, ImageReference, Role, Row, Text, Turn
+from vlm_finetune.data.row import ImageReference, MediaFile, Role, Row, Text, Turn
 
 PlainTurns = list[tuple[Role, list[Any], bool]]
 """Turns that are cheap to make and to pickle. A part is a text, or a tuple of an image's source, or later its file."""
@@ -147,7 +147,7 @@ class PlainCounter:
         case = turns[0][0], min(len(turns), 4), *[(stub.text, len(stub.ids)) for _, stub in shown[:1]], len(shown) > 1
         return Counted(length, len(taught), prefix, images[0].digest if images else "", case)
 
-    def _stub(self, image: ImageFile) -> _Stub | None:
+    def _stub(self, image: MediaFile) -> _Stub | None:
         if (size := (image.width, image.height)) not in self._stubs:
             if len(self._stubs) >= _REMEMBERED_SIZES:
                 self._stubs.clear()

@@ -5,8 +5,7 @@ from functools import lru_cache
 
 from vlm_finetune.data.encoding.tool_calls import SYNTAXES, Schemas, Syntax
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
-from vlm_finetune.data.row import Row, ToolCall, Turn, split_reasoning, uses_tools
-from vlm_finetune.engine.generation.decode_state import Generation
+from vlm_finetune.data.row import Generation, Row, ToolCall, Turn, split_reasoning, uses_tools
 from vlm_finetune.utils.terminal import warn
 
 _PROBE = ToolCall("look", '{"count": 2, "place": "Oslo"}')

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.parallel import map_in_order
 from vlm_finetune.data.index.row_index import DECODED_FILE, Numbers, RowIndex, write_array
-from vlm_finetune.data.media.clips import require_sound
+from vlm_finetune.data.media.clips import require_decodable
 from vlm_finetune.data.media.likeness import NO_HASH, perceptual_hash
-from vlm_finetune.data.row import BadRow, ImageFile, VideoFile
+from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 from vlm_finetune.utils.terminal import ProgressBar
 
 TASK_IMAGES = 16
@@ -42,7 +42,7 @@ def damaged_rows(index: RowIndex, rows: Numbers) -> list[Problem]:
     """Return those of these rows that have an image that does not decode."""
     images, owners = index.images_of(rows)
     is_sound = decode_images(index, rows)["is_sound"]
-    causes: dict[ImageFile, str | None] = {}
+    causes: dict[MediaFile, str | None] = {}
     problems = []
     for row in map(index.row, np.unique(rows[owners[~is_sound[images]]])):
         for image in row.all_images:
@@ -68,17 +68,17 @@ class _Decoder:
         return hashes
 
 
-def _decode(image: ImageFile) -> bytes:
+def _decode(image: MediaFile) -> bytes:
     """Clips get no hash. A document gets one for its first page only, because many share a page of standard terms."""
     if isinstance(image, VideoFile) or image.page not in (None, 1):
-        require_sound(image)
+        require_decodable(image)
         return NO_HASH
     return perceptual_hash(image)
 
 
-def _cause(image: ImageFile) -> str | None:
+def _cause(image: MediaFile) -> str | None:
     try:
-        require_sound(image)
+        require_decodable(image)
     except BadRow as problem:
         return str(problem)
     return None

@@ -16,9 +16,9 @@ from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.index.previous import Earlier
+from vlm_finetune.data.index.previous import PreviousIndex
 from vlm_finetune.data.index.row_index import saved_part, to_json
-from vlm_finetune.data.media.clips import require_sound
+from vlm_finetune.data.media.clips import require_decodable
 from vlm_finetune.data.media.images import (
     content_digest,
     image_errors,
@@ -30,7 +30,7 @@ from vlm_finetune.data.media.images import (
 from vlm_finetune.data.media.pages import inspect_pages, without_fragment
 from vlm_finetune.data.media.urls import fetch
 from vlm_finetune.data.media.videos import video_suffix_of
-from vlm_finetune.data.row import BadRow, ImageFile
+from vlm_finetune.data.row import BadRow, MediaFile
 from vlm_finetune.data.sources.base import file_stamp
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import write_atomically
@@ -44,13 +44,13 @@ class ImageFinder:
     def __init__(self, settings: DataSettings, cache: Path, decodes: bool = False, copies: Path | None = None) -> None:
         self._settings, self._cache, self._decodes = settings, cache.absolute(), decodes
         self.copies = copies or self._cache / "images"
-        self.earlier: Earlier | None = None
-        self._known: dict[tuple[Path, str | bytes, str | None], tuple[ImageFile, ...]] = {}
+        self.earlier: PreviousIndex | None = None
+        self._known: dict[tuple[Path, str | bytes, str | None], tuple[MediaFile, ...]] = {}
         self.stamps: list[str] = []
         """A line for each file that was looked at, missing ones too: its path, its stamp and the choice of its pages,
         and after a tab what it held. The caller empties it."""
 
-    def find(self, image: str | bytes, root: Path, page: str | None = None) -> tuple[ImageFile, ...]:
+    def find(self, image: str | bytes, root: Path, page: str | None = None) -> tuple[MediaFile, ...]:
         """One image, or the pages that are meant."""
         name = image
         if len(image) > 256:  # an embedded one is not kept in memory
@@ -63,7 +63,7 @@ class ImageFinder:
             files = self._known[key] = self._held_by(path, f"pages {page}", lambda: self._inspect(path, page))
         return files
 
-    def _inspect(self, path: Path, pages: str | None) -> tuple[ImageFile, ...]:
+    def _inspect(self, path: Path, pages: str | None) -> tuple[MediaFile, ...]:
         """Identify the images in a file, and mark each page with the file that it belongs to."""
         images = inspect_pages(path, pages, self._settings.max_pages)
         if images[0].page is None:
@@ -72,14 +72,14 @@ class ImageFinder:
             _, document = read_file(path)
         return tuple(replace(image, document=document) for image in images)
 
-    def _held_by(self, path: Path, choice: str, inspect: Callable[[], tuple[ImageFile, ...]]) -> tuple[Any, ...]:
+    def _held_by(self, path: Path, choice: str, inspect: Callable[[], tuple[MediaFile, ...]]) -> tuple[Any, ...]:
         stamp = self._stamp(path, choice)
         if saved := self.earlier and self.earlier.files(stamp):
             files: tuple[Any, ...] = tuple(map(saved_part, json.loads(saved)))
         else:
             files = inspect()
             for file in files if self._decodes else ():
-                require_sound(file)
+                require_decodable(file)
         self.stamps[-1] += "\t" + (saved or to_json(files))
         return files
 

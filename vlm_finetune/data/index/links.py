@@ -13,7 +13,7 @@ from vlm_finetune.data.index.mixed_index import MixedIndex
 from vlm_finetune.data.index.near_copies import Pictures, cached_copies, copy_groups
 from vlm_finetune.data.index.row_index import Numbers, RowIndex
 from vlm_finetune.data.media.likeness import HASH_BYTES
-from vlm_finetune.data.row import ImageFile
+from vlm_finetune.data.row import MediaFile
 from vlm_finetune.data.subjects import Link, linked_groups
 
 
@@ -82,7 +82,7 @@ class _ImageFiles:
     index: RowIndex
     numbers: Numbers
 
-    def __call__(self, place: int) -> ImageFile:
+    def __call__(self, place: int) -> MediaFile:
         return self.index.image_file(self.numbers[place])
 
 

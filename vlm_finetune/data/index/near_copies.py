@@ -18,7 +18,7 @@ from vlm_finetune.data.index.parallel import map_in_order
 from vlm_finetune.data.index.row_index import Numbers, write_array
 from vlm_finetune.data.media.images import content_digest
 from vlm_finetune.data.media.likeness import HASH_BYTES, Thumbnail, show_same_picture
-from vlm_finetune.data.row import BadRow, ImageFile
+from vlm_finetune.data.row import BadRow, MediaFile
 from vlm_finetune.data.subjects import linked_groups
 from vlm_finetune.utils.files import fingerprint
 from vlm_finetune.utils.terminal import ProgressBar
@@ -43,7 +43,7 @@ class Pictures:
 
     digests: NDArray[np.bytes_]
     hashes: Hashes
-    file: Callable[[int], ImageFile]
+    file: Callable[[int], MediaFile]
     """Returns the file of the image with this number. It is called only for the few that are compared in full."""
 
     def __len__(self) -> int:
@@ -130,8 +130,8 @@ def _sort_keys(hashes: Hashes, first_byte: int) -> NDArray[np.uint64]:
 
 @dataclass
 class _Comparer:
-    first_file: Callable[[int], ImageFile]
-    second_file: Callable[[int], ImageFile]
+    first_file: Callable[[int], MediaFile]
+    second_file: Callable[[int], MediaFile]
 
     def __call__(self, pairs: Numbers) -> list[bool | None]:
         """Return for each pair whether it shows the same picture, or None if one of its files cannot be read."""

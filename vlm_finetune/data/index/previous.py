@@ -27,7 +27,7 @@ class _Table:
         return self._values[place].tolist() if place < len(self._hashes) and self._hashes[place] == key else None
 
 
-class Earlier:
+class PreviousIndex:
     def __init__(self, index: RowIndex) -> None:
         self._index = index
         facts = index.facts[index.facts["identity"] != 0]
@@ -45,7 +45,7 @@ class Earlier:
         self._files = _Table(np.array(hashes, dtype=np.int64), np.array(places, dtype=np.int64).reshape(-1, 2))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Earlier, (self._index,)
+        return PreviousIndex, (self._index,)
 
     def measures(self, identity: int) -> Measures | None:
         if (found := self._rows.get(identity)) is None:

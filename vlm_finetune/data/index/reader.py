@@ -12,7 +12,7 @@ from vlm_finetune.data.column_names import IMAGE_ROOT, plain_name
 from vlm_finetune.data.index.image_finder import guess_root, is_relative
 from vlm_finetune.data.layouts import Reading, divided
 from vlm_finetune.data.layouts.cells import Agree, Cells
-from vlm_finetune.data.layouts.requirements import Purpose
+from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import Record, Source
 from vlm_finetune.utils.errors import UserError
@@ -27,7 +27,7 @@ class Reader:
     given_root: Path | None = None
     for_training: bool = True
     """Otherwise a record is one row, and its `prediction` is no answer."""
-    purpose: Purpose = field(default_factory=Purpose)
+    purpose: RowRequirements = field(default_factory=RowRequirements)
 
     @cached_property
     def image_root(self) -> Path | None:

@@ -14,7 +14,7 @@ from vlm_finetune.data.index.image_finder import save_embedded
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.video_finder import MediaFinder
 from vlm_finetune.data.layouts import Reading
-from vlm_finetune.data.layouts.requirements import Purpose
+from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.data.media.box_images import with_placed_boxes
 from vlm_finetune.data.row import BadRow, Row, VideoReference
 from vlm_finetune.data.sources import Record, Source, exact_json, open_source
@@ -35,7 +35,7 @@ def open_reader(name: str, split: str | None, settings: Settings, image_root: st
         raise UserError(f"The image root {image_root} is not a folder. Mend --image-root.")
     others = [Path(root).expanduser().absolute() for root in (data.image_root, data.shared_image_root) if root]
     source = replace(source, image_roots=(*source.image_roots, *others, Path.cwd()))
-    return Reader(source, data, given, purpose=Purpose.of(settings.objective))
+    return Reader(source, data, given, purpose=RowRequirements.of(settings.objective))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.config.mix import ingredients
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.data.column_names import IMAGE_ROOT, chosen_columns, chosen_names, plain_name
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.row_index import RowIndex
@@ -70,7 +70,7 @@ def require_group_column(indexes: Sequence[RowIndex], settings: DataSettings) ->
 
     `indexes` are those of --dataset and then of each --mix.
     """
-    chosen = [each.data.group_column for each in ingredients(settings)]
+    chosen = [each.data.group_column for each in mix_components(settings)]
     for column in dict.fromkeys(filter(None, chosen)):
         readers = [index for index, own in zip(indexes, chosen, strict=False) if own == column]
         if not readers or any(len(index.rows_without_group()) < len(index) for index in readers):

@@ -22,6 +22,7 @@ from vlm_finetune.data.media.likeness import HASH_BYTES
 from vlm_finetune.data.row import (
     Frame,
     ImageFile,
+    MediaFile,
     Part,
     Reasoning,
     Row,
@@ -33,7 +34,7 @@ from vlm_finetune.data.row import (
     origin_of,
 )
 from vlm_finetune.data.subjects import Link, links_of
-from vlm_finetune.utils.cache import Hold
+from vlm_finetune.utils.cache import CacheLease
 from vlm_finetune.utils.errors import RunError
 from vlm_finetune.utils.files import write_atomically
 
@@ -48,17 +49,17 @@ _LINKS = np.dtype([("row", np.int64), ("kind", np.int64), ("name", "S32")])
 _DECODED = np.dtype([("is_sound", bool), ("hash", np.uint8, HASH_BYTES)])
 
 to_json = json.JSONEncoder(check_circular=False, default=vars).encode
-"""As `json.dumps`, and an `ImageFile` or a `VideoFile` as its fields."""
+"""As `json.dumps`, and an `MediaFile` or a `VideoFile` as its fields."""
 
 
 class RowIndex:
-    def __init__(self, folder: Path, hold: Hold | None = None) -> None:
+    def __init__(self, folder: Path, hold: CacheLease | None = None) -> None:
         self.folder, self._hold = folder, hold
 
     @staticmethod
     def held(folder: Path) -> "RowIndex":
         """It is not evicted while the object lives."""
-        return RowIndex(folder, Hold(folder))
+        return RowIndex(folder, CacheLease(folder))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowIndex.held, (self.folder,)
@@ -97,7 +98,7 @@ class RowIndex:
         path = self.folder / DECODED_FILE
         return np.asarray(np.load(path)) if path.exists() else np.zeros(len(self.image_digests), dtype=_DECODED)
 
-    def image_file(self, number: int) -> ImageFile:
+    def image_file(self, number: int) -> MediaFile:
         """Return the image with this number, as the first row that shows it names it."""
         digest = self.image_digests[number].decode()
         return next(file for file in self.row(self._first_rows[number]).all_images if file.digest == digest)

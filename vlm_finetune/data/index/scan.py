@@ -17,7 +17,7 @@ from vlm_finetune.data.encoding.plain_rows import plain_turns
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.forms import Forms
 from vlm_finetune.data.index.parallel import map_in_order
-from vlm_finetune.data.index.previous import Earlier
+from vlm_finetune.data.index.previous import PreviousIndex
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.reading import open_finder
 from vlm_finetune.data.index.recognition import Recognition
@@ -77,10 +77,10 @@ def _is_current(folder: Path, reader: Reader) -> bool:
         return False
 
 
-def _earlier(folder: Path) -> Earlier | None:
+def _earlier(folder: Path) -> PreviousIndex | None:
     with suppress(OSError, ValueError, EOFError):  # there is none, or it has just been evicted
         summaries = folder.parent.glob(f"{folder.name.partition('-')[0]}-*/summary.json")
-        return Earlier(RowIndex.held(max(summaries, key=lambda path: path.stat().st_mtime_ns).parent))
+        return PreviousIndex(RowIndex.held(max(summaries, key=lambda path: path.stat().st_mtime_ns).parent))
     return None
 
 

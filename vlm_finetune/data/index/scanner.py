@@ -14,7 +14,7 @@ from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.reading import find_images
 from vlm_finetune.data.index.row_index import Entry, Measures, identity_of
 from vlm_finetune.data.index.video_finder import MediaFinder
-from vlm_finetune.data.layouts.requirements import Purpose
+from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.row import BadRow, Row
 from vlm_finetune.data.sources import Record
@@ -33,7 +33,7 @@ class Scanner:
     finder: MediaFinder
     limit: int | None
     truncate: bool
-    purpose: Purpose
+    purpose: RowRequirements
     keeps_reasoning: bool
     _compared: set[Hashable] = field(default_factory=set)
 

@@ -17,7 +17,7 @@ _SOLUTIONS = ("solution", "ground_truth")
 
 
 @dataclass(frozen=True)
-class Purpose:
+class RowRequirements:
     objective: Literal["sft", "dpo", "grpo"] = "sft"
     needs_answer: bool = True
     keeps_columns: bool = False

@@ -7,7 +7,7 @@ from zlib import crc32
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from vlm_finetune.data.boxes import RELATIVE, Box, Boxes, with_each
-from vlm_finetune.data.row import BadRow, ImageFile, Part, Row, Turn, VideoFile
+from vlm_finetune.data.row import BadRow, MediaFile, Part, Row, Turn, VideoFile
 from vlm_finetune.utils.terminal import counted
 
 OVERHANG = 0.005
@@ -41,7 +41,7 @@ def _placed_turn(row: Row, turn: Turn) -> Turn:
     return replace(turn, parts=tuple(map(placed, turn.parts)))
 
 
-def _placed(box: Box, part: Boxes, images: Sequence[ImageFile]) -> Box:
+def _placed(box: Box, part: Boxes, images: Sequence[MediaFile]) -> Box:
     if not 0 <= box.image < len(images):
         raise BadRow(f"it has {counted(len(images), 'image')}, and a box with the image_id {box.image}, from 0.")
     if isinstance(image := images[box.image], VideoFile):
@@ -68,7 +68,7 @@ def _placed(box: Box, part: Boxes, images: Sequence[ImageFile]) -> Box:
     return inside
 
 
-def _orientation(file: ImageFile) -> int:
+def _orientation(file: MediaFile) -> int:
     try:
         with Image.open(file.path) as image:
             found = image.getexif().get(ExifTags.Base.Orientation)
@@ -77,7 +77,7 @@ def _orientation(file: ImageFile) -> int:
     return found if found in _UPRIGHT else 1
 
 
-def draw_boxes(image: Image.Image, file: ImageFile, boxes: Iterable[Box]) -> None:
+def draw_boxes(image: Image.Image, file: MediaFile, boxes: Iterable[Box]) -> None:
     """On a copy of `file` at any size. A label has the same colour everywhere, and an ignored box is grey."""
     canvas, font = ImageDraw.Draw(image), ImageFont.load_default(13)
     for box in boxes:

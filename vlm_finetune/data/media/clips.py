@@ -8,13 +8,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vlm_finetune.data.media.images import load_image
 from vlm_finetune.data.media.videos import decode_video
-from vlm_finetune.data.row import Frame, ImageFile, VideoFile
+from vlm_finetune.data.row import Frame, MediaFile, VideoFile
 from vlm_finetune.utils.files import fingerprint
 
 _SHEET_PIXELS = 1440
 
 
-def clip_of_stills(stills: Sequence[ImageFile], times: Sequence[float], seconds: float) -> VideoFile:
+def clip_of_stills(stills: Sequence[MediaFile], times: Sequence[float], seconds: float) -> VideoFile:
     first, digest = stills[0], fingerprint([each.digest for each in stills], times, seconds)
     return VideoFile(first.path, digest, first.width, first.height, times=(*times,), seconds=seconds, stills=(*stills,))
 
@@ -26,14 +26,14 @@ def load_frames(clip: VideoFile) -> list[Image.Image]:
     return [frame if frame.size == size else ImageOps.pad(frame, size) for frame in frames]
 
 
-def load_picture(file: ImageFile) -> Image.Image:
+def load_picture(file: MediaFile) -> Image.Image:
     """An image, a frame, or for a whole clip a sheet of its frames with their times."""
     if isinstance(file, Frame):
         return load_frames(file.clip)[file.number].copy()
     return _sheet(file) if isinstance(file, VideoFile) else load_image(file)
 
 
-def require_sound(file: ImageFile) -> None:
+def require_decodable(file: MediaFile) -> None:
     """Raises what loading it would."""
     if isinstance(file, VideoFile):
         load_frames(file)

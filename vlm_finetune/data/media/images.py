@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from vlm_finetune.data.media.pdf import is_pdf, render_page
-from vlm_finetune.data.row import BadRow, ImageFile, origin_of
+from vlm_finetune.data.row import BadRow, ImageFile, MediaFile, origin_of
 from vlm_finetune.utils.errors import first_line
 
 LOADER_VERSION = 2
@@ -64,13 +64,13 @@ def page_digest(file_digest: str, page: int | None) -> str:
     return file_digest if page in (None, 1) else content_digest(f"{file_digest} {page}".encode())
 
 
-def inspect_image(path: Path) -> ImageFile:
+def inspect_image(path: Path) -> MediaFile:
     """Identify an image and read its size, without decoding it."""
     with image_errors(path):
         return identify(path, *read_file(path))
 
 
-def identify(path: Path, content: bytes, digest: str) -> ImageFile:
+def identify(path: Path, content: bytes, digest: str) -> MediaFile:
     with image_errors(path), open_image(content, path) as image:
         return ImageFile(str(path), digest, *upright_size(image, content))
 
@@ -86,7 +86,7 @@ def tiff_pages(image: Image.Image) -> Iterator[tuple[int, int]]:
             yield frame.size
 
 
-def load_image(file: ImageFile, may_shrink: bool = False) -> Image.Image:
+def load_image(file: MediaFile, may_shrink: bool = False) -> Image.Image:
     """Upright 8-bit RGB, with transparency put on white. A JPEG that `may_shrink` is read whole, and drawn small."""
     with image_errors(path := Path(file.path)):
         content, digest = read_file(path)

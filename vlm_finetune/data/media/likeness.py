@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlm_finetune.data.media.images import load_image
-from vlm_finetune.data.row import ImageFile
+from vlm_finetune.data.row import MediaFile
 
 HASH_BYTES = 32
 NO_HASH = bytes(HASH_BYTES)
@@ -32,7 +32,7 @@ _VISIBLE_EDIT = 16
 Pixels = NDArray[np.float64]
 
 
-def perceptual_hash(file: ImageFile) -> bytes:
+def perceptual_hash(file: MediaFile) -> bytes:
     """Decode an image and return its 256-bit pHash. A blank image shows no picture, and gets `NO_HASH`."""
     is_large = min(file.width, file.height) >= 1024  # a JPEG is then decoded at an eighth of its size
     image = load_image(file, may_shrink=is_large).convert("L")
@@ -50,7 +50,7 @@ class Thumbnail:
     """The highest value in the original. A thumbnail blurs small highlights away."""
 
     @classmethod
-    def of(cls, file: ImageFile) -> Self:
+    def of(cls, file: MediaFile) -> Self:
         image = load_image(file)
         size = min(image.width, _THUMBNAIL_SIDE), min(image.height, _THUMBNAIL_SIDE)
         return cls(image.resize(size, Image.Resampling.BILINEAR), image.size, int(np.max(image.getextrema())))

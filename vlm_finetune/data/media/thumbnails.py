@@ -9,10 +9,10 @@ from PIL import Image
 from vlm_finetune.data.boxes import Box
 from vlm_finetune.data.media.box_images import draw_boxes
 from vlm_finetune.data.media.clips import load_picture
-from vlm_finetune.data.row import BadRow, ImageFile
+from vlm_finetune.data.row import BadRow, MediaFile
 
 
-def thumbnail(file: ImageFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> Image.Image:
+def thumbnail(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> Image.Image:
     image = load_picture(file.scaled(pixels / max(file.width, file.height)))
     image.thumbnail((pixels, pixels))
     if boxes:
@@ -20,7 +20,7 @@ def thumbnail(file: ImageFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> 
     return image
 
 
-def thumbnail_address(file: ImageFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> str | None:
+def thumbnail_address(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> str | None:
     """A data URI. None for an image that does not decode."""
     try:
         return jpeg_address(thumbnail(file, pixels, boxes))

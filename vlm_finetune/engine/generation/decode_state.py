@@ -1,7 +1,7 @@
 """One answer while it is written, and when it is done."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from math import exp, inf, isnan
 from typing import Any, TypeVar
@@ -10,38 +10,12 @@ import torch
 from torch import Tensor
 
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.data.row import ToolCall
+from vlm_finetune.data.row import Generation
 from vlm_finetune.engine.generation.sampling import Sampling, draw, noise_of
 from vlm_finetune.engine.generation.schema import Constraint, guidance_tokenizer
 from vlm_finetune.utils.errors import RunError
 
 _CLOSING_TOKENS = 32  # more than any template puts between the reasoning and the answer
-
-
-@dataclass(frozen=True)
-class Generation:
-    token_ids: list[int]
-    """Without the end token."""
-    text: str
-    """Without the reasoning, where the prompt opened it and the model closed it."""
-    finished: bool
-    """False where the token limit came before an end token."""
-    end_token: int | None = None
-    prompt_tokens: int = 0
-    confidence: float = 1.0
-    """The probability that the model, at temperature 1 and with no schema, writes just this answer and then ends.
-
-    Where it reasons first, that is the probability given its reasoning.
-    """
-    redrawn: int = 0
-    """How many draws hit an image or a video token, and were drawn again without those."""
-    calls: tuple[ToolCall, ...] | None = None
-    """Once `replies.with_calls` has taken them out of the text.
-
-    None for a row that has no tools, and where the model's syntax for calls is unknown.
-    """
-    cut_in_reasoning: bool = False
-    """The token limit came before the answer, so `text` is the reasoning."""
 
 
 class Vocabulary:
@@ -67,7 +41,7 @@ class Vocabulary:
         return self.encoder.chat.without_reasoning(text) if self.reasons else text
 
 
-class Draft:
+class DecodeState:
     def __init__(
         self,
         prompt: EncodedRow,
@@ -129,7 +103,7 @@ class Draft:
     def text(self) -> str:
         return self.vocabulary.answer(self.tokens)
 
-    def news(self) -> str:
+    def text_delta(self) -> str:
         """The text since the last call, less any that may still change: reasoning, or half a character."""
         if not self.is_done and (self._is_reasoning or not self.tokens):
             return ""
@@ -156,7 +130,7 @@ class Reading:
         self.prompt = row
 
 
-Job = Draft | Reading
+Job = DecodeState | Reading
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
@@ -171,7 +145,7 @@ def by_subject(jobs: Iterable[AnyJob]) -> list[list[AnyJob]]:
     return list(groups.values())
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
+def extend(drafts: Sequence[DecodeState], logits: Tensor) -> None:
     """Gives each draft its next token, from its row of `logits`."""
     log_chances = logits.log_softmax(-1, dtype=torch.float32)
     for draft, own in zip(drafts, log_chances, strict=True):
@@ -185,7 +159,7 @@ def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
             draft.add(token, log_chance)
 
 
-def _drawn(drafts: Sequence[Draft], logits: Tensor) -> Tensor:
+def _drawn(drafts: Sequence[DecodeState], logits: Tensor) -> Tensor:
     """A drawn image token would leave the next pass with more of them than it has features."""
     tokens = draw(logits, [draft.sampling for draft in drafts], [draft.noise for draft in drafts])
     for row, (draft, token) in enumerate(zip(drafts, tokens.tolist(), strict=True)):

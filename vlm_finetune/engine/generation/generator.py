@@ -13,15 +13,15 @@ from torch import Tensor
 
 from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.data.row import BadRow, Row, Turn
+from vlm_finetune.data.row import BadRow, Generation, Row, Turn
 from vlm_finetune.data.steps import FILLER_ROW
-from vlm_finetune.engine.generation.decode_state import Draft, Generation, Job, Reading, Vocabulary, by_subject
-from vlm_finetune.engine.generation.lockstep import most_on_any_rank
+from vlm_finetune.engine.generation.decode_state import DecodeState, Job, Reading, Vocabulary, by_subject
 from vlm_finetune.engine.generation.sampling import Sampling
-from vlm_finetune.engine.generation.scheduler import Engine
+from vlm_finetune.engine.generation.scheduler import Scheduler
 from vlm_finetune.engine.generation.stock import read_in_batches, stock_options, write_in_batches
 from vlm_finetune.engine.network import Network
 from vlm_finetune.utils.errors import RunError, UserError, first_line
+from vlm_finetune.utils.ranks import most_on_any_rank
 
 __all__ = ["Event", "Generation", "Generator", "Sampling"]
 
@@ -61,8 +61,8 @@ class Generator:
         self._network, self._encoder, self._in_lockstep = network, network.encoder, in_lockstep
         self._places = batch_size or sys.maxsize
         self._vocabulary = cache(partial(Vocabulary, network.encoder))
-        self._tickets, self._requests = count(), dict[int, Draft]()
-        self._served = Engine(network, self._places)
+        self._tickets, self._requests = count(), dict[int, DecodeState]()
+        self._served = Scheduler(network, self._places)
 
     def generate(self, rows: Sequence[Row], limit: int | Sampling) -> list[Generation]:
         """The rows' images stay encoded until `network.images.begin_step`."""
@@ -118,7 +118,7 @@ class Generator:
         for ticket, draft in list(self._requests.items()):
             if draft.error:
                 events.append(Event(ticket, error=draft.error))
-            elif (text := draft.news()) or draft.is_done:
+            elif (text := draft.text_delta()) or draft.is_done:
                 events.append(Event(ticket, text, draft.generation() if draft.is_done else None))
             if draft.is_done:
                 del self._requests[ticket]
@@ -135,7 +135,7 @@ class Generator:
             for draft in self._requests.values():
                 if draft.tokens and not draft.is_done:
                     draft.fail(error)
-            self._served = Engine(self._network, self._places)
+            self._served = Scheduler(self._network, self._places)
             self._served.waiting = engine.waiting
 
     def cancel(self, ticket: int) -> None:
@@ -143,13 +143,15 @@ class Generator:
         if draft := self._requests.pop(ticket, None):
             self._served.give_up(draft)
 
-    def _drafts(self, row: Row, sampling: Sampling, answers: int, prompt: EncodedRow | None = None) -> list[Draft]:
+    def _drafts(
+        self, row: Row, sampling: Sampling, answers: int, prompt: EncodedRow | None = None
+    ) -> list[DecodeState]:
         if prompt is None:
             prompt = self._encoder.encode_prompt(row)
         vocabulary = self._vocabulary(self._encoder.reasons_in(row))
-        return [Draft(prompt, sampling, vocabulary, number, self._on_token) for number in range(answers)]
+        return [DecodeState(prompt, sampling, vocabulary, number, self._on_token) for number in range(answers)]
 
-    def _write(self, drafts: Sequence[Draft], readings: Sequence[Reading] = ()) -> None:
+    def _write(self, drafts: Sequence[DecodeState], readings: Sequence[Reading] = ()) -> None:
         network = self._network
         try:
             with self._answering():
@@ -163,7 +165,7 @@ class Generator:
             raise RunError(f"Out of memory: {first_line(error)}\n{mend}") from error
 
     def _run_engine(self, jobs: Sequence[Job]) -> None:
-        network, engine = self._network, Engine(self._network, self._places)
+        network, engine = self._network, Scheduler(self._network, self._places)
         engine.waiting.extend(job for group in by_subject(jobs) for job in group)
         while most_on_any_rank(int(engine.is_busy), network.device) if self._in_lockstep else engine.is_busy:
             if wave := engine.next_wave():

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 
-from vlm_finetune.engine.generation.decode_state import Draft, Job, Reading, extend, subject
+from vlm_finetune.engine.generation.decode_state import DecodeState, Job, Reading, extend, subject
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.tree.decoding import Cursor, DecodingCache, Prefixes
 
@@ -12,7 +12,7 @@ WAVE_TOKENS = 8192
 """The most in the prompts of one pass, unless they are all about one image."""
 
 
-class Engine:
+class Scheduler:
     """A draft waits, has its prompt read in a wave with others, takes the first free place, and is then written.
 
     Its methods run inside `network.passes()`, and `prefill` and `decode` are one pass each.
@@ -21,8 +21,8 @@ class Engine:
     def __init__(self, network: Network, places: int) -> None:
         self._network, self._places, self._cache = network, places, DecodingCache()
         self.waiting: deque[Job] = deque()
-        self._ready: list[tuple[Draft, Prefixes, int]] = []
-        self.writing: dict[Draft, Cursor] = {}
+        self._ready: list[tuple[DecodeState, Prefixes, int]] = []
+        self.writing: dict[DecodeState, Cursor] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -38,7 +38,7 @@ class Engine:
             drafts, _, rows = zip(*entering, strict=True)
             self.writing.update(zip(drafts, self._cache.admit(prefixes, rows), strict=True))
 
-    def give_up(self, draft: Draft) -> None:
+    def give_up(self, draft: DecodeState) -> None:
         self._ready = [each for each in self._ready if each[0] is not draft]
         if draft in self.waiting:
             self.waiting.remove(draft)
@@ -53,7 +53,7 @@ class Engine:
         mixes = self._network.encoder.spec.family.mixes_image_and_text_rows
         for _, jobs in groupby(self.waiting, subject):
             longer = [*wave, *jobs]
-            prompts = {id(job.prompt): len(job.prompt) for job in longer if isinstance(job, Draft)}
+            prompts = {id(job.prompt): len(job.prompt) for job in longer if isinstance(job, DecodeState)}
             too_many = max(len(prompts), sum(isinstance(job, Reading) for job in longer)) > self._places
             too_long = sum({id(job.prompt): len(job.prompt) for job in longer}.values()) > WAVE_TOKENS
             unlike = not mixes and bool(longer[0].prompt.images) != bool(longer[-1].prompt.images)
@@ -66,7 +66,7 @@ class Engine:
     def prefill(self, wave: Sequence[Job]) -> None:
         """Each draft gets its first token."""
         network = self._network
-        drafts, readings = [j for j in wave if isinstance(j, Draft)], [j for j in wave if isinstance(j, Reading)]
+        drafts, readings = [j for j in wave if isinstance(j, DecodeState)], [j for j in wave if isinstance(j, Reading)]
         prompts = {id(draft.prompt): draft.prompt for draft in drafts}
         logits, log_probs, prefixes = network.prefill(list(prompts.values()), [each.prompt for each in readings])
         for reading, own in zip(readings, log_probs, strict=True):

@@ -11,22 +11,24 @@ from transformers import LogitsProcessorList
 
 from vlm_finetune.data.collate import needs_own_batch
 from vlm_finetune.data.steps import FILLER_ROW
-from vlm_finetune.engine.generation.decode_state import AnyJob, Draft, Reading, Vocabulary, by_subject, extend
-from vlm_finetune.engine.generation.lockstep import most_on_any_rank
+from vlm_finetune.engine.generation.decode_state import AnyJob, DecodeState, Reading, Vocabulary, by_subject, extend
 from vlm_finetune.engine.generation.sampling import Sampling
 from vlm_finetune.engine.network import Network
+from vlm_finetune.utils.ranks import most_on_any_rank
 
 
-def write_in_batches(network: Network, drafts: Sequence[Draft], in_lockstep: bool, size: int = sys.maxsize) -> None:
+def write_in_batches(
+    network: Network, drafts: Sequence[DecodeState], in_lockstep: bool, size: int = sys.maxsize
+) -> None:
     """Until all drafts are done."""
-    encoder, kinds = network.encoder, dict[tuple[int, bool, int, Draft | None], list[Draft]]()
+    encoder, kinds = network.encoder, dict[tuple[int, bool, int, DecodeState | None], list[DecodeState]]()
     for draft in drafts:  # one near the context's end must not cut its neighbours' answers
         images = 0 if encoder.spec.family.mixes_image_and_text_rows else len(draft.prompt.images)
         alone = draft if needs_own_batch(draft.prompt) else None
         kinds.setdefault((draft.limit, draft.vocabulary.reasons, images, alone), []).append(draft)
     batches = _pieces(kinds.values(), size)
     for _ in range(most_on_any_rank(len(batches), network.device) - len(batches) if in_lockstep else 0):
-        batches.append([Draft(encoder.encode_prompt(FILLER_ROW), Sampling(1), Vocabulary(encoder, False))])
+        batches.append([DecodeState(encoder.encode_prompt(FILLER_ROW), Sampling(1), Vocabulary(encoder, False))])
     for batch in batches:
         network.generate(
             network.prompt_collator()([draft.prompt for draft in batch]),
@@ -54,7 +56,7 @@ def stock_options(vocabulary: Vocabulary) -> dict[str, Any]:
     return {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True, **tokens}
 
 
-def _choose(drafts: Sequence[Draft], input_ids: Tensor, scores: Tensor) -> Tensor:
+def _choose(drafts: Sequence[DecodeState], input_ids: Tensor, scores: Tensor) -> Tensor:
     """Leaves `generate` no choice but each draft's own token, or an end token once it is done."""
     if rows := [row for row, draft in enumerate(drafts) if not draft.is_done]:
         extend([drafts[row] for row in rows], scores[rows])

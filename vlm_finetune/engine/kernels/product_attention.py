@@ -41,9 +41,9 @@ class _HeadByHead(TorchFunctionMode):
             for tile in zip(query, key, value, output, strict=True):
                 for queries, keys, values, own in zip(*tile, strict=True):
                     # In fp32, as SDPA has its scores.
-                    chances = onednn.product(queries.float() * scale, keys.float().contiguous(), None).softmax(-1)
+                    probs = onednn.product(queries.float() * scale, keys.float().contiguous(), None).softmax(-1)
                     is_wide = values.dtype == torch.float32
-                    own.copy_(onednn.gradient(chances, values.contiguous()) if is_wide else chances.bfloat16() @ values)
+                    own.copy_(onednn.gradient(probs, values.contiguous()) if is_wide else probs.bfloat16() @ values)
         return output
 
 
@@ -86,8 +86,8 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         query = query * scale
         output = value.new_empty(query.shape[1], len(query), value.shape[2]).transpose(0, 1)
-        for own, _, chances in _chances(query, key, mask, is_causal):
-            output[:, own] = (chances @ value[:, : chances.shape[2]]).view(len(query), -1, value.shape[2])
+        for own, _, probs in _chances(query, key, mask, is_causal):
+            output[:, own] = (probs @ value[:, : probs.shape[2]]).view(len(query), -1, value.shape[2])
         ctx.save_for_backward(query, key, value, mask, output)
         ctx.scale, ctx.is_causal = scale, is_causal
         return output
@@ -98,11 +98,11 @@ class _Attention(torch.autograd.Function):
         of_query = torch.empty_like(query)
         of_key, of_value = (torch.zeros(each.shape) for each in (key, value))
         means = (upstream.float() * output).sum(-1, keepdim=True).to(value.dtype)
-        for own, queries, chances in _chances(query, key, mask, ctx.is_causal):
-            seen = chances.shape[2]
+        for own, queries, probs in _chances(query, key, mask, ctx.is_causal):
+            seen = probs.shape[2]
             of_output, mean = (each[:, own].reshape(len(key), -1, each.shape[2]) for each in (upstream, means))
-            of_scores = (of_output @ value[:, :seen].mT).sub_(mean).mul_(chances)
+            of_scores = (of_output @ value[:, :seen].mT).sub_(mean).mul_(probs)
             of_query[:, own] = (of_scores @ key[:, :seen]).view(len(query), -1, query.shape[2])
             of_key[:, :seen] += of_scores.mT @ queries
-            of_value[:, :seen] += chances.mT @ of_output
+            of_value[:, :seen] += probs.mT @ of_output
         return of_query.mul_(ctx.scale), of_key, of_value, None, None, None

@@ -18,13 +18,13 @@ _NEGLIGIBLE = 0.01  # of all gradients' size. A key bias, for one, has a gradien
 @contextmanager
 def nonzero_adapters(network: nn.Module) -> Iterator[None]:
     """A fresh adapter adds zero, which would hide any fault in it. Afterwards its zeros are back."""
-    chance, filled = torch.Generator().manual_seed(0), []
+    rng, filled = torch.Generator().manual_seed(0), []
     for layer in (module for module in network.modules() if isinstance(module, LoraLayer)):
         for name in layer.lora_A:
             size = _ADAPTER_SHARE / layer.scaling[name] / layer.r[name] ** 0.5
             for weight in (layer.lora_A[name].weight, layer.lora_B[name].weight):
                 if weight.requires_grad and weight.numel() and not weight.any():
-                    weight.data.copy_(size * torch.randn(weight.shape, generator=chance))
+                    weight.data.copy_(size * torch.randn(weight.shape, generator=rng))
                     filled.append(weight)
     try:
         yield

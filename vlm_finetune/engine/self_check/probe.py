@@ -18,7 +18,7 @@ from vlm_finetune.data.batch import MicroBatch
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.media.clips import clip_of_stills
 from vlm_finetune.data.media.images import inspect_image
-from vlm_finetune.data.row import ImageFile, Row, Turn
+from vlm_finetune.data.row import MediaFile, Row, Turn
 from vlm_finetune.engine.fast_path import STOCK, FastPath
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.self_check.cheap_tower import can_be_short, cheap_tower
@@ -128,10 +128,10 @@ class Probe:
 
     def rounding_noise(self) -> Errors:
         """How far the stock pass moves when the embeddings are off by one rounding."""
-        network, chance = self._network, torch.Generator().manual_seed(0)
+        network, rng = self._network, torch.Generator().manual_seed(0)
 
         def nudge(_: nn.Module, __: object, embeds: Tensor) -> Tensor:
-            steps = torch.randint(-1, 2, embeds.shape, generator=chance).to(embeds)
+            steps = torch.randint(-1, 2, embeds.shape, generator=rng).to(embeds)
             return embeds * (1 + steps * torch.finfo(network.dtype).eps)
 
         with ExitStack() as hooks:
@@ -207,7 +207,7 @@ def probing(
 def probe_rows(encoder: RowEncoder, folder: Path, second_image: bool = False) -> list[EncodedRow]:
     """Two short rows that share an image, two that share a clip where the data has clips, and last one without."""
 
-    def draw(seed: int) -> tuple[ImageFile, ...]:
+    def draw(seed: int) -> tuple[MediaFile, ...]:
         return _drawn(folder, seed) if encoder.spec.reads_images else ()
 
     images = draw(0)
@@ -226,7 +226,7 @@ def probe_rows(encoder: RowEncoder, folder: Path, second_image: bool = False) ->
     ]
 
 
-def _drawn(folder: Path, seed: int) -> tuple[ImageFile, ...]:
+def _drawn(folder: Path, seed: int) -> tuple[MediaFile, ...]:
     colours = np.random.RandomState(seed).randint(0, 256, (4, 12, 3), dtype=np.uint8)
     Image.fromarray(colours).resize((336, 112), Image.Resampling.NEAREST).save(folder / f"{seed}.png")  # few tiles
     return (inspect_image(folder / f"{seed}.png"),)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from vlm_finetune.data.batch import to_device
 from vlm_finetune.engine.tree.decoding import States, Step
 from vlm_finetune.engine.tree.prefix_tree import Branch, PrefixTree
 from vlm_finetune.engine.tree.varlen import Sequences, takes_heads, varlen_attention
+from vlm_finetune.utils.ranks import to_device
 
 TREE_ATTENTION = "vlm_finetune_tree"
 

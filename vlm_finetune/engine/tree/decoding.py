@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_finetune.data.batch import to_device
 from vlm_finetune.data.index.row_index import Numbers
+from vlm_finetune.utils.ranks import to_device
 
 BLOCK_ANSWERS = 8
 """The most that share a block. Each computes scores against the others' tokens too, which the mask then drops."""

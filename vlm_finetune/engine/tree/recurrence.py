@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vlm_finetune.data.batch import to_device
 from vlm_finetune.data.index.row_index import Numbers
 from vlm_finetune.engine.tree.prefix_tree import PrefixTree
+from vlm_finetune.utils.ranks import to_device
 
 _CHUNK = 64  # the kernels pad each sequence to a multiple of it
 _MOST_PADDING = 1.25

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from vlm_finetune.data.batch import to_device
 from vlm_finetune.engine.tree.prefix_tree import Branch
+from vlm_finetune.utils.ranks import to_device
 
 _LARGEST_HEAD = 256
 _TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11

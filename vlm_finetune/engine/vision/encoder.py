@@ -11,7 +11,6 @@ import torch
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import to_device
 from vlm_finetune.data.media.images import LOADER_VERSION
 from vlm_finetune.data.row import origin_of
 from vlm_finetune.engine.vision.store import FeatureStore
@@ -20,6 +19,7 @@ from vlm_finetune.models.families import Family, Features, Pixels
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.cache import FEATURES, cap_in_bytes
 from vlm_finetune.utils.files import cache_root, fingerprint
+from vlm_finetune.utils.ranks import to_device
 from vlm_finetune.utils.terminal import warn
 
 BATCH_PIXEL_VALUES = 2**25

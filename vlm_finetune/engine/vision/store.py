@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors.torch import load, save
 
 from vlm_finetune.models.families import Features
-from vlm_finetune.utils.cache import FEATURES_SUFFIX, Budget, mark_used
+from vlm_finetune.utils.cache import FEATURES_SUFFIX, CacheQuota, mark_used
 from vlm_finetune.utils.files import write_atomically
 
 _CHECKSUM_BYTES = 4
@@ -19,7 +19,7 @@ class FeatureStore:
         """The indexes and the copied images in `cache` share the cap."""
         self.root, self.folder = root, root / fingerprint
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._budget = Budget(root, cache, cap_bytes)
+        self._budget = CacheQuota(root, cache, cap_bytes)
         self.cap_bytes, self.is_full = self._budget.cap_bytes, False
 
     def get(self, digest: str) -> Features | None:

@@ -37,15 +37,15 @@ class Efficiency(Callback):
             self._warmup_left -= 1
             return
         self._steps += 1
-        self._seconds += module.figures["step_seconds"]
-        self._tokens += module.figures["tokens"]
+        self._seconds += module.latest_metrics["step_seconds"]
+        self._tokens += module.latest_metrics["tokens"]
         self._figures = {
             "mean_step_seconds": self._seconds / self._steps,
             "mean_tokens_per_second": self._tokens / self._seconds,
         }
         if peak := peak_memory_gb(module.device):
             self._figures["peak_memory_gb"] = peak
-        module.figures |= self._figures
+        module.latest_metrics |= self._figures
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero and (figures := self._figures):

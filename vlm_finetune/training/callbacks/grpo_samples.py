@@ -2,18 +2,19 @@
 
 from collections import deque
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from vlm_finetune.commands.check.display import visible
-from vlm_finetune.commands.train.wandb_run import log_table
 from vlm_finetune.data.row import Row
 from vlm_finetune.metrics.display import CUT_MARK
-from vlm_finetune.training.callbacks.watched import Watched
+from vlm_finetune.training.callbacks.loggers import log_table
 from vlm_finetune.training.objectives.grpo import Drawn, Grpo
-from vlm_finetune.utils.terminal import say, warn
+from vlm_finetune.utils.terminal import say, visible, warn
+
+if TYPE_CHECKING:
+    from vlm_finetune.module import FinetuneModule
 
 SHOWINGS = 10
 WATCHED_GROUPS = 32
@@ -28,7 +29,7 @@ class DrawnAnswers(Callback):
         self._recent: deque[Drawn] = deque(maxlen=WATCHED_GROUPS)
         self._warned = False
 
-    def on_train_batch_end(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: "FinetuneModule", *_: Any) -> None:  # type: ignore[override]
         assert isinstance(module.objective, Grpo)
         step, total, groups = trainer.global_step, module.data.total_steps, module.objective.drawn
         self._recent.extend(groups)

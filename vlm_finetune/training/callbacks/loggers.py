@@ -1,17 +1,21 @@
 """Sends a run's metrics to the Trainer's loggers, whichever they are."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from vlm_finetune.commands.train.wandb_run import log_table
 from vlm_finetune.config.sharing import public_mix_names
+from vlm_finetune.data.media.thumbnails import thumbnail
+from vlm_finetune.data.row import Row
 from vlm_finetune.data.subjects import by_subject
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
 from vlm_finetune.training.callbacks.scoring import ValidationAnswer, ValidationScores
-from vlm_finetune.training.callbacks.watched import Watched
+
+if TYPE_CHECKING:
+    from vlm_finetune.module import FinetuneModule
 
 _TRAINING = ("loss", "lr", "grad_norm", "epoch", "supervised_tokens")
 _SPEED = ("rows_per_second", "tokens_per_second", "step_seconds", "data_wait_seconds")
@@ -23,17 +27,17 @@ class MetricLogger(Callback):
     def __init__(self, scores: ValidationScores) -> None:
         self._scores = scores
 
-    def on_train_batch_end(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: "FinetuneModule", *_: Any) -> None:  # type: ignore[override]
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if trainer.loggers and every and (trainer.global_step % every == 0 or trainer.should_stop):
             peak = peak_memory_gb(trainer.strategy.root_device)
-            metrics = step_metrics(module.figures, module.objective_metrics)
+            metrics = step_metrics(module.latest_metrics, module.objective_metrics)
             _log(trainer, metrics | ({"perf/peak_memory_gb": peak} if peak else {}))
 
-    def on_validation_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+    def on_validation_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         if trainer.sanity_checking or not trainer.is_global_zero:
             return
-        _log(trainer, validation_metrics(module.figures, public_mix_names(module.settings.data)))
+        _log(trainer, validation_metrics(module.latest_metrics, public_mix_names(module.settings.data)))
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 log_answers(logger, self._scores.answers, module.settings.wandb.table_rows, trainer.global_step)
@@ -77,3 +81,19 @@ def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
     for logger in trainer.loggers if trainer.is_global_zero else ():
         logger.log_metrics(metrics, step=trainer.global_step)
         logger.save()
+
+
+def log_table(
+    logger: WandbLogger, name: str, columns: list[str], lines: Sequence[tuple[Row, list[Any]]], step: int
+) -> None:
+    """Log a table in which each line begins with the images of its row. Without lines, nothing is logged."""
+    import wandb
+
+    if not lines:
+        return
+    with getattr(logger, "surviving", nullcontext)():  # our own logger outlives a failure of W&B
+        table = wandb.Table(columns=["images", *columns])
+        for row, cells in lines:
+            images = [wandb.Image(thumbnail(image), file_type="jpg") for image in row.images] or None
+            table.add_data(images, *cells)
+        logger.log_metrics({name: table}, step)

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
@@ -10,8 +10,10 @@ from vlm_finetune.config.evaluation import ScoreName
 from vlm_finetune.engine.fast_path import PARTS, FastPath
 from vlm_finetune.metrics.tallies import formatted
 from vlm_finetune.training.callbacks.time_left import TimeLeft
-from vlm_finetune.training.callbacks.watched import Watched
 from vlm_finetune.utils.terminal import ProgressBar, counted, say, show_facts
+
+if TYPE_CHECKING:
+    from vlm_finetune.module import FinetuneModule
 
 _SHOWN = {
     "loss": "loss {:.4f}",
@@ -54,11 +56,11 @@ class Progress(Callback):
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         show_facts([("Loading", "the model's weights ...")])
 
-    def on_fit_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+    def on_fit_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         if not module.settings.fast.plain:
             show_facts([("Checking", "the fast path against the stock pass ...")])
 
-    def on_train_start(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+    def on_train_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         show_facts(fast_path_facts(module.network.path))
         if tokens := module.data.pass_tokens:
             show_facts([("Passes", f"up to {tokens:,} tokens each; the largest has been tried")])
@@ -68,15 +70,15 @@ class Progress(Callback):
         self._time_left = TimeLeft(module.data.sampler.steps_per_epoch)
         self._clocks = time.perf_counter(), module.network.images.encoding_seconds
 
-    def on_train_batch_end(self, trainer: Trainer, module: Watched, *_: Any) -> None:  # type: ignore[override]
-        figures, store = module.figures, module.network.images.store
+    def on_train_batch_end(self, trainer: Trainer, module: "FinetuneModule", *_: Any) -> None:  # type: ignore[override]
+        figures, store = module.latest_metrics, module.network.images.store
         notes = [form.format(figures[name]) for name, form in _SHOWN.items() if name in figures]
         self._steps.advance(note="  ".join(notes), seconds_left=self._seconds_left(module))
         if store and store.is_full and not self._said_store_is_full:
             self._said_store_is_full = True
             say("The feature store is full: further images are encoded each time. fast.cache_gb sets its cap.")
 
-    def _seconds_left(self, module: Watched) -> float:
+    def _seconds_left(self, module: "FinetuneModule") -> float:
         """Record the time since the step before, with any validation and checkpoint, and estimate the rest."""
         images, (last_time, last_tower_time) = module.network.images, self._clocks
         self._clocks = now, tower_time = time.perf_counter(), images.encoding_seconds
@@ -91,9 +93,9 @@ class Progress(Callback):
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._batches.advance()
 
-    def on_validation_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+    def on_validation_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         self._validating.close()
-        if "val_loss" in (figures := module.figures):
+        if "val_loss" in (figures := module.latest_metrics):
             scores = [name for name in get_args(ScoreName) if name != "loss" and f"val_{name}" in figures]
             listing = "".join(f", {name} {formatted(name, figures[f'val_{name}'])}" for name in scores)
             own = (name for name in ("reward", "reward_accuracy") if f"val_{name}" in figures)

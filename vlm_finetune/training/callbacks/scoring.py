@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
@@ -14,18 +14,20 @@ from vlm_finetune.config.evaluation import EvaluationSettings, ScoreName
 from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.index.row_index import NO_IMAGE
-from vlm_finetune.data.row import Row
+from vlm_finetune.data.row import Generation, Row
 from vlm_finetune.data.sampler import random_state
 from vlm_finetune.data.splits import Split
 from vlm_finetune.data.subjects import batches_by_subject, places_by_dataset
-from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generation, Generator, answer_limit
+from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generator, answer_limit
 from vlm_finetune.metrics.answers import UNREADABLE_CALLS, score_answers, score_empty_answers
 from vlm_finetune.metrics.references import references_of, scorable
 from vlm_finetune.metrics.replies import reply_of
 from vlm_finetune.metrics.tallies import FIELD, same_reply
-from vlm_finetune.training.callbacks.watched import Watched
 from vlm_finetune.utils.ranks import gather
 from vlm_finetune.utils.terminal import track
+
+if TYPE_CHECKING:
+    from vlm_finetune.module import FinetuneModule
 
 
 def wants_scores(settings: Settings) -> bool:
@@ -84,7 +86,7 @@ class ValidationScores(Callback):
         self.answers: list[ValidationAnswer] = []
         """Of the newest validation."""
 
-    def on_validation_epoch_end(self, trainer: Trainer, module: Watched) -> None:  # type: ignore[override]
+    def on_validation_epoch_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         validation = module.data.splits[1]
         if trainer.sanity_checking or validation is None or not wants_scores(module.settings):
             return
@@ -96,18 +98,18 @@ class ValidationScores(Callback):
             _validation_answer(row, answers[place], scores.is_right(place) if place in scores.scored_rows else None)
             for place, row in enumerate(rows)
         ]
-        module.figures["val_answers_cut"] = sum(not answer.finished for answer in answers)
+        module.latest_metrics["val_answers_cut"] = sum(not answer.finished for answer in answers)
         for name, value in scores.totals.items():
-            module.figures[f"val_{name}"] = value
+            module.latest_metrics[f"val_{name}"] = value
             if not name.startswith(FIELD):
                 module.log(f"val_{name}", value, logger=False)  # for Lightning's own callbacks to monitor
         for dataset, places in places_by_dataset(rows).items():
             own = score_answers(rows, {place: answers[place] for place in places}).totals
             own["answers_cut"] = sum(not answers[place].finished for place in places)
-            module.figures |= {f"val_{name}/{dataset}": value for name, value in own.items()}
+            module.latest_metrics |= {f"val_{name}/{dataset}": value for name, value in own.items()}
 
 
-def answer_on_all_ranks(module: Watched, rows: list[Row], limit: int) -> list[Generation]:
+def answer_on_all_ranks(module: "FinetuneModule", rows: list[Row], limit: int) -> list[Generation]:
     """The ranks share the rows out, and each gets all answers back, with their tool calls parsed."""
     trainer, size = module.trainer, module.settings.evaluation.batch_size
     generator = Generator(module.network, module.parallelism.in_lockstep, size)

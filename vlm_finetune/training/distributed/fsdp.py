@@ -7,12 +7,11 @@ import torch
 from lightning import Trainer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from vlm_finetune.engine.network import Network
 from vlm_finetune.models.anatomy import language_layers, vision_parameters
-from vlm_finetune.models.shards import local_part
+from vlm_finetune.models.shards import local_part, reshard
 from vlm_finetune.utils.ranks import in_turns
 
 
@@ -77,29 +76,6 @@ def _reach_in_every_pass(network: Network, parameters: set[nn.Parameter]) -> Non
     ]
     if places:  # looked up in each pass, since FSDP2 swaps the parameters
         network.register_forward_hook(lambda _, __, out: out + ZeroGradient.apply(*(getattr(*p) for p in places)))
-
-
-def reshard(network: nn.Module) -> None:
-    """After a pass with no backward, the root still shows gathered copies in place of its parameters."""
-    if isinstance(network, FSDPModule):
-        network.reshard()
-
-
-def whole_shape(tensor: Tensor) -> torch.Size:
-    """Between passes, a parameter that ZeRO-3 has partitioned is empty."""
-    return getattr(tensor, "ds_shape", tensor.shape)
-
-
-def whole_value(tensor: Tensor, device: torch.device) -> Tensor:
-    """Call it on every rank."""
-    if isinstance(tensor, DTensor):
-        return tensor.detach().to(device).full_tensor()  # type: ignore[attr-defined]
-    if hasattr(tensor, "ds_tensor"):
-        from deepspeed import zero
-
-        with zero.GatheredParameters([tensor]):
-            return tensor.detach().clone()
-    return tensor.detach()
 
 
 def parameter_bytes(module: nn.Module) -> int:

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import MicroBatch, StepBatch, to_device
+from vlm_finetune.data.batch import MicroBatch, StepBatch
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.training.objectives.base import Gather, Learner, Objective
+from vlm_finetune.utils.ranks import to_device
 
 _STATE = "reference_log_probs"
 _TIE = 1e-3  # in log-probability. Below it, rounding would decide, and so the devices would
@@ -39,7 +40,7 @@ class Dpo(Objective):
                     found.update(zip(batch.row_numbers, _by_pair(log_probs, batch).tolist(), strict=True))
             known |= {n: pair for each in learner.gather(found) for n, pair in each.items() if n not in known}
         for batch in step.micro_batches:
-            batch.given["reference"] = torch.tensor([known[number] for number in batch.row_numbers])
+            batch.extras["reference"] = torch.tensor([known[number] for number in batch.row_numbers])
         # That term is a mean over tokens, and the step is divided by its pairs.
         self._supervised_weight = self.settings.objective.sft_weight * len(step.row_numbers) / step.supervised_tokens
         return step
@@ -49,7 +50,7 @@ class Dpo(Objective):
 
     def loss(self, log_probs: Tensor, batch: MicroBatch) -> Tensor:
         own, policy = self.settings.objective, _by_pair(log_probs, batch)
-        gains = policy - to_device(batch.given["reference"], policy.device)
+        gains = policy - to_device(batch.extras["reference"], policy.device)
         self._gains.append(gains.detach())
         if own.dpo_loss == "ipo":
             a_token = gains / to_device(torch.tensor(batch.labels.sizes).view(-1, 2), gains.device)

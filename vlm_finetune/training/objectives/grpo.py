@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from vlm_finetune.config import Settings
-from vlm_finetune.data.batch import MicroBatch, StepBatch, to_device
+from vlm_finetune.data.batch import MicroBatch, StepBatch
 from vlm_finetune.data.encoding.branches import continued
 from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.groups import answer_passes
+from vlm_finetune.data.row import Generation
 from vlm_finetune.data.splits import Split
 from vlm_finetune.data.steps import fillers
-from vlm_finetune.engine.generation.generator import Generation, Generator, Sampling
+from vlm_finetune.engine.generation.generator import Generator, Sampling
 from vlm_finetune.metrics.rewards import CHECKED_ROWS, Rewarded, Rewards
 from vlm_finetune.training.objectives.base import Gather, Learner, Objective
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import seed_of
+from vlm_finetune.utils.ranks import to_device
 
 _LEAST_SPREAD = 1e-4
 
@@ -108,21 +110,21 @@ class Grpo(Objective):
         for members in answer_passes(rows, step.limits):
             batch = replace(collator([rows[cost.number] for cost in members]), temperature=own.temperature)
             by_row = torch.tensor([advantages[cost.number] for cost in members])
-            batch.given["advantages"] = by_row.repeat_interleave(torch.tensor(batch.labels.sizes))
+            batch.extras["advantages"] = by_row.repeat_interleave(torch.tensor(batch.labels.sizes))
             batches.append(batch)
         if self.settings.trainer.shards or learner.in_lockstep:  # without a pass, shards would miss their update
             batches += fillers(collator, encoder, max(1, *learner.gather(len(batches))) - len(batches))
         for batch, reference in zip(batches, learner.reference(batches) if own.needs_reference else [], strict=False):
-            batch.given["reference"] = reference
+            batch.extras["reference"] = reference
         return batches
 
     def denominator(self, step: StepBatch) -> int:
         return max(step.supervised_tokens, 1)
 
     def loss(self, log_probs: Tensor, batch: MicroBatch) -> Tensor:
-        losses = -to_device(batch.given["advantages"], log_probs.device)
-        if "reference" in batch.given:
-            behind = batch.given["reference"] - log_probs
+        losses = -to_device(batch.extras["advantages"], log_probs.device)
+        if "reference" in batch.extras:
+            behind = batch.extras["reference"] - log_probs
             divergence = behind.exp() - behind - 1
             self._divergences.append(divergence.detach().sum())
             losses = losses + self.settings.objective.effective_beta * divergence

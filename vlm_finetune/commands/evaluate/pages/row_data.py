@@ -10,7 +10,7 @@ from typing import Any
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.media.thumbnails import thumbnail_address
-from vlm_finetune.data.row import ImageFile, Row
+from vlm_finetune.data.row import MediaFile, Row
 from vlm_finetune.metrics.labels import disagreement
 from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.scoring import Scored, has_changed
@@ -102,14 +102,14 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _address(file: ImageFile, side: int) -> str | None:
+def _address(file: MediaFile, side: int) -> str | None:
     if file.is_scalable:  # a PDF's page, whose size in points is too small to read
         scale = side / max(file.width, file.height)
         file = replace(file, width=ceil(file.width * scale), height=ceil(file.height * scale))
     return thumbnail_address(file, side)
 
 
-def _images(files: Sequence[ImageFile]) -> list[dict[str, Any]]:
+def _images(files: Sequence[MediaFile]) -> list[dict[str, Any]]:
     """The first are large. The more others there are, the smaller each is, so that the page stays quick."""
     side = int(min(max(sqrt(OTHER_PIXELS / max(len(files) - LARGE_IMAGES, 1)), LEAST_SIDE), LARGE_SIDE))
     sides = [LARGE_SIDE if number < LARGE_IMAGES else side for number in range(len(files))]

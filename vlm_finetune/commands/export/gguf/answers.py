@@ -9,7 +9,7 @@ from typing import Any
 from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.commands.export.gguf.server import Command, Server, serving
 from vlm_finetune.data.media.clips import load_picture
-from vlm_finetune.data.row import ImageFile, Row, VideoFile
+from vlm_finetune.data.row import MediaFile, Row, VideoFile
 from vlm_finetune.engine.generation.decode_state import Vocabulary
 from vlm_finetune.runs.saved_run import SavedRun
 
@@ -43,7 +43,7 @@ def chat_request(row: Row, run: SavedRun) -> tuple[dict[str, Any], list[str]]:
                 parts.append(part)
                 continue
             medium = next(media)
-            assert isinstance(medium, ImageFile), "a row that was read has found its images"
+            assert isinstance(medium, MediaFile), "a row that was read has found its images"
             for picture in medium.as_images() if isinstance(medium, VideoFile) else [medium]:
                 pictures.append(_as_base64(picture))
                 parts.append({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{pictures[-1]}"}})
@@ -60,6 +60,6 @@ def _generate(server: Server, run: SavedRun, question: Question) -> list[int]:
     return list(server.ask("/completion", {"prompt": prompt, **options})["tokens"])
 
 
-def _as_base64(picture: ImageFile) -> str:
+def _as_base64(picture: MediaFile) -> str:
     load_picture(picture).save(content := io.BytesIO(), "PNG", compress_level=1)
     return base64.b64encode(content.getvalue()).decode()

@@ -1,0 +1,99 @@
+"""Works out what a run records about its inputs, and writes `sources.json` and `split.json`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from vlm_finetune.commands.check.overlap import trained_rows
+from vlm_finetune.config.init_from import InitSource
+from vlm_finetune.data.boxes import box_parts
+from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.holding_out import earlier_record
+from vlm_finetune.data.index.seen import Seen, SplitRecord
+from vlm_finetune.data.row import Row
+from vlm_finetune.data.splits import Split
+from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.metrics.references import scorable
+from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.runs.folder import FORMAT_VERSION, SOURCES, RunFolder
+from vlm_finetune.runs.provenance import Provenance, images_come_first, row_digests
+from vlm_finetune.utils.files import write_json
+
+_SAMPLED_ROWS = 5000
+
+
+def _split_record(data: FinetuneDataModule) -> SplitRecord:
+    """Record what this run trains on and holds out, together with what the runs behind --init-from did."""
+    train, settings = data.splits[0], data.settings
+    held_out = earlier_record(settings.model.init_from).held_out
+    if train.drawn is None:
+        return SplitRecord(trained_rows(data), held_out)
+    held_out |= Seen.of(Split(train.index, train.drawn).links(settings))
+    return SplitRecord(trained_rows(data), held_out, train.index.summary["digest"], tuple(train.drawn.tolist()))
+
+
+def _habits(split: Split, encoder: RowEncoder) -> dict[str, Any]:
+    """Return the fields of `Provenance` that shape later prompts and answers, from a sample of each dataset."""
+    rows = [split.index.row(number) for own in split.by_dataset() for number in own[:: len(own) // _SAMPLED_ROWS + 1]]
+    systems = {turn.text if (turn := row.turns[0]).role == "system" and not turn.media else None for row in rows}
+    reasoning_rows = sum(map(encoder.reasons_in, (dict(enumerate(rows)) | scorable(rows)).values()))
+    return {
+        "system": _only(systems),
+        "reasons": 2 * reasoning_rows > len(rows),
+        "boxes": _box_habits(split, rows, encoder.boxes.name),
+        "tools": _only({row.tools.text if row.tools else None for row in rows}),
+        "layouts": sorted(split.index.summary["layouts"]),
+        "images_first": images_come_first(rows),
+    }
+
+
+def _only(values: set[str | None]) -> str | None:
+    return values.pop() if len(values) == 1 else None
+
+
+def _box_habits(split: Split, rows: list[Row], convention: str) -> dict[str, Any] | None:
+    if not (parts := [(row, part) for row in rows for part in box_parts(row.turns)]):
+        return None
+    prompts = {row.question for row, part in parts if part.form == "list"}
+    prompt, most = min(prompts) if len(prompts) == 1 else None, int(split.index.facts["labels"][split.numbers].max())
+    forms = sorted({part.form for _, part in parts})
+    numbers = sorted({len(box.corners) for _, part in parts for box in part.boxes})
+    return {
+        "convention": convention,
+        "forms": forms,
+        "numbers": numbers,
+        "prompt": prompt,
+        "most_tokens": most,
+        # This reads all rows and not the sample, because one answer without a box is enough to make it false.
+        "in_every_answer": all(_answers_with_boxes(split.index.row(number)) for number in split.numbers),
+    }
+
+
+def _answers_with_boxes(row: Row) -> bool:
+    """Return whether the row has trained answers, and each of them has a box or a list of boxes."""
+    answers = [turn for turn in row.turns if turn.role == "assistant" and turn.trained]
+    return bool(answers) and all(box_parts([turn]) for turn in answers)
+
+
+class ProvenanceWriter(Callback):
+    """For rank 0 only."""
+
+    def __init__(self, run: RunFolder, data: FinetuneDataModule) -> None:
+        self._run = run
+        spec, (train, validation), settings = data.encoder.spec, data.splits, data.settings
+        self._split = _split_record(data)
+        subjects = sorted(self._split.trained.subjects)
+        is_drawn = train.drawn is not None
+        held_out = row_digests(validation) if validation and is_drawn else None
+        habits = _habits(train, data.encoder)
+        start = settings.model.init_from
+        if start and not settings.objective.needs.is_supervised and not habits["boxes"]:  # it still writes them
+            boxes = InitSource.find(start).sources.get("boxes")
+            habits["boxes"] = boxes and boxes | {"in_every_answer": False}
+        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out, **habits)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._split.write(self._run.path)
+        write_json(self._run.path / SOURCES, {"format_version": FORMAT_VERSION, **asdict(self._sources)})
