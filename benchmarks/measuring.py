@@ -21,6 +21,8 @@ from vlm_finetune.engine.kernels import onednn
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.files import write_json
 
+SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**11)}
+"""Our command tells glibc to keep freed memory, which is faster on a CPU. These variables do that for both sides."""
 RATE_SECONDS = 1.5
 
 
@@ -89,7 +91,7 @@ def measure(job: Job, words: list[str], folder: Path) -> dict:
     with (folder / "log").open("w") as log:
         started = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, *words], stdout=log, stderr=subprocess.STDOUT, env=os.environ | one_gpu
+            [sys.executable, *words], stdout=log, stderr=subprocess.STDOUT, env=os.environ | one_gpu | SAME_ALLOCATOR
         )
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)

@@ -40,6 +40,7 @@ def test_a_run_from_before_its_family_was_listed_goes_on_as_it_began(model_of, f
     shutil.copytree(whole, run, ignore=shutil.ignore_patterns("step-00000002", "adapter", "summary.json"))
     recipe = json.loads((run / "recipe.json").read_text())
     del recipe["model"]["family_table"]
+    recipe["format_version"] = 2
     (run / "recipe.json").write_text(json.dumps(recipe))
     encoder = SavedRun.open(run, {"checkpoint": "1"}).encoder
     assert encoder.image_tokens.most_per_image() > 4
