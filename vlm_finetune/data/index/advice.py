@@ -30,7 +30,7 @@ def first_row_advice(reader: Reader) -> str:
         return ""
     advice = f"Its first row has the keys {', '.join(fields)[:500]}."
     try:
-        if reader.purpose.objective == "dpo" or pair_keys(fields, reader.settings):
+        if reader.purpose.row_kind == "pair" or pair_keys(fields, reader.settings):
             return advice  # flags that read one answer would be no mend
         reading = read_example(fields, reader.settings, reader.for_training)
         if reading.row.turns[-1].role != "user" or not reader.for_training:
