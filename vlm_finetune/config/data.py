@@ -1,11 +1,11 @@
 """Which rows are trained on, and how they are batched."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, setting
+from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, code_setting, setting
 from vlm_finetune.utils.errors import UserError
 
 Layout = Literal["auto", "messages", "conversations", "texts", "completion", "objects", "alpaca", "text", "columns"]
@@ -115,6 +115,19 @@ class DataSettings(Section):
     )
     truncate: bool = setting(False, "Cut the end off rows over --max-length", INDEX, "--truncate")
     train_on: Literal["answers", "all"] = setting("answers", "Which text carries loss", INDEX | RESUME, "--train-on")
+    transform: Callable[..., Any] | None = code_setting(
+        "Your function that rewrites each record before it is read; it returns a dict, a list of dicts or None",
+        INDEX | PREDICTIONS,
+        "--transform",
+    )
+    augment: Callable[..., Any] | None = code_setting(
+        "Your function that changes a training image each time that it is used", RESUME, "--augment"
+    )
+    collate_fn: Callable[..., Any] | None = code_setting(
+        "Your function that makes the model's inputs and labels from a list of raw records",
+        INDEX | RESUME,
+        "--collate-fn",
+    )
     gbs: int = setting(16, "Rows in one optimizer step, over all devices", RESUME, "--gbs", minimum=1)
     mbs: int | None = setting(None, "Most rows in one forward pass on one device", NOTHING, "--mbs", minimum=1)
     micro_batch_tokens: int | None = setting(

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, Literal
 
 from vlm_finetune.config.optimizers import OPTIMIZERS, SYNONYMS, OptimizerKind
-from vlm_finetune.config.section import NOTHING, RESUME, OpenSection, Section, setting
+from vlm_finetune.config.section import NOTHING, RESUME, OpenSection, Section, code_setting, setting
 
 DEFAULT_EPOCHS = 3
 
@@ -28,6 +28,9 @@ class OptimizerSettings(OpenSection):
         below=float("inf"),
     )
     weight_decay: float = setting(0.0, "Weight decay", NOTHING, minimum=0)
+    factory: Callable[..., Any] | None = code_setting(
+        "Your function that makes the optimizer from a list of parameter groups", RESUME
+    )
 
     @property
     def canonical_name(self) -> str:
@@ -52,6 +55,9 @@ class ScheduleSettings(Section):
     )
     warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak", NOTHING, minimum=0)
     warmup_fraction: float = setting(0.0, "The same, as a share of all steps", NOTHING, minimum=0, below=1)
+    factory: Callable[..., Any] | None = code_setting(
+        "Your function that makes the learning-rate scheduler from the optimizer and the number of steps", RESUME
+    )
 
     def conflicts(self) -> Iterator[str]:
         if self.warmup_steps and self.warmup_fraction:

@@ -41,6 +41,8 @@ def describe(annotation: Any) -> str:
         return "one of " + ", ".join(map(str, arguments))
     if origin in _SEQUENCES:
         return f"a list (each {describe(arguments[0])})"
+    if origin is collections.abc.Callable:
+        return "a function"
     return _NAMES.get(annotation) or f"a {getattr(origin or annotation, '__name__', annotation)}"
 
 

@@ -37,6 +37,8 @@ def flag_options(declared: Declared) -> dict[str, Any]:
     kind, help = declared.annotation, declared.about.help.replace("%", "%%")
     if get_origin(kind) in (Union, UnionType):
         kind = next(option for option in get_args(kind) if option is not NoneType)
+    if declared.about.is_code:
+        kind = str
     if kind is bool:
         return {"action": "store_true", "help": help}
     if get_origin(kind) is list:
