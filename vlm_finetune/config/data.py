@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, code_setting, setting
+from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, setting
 from vlm_finetune.utils.errors import UserError
 
 Layout = Literal["auto", "messages", "conversations", "texts", "completion", "objects", "alpaca", "text", "columns"]
@@ -115,18 +115,26 @@ class DataSettings(Section):
     )
     truncate: bool = setting(False, "Cut the end off rows over --max-length", INDEX, "--truncate")
     train_on: Literal["answers", "all"] = setting("answers", "Which text carries loss", INDEX | RESUME, "--train-on")
-    transform: Callable[..., Any] | None = code_setting(
+    transform: Callable[..., Any] | None = setting(
+        None,
         "Your function that rewrites each record before it is read; it returns a dict, a list of dicts or None",
         INDEX | PREDICTIONS,
-        "--transform",
+        "--transform FILE.py:NAME",
+        is_code=True,
     )
-    augment: Callable[..., Any] | None = code_setting(
-        "Your function that changes a training image each time that it is used", RESUME, "--augment"
+    augment: Callable[..., Any] | None = setting(
+        None,
+        "Your function that changes a training image each time that it is used",
+        RESUME,
+        "--augment FILE.py:NAME",
+        is_code=True,
     )
-    collate_fn: Callable[..., Any] | None = code_setting(
+    collate_fn: Callable[..., Any] | None = setting(
+        None,
         "Your function that makes the model's inputs and labels from a list of raw records",
         INDEX | RESUME,
-        "--collate-fn",
+        "--collate-fn FILE.py:NAME",
+        is_code=True,
     )
     gbs: int = setting(16, "Rows in one optimizer step, over all devices", RESUME, "--gbs", minimum=1)
     mbs: int | None = setting(None, "Most rows in one forward pass on one device", NOTHING, "--mbs", minimum=1)

@@ -4,17 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlm_finetune.config.section import (
-    INDEX,
-    INPUTS,
-    NOTHING,
-    PREDICTIONS,
-    RESUME,
-    OpenSection,
-    Section,
-    code_setting,
-    setting,
-)
+from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, Section, setting
 from vlm_finetune.utils.bitsandbytes_import import import_bitsandbytes
 
 FAMILY_TABLE = 2
@@ -53,10 +43,12 @@ class ModelSettings(Section):
     max_image_tokens: int = setting(
         1024, "Token budget for one image", INDEX | RESUME | PREDICTIONS, "--max-image-tokens", minimum=1
     )
-    family: Any = code_setting(
+    family: Any = setting(
+        None,
         "Your subclass of Family, or an instance of it, for a model that is not built in",
         INDEX | RESUME | PREDICTIONS,
-        "--family",
+        "--family FILE.py:NAME",
+        is_code=True,
     )
     family_table: int = setting(
         FAMILY_TABLE, "The edition of the table of families. A saved run keeps its own", RESUME, minimum=1

@@ -79,11 +79,6 @@ def setting(default: Any, help: str, affects: Affects, usage: str = "", **about:
     return field(default_factory=lambda: copy.copy(default), metadata={"about": described})
 
 
-def code_setting(help: str, affects: Affects, flag: str = "", **about: Any) -> Any:
-    """Return the dataclass field that declares a setting whose value is the user's own code, or None."""
-    return setting(None, help, affects, f"{flag} FILE.py:NAME", is_code=True, **about)
-
-
 @dataclass(frozen=True)
 class Declared:
     """The declaration of one setting, from which its flag and its error messages are made."""

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, Literal
 
 from vlm_finetune.config.optimizers import OPTIMIZERS, SYNONYMS, OptimizerKind
-from vlm_finetune.config.section import NOTHING, RESUME, OpenSection, Section, code_setting, setting
+from vlm_finetune.config.section import NOTHING, RESUME, OpenSection, Section, setting
 
 DEFAULT_EPOCHS = 3
 
@@ -28,8 +28,8 @@ class OptimizerSettings(OpenSection):
         below=float("inf"),
     )
     weight_decay: float = setting(0.0, "Weight decay", NOTHING, minimum=0)
-    factory: Callable[..., Any] | None = code_setting(
-        "Your function that makes the optimizer from a list of parameter groups", RESUME
+    factory: Callable[..., Any] | None = setting(
+        None, "Your function that makes the optimizer from a list of parameter groups", RESUME, is_code=True
     )
 
     @property
@@ -55,8 +55,11 @@ class ScheduleSettings(Section):
     )
     warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak", NOTHING, minimum=0)
     warmup_fraction: float = setting(0.0, "The same, as a share of all steps", NOTHING, minimum=0, below=1)
-    factory: Callable[..., Any] | None = code_setting(
-        "Your function that makes the learning-rate scheduler from the optimizer and the number of steps", RESUME
+    factory: Callable[..., Any] | None = setting(
+        None,
+        "Your function that makes the learning-rate scheduler from the optimizer and the number of steps",
+        RESUME,
+        is_code=True,
     )
 
     def conflicts(self) -> Iterator[str]:
