@@ -6,17 +6,20 @@ import os
 
 import pytest
 
-from tests.data.test_quick_scan import contents
 from tests.support.data import draw, write_jsonl
 from tests.support.runs import make_settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.encoding.plain_rows import PlainCounter
 from vlm_finetune.data.index import damaged_images, image_finder
 from vlm_finetune.data.splits import scan_splits
 from vlm_finetune.models.spec import load_spec
 
 ROWS = [{"image": f"{name}.png", "question": f"What is {n}?", "answer": "red"} for n, name in enumerate("abab")]
 NEW = {"image": "c.png", "question": "And this?", "answer": "blue"}
+
+
+def contents(index):
+    files = ("rows.jsonl", "bad_rows.jsonl", "summary.json", "facts.npy", "images.npy", "digests.npy")
+    return {name: (index.folder / name).read_bytes().split(b"\n") for name in files}
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +69,13 @@ def test_only_appended_rows_cost_work(name, more, values, folder, scanned, monke
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given: work.append(repr(given)) or function(*given))
 
-    for owner, name in [(RowEncoder, "encode"), (RowEncoder, "encode_prompt"), (PlainCounter, "count")]:
+    for owner, name in [(RowEncoder, "encode"), (RowEncoder, "encode_prompt")]:
         watch(owner, name)
-    for owner, name in [(image_finder, "inspect_pages"), (image_finder, "require_sound"), (damaged_images, "_decode")]:
+    for owner, name in [
+        (image_finder, "inspect_pages"),
+        (image_finder, "require_decodable"),
+        (damaged_images, "_decode"),
+    ]:
         watch(owner, name)
     again = scanned(path, **values)
     assert len(work) >= 3

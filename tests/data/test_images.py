@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
@@ -90,3 +92,23 @@ def test_too_many_pixels(folder, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 4000)
     with pytest.raises(BadRow, match="over the limit of 4,000 pixels"):
         inspect_image(folder / "a.png")
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}])
+def test_a_shrunk_jpeg_fails_where_the_whole_one_does(options, folder):
+    Image.effect_noise((64, 48), 60).convert("RGB").save(path := folder / "noise.jpg", **options)
+    sound, rng, outcomes = path.read_bytes(), random.Random(0), set()
+
+    def outcome(may_shrink):
+        try:
+            return bool(load_image(inspect_image(path), may_shrink))
+        except BadRow as problem:
+            return str(problem)
+
+    for _ in range(150):
+        at = rng.randrange(len(sound))
+        path.write_bytes(sound[:at] + rng.choice([b"", rng.randbytes(4) + sound[at:], b"\xff\xc4" + sound[at:]]))
+        assert outcome(True) == outcome(False)
+        outcomes.add(outcome(True))
+    assert True in outcomes
+    assert len(outcomes) > 2

@@ -10,7 +10,7 @@ from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.encoding import long_rows
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.truncation import fit
-from vlm_finetune.data.index.row_index import Entry
+from vlm_finetune.data.index.entries import Entry
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import BadRow, Row, Turn
 from vlm_finetune.models.spec import load_spec
@@ -44,7 +44,7 @@ def test_cut_gives_the_tokens_and_the_digest_of_the_whole_row(encoder, tmp_path,
             return None, False
         again = encoder.encode(fitted.row).head(len(fitted.encoded))
         tokens = again.input_ids.tolist(), again.supervised.tolist(), fitted.row.images
-        return (tokens, Entry.of(*fitted).content), fitted.row is not fitted.whole
+        return (tokens, Entry.from_encoded(*fitted).content), fitted.row is not fitted.whole
 
     for number in range(40):
         shown = [None] * (encoder.spec.reads_images and number % 2)

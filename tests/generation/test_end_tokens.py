@@ -13,7 +13,6 @@ from tests.support.families import save_tiny_bart
 from tests.support.generating import encoder_of
 from vlm_finetune.commands.export.template import serving_template
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.encoding.plain_rows import PlainCounter, plain_turns
 from vlm_finetune.data.row import BadRow, Row, Turn
 from vlm_finetune.engine.generation.generator import Generator
 from vlm_finetune.runs.saved_run import SavedRun
@@ -52,8 +51,6 @@ def test_glm_learns_to_end_each_answer_with_the_token_of_the_users_turn(after_fi
     encoder, row = glm(), chat("user", "assistant", *after_first_answer, "assistant")
     encoded = encoder.encode(row)
     assert taught(encoder, encoded) == ["1<|user|>", f"{len(row.turns) - 1}<|user|>"]
-    counted = PlainCounter.of(encoder).count(plain_turns(row))
-    assert (counted.tokens, counted.labels) == (len(encoded), encoded.supervised.sum())
 
 
 def test_glm_gets_its_own_templates_text_in_training_and_in_an_export():
@@ -81,7 +78,6 @@ def test_an_answer_with_a_token_that_predict_would_drop_is_a_bad_row(name, token
     rows = [Row("", (question, answer))]
     if name != "bart":
         rows.append(replace(EXCHANGE, turns=(*EXCHANGE.turns[:-1], answer)))
-        assert PlainCounter.of(encoder).count(plain_turns(rows[0])) is None
     for row in rows:
         with pytest.raises(BadRow, match=f"its answer holds {token}"):
             encoder.encode(row)

@@ -17,7 +17,7 @@ from urllib.request import url2pathname
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.index.previous import PreviousIndex
-from vlm_finetune.data.index.row_index import saved_part, to_json
+from vlm_finetune.data.index.row_json import part_from_json, to_json
 from vlm_finetune.data.media.clips import require_decodable
 from vlm_finetune.data.media.images import (
     content_digest,
@@ -44,7 +44,7 @@ class ImageFinder:
     def __init__(self, settings: DataSettings, cache: Path, decodes: bool = False, copies: Path | None = None) -> None:
         self._settings, self._cache, self._decodes = settings, cache.absolute(), decodes
         self.copies = copies or self._cache / "images"
-        self.earlier: PreviousIndex | None = None
+        self.previous: PreviousIndex | None = None
         self._known: dict[tuple[Path, str | bytes, str | None], tuple[MediaFile, ...]] = {}
         self.stamps: list[str] = []
         """A line for each file that was looked at, missing ones too: its path, its stamp and the choice of its pages,
@@ -74,8 +74,8 @@ class ImageFinder:
 
     def _held_by(self, path: Path, choice: str, inspect: Callable[[], tuple[MediaFile, ...]]) -> tuple[Any, ...]:
         stamp = self._stamp(path, choice)
-        if saved := self.earlier and self.earlier.files(stamp):
-            files: tuple[Any, ...] = tuple(map(saved_part, json.loads(saved)))
+        if saved := self.previous and self.previous.files(stamp):
+            files: tuple[Any, ...] = tuple(map(part_from_json, json.loads(saved)))
         else:
             files = inspect()
             for file in files if self._decodes else ():

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.data.encoding.branches import Fork
-from vlm_finetune.data.index.row_index import DECODED_FILE, Measures, RowIndex, short_hash
+from vlm_finetune.data.index.entries import TokenCounts, short_hash
+from vlm_finetune.data.index.row_index import DECODED_FILE, RowIndex
 
 
 class _Table:
@@ -31,7 +32,7 @@ class PreviousIndex:
     def __init__(self, index: RowIndex) -> None:
         self._index = index
         facts = index.facts[index.facts["identity"] != 0]
-        names = [*Measures._fields[:-1], *Fork._fields]
+        names = [*TokenCounts._fields[:-1], *Fork._fields]
         self._rows = _Table(facts["identity"], np.stack([facts[name] for name in names], axis=1))
         hashes, places, at = array("q"), array("q"), 0
         with (index.folder / "stamps.jsonl").open("rb") as lines:
@@ -47,11 +48,11 @@ class PreviousIndex:
     def __reduce__(self) -> tuple[Any, ...]:
         return PreviousIndex, (self._index,)
 
-    def measures(self, identity: int) -> Measures | None:
+    def token_counts(self, identity: int) -> TokenCounts | None:
         if (found := self._rows.get(identity)) is None:
             return None
         tokens, labels, prefix_tokens, prefix, truncated, *fork = found
-        return Measures(tokens, labels, prefix_tokens, prefix, bool(truncated), Fork(*fork))
+        return TokenCounts(tokens, labels, prefix_tokens, prefix, bool(truncated), Fork(*fork))
 
     def files(self, stamp: str) -> str | None:
         """What the file with this line of stamps.jsonl held."""
@@ -59,7 +60,7 @@ class PreviousIndex:
             return None
         return self._stamps[found[0] : sum(found) - 1].tobytes().decode()
 
-    def pass_on_decoded(self, folder: Path) -> None:
+    def copy_decoded_images(self, folder: Path) -> None:
         """An image that decoded then is not decoded again."""
         index = RowIndex(folder)
         decoded = index.decoded_images()

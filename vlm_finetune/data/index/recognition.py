@@ -45,10 +45,6 @@ class Recognition:
                 self._ignored.update(dict.fromkeys(reading.ignored))
             self._unused_predictions += reading.unused_prediction
 
-    def see_again(self, reading: Reading) -> None:
-        """A record of a form that has been seen."""
-        self._rows[reading.layout] += 1
-
     def summary(self) -> dict[str, Any]:
         read = {name for names in self._read.values() for name in names}
         never_read = [name for name in self._columns if name not in read]

@@ -1,50 +1,60 @@
-"""Reads a source once into an index, on all cores, and lists its bad rows."""
+"""Scans a dataset: reads it once, counts the tokens of each row, and writes the result as an index in the cache.
+
+The main process reads the records and turns them into rows. Worker processes find the images and tokenize the rows.
+"""
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import NamedTuple, TextIO
 
 from filelock import FileLock
 
 from vlm_finetune import __version__
 from vlm_finetune.config.section import INDEX
 from vlm_finetune.data.column_names import chosen_names
+from vlm_finetune.data.encoding.branches import fit_pair, fit_prompt
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.encoding.plain_rows import plain_turns
+from vlm_finetune.data.encoding.truncation import fit, require_answer
 from vlm_finetune.data.index.bad_rows import Problem
-from vlm_finetune.data.index.forms import Forms
+from vlm_finetune.data.index.entries import Entry, identity_of, write_index
 from vlm_finetune.data.index.parallel import map_in_order
 from vlm_finetune.data.index.previous import PreviousIndex
 from vlm_finetune.data.index.reader import Reader
-from vlm_finetune.data.index.reading import open_finder
+from vlm_finetune.data.index.reading import find_images, open_finder
 from vlm_finetune.data.index.recognition import Recognition
-from vlm_finetune.data.index.row_index import INDEX_VERSION, Entry, RowIndex, write_index
-from vlm_finetune.data.index.scanner import Scanner, Task
-from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.index.row_index import INDEX_VERSION, RowIndex
+from vlm_finetune.data.index.video_finder import MediaFinder
+from vlm_finetune.data.layouts.requirements import RowRequirements
+from vlm_finetune.data.layouts.unsupported_keys import refusal
+from vlm_finetune.data.row import BadRow, Row
+from vlm_finetune.data.sources import Record
 from vlm_finetune.data.sources.base import file_stamp
 from vlm_finetune.utils.cache import INDEXES, trim
 from vlm_finetune.utils.files import fingerprint, staged_folder
 from vlm_finetune.utils.terminal import ProgressBar
 
+# A task is sent to a worker when it reaches either of these sizes.
 TASK_ROWS = 256
 TASK_BYTES = 4 * 10**6
 
 
 def scan(reader: Reader, encoder: RowEncoder, cache: Path, cache_gb: float | None = None) -> RowIndex:
-    """The source's index. Of several processes, one builds it and the others wait for it."""
+    """Return the index of the reader's dataset, and build it first if the cache has no current one.
+
+    If several processes ask for the same index, one builds it and the others wait.
+    """
     settings = reader.settings
     limit = settings.max_length or encoder.spec.context_length
     folder = cache / INDEXES / index_key(reader, encoder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    index = RowIndex.held(folder)
-    # Which rows are skipped must not depend on how long the run is, so all their images are decoded.
+    index = RowIndex.leased(folder)
+    # With --skip-bad-rows the scan decodes every image, so that the skipped rows do not depend on the run's length.
     with open_finder(reader, cache, decodes=settings.skip_bad_rows) as finder, FileLock(folder.with_suffix(".lock")):
         if not _is_current(folder, reader):
             keeps_reasoning = "think" not in chosen_names(settings.ignore_keys) and not encoder.spec.is_seq2seq
-            finder.earlier = _earlier(folder)
+            finder.previous = _previous_index(folder)
             _build(folder, reader, Scanner(encoder, finder, limit, settings.truncate, reader.purpose, keeps_reasoning))
             trim(cache, cache_gb)
     encoder.meets_clips |= index.summary["has_clips"]
@@ -52,22 +62,103 @@ def scan(reader: Reader, encoder: RowEncoder, cache: Path, cache_gb: float | Non
 
 
 def index_key(reader: Reader, encoder: RowEncoder) -> str:
-    """Its first half stays the same when the data changes."""
+    """Return the name of the index's folder in the cache, as `SETTINGS-DATA`.
+
+    The first half stays the same when the data changes, so a new scan can find the previous index by it.
+    """
     reading = [
         encoder.spec.context_length,
         reader.given_root,
         reader.settings.affecting(INDEX),
         astuple(reader.purpose),
     ]
-    lasting = fingerprint(INDEX_VERSION, __version__, reader.source.name, reading, encoder.spec.token_fingerprint())
-    return f"{lasting}-{fingerprint(reader.source.identity)}"
+    tokenizer = encoder.spec.token_fingerprint()
+    settings_key = fingerprint(INDEX_VERSION, __version__, reader.source.name, reading, tokenizer)
+    return f"{settings_key}-{fingerprint(reader.source.identity)}"
+
+
+class _ReadRow(NamedTuple):
+    """A row as its layout read it, before its images are found."""
+
+    location: str
+    image_root: Path | None
+    row: Row | BadRow
+    group: str | None
+    """The row's value in --group-column."""
+
+
+@dataclass
+class _Task:
+    """The rows that one worker process gets at a time."""
+
+    rows: list[_ReadRow] = field(default_factory=list)
+    record_count: int = 0
+    """The number of records that the rows came from, for the progress bar."""
+
+
+@dataclass
+class Scanner:
+    """Turns rows into entries of the index. This is the part of the scan that runs on all cores."""
+
+    encoder: RowEncoder
+    finder: MediaFinder
+    limit: int | None
+    """The most tokens that a row may have."""
+    truncate: bool
+    requirements: RowRequirements
+    keeps_reasoning: bool
+    """Whether it is an error when the chat template drops the `<think>` block of an answer."""
+
+    def __call__(self, task: _Task) -> tuple[int, list[Entry | Problem], str]:
+        """Return the task's number of records, an entry or a problem for each row, and its lines of stamps.jsonl."""
+        entries: list[Entry | Problem] = []
+        for read_row in task.rows:
+            try:
+                entries.append(self._entry(read_row))
+            except BadRow as problem:
+                entries.append(Problem(read_row.location, str(problem)))
+        stamps = "".join(stamp + "\n" for stamp in self.finder.stamps)
+        self.finder.stamps.clear()
+        return task.record_count, entries, stamps
+
+    def _entry(self, read_row: _ReadRow) -> Entry:
+        """Find the row's images and count its tokens. Raise `BadRow` if the row cannot be used."""
+        if isinstance(read_row.row, Row) and self.requirements.needs_answer:
+            self._require_trainable_answer(read_row.row)
+        row = find_images(Record(read_row.location, {}, read_row.image_root), read_row.row, self.finder)
+        row = replace(self.encoder.boxes.written(row), group=read_row.group)
+        known = self.finder.previous.token_counts(identity_of(row)) if self.finder.previous else None
+        return Entry.from_counts(row, known) if known else self._tokenize(row)
+
+    def _require_trainable_answer(self, row: Row) -> None:
+        require_answer(row.turns)
+        reasoning = row.turns[-1].reasoning
+        if reasoning and self.encoder.spec.is_seq2seq:
+            raise refusal(f"the model has no place for {reasoning.key}", reasoning.key)
+
+    def _tokenize(self, row: Row) -> Entry:
+        """Encode the row as training will, truncate it if that is needed and allowed, and return its entry."""
+        if row.rejected:
+            fitted, fork = fit_pair(row, self.encoder, self.limit, self.truncate)
+            for side in fitted.row.sides:
+                if self.keeps_reasoning and any("</think>" in turn.text for turn in side.turns):
+                    self.encoder.chat.refuse_lost_reasoning(side.turns, self.encoder.encode(side).text)
+            return Entry.from_encoded(*fitted, fork)
+        if self.requirements.row_kind == "prompt":
+            fitted, fork = fit_prompt(row, self.encoder, self.limit, self.truncate)
+            return Entry.from_encoded(*fitted, fork)
+        fitted = fit(row, self.encoder, self.limit, self.truncate)
+        if self.keeps_reasoning:
+            self.encoder.chat.refuse_lost_reasoning(fitted.row.turns, fitted.encoded.text)
+        return Entry.from_encoded(*fitted)
 
 
 def _is_current(folder: Path, reader: Reader) -> bool:
+    """Return whether the folder has a complete index, and no file that the index names has changed since."""
     try:
         summary = RowIndex(folder).summary
         if summary["bad_rows"] and not reader.settings.skip_bad_rows:
-            return False  # a download may work this time
+            return False  # A download that failed may work this time.
         if summary["image_roots"] and summary["guessed_root"] != str(reader.image_root):
             return False
         with (folder / "stamps.jsonl").open() as lines:
@@ -77,52 +168,52 @@ def _is_current(folder: Path, reader: Reader) -> bool:
         return False
 
 
-def _earlier(folder: Path) -> PreviousIndex | None:
-    with suppress(OSError, ValueError, EOFError):  # there is none, or it has just been evicted
-        summaries = folder.parent.glob(f"{folder.name.partition('-')[0]}-*/summary.json")
-        return PreviousIndex(RowIndex.held(max(summaries, key=lambda path: path.stat().st_mtime_ns).parent))
-    return None
+def _previous_index(folder: Path) -> PreviousIndex | None:
+    """Return the newest index of the same dataset with the same settings, or None if the cache has none."""
+    settings_key = folder.name.partition("-")[0]
+    try:
+        newest = max(folder.parent.glob(f"{settings_key}-*/summary.json"), key=lambda path: path.stat().st_mtime_ns)
+        return PreviousIndex(RowIndex.leased(newest.parent))
+    except (OSError, ValueError, EOFError):  # There is none, or it has just been evicted.
+        return None
 
 
 def _build(folder: Path, reader: Reader, scanner: Scanner) -> None:
+    """Write a new index. The folder gets its name only when all its files are complete."""
     recognition = Recognition(reader)
     with staged_folder(folder) as staged, (staged / "stamps.jsonl").open("w") as stamps:
-        summary = write_index(staged, _entries(reader, scanner, recognition, stamps)) | recognition.summary()
+        summary = write_index(staged, _entries(reader, scanner, recognition, stamps))
+        summary |= recognition.summary()
         summary["guessed_root"] = str(reader.image_root) if summary["image_roots"] else None
         (staged / "summary.json").write_text(json.dumps(summary))
-        if scanner.finder.earlier:
-            scanner.finder.earlier.pass_on_decoded(staged)
-            scanner.finder.earlier = None  # Windows cannot replace a folder whose files are open
+        if scanner.finder.previous:
+            scanner.finder.previous.copy_decoded_images(staged)
+            scanner.finder.previous = None  # Windows cannot replace a folder whose files are open.
 
 
 def _entries(reader: Reader, scanner: Scanner, recognition: Recognition, stamps: TextIO) -> Iterator[Entry | Problem]:
+    """Yield an entry or a problem for each row, in order, and write the stamps of the files that the rows name."""
     with ProgressBar("Reading rows", reader.source.count()) as bar:
-        for records, entries, seen in map_in_order(scanner, _tasks(reader, recognition)):
-            stamps.write(seen)
+        for record_count, entries, new_stamps in map_in_order(scanner, _tasks(reader, recognition)):
+            stamps.write(new_stamps)
             yield from entries
-            bar.advance(records)
+            bar.advance(record_count)
 
 
-def _tasks(reader: Reader, recognition: Recognition) -> Iterator[Task]:
-    task, size = Task([]), 0
-    forms = Forms(reader) if reader.purpose.objective == "sft" else None
-    for whole in reader.source.records():
-        task.records += 1
-        if formed := forms and forms.read(whole):
-            form, turns = formed
-            recognition.see_again(form.reading)
-            task.rows.append((whole.location, form.image_root, turns, reader.group_of(whole)))
-            size += sum([len(part) for _, parts, _ in turns for part in parts])
-        for record, reading in () if formed else reader.entries(whole):
+def _tasks(reader: Reader, recognition: Recognition) -> Iterator[_Task]:
+    """Read all records with the layouts, and yield their rows in tasks of a limited size."""
+    task, size = _Task(), 0
+    for whole_record in reader.source.records():
+        task.record_count += 1
+        for record, reading in reader.entries(whole_record):
             recognition.see(record, reading)
-            row: Any = reading
-            if not isinstance(reading, BadRow):
-                row = (forms and plain_turns(reading.row)) or reading.row
-                size += sum(len(image.source or "") for image in reading.row.references)
-                size += sum(len(turn.text) for turn in reading.row.turns)
-            task.rows.append((record.location, record.image_root, row, reader.group_of(record)))
+            row = reading if isinstance(reading, BadRow) else reading.row
+            task.rows.append(_ReadRow(record.location, record.image_root, row, reader.group_of(record)))
+            if isinstance(row, Row):
+                size += sum(len(image.source or "") for image in row.references)
+                size += sum(len(turn.text) for turn in row.turns)
         if len(task.rows) >= TASK_ROWS or size >= TASK_BYTES:
             yield task
-            task, size = Task([]), 0
-    if task.records:
+            task, size = _Task(), 0
+    if task.record_count:
         yield task
