@@ -15,7 +15,7 @@ from vlm_finetune.commands.check.overlap import overlap_facts, overlap_statistic
 from vlm_finetune.commands.check.plan import plan_facts
 from vlm_finetune.commands.evaluate.rows import rows_to_score, seen_locations
 from vlm_finetune.commands.train.provenance import ProvenanceWriter
-from vlm_finetune.data.subjects import group_key
+from vlm_finetune.data.linked_rows import group_key
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.runs.folder import SOURCES, RunFolder
 from vlm_finetune.runs.provenance import Provenance

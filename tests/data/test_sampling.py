@@ -6,9 +6,9 @@ import pytest
 
 from vlm_finetune.data.holding_out import draw_groups
 from vlm_finetune.data.index.row_index import NO_IMAGE
+from vlm_finetune.data.linked_rows import linked_groups
 from vlm_finetune.data.partition import PassLimits, RowCost, partition
 from vlm_finetune.data.sampler import StepSampler, epoch_order
-from vlm_finetune.data.subjects import linked_groups
 
 
 def random_images(seed):

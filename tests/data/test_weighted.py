@@ -7,8 +7,8 @@ import pytest
 
 from vlm_finetune.data.holding_out import draw_groups
 from vlm_finetune.data.index.row_index import NO_IMAGE
-from vlm_finetune.data.subjects import linked_groups
-from vlm_finetune.data.weighted import WeightedSampler, quotas
+from vlm_finetune.data.linked_rows import linked_groups
+from vlm_finetune.data.sampler import WeightedSampler, quotas
 
 SEEDS = pytest.mark.parametrize("seed", range(25))
 

@@ -20,7 +20,7 @@ from tests.support.hub_server import signed_in_hub
 from tests.support.runs import ROOT, make_settings, run_here, train_flags
 from tests.support.wandb_log import as_dict, of_kind, offline_wandb, read_records, series
 from tests.support.wandb_server import online_wandb
-from vlm_finetune.commands.check.uploads import upload_facts
+from vlm_finetune.commands.check.notes import upload_facts
 from vlm_finetune.commands.train.wandb_run import open_wandb_run
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.sharing import public_copy, public_name, public_recipe

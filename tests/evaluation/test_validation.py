@@ -14,7 +14,7 @@ from tests.support.scoring import generated, row_with
 from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.config.recipe import saved_settings
-from vlm_finetune.data.subjects import batches_by_subject
+from vlm_finetune.data.linked_rows import batches_by_image
 from vlm_finetune.training.callbacks.scoring import _validation_answer, scored_rows
 
 SCORES = ("val_exact_match", "val_anls", "val_cer", "val_chrf")
@@ -50,7 +50,7 @@ def test_ranks_with_unequal_shares_give_the_same_scores(scored, flags, tmp_path,
     more = ["--val-scores", "--strategy", strategy, "--set", "evaluation.compare=true", "--patience", 9]
     output = train_on_ranks(2, *flags(tmp_path, *more), timeout=120)
     settings = saved_settings(tmp_path / "recipe.json")
-    assert len(batches_by_subject(scored_rows(FinetuneDataModule(settings).splits[1], settings), 6)) == 3
+    assert len(batches_by_image(scored_rows(FinetuneDataModule(settings).splits[1], settings), 6)) == 3
     for name in SCORES:
         assert column(tmp_path, name) == pytest.approx(column(scored, name))
     assert output.count(f"tuned {column(scored, 'val_exact_match')[-1]:.1%}") == 1

@@ -7,8 +7,8 @@ from PIL import Image
 from tests.support.data import as_example, draw, write_jsonl
 from tests.support.families import VISION_BUILDERS
 from tests.support.runs import make_settings, run_here, train_flags
-from vlm_finetune.commands.check import seen_images
-from vlm_finetune.commands.check.seen_images import seen_pictures
+from vlm_finetune.commands.check import page as check_page
+from vlm_finetune.commands.check.page import seen_pictures
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.models.spec import load_spec
@@ -56,6 +56,6 @@ def test_the_page_shows_what_the_budget_leaves_and_enlarges_it(tiny_model, tmp_p
     picture = tab.locator(".seen img").first
     picture.click()
     assert picture.bounding_box()["width"] == 2 * tiled[0]
-    monkeypatch.setattr(seen_images, "PAGE_BYTES", 1)
+    monkeypatch.setattr(check_page, "PAGE_BYTES", 1)
     assert widths() == tiled[:2]
     assert "The page is full" in tab.locator("article").last.text_content()

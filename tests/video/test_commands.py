@@ -9,7 +9,7 @@ import vlm_finetune as vf
 from tests.support.clips import all_frames, frame_image, write_clip
 from tests.support.data import read_jsonl, write_jsonl
 from tests.support.runs import make_settings, run_here, train_flags
-from vlm_finetune.commands.check.seen_images import seen_pictures
+from vlm_finetune.commands.check.page import seen_pictures
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.videos import inspect_video
 from vlm_finetune.models.spec import load_spec

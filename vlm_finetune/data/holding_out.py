@@ -8,8 +8,8 @@ from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.data.index.links import RowLinks
 from vlm_finetune.data.index.row_index import Numbers
 from vlm_finetune.data.index.seen import SplitRecord
+from vlm_finetune.data.linked_rows import Link, linked_groups
 from vlm_finetune.data.sampler import random_state
-from vlm_finetune.data.subjects import Link, linked_groups
 from vlm_finetune.utils.errors import UserError
 
 Marks = NDArray[np.bool_]

@@ -17,16 +17,14 @@ from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
 from vlm_finetune.data.index.damaged_images import damaged_rows
 from vlm_finetune.data.index.links import RowLinks
-from vlm_finetune.data.index.mixed_index import MixedIndex
 from vlm_finetune.data.index.reading import no_rows, open_reader
 from vlm_finetune.data.index.recognition import require_chosen_columns, require_group_column
-from vlm_finetune.data.index.row_index import Numbers, RowIndex
+from vlm_finetune.data.index.row_index import MixedIndex, Numbers, RowIndex
 from vlm_finetune.data.index.scan import scan
 from vlm_finetune.data.index.seen import SplitRecord
 from vlm_finetune.data.row import Row
-from vlm_finetune.data.sampler import StepSampler
+from vlm_finetune.data.sampler import StepSampler, WeightedSampler
 from vlm_finetune.data.sources.base import split_name
-from vlm_finetune.data.weighted import WeightedSampler
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import cache_root
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vlm_finetune.data.subjects import places_by_dataset
+from vlm_finetune.data.linked_rows import positions_by_dataset
 from vlm_finetune.metrics.outputs import Comparison, Outputs
 
 
@@ -17,7 +17,7 @@ def by_dataset(comparison: Comparison) -> dict[str, Comparison]:
             base=outputs_at(comparison.base, places),
             tuned=outputs_at(comparison.tuned, places),
         )
-        for name, places in places_by_dataset(comparison.rows).items()
+        for name, places in positions_by_dataset(comparison.rows).items()
     }
 
 

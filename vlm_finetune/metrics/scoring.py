@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
+from vlm_finetune.data.linked_rows import group_key
 from vlm_finetune.data.row import Row
-from vlm_finetune.data.subjects import group_key
 from vlm_finetune.metrics.answers import AnswerScores, score_answers
 from vlm_finetune.metrics.detection import BOX_SCORES, ROW_SCORE, Detections, labelled_boxes
 from vlm_finetune.metrics.intervals import Interval, percentile_interval, resampled_weights

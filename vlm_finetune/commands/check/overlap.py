@@ -7,8 +7,8 @@ import numpy as np
 
 from vlm_finetune.data.holding_out import earlier_record
 from vlm_finetune.data.index.seen import Overlap, Seen
+from vlm_finetune.data.linked_rows import Link
 from vlm_finetune.data.splits import Split
-from vlm_finetune.data.subjects import Link
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.utils.terminal import counted
 
@@ -72,8 +72,8 @@ def overlap_facts(data: FinetuneDataModule) -> Iterator[tuple[str, str]]:
         if earlier_rows := int(earlier.trained.overlap(validation.links(settings)).rows.sum()):
             text += f" --init-from {start} has trained on {earlier_rows:,} of them."
         yield "Overlap", text
-    held_out = Seen(earlier.held_out.subjects - earlier.trained.subjects)
-    if held_out.subjects and (released := int(held_out.overlap(train.links(settings)).rows.sum())):
+    held_out = Seen(earlier.held_out.link_names - earlier.trained.link_names)
+    if held_out.link_names and (released := int(held_out.overlap(train.links(settings)).rows.sum())):
         yield (
             "Note",
             f"This run trains on {counted(released, 'row')} that --init-from {start} held out."

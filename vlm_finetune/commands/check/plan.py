@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from torch import nn
 
 from vlm_finetune.commands.check.boxes import box_warnings
-from vlm_finetune.commands.check.mix import mix_statistics, share_in_words
-from vlm_finetune.commands.check.model_notes import model_notes
+from vlm_finetune.commands.check.notes import model_notes, start_facts, upload_facts
 from vlm_finetune.commands.check.overlap import overlap_facts
 from vlm_finetune.commands.check.shapes import count_parameters
-from vlm_finetune.commands.check.start import start_facts
-from vlm_finetune.commands.check.uploads import upload_facts
+from vlm_finetune.commands.check.statistics import mix_statistics, share_in_words
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.data.sources import BUILTINS

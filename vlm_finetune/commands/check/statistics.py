@@ -8,15 +8,16 @@ from torch import nn
 
 from vlm_finetune.commands.check.boxes import box_warnings
 from vlm_finetune.commands.check.memory import estimate_memory
-from vlm_finetune.commands.check.mix import mix_statistics
 from vlm_finetune.commands.check.overlap import EXAMPLES, overlap_statistics
 from vlm_finetune.commands.check.shapes import Shapes
 from vlm_finetune.commands.check.sizing import size_up
 from vlm_finetune.commands.check.workload import estimate_workload
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.fast_path import candidate_parts
 from vlm_finetune.models.precision import compute_dtype, precision_name
+from vlm_finetune.utils.terminal import counted
 
 FORMAT_VERSION = 1
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -85,3 +86,39 @@ def _split_statistics(split: Split) -> dict[str, Any]:
 def _spread(values: Any) -> dict[str, int]:
     found = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
     return {**dict(zip(_PERCENTILES, map(int, found), strict=True)), "total": int(values.sum())}
+
+
+def mix_statistics(data: FinetuneDataModule) -> dict[str, dict[str, Any]]:
+    """By name. Empty without --mix."""
+    (train, validation), sampler = data.splits, data.sampler
+    if not train.parts:
+        return {}
+    parts = list(train.parts.values())
+    shares = sampler.shares(list(map(len, parts)))
+    labels = shares * [part.index.facts["labels"][part.numbers].mean() for part in parts]
+    epochs, rest = divmod(data.total_steps, sampler.steps_per_epoch)
+    drawn = shares * (epochs * len(train) + rest * sampler.batch_size)
+    return {
+        each.name: {
+            "dataset": each.data.dataset,
+            "rows": len(part),
+            "validation_rows": len(validation.parts.get(each.name, ())) if validation else 0,
+            "share": float(shares[place]),
+            "supervised_share": float(labels[place] / labels.sum()) if np.any(labels) else None,
+            "repeats": float(drawn[place] / len(part)),
+            "prompt": each.data.prompt,
+        }
+        for place, (each, part) in enumerate(zip(mix_components(data.settings.data), parts, strict=True))
+    }
+
+
+def share_in_words(name: str, figures: dict[str, Any]) -> str:
+    tokens = f" and {_percent(share)} of the supervised tokens" if (share := figures["supervised_share"]) else ""
+    times = figures["repeats"]
+    seen = f"each row is seen about {counted(round(times), 'time')}" if times >= 10 else ""
+    seen = seen or (f"each row is seen about {times:.2g} time(s)" if times >= 1 else f"{_percent(times)} of it is seen")
+    return f"{name}: {_percent(figures['share'])} of the rows{tokens}; {seen}"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

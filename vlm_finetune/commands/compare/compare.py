@@ -23,8 +23,8 @@ from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewar
 from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
+from vlm_finetune.data.linked_rows import positions_by_dataset
 from vlm_finetune.data.sources.memory import as_dataset
-from vlm_finetune.data.subjects import places_by_dataset
 from vlm_finetune.engine.generation.generator import answer_limit
 from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
@@ -158,7 +158,7 @@ def _shared_rewards(runs: list[SavedRun], dataset: str | None) -> Rewards | None
 def _save(standings: RunComparison, digest: str, files: ReportFiles) -> Compared:
     parts = {
         name: replace(standings, entrants=[_on_rows(each, places) for each in standings.entrants])
-        for name, places in places_by_dataset(standings.first.rows).items()
+        for name, places in positions_by_dataset(standings.first.rows).items()
     }
     standings = replace(standings, datasets=parts)
     page = _page(standings)

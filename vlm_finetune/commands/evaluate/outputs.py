@@ -10,9 +10,9 @@ import torch
 from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.replies import with_calls
+from vlm_finetune.data.linked_rows import batches_by_image
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.splits import Split
-from vlm_finetune.data.subjects import batches_by_subject
 from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generator, Sampling
 from vlm_finetune.engine.generation.schema import load_schema
 from vlm_finetune.engine.network import Network
@@ -57,7 +57,7 @@ class Questions:
 
     def portions(self) -> list[list[int]]:
         """Places. The features of one portion's images are in memory together."""
-        return batches_by_subject(self.rows, BATCHES_AT_ONCE * self.settings.batch_size)
+        return batches_by_image(self.rows, BATCHES_AT_ONCE * self.settings.batch_size)
 
 
 class Answerer:

@@ -15,9 +15,8 @@ from vlm_finetune.commands.predict.devices import answer_together, other_devices
 from vlm_finetune.commands.predict.output_file import CUT, SUFFIXES, PredictionFile, prediction_job
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.run_flags import PREDICTING, WEIGHTS, as_path
-from vlm_finetune.data.index.image_finder import save_embedded
+from vlm_finetune.data.index.image_finder import MediaFinder, save_embedded
 from vlm_finetune.data.index.reading import read_rows
-from vlm_finetune.data.index.video_finder import MediaFinder
 from vlm_finetune.data.layouts import asking_about
 from vlm_finetune.data.layouts.calls import read_tools
 from vlm_finetune.data.layouts.cells import Cells

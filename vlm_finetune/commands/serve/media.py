@@ -14,8 +14,7 @@ from PIL import Image
 from vlm_finetune.commands.serve import limits
 from vlm_finetune.commands.serve.worker import Worker, WorkerEnded
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.index.image_finder import save_embedded
-from vlm_finetune.data.index.video_finder import MediaFinder
+from vlm_finetune.data.index.image_finder import MediaFinder, save_embedded
 from vlm_finetune.data.media.clips import load_frames, load_picture
 from vlm_finetune.data.media.images import TooManyPixels
 from vlm_finetune.data.media.pages import MAX_FILE_PAGES, inspect_pages, without_fragment

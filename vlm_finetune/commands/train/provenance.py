@@ -84,7 +84,7 @@ class ProvenanceWriter(Callback):
         self._run = run
         spec, (train, validation), settings = data.encoder.spec, data.splits, data.settings
         self._split = _split_record(data)
-        subjects = sorted(self._split.trained.subjects)
+        subjects = sorted(self._split.trained.link_names)
         is_drawn = train.drawn is not None
         held_out = row_digests(validation) if validation and is_drawn else None
         habits = _habits(train, data.encoder)

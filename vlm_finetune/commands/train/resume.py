@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from vlm_finetune.commands.check.start import refuse_other_base
+from vlm_finetune.commands.check.notes import refuse_other_base
 from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.migrations import settings_kept_on_resume, upgrade_identity

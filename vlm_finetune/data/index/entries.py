@@ -14,8 +14,8 @@ from vlm_finetune.data.encoding.branches import UNFORKED, Fork
 from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.row_json import row_to_json, to_json, turns_without_media
+from vlm_finetune.data.linked_rows import Link, links_of
 from vlm_finetune.data.row import Frame, Row, VideoFile, origin_of
-from vlm_finetune.data.subjects import Link, links_of
 
 _COLUMNS = (
     "offset",

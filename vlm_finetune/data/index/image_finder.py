@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -18,7 +18,7 @@ from urllib.request import url2pathname
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.index.previous import PreviousIndex
 from vlm_finetune.data.index.row_json import part_from_json, to_json
-from vlm_finetune.data.media.clips import require_decodable
+from vlm_finetune.data.media.clips import clip_of_stills, require_decodable
 from vlm_finetune.data.media.images import (
     content_digest,
     image_errors,
@@ -29,9 +29,10 @@ from vlm_finetune.data.media.images import (
 )
 from vlm_finetune.data.media.pages import inspect_pages, without_fragment
 from vlm_finetune.data.media.urls import fetch
-from vlm_finetune.data.media.videos import video_suffix_of
-from vlm_finetune.data.row import BadRow, MediaFile
+from vlm_finetune.data.media.videos import VIDEO_SUFFIXES, evenly_spaced, inspect_video, video_suffix_of
+from vlm_finetune.data.row import BadRow, MediaFile, VideoFile, VideoReference
 from vlm_finetune.data.sources.base import file_stamp
+from vlm_finetune.data.sources.image_folder import is_visible
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import write_atomically
 
@@ -190,3 +191,40 @@ def guess_root(paths: Sequence[str], candidates: Sequence[Path]) -> Path:
 def _scheme(image: str | bytes) -> str | None:
     match = _SCHEME.match(image) if isinstance(image, str) else None
     return match[1].lower() if match else None
+
+
+_REMEMBERED_CLIPS = 1000
+
+
+class MediaFinder(ImageFinder):
+    @cached_property
+    def _clips(self) -> dict[Path, VideoFile]:
+        return {}
+
+    def find_video(self, video: VideoReference, root: Path) -> VideoFile:
+        if video.frames:
+            return self._of_stills(video.frames, video.rate, root)
+        path = self._path(video.source or "", root).absolute()
+        spellings = (Path(f"{path}{suffix}") for suffix in ("", *VIDEO_SUFFIXES))  # an id has no ending
+        path = next(filter(os.path.exists, spellings), path)
+        if path not in self._clips:
+            if os.path.isdir(path):  # noqa: PTH112  Path's raises for a name that is too long.
+                self._stamp(path)
+                return self._of_stills(_frames_in(path), video.rate, path)
+            if len(self._clips) >= _REMEMBERED_CLIPS:
+                self._clips.clear()
+            (self._clips[path],) = self._held_by(path, "", lambda: (inspect_video(path, self._settings.video_frames),))
+        return self._clips[path]
+
+    def _of_stills(self, frames: tuple[str | bytes, ...], rate: float, root: Path) -> VideoFile:
+        numbers = [number for number, _ in evenly_spaced(range(len(frames)), len(frames), self._settings.video_frames)]
+        stills = [self.find(frames[number], root)[0] for number in numbers]
+        return clip_of_stills(stills, [number / rate for number in numbers], len(frames) / rate)
+
+
+def _frames_in(folder: Path) -> tuple[str, ...]:
+    """2.png comes before 10.png."""
+    names = [path.name for path in folder.iterdir() if is_visible(path.name) and is_image_name(path.name)]
+    if not names:
+        raise BadRow(f"its video {folder} is a folder with no frames in it.")
+    return tuple(sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name)))

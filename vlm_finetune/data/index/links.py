@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from vlm_finetune.data.column_names import plain_name
 from vlm_finetune.data.index.damaged_images import decode_images
-from vlm_finetune.data.index.mixed_index import MixedIndex
 from vlm_finetune.data.index.near_copies import Pictures, cached_copies, copy_groups
-from vlm_finetune.data.index.row_index import Numbers, RowIndex
+from vlm_finetune.data.index.row_index import MixedIndex, Numbers, RowIndex
+from vlm_finetune.data.linked_rows import Link, linked_groups
 from vlm_finetune.data.media.likeness import HASH_BYTES
 from vlm_finetune.data.row import MediaFile
-from vlm_finetune.data.subjects import Link, linked_groups
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class RowLinks:
     group_column: str | None = None
 
     @cached_property
-    def subjects(self) -> tuple[NDArray[np.bytes_], Numbers, Numbers]:
+    def link_names(self) -> tuple[NDArray[np.bytes_], Numbers, Numbers]:
         """The name of each image, document, prompt and group of these rows, with its owner and its kind of `Link`.
 
         A name means the same in every dataset and run. That of a group begins with its column, so that patient 7 of
@@ -63,7 +62,7 @@ class RowLinks:
 
     def groups(self, kinds: tuple[Link, ...] = tuple(Link)) -> Numbers:
         """Give each row a label that it shares with all rows that these kinds of link join it to, even indirectly."""
-        names, owners, own_kinds = self.subjects
+        names, owners, own_kinds = self.link_names
         is_wanted = np.isin(own_kinds, kinds)
         links, owners = np.unique(names[is_wanted], return_inverse=True)[1], owners[is_wanted]
         if Link.NEAR_COPY in kinds and len(self.pictures) > 1:

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from vlm_finetune.data.index.parallel import map_in_order
 from vlm_finetune.data.index.row_index import Numbers, write_array
+from vlm_finetune.data.linked_rows import linked_groups
 from vlm_finetune.data.media.images import content_digest
 from vlm_finetune.data.media.likeness import HASH_BYTES, Thumbnail, show_same_picture
 from vlm_finetune.data.row import BadRow, MediaFile
-from vlm_finetune.data.subjects import linked_groups
 from vlm_finetune.utils.files import fingerprint
 from vlm_finetune.utils.terminal import ProgressBar
 

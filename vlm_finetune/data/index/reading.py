@@ -10,9 +10,8 @@ from vlm_finetune.config import Settings
 from vlm_finetune.data.column_names import IMAGE_ROOT
 from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
-from vlm_finetune.data.index.image_finder import save_embedded
+from vlm_finetune.data.index.image_finder import MediaFinder, save_embedded
 from vlm_finetune.data.index.reader import Reader
-from vlm_finetune.data.index.video_finder import MediaFinder
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.data.media.box_images import with_placed_boxes

@@ -19,13 +19,13 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.truncation import fit, require_answer
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.entries import Entry, identity_of, write_index
+from vlm_finetune.data.index.image_finder import MediaFinder
 from vlm_finetune.data.index.parallel import map_in_order
 from vlm_finetune.data.index.previous import PreviousIndex
 from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.index.reading import find_images, open_finder
 from vlm_finetune.data.index.recognition import Recognition
 from vlm_finetune.data.index.row_index import INDEX_VERSION, RowIndex
-from vlm_finetune.data.index.video_finder import MediaFinder
 from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.row import BadRow, Row

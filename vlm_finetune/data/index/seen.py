@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from vlm_finetune.data.index.links import RowLinks
 from vlm_finetune.data.index.near_copies import Pictures, cached_copies
+from vlm_finetune.data.linked_rows import Link
 from vlm_finetune.data.media.likeness import HASH_BYTES
 from vlm_finetune.data.row import ImageFile
-from vlm_finetune.data.subjects import Link
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.files import read_object, write_atomically
 
@@ -38,7 +38,7 @@ class Overlap:
 class Seen:
     """Rows that a run has trained on, or has held out."""
 
-    subjects: frozenset[str] = frozenset()
+    link_names: frozenset[str] = frozenset()
     """The names of their images, documents, prompts and groups."""
     pictures: tuple[Pictures, ...] = ()
     """Their images with the perceptual hash of each, for finding near copies."""
@@ -46,15 +46,15 @@ class Seen:
     @classmethod
     def of(cls, rows: RowLinks, hashed: RowLinks | None = None) -> Self:
         """Record these rows. If `hashed` names a part of them, only the images of that part are decoded."""
-        return cls(frozenset(rows.subjects[0].astype(str).tolist()), ((hashed or rows).pictures,))
+        return cls(frozenset(rows.link_names[0].astype(str).tolist()), ((hashed or rows).pictures,))
 
     def __or__(self, other: "Seen") -> "Seen":
-        return Seen(self.subjects | other.subjects, self.pictures + other.pictures)
+        return Seen(self.link_names | other.link_names, self.pictures + other.pictures)
 
     def overlap(self, rows: RowLinks) -> Overlap:
         """Find which of these rows share an image, a near copy, a document, a prompt or a group with the record."""
-        names, owners, kinds = rows.subjects
-        is_shared = np.array([name in self.subjects for name in names.astype(str).tolist()], dtype=bool)
+        names, owners, kinds = rows.link_names
+        is_shared = np.array([name in self.link_names for name in names.astype(str).tolist()], dtype=bool)
         links = np.full(len(rows.rows), len(Link))
         np.minimum.at(links, owners[is_shared], kinds[is_shared])
         images = names[is_shared & (kinds == Link.IMAGE)]
@@ -92,12 +92,12 @@ class SplitRecord:
             raise UserError(f"{path} is damaged ({first_line(error)}). Delete it: the run works without.") from error
 
     def write(self, run: Path) -> None:
-        """Write all but `trained.subjects`, which belong in sources.json."""
+        """Write all but `trained.link_names`, which belong in sources.json."""
         content = {
             "format_version": FORMAT_VERSION,
             "drawn_from": self.drawn_from,
             "drawn_rows": self.drawn_rows,
-            "held_out": sorted(self.held_out.subjects),
+            "held_out": sorted(self.held_out.link_names),
             "held_out_images": _pictures_as_json(self.held_out),
             "trained_images": _pictures_as_json(self.trained),
         }

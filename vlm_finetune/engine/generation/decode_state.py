@@ -138,7 +138,7 @@ def subject(job: Job) -> str:
     return job.prompt.images[0].digest if job.prompt.images else job.prompt.location
 
 
-def by_subject(jobs: Iterable[AnyJob]) -> list[list[AnyJob]]:
+def group_by_image(jobs: Iterable[AnyJob]) -> list[list[AnyJob]]:
     groups: dict[str, list[AnyJob]] = {}
     for job in jobs:
         groups.setdefault(subject(job), []).append(job)

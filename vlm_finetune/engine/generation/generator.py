@@ -15,7 +15,7 @@ from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import BadRow, Generation, Row, Turn
 from vlm_finetune.data.steps import FILLER_ROW
-from vlm_finetune.engine.generation.decode_state import DecodeState, Job, Reading, Vocabulary, by_subject
+from vlm_finetune.engine.generation.decode_state import DecodeState, Job, Reading, Vocabulary, group_by_image
 from vlm_finetune.engine.generation.sampling import Sampling
 from vlm_finetune.engine.generation.scheduler import Scheduler
 from vlm_finetune.engine.generation.stock import read_in_batches, stock_options, write_in_batches
@@ -166,7 +166,7 @@ class Generator:
 
     def _run_engine(self, jobs: Sequence[Job]) -> None:
         network, engine = self._network, Scheduler(self._network, self._places)
-        engine.waiting.extend(job for group in by_subject(jobs) for job in group)
+        engine.waiting.extend(job for group in group_by_image(jobs) for job in group)
         while most_on_any_rank(int(engine.is_busy), network.device) if self._in_lockstep else engine.is_busy:
             if wave := engine.next_wave():
                 engine.prefill(wave)

@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList
 
 from vlm_finetune.data.collate import needs_own_batch
 from vlm_finetune.data.steps import FILLER_ROW
-from vlm_finetune.engine.generation.decode_state import AnyJob, DecodeState, Reading, Vocabulary, by_subject, extend
+from vlm_finetune.engine.generation.decode_state import AnyJob, DecodeState, Reading, Vocabulary, extend, group_by_image
 from vlm_finetune.engine.generation.sampling import Sampling
 from vlm_finetune.engine.network import Network
 from vlm_finetune.utils.ranks import most_on_any_rank
@@ -40,7 +40,7 @@ def write_in_batches(
 
 
 def read_in_batches(network: Network, readings: Sequence[Reading], size: int) -> None:
-    for group in _pieces(by_subject(readings), size):
+    for group in _pieces(group_by_image(readings), size):
         with network.passes():
             batch = network.collator()([reading.prompt for reading in group])
             for reading, own in zip(group, batch.labels.by_row(network.label_and_top_log_probs(batch)), strict=True):

@@ -8,9 +8,9 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from vlm_finetune.config.sharing import public_mix_names
+from vlm_finetune.data.linked_rows import group_by_image
 from vlm_finetune.data.media.thumbnails import thumbnail
 from vlm_finetune.data.row import Row
-from vlm_finetune.data.subjects import by_subject
 from vlm_finetune.training.callbacks.efficiency import peak_memory_gb
 from vlm_finetune.training.callbacks.scoring import ValidationAnswer, ValidationScores
 
@@ -70,7 +70,7 @@ def validation_metrics(figures: Mapping[str, float], dataset_names: Mapping[str,
 
 def log_answers(logger: WandbLogger, answers: Sequence[ValidationAnswer], count: int, step: int) -> None:
     """Log a table of up to `count` validation rows, chosen so that they show as many different images as possible."""
-    groups = by_subject([answer.row for answer in answers])
+    groups = group_by_image([answer.row for answer in answers])
     by_turns = sorted((turn, place) for group in groups for turn, place in enumerate(group))
     shown = [answers[place] for _, place in by_turns[:count]]
     lines = [(each.row, [each.row.question, each.reference, each.text, each.is_right, each.is_cut]) for each in shown]

@@ -14,10 +14,10 @@ from vlm_finetune.config.evaluation import EvaluationSettings, ScoreName
 from vlm_finetune.data.encoding.replies import with_calls
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.index.row_index import NO_IMAGE
+from vlm_finetune.data.linked_rows import batches_by_image, positions_by_dataset
 from vlm_finetune.data.row import Generation, Row
 from vlm_finetune.data.sampler import random_state
 from vlm_finetune.data.splits import Split
-from vlm_finetune.data.subjects import batches_by_subject, places_by_dataset
 from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generator, answer_limit
 from vlm_finetune.metrics.answers import UNREADABLE_CALLS, score_answers, score_empty_answers
 from vlm_finetune.metrics.references import references_of, scorable
@@ -103,7 +103,7 @@ class ValidationScores(Callback):
             module.latest_metrics[f"val_{name}"] = value
             if not name.startswith(FIELD):
                 module.log(f"val_{name}", value, logger=False)  # for Lightning's own callbacks to monitor
-        for dataset, places in places_by_dataset(rows).items():
+        for dataset, places in positions_by_dataset(rows).items():
             own = score_answers(rows, {place: answers[place] for place in places}).totals
             own["answers_cut"] = sum(not answers[place].finished for place in places)
             module.latest_metrics |= {f"val_{name}/{dataset}": value for name, value in own.items()}
@@ -114,7 +114,7 @@ def answer_on_all_ranks(module: "FinetuneModule", rows: list[Row], limit: int) -
     trainer, size = module.trainer, module.settings.evaluation.batch_size
     generator = Generator(module.network, module.parallelism.in_lockstep, size)
     ranks, own = trainer.world_size, dict[int, Generation]()
-    batches = batches_by_subject(rows, min(BATCHES_AT_ONCE * size, ceil(len(rows) / ranks)))
+    batches = batches_by_image(rows, min(BATCHES_AT_ONCE * size, ceil(len(rows) / ranks)))
     shares = (batches + [[]] * (-len(batches) % ranks))[trainer.global_rank :: ranks]
     for places in track(shares, "Answering", len(shares)) if trainer.is_global_zero else shares:
         module.network.images.begin_step(None)

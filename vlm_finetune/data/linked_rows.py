@@ -20,7 +20,7 @@ class Link(IntEnum):
     GROUP = 4
 
 
-def subjects_of(row: Row) -> list[str]:
+def image_or_prompt_digests(row: Row) -> list[str]:
     """The digests of its images. For a row without any, the digest of its prompt."""
     return [image.digest for image in row.images] or [fingerprint([turn.text for turn in row.prompt])]
 
@@ -34,14 +34,14 @@ def group_key(row: Row) -> str:
     if row.group is not None:
         return f"group {row.group}"
     files = {image.document or image.digest for image in row.images}
-    return " ".join(sorted(files or subjects_of(row)))
+    return " ".join(sorted(files or image_or_prompt_digests(row)))
 
 
 def links_of(row: Row) -> tuple[tuple[Link, str], ...]:
     """Return the digests of what ties a row to others besides its images: its documents, its prompt and its group."""
     links = [(Link.DOCUMENT, image.document) for image in row.all_images if image.document]
     if not row.images:
-        links.append((Link.PROMPT, subjects_of(row)[0]))
+        links.append((Link.PROMPT, image_or_prompt_digests(row)[0]))
     if row.group is not None:
         links.append((Link.GROUP, fingerprint(row.group)))
     return tuple(dict.fromkeys(links))
@@ -67,18 +67,18 @@ def linked_groups(count: int, links: NDArray[np.int64], owners: NDArray[np.int64
     return np.array([root(item) for item in range(count)], dtype=np.int64)
 
 
-def by_subject(rows: Sequence[Row]) -> list[list[int]]:
+def group_by_image(rows: Sequence[Row]) -> list[list[int]]:
     """The places of the rows about each first image, in order of appearance."""
     groups: dict[str, list[int]] = {}
     for place, row in enumerate(rows):
-        groups.setdefault(subjects_of(row)[0], []).append(place)
+        groups.setdefault(image_or_prompt_digests(row)[0], []).append(place)
     return list(groups.values())
 
 
-def batches_by_subject(rows: Sequence[Row], size: int) -> list[list[int]]:
+def batches_by_image(rows: Sequence[Row], size: int) -> list[list[int]]:
     """Places in `rows`, at most `size` together. An image's rows are divided only if they outnumber a batch."""
     batches: list[list[int]] = []
-    for group in by_subject(rows):
+    for group in group_by_image(rows):
         for piece in (group[start : start + size] for start in range(0, len(group), size)):
             if batches and len(batches[-1]) + len(piece) <= size:
                 batches[-1] += piece
@@ -87,7 +87,7 @@ def batches_by_subject(rows: Sequence[Row], size: int) -> list[list[int]]:
     return batches
 
 
-def places_by_dataset(rows: Sequence[Row]) -> dict[str, list[int]]:
+def positions_by_dataset(rows: Sequence[Row]) -> dict[str, list[int]]:
     """Empty for rows that are not of a mixed run."""
     places: dict[str, list[int]] = {}
     for place, row in enumerate(rows):
