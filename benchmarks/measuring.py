@@ -17,7 +17,6 @@ import torch
 
 import vlm_finetune
 from benchmarks.job import Job
-from vlm_finetune.engine.kernels import onednn
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.files import write_json
 
@@ -115,10 +114,8 @@ def show(title: str, job: Job, columns: tuple[str, ...], lines: Iterator[list[st
 def matrix_product_rate(device: str, dtype: torch.dtype) -> float:
     size = 1024 if device == "cpu" else 8192
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    by_onednn = device == "cpu" and dtype == torch.float32 and onednn.is_faster_here()
-    product = onednn.product if by_onednn else torch.nn.functional.linear
     ends = [time.perf_counter()]
     while ends[-1] - ends[0] < RATE_SECONDS:
-        product(matrix, matrix, None)[0, 0].item()  # which waits for a GPU
+        torch.nn.functional.linear(matrix, matrix)[0, 0].item()  # which waits for a GPU
         ends.append(time.perf_counter())
     return 2 * size**3 / median(end - start for start, end in pairwise(ends))

@@ -10,7 +10,7 @@ from tests.support.stock import FRAMES, step_equals_stock
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.fast_path import PARTS, candidate_parts
 from vlm_finetune.engine.network import Network
-from vlm_finetune.engine.self_check.verify import TOLERANCES, verified
+from vlm_finetune.engine.self_check import TOLERANCES, verified
 from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.families.masks import HONOURED_WINDOWS
 from vlm_finetune.models.loading import load_trainable_model

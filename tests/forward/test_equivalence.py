@@ -15,7 +15,6 @@ from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import datamodule
 from vlm_finetune.engine import network
 from vlm_finetune.engine.fast_path import PARTS
-from vlm_finetune.engine.kernels import onednn
 
 
 def row(image, question, answer):
@@ -80,8 +79,7 @@ def check_against_stock(model, rows, folder, **values):
 def test_fast_path(tiny_model, folder, case):
     module = check_against_stock(tiny_model, CASES[case], folder)
     assert module.network.path.on == list(PARTS)
-    on_amd = ["onednn_products", "product_attention"] * onednn.is_faster_here()
-    assert module.network.path.taken == ["fused_lora", "fused_layers", *on_amd]
+    assert module.network.path.taken == ["fused_lora", "fused_layers"]
 
 
 def test_without_shortcuts(tiny_model, folder):

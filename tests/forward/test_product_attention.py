@@ -8,13 +8,12 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from tests.forward.test_tree import random_rows
-from tests.support.data import chat, draw
+from tests.support.data import chat, draw, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.reference import relative_error
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
-from tests.support.stock import FRAMES, step_equals_stock
-from vlm_finetune.engine.kernels import onednn, product_attention
+from vlm_finetune.engine.kernels import product_attention
 from vlm_finetune.engine.tree.attention import TreeLayout
 from vlm_finetune.engine.tree.prefix_tree import build_tree
 
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.fixture(autouse=True)
 def on_amd(monkeypatch):
-    monkeypatch.setattr(onednn, "is_faster_here", lambda: True)
+    monkeypatch.setattr(product_attention, "is_faster_here", lambda: True)
     monkeypatch.setattr(product_attention, "TOWER_PATCHES", range(4097))
     monkeypatch.setattr(product_attention, "QUERIES_AT_A_TIME", 17)
 
@@ -49,14 +48,21 @@ def test_blocks_of_random_trees(seed, window, two_way):
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2_5_vl"])
-def test_step_through_the_tower_equals_stock(tmp_path, monkeypatch, name):
-    widths, product = set(), onednn.product
-    monkeypatch.setattr(onednn, "product", lambda rows, *others: widths.add(rows.shape[1]) or product(rows, *others))
+def test_tower_equals_stock(tmp_path, monkeypatch, name):
+    calls, attend = [], product_attention._attend_by_heads  # noqa: SLF001
+
+    def compared(query, key, value, scale):
+        output = attend(query, key, value, scale)
+        expected = scaled_dot_product_attention(query.float(), key.float(), value.float(), scale=scale)
+        calls.append(relative_error(output.float(), expected))
+        return output
+
+    monkeypatch.setattr(product_attention, "_attend_by_heads", compared)
     draw(tmp_path / "0.png", 0)
-    rows = [chat([None, "What is it?"], "red", images=["0.png"])]
-    module, _ = step_equals_stock(BUILDERS[name](tmp_path / "model"), FRAMES[name], rows, tmp_path)
-    assert "product_attention" in module.network.path.taken
-    assert len(widths) == 1  # a head's
+    write_jsonl(tmp_path / "rows.jsonl", [chat([None, "What is it?"], "red", images=["0.png"])])
+    settings = make_settings(BUILDERS[name](tmp_path / "model"), tmp_path / "rows.jsonl", model__precision="bf16")
+    assert "product_attention" in one_step(settings)[0].network.path.taken
+    assert 0 < max(calls) < torch.finfo(torch.bfloat16).eps
 
 
 def test_step_in_bf16_is_as_near_to_fp32_as_the_stock_pass(tiny_model, dataset):

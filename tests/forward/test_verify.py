@@ -1,5 +1,6 @@
 """A part that disagrees with the stock forward pass is switched off, and the loss stays right."""
 
+import json
 import re
 from contextlib import contextmanager
 from functools import partial
@@ -10,18 +11,17 @@ import torch
 from tests.support.generating import encoder_of
 from tests.support.pretend_gpu import varlen_by_hand
 from tests.support.reference import relative_error
-from tests.support.runs import make_settings
+from tests.support.runs import make_settings, run_here, train_flags
 from tests.support.steps import one_step, quiet_trainer
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.engine import head
-from vlm_finetune.engine.fast_path import STOCK
+from vlm_finetune.engine.fast_path import DECODING, STOCK
 from vlm_finetune.engine.generation.generator import Generator
-from vlm_finetune.engine.kernels import fused_layers, fused_lora, onednn, product_attention
+from vlm_finetune.engine.kernels import fused_layers, fused_lora, product_attention
 from vlm_finetune.engine.overrides import is_stock
-from vlm_finetune.engine.self_check import cheap_tower
-from vlm_finetune.engine.self_check.probe import Errors, Probe
-from vlm_finetune.engine.self_check.verify import TOLERANCES, verified
+from vlm_finetune.engine.probe import Errors, Probe
+from vlm_finetune.engine.self_check import TOLERANCES, verified
 from vlm_finetune.engine.setup import INT8_TOLERANCE, load_network, speed_up, wanted_path
 from vlm_finetune.engine.tree import varlen
 from vlm_finetune.models.anatomy import tower_layers
@@ -151,12 +151,12 @@ def deep_tower(tmp_path):
 
 @pytest.mark.parametrize(
     ("precision", "has_tower_shortcuts", "expected"),
-    [("fp32", False, [0]), ("fp32", True, [0, 0]), ("bf16", False, [0, 0]), ("bf16", True, [0, 0, 0])],
+    [("fp32", False, [0]), ("bf16", False, [0, 1, 2]), ("bf16", True, [0, 1, 2, 0, 1, 2])],
 )
 def test_comparison_spares_the_tower_and_leaves_the_modules_as_they_were(
     deep_tower, dataset, monkeypatch, precision, has_tower_shortcuts, expected
 ):
-    monkeypatch.setattr(onednn, "is_faster_here", lambda: has_tower_shortcuts)
+    monkeypatch.setattr(product_attention, "is_faster_here", lambda: has_tower_shortcuts)
     network, passes = one_step(make_settings(deep_tower, dataset, model__precision=precision))[0].network, []
     for number, layer in enumerate(tower_layers(network.base)):
         layer.mlp.register_forward_hook(lambda *_, number=number: passes.append(number))
@@ -185,17 +185,17 @@ class SwappedFeatures(Idefics):
         return {name: value.flip(-1) for name, value in super().encode_image(model, pixels).items()}
 
 
-def test_short_tower_that_would_hide_wrong_features_gives_way_to_the_whole(deep_tower, dataset, monkeypatch):
+def test_wrong_features_are_caught_in_16_bits(deep_tower, dataset, monkeypatch):
     monkeypatch.setitem(FAMILIES, "idefics3", SwappedFeatures)
-    monkeypatch.setattr(cheap_tower, "_DAMPING", 1e9)
     module, _ = one_step(make_settings(deep_tower, dataset, model__precision="bf16"))
     assert "differ" in module.network.path.off["vision_cache"]
 
 
 def test_wrong_shortcut_in_the_tower_is_dropped(deep_tower, dataset, monkeypatch):
-    monkeypatch.setattr(onednn, "is_faster_here", lambda: True)
-    monkeypatch.setattr(product_attention, "_by_heads", lambda _, hidden_states, **__: (hidden_states, None))
-    assert list(one_step(make_settings(deep_tower, dataset))[0].network.path.dropped) == ["product_attention"]
+    monkeypatch.setattr(product_attention, "is_faster_here", lambda: True)
+    monkeypatch.setattr(product_attention, "_forward_by_heads", lambda _, hidden_states, **__: (hidden_states, None))
+    module, _ = one_step(make_settings(deep_tower, dataset, model__precision="bf16"))
+    assert list(module.network.path.dropped) == ["product_attention"]
 
 
 def test_checkpointing_sends_no_gradient_into_a_frozen_tower(tiny_model, dataset):
@@ -220,7 +220,7 @@ def test_everything_is_off_where_the_stock_gradient_is_no_reference(tiny_model, 
     network, settings, trial = to_compare(tiny_model, torch.float32)
     for parameter in (each for each in network.parameters() if each.requires_grad):
         parameter.register_hook(lambda gradient: gradient * factor)
-    speed_up(network, settings, "training", trial=trial, afresh=True)
+    speed_up(network, settings, "training", trial=trial)
     assert (network.path.on, network.path.taken, network.path.errors) == ([], [], {})
     assert set(network.path.off.values()) == {f"it cannot be checked, since the stock gradients {cause}"}
 
@@ -264,7 +264,7 @@ def test_fp16_overflow_is_retried_at_a_lower_scale(tiny_model, monkeypatch, only
     overflows = overflow_at_full_scale(network, only_on_the_fast_path)
     known_gradient = head._KnownGradient  # noqa: SLF001
     monkeypatch.setattr(known_gradient, "backward", skewed(known_gradient, 0, wrong_factor))
-    speed_up(network, settings, "training", trial=trial, afresh=True)
+    speed_up(network, settings, "training", trial=trial)
     assert any(overflows)
     assert list(network.path.off | network.path.dropped) == ([] if wrong_factor == 1 else ["sparse_logits"])
     assert 0 < network.path.errors["gradient"] < 0.02
@@ -280,13 +280,38 @@ def test_no_noise_lets_a_zero_gradient_pass(tiny_model, monkeypatch, noise):
     assert path.off == {"sparse_logits": "its gradients differ from the stock backward pass by 1.0e+00"}
 
 
-def test_plan_gives_the_errors_that_were_measured(tiny_model, monkeypatch, tmp_path):
+def test_plan_gives_the_errors_that_were_measured(tiny_model, monkeypatch):
     network, settings, trial = to_compare(tiny_model, torch.bfloat16)
-    settings.fast.cache_dir = str(tmp_path)
     known_gradient = head._KnownGradient  # noqa: SLF001
     monkeypatch.setattr(known_gradient, "backward", skewed(known_gradient, 0, 1.15))  # which bf16's limit allows
-    for is_remembered in (False, True):
-        speed_up(network, settings, "training", trial=trial)
-        line = dict(fast_path_facts(network.path))["Checked"]
-        assert float(re.search(r"gradient ([\d.e-]+)", line)[1]) == pytest.approx(0.15, abs=0.02)
-        assert ("an earlier run" in line) == is_remembered
+    speed_up(network, settings, "training", trial=trial)
+    line = dict(fast_path_facts(network.path))["Checked"]
+    assert float(re.search(r"gradient ([\d.e-]+)", line)[1]) == pytest.approx(0.15, abs=0.02)
+
+
+def test_checked_path_is_reused_only_under_the_same_conditions(tiny_model):
+    network, settings, _ = to_compare(tiny_model, torch.float32)
+    speed_up(network, settings, "scoring")
+    checked = network.path
+
+    other, _, trial = to_compare(tiny_model, torch.float32)
+    passes = []
+    other.base.get_decoder().register_forward_hook(lambda *_: passes.append(1))
+    speed_up(other, settings, "scoring", checked=checked)
+    assert (other.path, passes) == (checked, [])
+    assert other.images.store
+
+    speed_up(other, settings, "training", trial=trial, checked=checked)  # no gradient has been compared yet
+    assert 0 < other.path.errors["gradient"] < 1e-4
+    settings.fast.packing = False
+    speed_up(other, settings, "scoring", checked=checked)
+    assert other.path.on == ["vision_cache", "sparse_logits"]
+
+
+def test_decoding_is_compared_where_a_run_may_answer(tiny_model, dataset, tmp_path, monkeypatch):
+    monkeypatch.setattr(Probe, "decoding_errors", lambda *_: Errors(1.0))
+    for name, more, dropped in (("alone", [], []), ("validated", ["--eval-dataset", dataset], [DECODING])):
+        assert run_here(*train_flags(tiny_model, dataset, tmp_path / name, "--max-steps", 1, *more)) == 0
+        summary = json.loads((tmp_path / name / "summary.json").read_text())
+        assert list(summary["shortcuts_off"]) == dropped
+        assert summary["comparison_remembered"] is False

@@ -1,11 +1,13 @@
-"""The one place where a model becomes a network, and gets its fast path."""
+"""Makes a `Network` ready for use: `load_network` loads it, and `speed_up` turns on its fast path."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
@@ -13,33 +15,59 @@ from vlm_finetune.engine.fast_path import DECODING, STOCK, FastPath, candidate_p
 from vlm_finetune.engine.kernels.liger import Liger
 from vlm_finetune.engine.kernels.shortcuts import candidate_shortcuts
 from vlm_finetune.engine.network import Network
-from vlm_finetune.engine.self_check.probe import Agree, Trial
-from vlm_finetune.engine.self_check.verdicts import remembered
-from vlm_finetune.engine.self_check.verify import TOLERANCES, verified
+from vlm_finetune.engine.probe import Agree, Trial, on_one_rank
+from vlm_finetune.engine.self_check import TOLERANCES, verified
 from vlm_finetune.engine.vision.encoder import open_store
 from vlm_finetune.models.anatomy import vision_parameters
-from vlm_finetune.models.loading import load_trainable_model, trains_vision
-from vlm_finetune.utils.files import cache_root
+from vlm_finetune.models.loading import build_model, fill_model, trains_vision
+from vlm_finetune.utils.files import fingerprint
 
 Purpose = Literal["training", "scoring", "generation"]
 
+Shard = Callable[[Callable[[], Network]], Network]
+"""Calls a function that builds a network, and returns that network with its weights split over the ranks."""
+
 INT8_TOLERANCE = 0.15
-"""int8 rounds activations too, and picks its outliers from the whole batch."""
+"""int8 needs a wider tolerance, since it rounds activations too and picks its outliers from the whole batch."""
 
 
-def load_network(encoder: RowEncoder, settings: Settings, dtype: torch.dtype, device: torch.device) -> Network:
-    """Ready to train, with the stock forward pass. `device` is where it will run, once it is moved or sharded."""
-    model = load_trainable_model(encoder.spec, settings, dtype, device)
+def load_network(
+    encoder: RowEncoder,
+    settings: Settings,
+    dtype: torch.dtype,
+    device: torch.device,
+    shard: Shard | None = None,
+    base: PreTrainedModel | None = None,
+) -> Network:
+    """Load a network for training, in three steps: build, shard and fill. It has the stock forward pass.
+
+    `models/loading.py` describes the steps. `device` is where the network will run, once it is moved or sharded.
+    `shard` comes from the strategy. `base` is a model from `load_training_base`, which spares reading the files again.
+    """
+    build = partial(_build_network, encoder, settings, dtype, device, base)
+    network = shard(build) if shard else build()
+    fill_model(network.model, settings)
+    return network
+
+
+def _build_network(
+    encoder: RowEncoder, settings: Settings, dtype: torch.dtype, device: torch.device, base: PreTrainedModel | None
+) -> Network:
+    """Build the model and wrap it in a `Network`, with all changes to its modules that must precede sharding."""
+    model = build_model(encoder.spec, settings, dtype, device, base)
     network = Network(model, encoder, dtype, settings.model.attn_implementation)
     if settings.objective.needs_reference:
-        _without_own_dropout(model)
+        _disable_base_dropout(model)
     if settings.model.use_liger:
         network.liger = Liger(network.base, encoder.spec.family, device)
     return network
 
 
-def _without_own_dropout(model: nn.Module) -> None:
-    """The reference has none, so its noise would count as a change of the model. `lora.dropout` was asked for."""
+def _disable_base_dropout(model: nn.Module) -> None:
+    """Switch off all dropout except LoRA's, which the user asked for.
+
+    The reference model runs without dropout, so the noise would count as a change of the trained model.
+    """
     for path, module in model.named_modules():
         if isinstance(module, nn.Dropout) and "lora_dropout" not in path:
             module.p = 0.0
@@ -48,10 +76,43 @@ def _without_own_dropout(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
+def speed_up(
+    network: Network,
+    settings: Settings,
+    purpose: Purpose,
+    agree: Agree = on_one_rank,
+    trial: Trial | None = None,
+    answers: bool = True,
+    checked: FastPath | None = None,
+) -> None:
+    """Turn on every optimization that gives the stock pass's results on this model, and open the feature store.
+
+    `agree`, `trial` and `answers` are passed to `verified`, which makes the start-up comparison.
+
+    `checked` is the `network.path` that an earlier call in this process has set, perhaps for another adapter on the
+    same base model. It is reused if it was checked under the same conditions. Otherwise the comparison runs again.
+    """
+    spec = network.encoder.spec
+    tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
+    wanted = wanted_path(network, settings, purpose)
+    conditions = fingerprint(
+        [spec.name, spec.commit, spec.image_fingerprint(), settings.model.quantisation_flag],
+        [network.dtype, network.device.type, settings.model.use_liger, settings.model.attn_implementation],
+        [wanted, answers, trial is not None, network.encoder.meets_clips],
+    )
+    if checked is None or checked.conditions != conditions:
+        checked = replace(verified(network, wanted, tolerance, agree, trial, answers), conditions=conditions)
+    network.path = checked
+    if "vision_cache" in network.path and not adapts_vision(network.base):
+        network.images.store = open_store(network.base, spec, settings, network.dtype)
+
+
 def wanted_path(network: Network, settings: Settings, purpose: Purpose) -> FastPath:
+    """Return the parts and shortcuts that the settings, the model and the device allow, before they are checked."""
     spec = network.encoder.spec
     path = candidate_parts(spec, settings.fast, trains_vision(network.base))
-    if path.decodes and (reason := why_no_decoding(network.base)):
+    reason = why_no_decoding(network.base) if path.decodes else None
+    if reason:
         path = path.dropping(DECODING, reason)
     if purpose != "training":
         settings = replace(settings, fast=replace(settings.fast, compile=False))  # it would not repay its time
@@ -68,26 +129,9 @@ def use_fused_lora(network: Network, settings: Settings) -> None:
         network.path = replace(STOCK, shortcuts=("fused_lora",))
 
 
-def speed_up(
-    network: Network,
-    settings: Settings,
-    purpose: Purpose,
-    agree: Agree = lambda own: own,
-    trial: Trial | None = None,
-    answers: bool = True,
-    afresh: bool = False,
-) -> None:
-    """Turn on all that equals the stock pass on this model. `agree`, `trial` and `answers` are those of `verified`."""
-    tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
-    wanted = wanted_path(network, settings, purpose)
-    compare = partial(verified, network, wanted, tolerance, agree, trial, answers)
-    asked = purpose, answers, tolerance, trial is None, settings.model, settings.trainer.strategy
-    folder = cache_root(settings.fast.cache_dir) / "verdicts"
-    network.path = compare() if afresh else remembered(folder, network, wanted, asked, agree, compare)
-    if "vision_cache" in network.path and not adapts_vision(network.base):
-        network.images.store = open_store(network.base, network.encoder.spec, settings, network.dtype)
-
-
 def adapts_vision(model: nn.Module) -> bool:
-    """Then the weights alone do not say what an image's features are: the adapter may be on or off."""
-    return any(mark in name for name in vision_parameters(model) for mark in (".lora_", ".modules_to_save."))
+    """Return whether an adapter changes the vision tower or the connector.
+
+    Image features cannot be stored then, because they depend on whether the adapter is on or off.
+    """
+    return any(".lora_" in name or ".modules_to_save." in name for name in vision_parameters(model))

@@ -1,4 +1,12 @@
-"""Loads a model's weights and makes it ready to train."""
+"""Loads a model in three steps: build, shard and fill.
+
+1. **Build** (`build_model`) reads the pretrained weights, and adds a fresh adapter or unfreezes what `--full` trains.
+2. **Shard** splits the weights over the ranks. The strategy does this (`Parallelism.shard`). One device and DDP skip
+it.
+3. **Fill** (`fill_model`) writes the adapter of `--init-from` into the model, whether or not that is sharded.
+
+`engine.setup.load_network` runs the steps for training. `load_trainable_model` runs them for one device.
+"""
 
 import copy
 import warnings
@@ -16,6 +24,7 @@ from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.anatomy import language_head, language_modules, vision_parameters, vision_tower
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
+from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.quantisation import forbid_repacking, is_prequantised, quantisation_config, quantising_device
 from vlm_finetune.models.spec import ModelSpec, hub_options, loading_errors
 from vlm_finetune.models.trainable import make_trainable
@@ -27,9 +36,10 @@ CPU = torch.device("cpu")
 def load_base_model(
     spec: ModelSpec, settings: ModelSettings, dtype: torch.dtype, device: torch.device = CPU
 ) -> PreTrainedModel:
-    """The pretrained model, quantised if `settings` say so.
+    """Load the pretrained model with no adapter, quantised if `settings` say so.
 
-    It is on torch's default device, unless it is quantised (on `device`) or split over GPUs (if `device` is one).
+    The model is on torch's default device, with two exceptions. A quantised model is on `device`. With
+    `settings.device_map`, the model is split over the GPUs, if `device` is one.
     """
     options: dict[str, Any] = hub_options(settings) | spec.family.config_changes(spec.processor, spec.config)
     if settings.quantisation_flag:
@@ -46,7 +56,8 @@ def load_base_model(
             use_kernels=False,  # or each switch to eval mode could fetch kernels with no backward, and undo Liger's
             **options,
         )
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise UserError(
             f"The model {settings.name} lacks {len(missing)} of its weights, such as {missing[0]}, "
             "and would train with random ones. Download or save it again."
@@ -57,19 +68,47 @@ def load_base_model(
     return model
 
 
-def load_trainable_model(
+def load_training_base(
     spec: ModelSpec, settings: Settings, dtype: torch.dtype, device: torch.device = CPU
-) -> nn.Module:
-    """Frozen weights have `dtype`. Trainable ones are fp32, and the same on every rank."""
+) -> PreTrainedModel:
+    """Load the model that training starts from, with no adapter. `build_model` can adapt it any number of times.
+
+    This is the pretrained model, except with `--full` and `--init-from`. Then it is the earlier run's whole model, or
+    the pretrained model with that run's adapter merged in.
+    """
     if settings.model.quantisation_flag:
         device = quantising_device(outline_base(spec, settings.model), device, settings.trainer.shards)
-    start = InitSource.find(settings.model.init_from) if settings.model.init_from else None
-    if start and start.is_full and not settings.model.full:
-        raise UserError(f"--init-from {start.name} has trained the whole model. Pass --full.")
-    first = replace(spec, name=str(start.folder)) if start and start.is_full else spec
-    base = load_base_model(first, settings.model, torch.float32 if settings.model.full else dtype, device)
-    if start and settings.model.full and not start.is_full:
-        base = with_adapter_merged(base, start)
+    source = InitSource.find(settings.model.init_from) if settings.model.init_from else None
+    if source and source.is_full:
+        if not settings.model.full:
+            raise UserError(f"--init-from {source.name} has trained the whole model. Pass --full.")
+        spec = replace(spec, name=str(source.folder))
+    base = load_base_model(spec, settings.model, torch.float32 if settings.model.full else dtype, device)
+    if source and settings.model.full and not source.is_full:
+        base = with_adapter_merged(base, source)
+    return base
+
+
+def build_model(
+    spec: ModelSpec,
+    settings: Settings,
+    dtype: torch.dtype,
+    device: torch.device = CPU,
+    base: PreTrainedModel | None = None,
+) -> nn.Module:
+    """Return the base model with a fresh adapter, or with `--full` the unfrozen model. This is step 1 of loading.
+
+    Frozen weights have `dtype`. Trainable weights are fp32, and equal on all ranks.
+
+    Pass a `base` from `load_training_base` to skip reading the files. It is left unchanged, so it can be passed again
+    with other LoRA settings. The result shares its memory, unless training would change the base weights.
+    """
+    if base is None:
+        base = load_training_base(spec, settings, dtype, device)
+    elif adapter_switches_off(settings):
+        base = _copy_sharing_weights(base)
+    else:
+        base = copy.deepcopy(base)
     if settings.model.gradient_checkpointing:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name came in transformers 5.23
             base.gradient_checkpointing_enable({"use_reentrant": False})
@@ -78,22 +117,55 @@ def load_trainable_model(
     with CPU:  # Lightning may have made a GPU the default, and each kind of GPU draws other numbers
         model = make_trainable(base, spec.family, settings)
     if settings.model.gradient_checkpointing:
-        base.disable_input_require_grads()  # only the reentrant kind needs them, and they pull in the frozen tower
+        # Only reentrant checkpointing needs these hooks, and they would send gradients into the frozen tower.
+        base.disable_input_require_grads()
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
         elif settings.model.full:
             parameter.data = parameter.data.to(dtype)
-    if start and isinstance(model, PeftModel):
-        fill_adapter(model, start)
     model.train()
-    if (tower := vision_tower(base)) and not any(parameter.requires_grad for parameter in tower.parameters()):
-        tower.eval()  # a frozen tower gives one output for one image
+    tower = vision_tower(base)
+    if tower is not None and not any(parameter.requires_grad for parameter in tower.parameters()):
+        tower.eval()  # so that a frozen tower always gives the same features for an image
     return model
 
 
+def fill_model(model: nn.Module, settings: Settings) -> None:
+    """Replace the fresh adapter's weights with those of `--init-from`, if it is set. This is step 3 of loading.
+
+    If the model is sharded, call this on every rank.
+    """
+    if settings.model.init_from and isinstance(model, PeftModel):
+        fill_adapter(model, InitSource.find(settings.model.init_from))
+
+
+def load_trainable_model(
+    spec: ModelSpec, settings: Settings, dtype: torch.dtype, device: torch.device = CPU
+) -> nn.Module:
+    """Build and fill a model for one device, where there is nothing to shard."""
+    model = build_model(spec, settings, dtype, device)
+    fill_model(model, settings)
+    return model
+
+
+def _copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
+    """Return a copy of the model's modules whose weights use the same memory as the original's."""
+    # `deepcopy` takes the copy of an object from this dict, if the object's id is in it.
+    copies: dict[int, Any] = {}
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter:  # a new parameter, so that moving or casting it leaves the original alone
+            copies[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)
+        else:  # a quantised weight, which carries its scales
+            copies[id(parameter)] = parameter
+    return copy.deepcopy(model, copies)
+
+
 def outline_model(spec: ModelSpec, settings: Settings) -> nn.Module:
-    """The trainable model on the meta device: its shapes, at no cost in memory."""
+    """Return the trainable model on the meta device, which has every weight's shape and takes no memory.
+
+    Raise `UserError` if the LoRA or quantisation settings do not suit the model.
+    """
     base = outline_base(spec, settings.model)
     raise_together(_quantisation_problems(spec, base, settings))
     with torch.device("meta"):
@@ -101,20 +173,23 @@ def outline_model(spec: ModelSpec, settings: Settings) -> nn.Module:
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:
-    """The transformers model, with any adapter's layers in place."""
+    """Return the transformers model inside a `PeftModel`, with the adapter's layers still in place."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def trains_vision(model: PreTrainedModel) -> bool:
+    """Return whether any weight of the vision tower or the connector is trained."""
     return any(parameter.requires_grad for parameter in vision_parameters(model).values())
 
 
 def outline_base(spec: ModelSpec, settings: ModelSettings) -> PreTrainedModel:
+    """Return the base model on the meta device, without an adapter."""
     with torch.device("meta"), loading_errors(settings.name):
         return spec.auto_class.from_config(copy.deepcopy(spec.config), trust_remote_code=settings.trust_remote_code)
 
 
 def _quantisation_problems(spec: ModelSpec, base: PreTrainedModel, settings: Settings) -> Iterator[str]:
+    """Yield a message for each setting that cannot be combined with this model's quantisation."""
     model, trainer = settings.model, settings.trainer
     if is_prequantised(spec.config):
         sharding = f"--strategy {trainer.strategy}" if trainer.shards else None
@@ -122,7 +197,8 @@ def _quantisation_problems(spec: ModelSpec, base: PreTrainedModel, settings: Set
             yield f"The model {model.name} is quantised already. Drop {flag}, or start from its unquantised original."
     if model.quantisation_flag:
         body = language_modules(base) - {language_head(base)}
+        quantised = {module for module in body if isinstance(module, nn.Linear)}
         for wanted in settings.lora.extra.get("modules_to_save") or []:
-            named = [module for name, module in base.named_modules() if f".{name}".endswith(f".{wanted}")]
-            if any(isinstance(layer, nn.Linear) and layer in body for module in named for layer in module.modules()):
+            matches = [module for name, module in base.named_modules() if f".{name}".endswith(f".{wanted}")]
+            if any(quantised.intersection(module.modules()) for module in matches):
                 yield f"lora.modules_to_save trains {wanted}, which {model.quantisation_flag} quantises. Keep one."

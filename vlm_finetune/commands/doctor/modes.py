@@ -18,7 +18,7 @@ from vlm_finetune.commands.doctor.trial_model import TrialModel
 from vlm_finetune.commands.doctor.two_ranks import STRATEGIES
 from vlm_finetune.config import Settings
 from vlm_finetune.engine.fast_path import STOCK
-from vlm_finetune.engine.self_check.verify import GRADIENT_TOLERANCES, TOLERANCES
+from vlm_finetune.engine.self_check import GRADIENT_TOLERANCES, TOLERANCES
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.errors import first_line

@@ -14,8 +14,8 @@ from vlm_finetune.config import Settings
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.fast_path import DECODING, PARTS, FastPath
 from vlm_finetune.engine.kernels.shortcuts import SHORTCUTS
-from vlm_finetune.engine.self_check.probe import Errors, probing
-from vlm_finetune.engine.self_check.verify import up_to
+from vlm_finetune.engine.probe import Errors, probing
+from vlm_finetune.engine.self_check import up_to
 from vlm_finetune.engine.setup import load_network, speed_up, wanted_path
 from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.precision import choose_precision
@@ -55,7 +55,7 @@ class TrialModel:
         return steps * sum(map(len, self.rows)) / seconds
 
     def verified_path(self) -> FastPath:
-        speed_up(self.network, self.settings, "training", trial=self._trial, afresh=True)
+        speed_up(self.network, self.settings, "training", trial=self._trial)
         return self.network.path
 
     def verdicts(self, path: FastPath) -> dict[str, dict[str, Any]]:

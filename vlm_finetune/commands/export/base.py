@@ -14,7 +14,7 @@ from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.network import Network
-from vlm_finetune.engine.self_check.probe import probe_rows
+from vlm_finetune.engine.probe import probe_rows
 from vlm_finetune.runs.card import Usage
 from vlm_finetune.runs.saved_run import SavedRun
 

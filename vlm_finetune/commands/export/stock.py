@@ -19,7 +19,7 @@ from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.generation.decode_state import Vocabulary
 from vlm_finetune.engine.generation.generator import greedy_options
-from vlm_finetune.engine.self_check.verify import TOLERANCES
+from vlm_finetune.engine.self_check import TOLERANCES
 from vlm_finetune.models.families.paligemma import PaliGemma
 from vlm_finetune.models.precision import DTYPES, compute_dtype, precision_name
 from vlm_finetune.runs.answerer import token_limit_of

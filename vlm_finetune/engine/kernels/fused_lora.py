@@ -1,4 +1,6 @@
-"""Computes frozen linear layers and their adapters as one operation, which keeps a small adapter in 16 bits.
+"""The `fused_lora` shortcut: frozen linear layers and their adapters as one operation.
+
+Each layer computes `x @ W.T + scale * (x @ A.T) @ B.T + bias` (LoRA, Hu et al. 2021, arXiv:2106.09685).
 
 PEFT rounds the frozen product to 16 bits and then adds the adapter's output. That loses every output that is smaller
 than half the distance between two 16-bit numbers, which is most of a young adapter. Here the adapter's output comes
@@ -10,11 +12,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
-from vlm_finetune.engine.kernels import onednn
-from vlm_finetune.engine.kernels.frozen_weights import has_readable_weight, is_4bit, weight_matrix
 from vlm_finetune.engine.overrides import Forwards, is_stock
 
 MOST_DECODED_ROWS = 128
@@ -22,57 +24,101 @@ MOST_DECODED_ROWS = 128
 
 
 def fused_lora_forwards(modules: Iterable[Any]) -> Forwards:
+    """Return new forward functions for the plain LoRA layers among `modules`."""
     return {module: partial(_forward, module, module.active_adapters[0]) for module in modules if is_plain_lora(module)}
-
-
-def shared_adapter(layers: Sequence[Any]) -> str | None:
-    """The name of the layers' adapter, if they can go through `project` together. Dropout would differ among them."""
-    if not all(map(is_plain_lora, layers)):
-        return None
-    name = layers[0].active_adapters[0]
-    alike = all(each.active_adapters == [name] and isinstance(each.lora_dropout[name], nn.Identity) for each in layers)
-    return name if alike else None
-
-
-def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
-    """Each layer's output for the same input."""
-    device = states.device.type
-    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if autocasts else states.dtype
-    bases = [layer.base_layer for layer in layers]
-    # To decode, bitsandbytes multiplies by the packed weights, which reads far less memory than unpacking them.
-    decodes_4bit = not torch.is_grad_enabled() and states.shape[:-1].numel() <= MOST_DECODED_ROWS and is_4bit(bases[0])
-    if decodes_4bit or any(layer.disable_adapters or layer.merged for layer in layers):
-        return [type(layer).forward(layer, states) for layer in layers]
-    frozen = [base.weight for base in bases]
-    downs, ups = [layer.lora_A[name].weight for layer in layers], [layer.lora_B[name].weight for layer in layers]
-    rows, dropout = states.reshape(-1, states.shape[-1]).to(dtype), layers[0].lora_dropout[name]
-    dropped = None if isinstance(dropout, nn.Identity) else dropout(rows)
-    scales = [layer.scaling[name] for layer in layers]
-    outputs = _LoraLinears.apply(rows, dropped, frozen, bases, scales, *downs, *ups)
-    return [output.view(*states.shape[:-1], output.shape[-1]) for output in outputs]
 
 
 def is_plain_lora(layer: Any) -> bool:
     """Return whether the layer is plain LoRA: no DoRA or other variant, and nothing trained but the two matrices."""
-    if not has_readable_weight(layer) or layer.lora_variant:
+    if not _has_readable_weight(layer) or layer.lora_variant:
         return False
-    if len(names := layer.active_adapters) != 1 or names[0] not in layer.lora_A:
+    names = layer.active_adapters
+    if len(names) != 1 or names[0] not in layer.lora_A:
         return False
-    frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
-    return frozen and layer.lora_B[names[0]].bias is None and is_stock(layer) and is_stock(layer.base_layer)
+    is_frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
+    return is_frozen and layer.lora_B[names[0]].bias is None and is_stock(layer) and is_stock(layer.base_layer)
+
+
+def shared_adapter(layers: Sequence[Any]) -> str | None:
+    """Return the name of the layers' adapter if `project` can compute them together, or else None.
+
+    Layers with dropout cannot be computed together, since each must draw its own mask.
+    """
+    if not all(map(is_plain_lora, layers)):
+        return None
+    name: str = layers[0].active_adapters[0]
+    for layer in layers:
+        if layer.active_adapters != [name] or not isinstance(layer.lora_dropout[name], nn.Identity):
+            return None
+    return name
+
+
+def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
+    """Apply several LoRA layers with the adapter `name` to one input of shape (..., inputs).
+
+    Return each layer's output, of shape (..., outputs).
+    """
+    bases = [layer.base_layer for layer in layers]
+    # To decode, bitsandbytes multiplies by the packed weights, which reads far less memory than unpacking them.
+    is_decoding = not torch.is_grad_enabled() and states.shape[:-1].numel() <= MOST_DECODED_ROWS
+    if (is_decoding and _is_4bit(bases[0])) or any(layer.disable_adapters or layer.merged for layer in layers):
+        return [type(layer).forward(layer, states) for layer in layers]
+
+    device = states.device.type
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if autocasts else states.dtype
+    rows = states.reshape(-1, states.shape[-1]).to(dtype)
+    dropout = layers[0].lora_dropout[name]
+    dropped = None if isinstance(dropout, nn.Identity) else dropout(rows)
+    frozen = [base.weight for base in bases]
+    scales = [layer.scaling[name] for layer in layers]
+    downs = [layer.lora_A[name].weight for layer in layers]
+    ups = [layer.lora_B[name].weight for layer in layers]
+    outputs = _LoraLinears.apply(rows, dropped, frozen, bases, scales, *downs, *ups)
+    return [output.view(*states.shape[:-1], output.shape[-1]) for output in outputs]
+
+
+def weight_matrix(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `weight`, which belongs to the frozen layer `base`, as a matrix of (outputs, inputs) in `dtype`."""
+    if _is_4bit(base):
+        from bitsandbytes.functional import dequantize_4bit
+
+        # A weight that FSDP2 has gathered has lost its scales, so bitsandbytes keeps them on the layer too.
+        scales = getattr(weight, "quant_state", None) or base.quant_state
+        weight = dequantize_4bit(weight.data, scales)
+    elif isinstance(base, Conv1D):
+        weight = weight.T
+    return weight.to(dtype)
+
+
+def _has_readable_weight(layer: Any) -> bool:
+    """Return whether this is one of PEFT's LoRA layers around a frozen layer that `weight_matrix` can read."""
+    if type(layer) is lora.Linear:
+        return type(layer.base_layer) in (nn.Linear, Conv1D)
+    # PEFT defines this class only where bitsandbytes is installed. In fp32, the kernel of bitsandbytes loses nothing.
+    is_qlora = isinstance(layer, lora.LoraLayer) and type(layer) is getattr(lora, "Linear4bit", None)
+    return is_qlora and layer.base_layer.compute_dtype in (torch.bfloat16, torch.float16)
+
+
+def _is_4bit(base: nn.Module) -> bool:
+    return hasattr(base, "quant_state")
 
 
 def _forward(layer: Any, name: str, states: Tensor) -> Tensor:
     return project([layer], name, states)[0]
 
 
-def _joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
+def _concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    """Concatenate tensors, but return a single one without the copy that `torch.cat` makes."""
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
 
 
 class _LoraLinears(torch.autograd.Function):
-    """`dropped` is the adapters' input, or None where that is `rows` too. `adapters` are all A, then all B."""
+    """Computes several LoRA layers on one input, with one matrix product for all of their A matrices.
+
+    `rows` is (tokens, inputs). `dropped` is `rows` after the adapters' dropout, or None if they have none. `adapters`
+    lists every A (rank, inputs), and then every B (outputs, rank). Each output is (tokens, outputs).
+    """
 
     @staticmethod
     def forward(
@@ -84,44 +130,44 @@ class _LoraLinears(torch.autograd.Function):
         scales: Sequence[float],
         *adapters: Tensor,
     ) -> tuple[Tensor, ...]:
-        adapted, count = rows if dropped is None else dropped, len(frozen)
-        down, ups = _joined(adapters[:count], 0).to(rows.dtype), [up.to(rows.dtype) for up in adapters[count:]]
-        ctx.scales, ctx.ranks, ctx.has_dropout = scales, [up.shape[1] for up in ups], dropped is not None
-        narrow = linear(adapted, down)
-        ctx.by_onednn = [onednn.pays(base, len(rows)) for base in bases]
-        ctx.bases, outputs = bases, []
-        layers = zip(bases, frozen, scales, narrow.split(ctx.ranks, 1), ups, ctx.by_onednn, strict=True)
-        for base, weight, scale, own, up, by_onednn in layers:
-            matrix, own = weight_matrix(base, weight, rows.dtype), own.mul_(scale)
-            if rows.dtype == torch.float32:  # fp32 keeps a small adapter in either order, and oneDNN needs this one
-                product = (onednn.product if by_onednn else linear)(rows, matrix, base.bias)
-                outputs.append(product.addmm_(own, up.T))
+        adapter_input = rows if dropped is None else dropped
+        down = _concatenate(adapters[: len(frozen)], 0).to(rows.dtype)
+        ups = [up.to(rows.dtype) for up in adapters[len(frozen) :]]
+        ranks = [up.shape[1] for up in ups]
+        low_ranks = linear(adapter_input, down)  # (tokens, sum of the ranks)
+        outputs = []
+        for base, weight, scale, low_rank, up in zip(
+            bases, frozen, scales, low_ranks.split(ranks, 1), ups, strict=True
+        ):
+            matrix = weight_matrix(base, weight, rows.dtype)
+            low_rank.mul_(scale)  # in place, so the backward pass finds it scaled
+            if rows.dtype == torch.float32:  # fp32 keeps a small adapter in either order
+                outputs.append(linear(rows, matrix, base.bias).addmm_(low_rank, up.T))
             else:
-                output = linear(own, up).addmm_(rows, matrix.T)
+                output = linear(low_rank, up).addmm_(rows, matrix.T)
                 # The bias comes last. Added to the adapter's output first, it would round that away.
                 outputs.append(output if base.bias is None else output.add_(base.bias))
-        ctx.save_for_backward(adapted, narrow, down, *ups, *frozen)
+        ctx.bases, ctx.scales, ctx.ranks, ctx.has_dropout = bases, scales, ranks, dropped is not None
+        ctx.save_for_backward(adapter_input, low_ranks, down, *ups, *frozen)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        adapted, narrow, down, *weights = ctx.saved_tensors
-        ups, frozen = weights[: len(upstreams)], weights[len(upstreams) :]
-        of_ups, of_narrows, of_rows, of_dropped = [], [], None, None
-        narrows = narrow.split(ctx.ranks, 1)
-        layers = zip(upstreams, ups, ctx.bases, frozen, ctx.scales, narrows, ctx.by_onednn, strict=True)
-        for upstream, up, base, weight, scale, own, by_onednn in layers:
-            of_ups.append(upstream.T @ own)
-            of_narrows.append((upstream @ up).mul_(scale))
-            if ctx.needs_input_grad[0] and by_onednn:
-                share = onednn.gradient(upstream, weight)
-                of_rows = share if of_rows is None else of_rows.add_(share)
-            elif ctx.needs_input_grad[0]:
-                matrix = weight_matrix(base, weight, upstream.dtype)
-                of_rows = upstream @ matrix if of_rows is None else of_rows.addmm_(upstream, matrix)
-        of_narrow = _joined(of_narrows, 1)
-        if of_rows is not None and ctx.has_dropout:
-            of_dropped = of_narrow @ down
-        elif of_rows is not None:
-            of_rows.addmm_(of_narrow, down)
-        return of_rows, of_dropped, None, None, None, *(of_narrow.T @ adapted).split(ctx.ranks), *of_ups
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        adapter_input, low_ranks, down, *weights = ctx.saved_tensors
+        ups, frozen = weights[: len(grad_outputs)], weights[len(grad_outputs) :]
+        grad_ups, grad_low_ranks = [], []
+        grad_rows = grad_dropped = None
+        layers = zip(grad_outputs, ups, ctx.bases, frozen, ctx.scales, low_ranks.split(ctx.ranks, 1), strict=True)
+        for grad_output, up, base, weight, scale, low_rank in layers:
+            grad_ups.append(grad_output.T @ low_rank)
+            grad_low_ranks.append((grad_output @ up).mul_(scale))
+            if ctx.needs_input_grad[0]:
+                matrix = weight_matrix(base, weight, grad_output.dtype)
+                grad_rows = grad_output @ matrix if grad_rows is None else grad_rows.addmm_(grad_output, matrix)
+        grad_low_rank = _concatenate(grad_low_ranks, 1)
+        if grad_rows is not None and ctx.has_dropout:
+            grad_dropped = grad_low_rank @ down
+        elif grad_rows is not None:
+            grad_rows.addmm_(grad_low_rank, down)
+        grad_downs = (grad_low_rank.T @ adapter_input).split(ctx.ranks)
+        return grad_rows, grad_dropped, None, None, None, *grad_downs, *grad_ups

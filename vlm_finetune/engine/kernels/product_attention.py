@@ -1,84 +1,123 @@
-"""Attention as oneDNN's products and a softmax, for CPUs on which SDPA's own products, by MKL, are slow."""
+"""The `product_attention` shortcut: bf16 attention as plain matrix products and a softmax.
+
+On AMD CPUs with AVX-512, torch's `scaled_dot_product_attention` (SDPA) multiplies with MKL, which is half as fast
+there as oneDNN. `tower_attention_forwards` serves the vision tower, and `block_attention` the language model.
+"""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from vlm_finetune.engine.kernels import onednn
 from vlm_finetune.engine.overrides import Forwards, is_stock
 
 QUERIES_AT_A_TIME = 192
 TOWER_PATCHES = range(256, 4097)
-"""With fewer, a call for each head costs what it saves. With more, a head's scores leave the CPU's cache."""
+"""The numbers of patches at which the tower gets faster.
+
+With fewer, a call for each head costs what it saves. With more, a head's scores leave the CPU's cache.
+"""
+
+
+@cache
+def is_faster_here() -> bool:
+    """Return whether this is an AMD CPU with AVX-512, and torch has oneDNN."""
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "AMD" in name and has_avx512 and torch.backends.mkldnn.is_available()
 
 
 def tower_attention_forwards(layers: list[nn.Module]) -> Forwards:
-    children = (child for layer in layers for child in layer.named_children())
-    return {each: partial(_by_heads, each) for name, each in children if "att" in name and is_stock(each)}
+    """Return new forward functions for the attention modules in these layers of the vision tower."""
+    forwards = {}
+    for layer in layers:
+        for name, module in layer.named_children():
+            if "att" in name and is_stock(module):
+                forwards[module] = partial(_forward_by_heads, module)
+    return forwards
 
 
-def _by_heads(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    with _HeadByHead():
+def _forward_by_heads(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Run the module's own forward pass, with its calls of SDPA replaced by `_attend_by_heads`."""
+    with _ReplaceSdpa():
         return type(attention).forward(attention, *args, **kwargs)
 
 
-class _HeadByHead(TorchFunctionMode):
-    """Takes over SDPA where every patch sees every other, and no gradient is wanted."""
+class _ReplaceSdpa(TorchFunctionMode):
+    """Sends each call of SDPA that `_can_attend_by_heads` accepts to `_attend_by_heads`."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
-        if function is not scaled_dot_product_attention or not _is_plain(args, options):
+        if function is not scaled_dot_product_attention or not _can_attend_by_heads(args, options):
             return function(*args, **options)
         query, key, value = args
-        scale = options.get("scale") or query.shape[3] ** -0.5
-        output = value.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3]).transpose(1, 2)
-        with torch.autocast("cpu", enabled=False):
-            for tile in zip(query, key, value, output, strict=True):
-                for queries, keys, values, own in zip(*tile, strict=True):
-                    # In fp32, as SDPA has its scores.
-                    probs = onednn.product(queries.float() * scale, keys.float().contiguous(), None).softmax(-1)
-                    is_wide = values.dtype == torch.float32
-                    own.copy_(onednn.gradient(probs, values.contiguous()) if is_wide else probs.bfloat16() @ values)
-        return output
+        return _attend_by_heads(query, key, value, options.get("scale") or query.shape[3] ** -0.5)
 
 
-def _is_plain(states: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    if len(states) != 3 or any(each.requires_grad or each.ndim != 4 for each in states):
+def _can_attend_by_heads(states: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Return whether these arguments of SDPA ask for unmasked bf16 attention of a suitable size, with no gradient."""
+    if len(states) != 3 or any(tensor.requires_grad or tensor.ndim != 4 for tensor in states):
         return False
-    is_set = [options.get("attn_mask") is not None, *map(options.get, ("dropout_p", "is_causal", "enable_gqa"))]
-    return not any(is_set) and states[1].shape[2] in TOWER_PATCHES and states[2].dtype != torch.float16
+    if options.get("attn_mask") is not None or any(map(options.get, ("dropout_p", "is_causal", "enable_gqa"))):
+        return False
+    _, key, value = states
+    return key.shape[2] in TOWER_PATCHES and value.dtype == torch.bfloat16
+
+
+def _attend_by_heads(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Compute unmasked attention one head at a time. All tensors are (tiles, heads, patches, head size)."""
+    tiles, heads, patches, _ = query.shape
+    output = value.new_empty(tiles, patches, heads, value.shape[3]).transpose(1, 2)
+    with torch.autocast("cpu", enabled=False):
+        for tile in range(tiles):
+            for head in range(heads):
+                # The scores are in fp32, as in SDPA. `to_mkldnn` makes torch multiply with oneDNN.
+                queries = (query[tile, head].float() * scale).to_mkldnn()
+                scores = linear(queries, key[tile, head].float().contiguous()).to_dense()
+                output[tile, head] = scores.softmax(-1).bfloat16() @ value[tile, head]
+    return output
 
 
 def block_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, is_causal: bool) -> Tensor:
-    """Of (1, heads, tokens, head size). The queries are the last keys' own, and where `is_causal` see no later key.
+    """Compute masked attention for one block of a prefix tree, with a backward pass.
 
-    The scores have the values' dtype, as in transformers' eager attention.
+    `query` and the result are (1, heads, queries, head size), and `key` and `value` are (1, key heads, keys, head
+    size). `mask` is additive: (queries, keys). The queries belong to the same tokens as the last keys. `is_causal`
+    promises that no query sees a later key, so those are skipped. The scores have the values' dtype, as in
+    transformers' eager attention.
     """
     with torch.autocast("cpu", enabled=False):
-        return _Attention.apply(query[0].to(value.dtype), key[0].to(value.dtype), value[0], mask, scale, is_causal)[
-            None
-        ]
+        output = _Attention.apply(query[0].to(value.dtype), key[0].to(value.dtype), value[0], mask, scale, is_causal)
+    return output[None]
 
 
-def _chances(query: Tensor, key: Tensor, mask: Tensor, is_causal: bool) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For each run of queries: its place, its queries by the key head that they share, and their attention."""
-    count, groups = query.shape[1], len(key)
+def _chunk_probs(query: Tensor, key: Tensor, mask: Tensor, is_causal: bool) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield the attention probabilities for a chunk of queries at a time.
+
+    Each item has the chunk's slice of the queries, those queries as (key heads, group * chunk, head size), and their
+    probabilities as (key heads, group * chunk, visible keys). A group is the query heads that share one key head.
+    """
+    heads, count, head_size = query.shape
     for start in range(0, count, QUERIES_AT_A_TIME):
-        own = slice(start, min(start + QUERIES_AT_A_TIME, count))
-        seen = key.shape[1] - (count - own.stop) * is_causal
-        queries = query[:, own].reshape(groups, -1, query.shape[2])
-        scores = queries @ key[:, :seen].mT
-        scores.view(len(query), -1, seen).add_(mask[own, :seen])
-        yield own, queries, scores.softmax(-1)
+        chunk = slice(start, min(start + QUERIES_AT_A_TIME, count))
+        visible = key.shape[1]
+        if is_causal:
+            visible -= count - chunk.stop
+        queries = query[:, chunk].reshape(len(key), -1, head_size)
+        scores = queries @ key[:, :visible].mT
+        scores.view(heads, -1, visible).add_(mask[chunk, :visible])
+        yield chunk, queries, scores.softmax(-1)
 
 
 class _Attention(torch.autograd.Function):
-    """The backward pass computes the attention again, so that memory does not grow with the square of a row."""
+    """Computes attention in chunks of queries, on tensors of shape (heads, tokens, head size).
+
+    The backward pass computes the probabilities again, so that memory does not grow with the square of a row's length.
+    """
 
     @staticmethod
     def forward(
@@ -86,23 +125,25 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         query = query * scale
         output = value.new_empty(query.shape[1], len(query), value.shape[2]).transpose(0, 1)
-        for own, _, probs in _chances(query, key, mask, is_causal):
-            output[:, own] = (probs @ value[:, : probs.shape[2]]).view(len(query), -1, value.shape[2])
+        for chunk, _, probs in _chunk_probs(query, key, mask, is_causal):
+            output[:, chunk] = (probs @ value[:, : probs.shape[2]]).view(len(query), -1, value.shape[2])
         ctx.save_for_backward(query, key, value, mask, output)
         ctx.scale, ctx.is_causal = scale, is_causal
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask, output = ctx.saved_tensors
-        of_query = torch.empty_like(query)
-        of_key, of_value = (torch.zeros(each.shape) for each in (key, value))
-        means = (upstream.float() * output).sum(-1, keepdim=True).to(value.dtype)
-        for own, queries, probs in _chances(query, key, mask, ctx.is_causal):
-            seen = probs.shape[2]
-            of_output, mean = (each[:, own].reshape(len(key), -1, each.shape[2]) for each in (upstream, means))
-            of_scores = (of_output @ value[:, :seen].mT).sub_(mean).mul_(probs)
-            of_query[:, own] = (of_scores @ key[:, :seen]).view(len(query), -1, query.shape[2])
-            of_key[:, :seen] += of_scores.mT @ queries
-            of_value[:, :seen] += probs.mT @ of_output
-        return of_query.mul_(ctx.scale), of_key, of_value, None, None, None
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = torch.zeros(key.shape), torch.zeros(value.shape)  # summed in fp32
+        # The softmax's gradient is probs * (grad_probs - mean), where the mean is weighted by the probabilities.
+        means = (grad_output.float() * output).sum(-1, keepdim=True).to(value.dtype)
+        for chunk, queries, probs in _chunk_probs(query, key, mask, ctx.is_causal):
+            visible = probs.shape[2]
+            grad_chunk = grad_output[:, chunk].reshape(len(key), -1, grad_output.shape[2])
+            mean = means[:, chunk].reshape(len(key), -1, 1)
+            grad_scores = (grad_chunk @ value[:, :visible].mT).sub_(mean).mul_(probs)
+            grad_query[:, chunk] = (grad_scores @ key[:, :visible]).view(len(query), -1, query.shape[2])
+            grad_key[:, :visible] += grad_scores.mT @ queries
+            grad_value[:, :visible] += probs.mT @ grad_chunk
+        return grad_query.mul_(ctx.scale), grad_key, grad_value, None, None, None

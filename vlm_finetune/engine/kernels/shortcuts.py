@@ -1,4 +1,7 @@
-"""Cheaper ways to compute what the fast path's parts leave to do. The start-up comparison checks each."""
+"""Chooses the shortcuts, which are faster implementations of single operations, and installs their kernels.
+
+The parts of the fast path avoid work. Shortcuts make the remaining work cheaper. The start-up comparison checks both.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -10,11 +13,10 @@ from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
 from vlm_finetune.engine.fast_path import FastPath
-from vlm_finetune.engine.kernels import onednn
+from vlm_finetune.engine.kernels import product_attention
 from vlm_finetune.engine.kernels.adapter_first import adapter_first_forwards
 from vlm_finetune.engine.kernels.fused_layers import fused_layer_forwards
 from vlm_finetune.engine.kernels.fused_lora import fused_lora_forwards, is_plain_lora
-from vlm_finetune.engine.kernels.product_attention import tower_attention_forwards
 from vlm_finetune.engine.overrides import Forwards, is_stock
 from vlm_finetune.engine.tree.varlen import has_varlen_kernel
 from vlm_finetune.models.anatomy import language_layers, tower_layers
@@ -25,24 +27,24 @@ SHORTCUTS = {
     "adapter_first": "plain LoRA under ZeRO-3, and bf16 or fp16",
     "fused_layers": "packing and Llama-like layers",
     "merged_inputs": "a GPU, packing, and a family that only embeds its images",
-    "onednn_products": "an AMD CPU with AVX-512, and fp32",
-    "product_attention": "an AMD CPU with AVX-512, and bf16 or fp32",
+    "product_attention": "an AMD CPU with AVX-512, and bf16",
     "tower_batches": "a GPU, and a family whose tower takes batches",
     "varlen_attention": "packing, 16 bits and an NVIDIA GPU of compute capability 8.0",
     "compiled_layers": "--set fast.compile=true",
 }
-"""What each needs."""
+"""The name of each shortcut, with what it needs, in the words that `doctor` shows."""
 
 
 def candidate_shortcuts(
     model: PreTrainedModel, family: Family, settings: Settings, dtype: torch.dtype
 ) -> tuple[str, ...]:
+    """Return the names of the shortcuts that suit this model, device and dtype. They are not checked yet."""
     if settings.fast.plain or not settings.fast.shortcuts:
         return ()
-    # ZeRO-3 gathers a weight when its own module is called, which these would not do.
+    # ZeRO-3 gathers a weight only when its own module is called, and the fused kernels skip those calls.
     calls_every_module = settings.trainer.strategy == "deepspeed"
     device = model.get_input_embeddings().weight.device
-    prefers_onednn = device.type == "cpu" and not calls_every_module and onednn.is_faster_here()
+    prefers_onednn = device.type == "cpu" and not calls_every_module and product_attention.is_faster_here()
     fuses_layers = not calls_every_module and not settings.fast.compile
     has_plain_lora = any(map(is_plain_lora, model.modules()))
     applies = {
@@ -50,8 +52,7 @@ def candidate_shortcuts(
         "adapter_first": has_plain_lora and calls_every_module and dtype != torch.float32,
         "fused_layers": fuses_layers and bool(fused_layer_forwards(language_layers(model))),
         "merged_inputs": family.only_embeds_images and device.type == "cuda",
-        "onednn_products": prefers_onednn and dtype == torch.float32,
-        "product_attention": prefers_onednn and dtype != torch.float16,
+        "product_attention": prefers_onednn and dtype == torch.bfloat16,
         "tower_batches": family.batches_images and device.type == "cuda",
         "varlen_attention": has_varlen_kernel(device, dtype),
         "compiled_layers": settings.fast.compile and not calls_every_module,
@@ -60,20 +61,20 @@ def candidate_shortcuts(
 
 
 def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
+    """Return the forward functions with which the path's shortcuts replace those of the model's modules."""
     forwards: dict[nn.Module, Any] = {}
     layers = language_layers(model)
     if path.takes("compiled_layers"):
-        for name, module in (child for layer in layers for child in layer.named_children()):
-            if (name == "mlp" or "norm" in name) and is_stock(module):
-                forwards[module] = partial(_compiled(type(module).forward), module)
+        for layer in layers:
+            for name, module in layer.named_children():
+                if (name == "mlp" or "norm" in name) and is_stock(module):
+                    forwards[module] = partial(_compiled(type(module).forward), module)
     compiled = {inner for module in forwards for inner in module.modules()}
     forwards |= lora_forwards((module for module in model.modules() if module not in compiled), path)
     if path.takes("fused_layers"):
         forwards |= fused_layer_forwards(layers)
-    if path.takes("onednn_products"):
-        forwards |= onednn.onednn_forwards(model)
     if path.takes("product_attention"):
-        forwards |= tower_attention_forwards(tower_layers(model))
+        forwards |= product_attention.tower_attention_forwards(tower_layers(model))
     return forwards
 
 
@@ -86,5 +87,5 @@ def lora_forwards(modules: Iterable[nn.Module], path: FastPath) -> Forwards:
 
 @cache
 def _compiled(forward: Callable[..., Any]) -> Any:
-    """Its graphs serve every layer and every length."""
+    """Compile a class's forward function once, with dynamic shapes, so that it serves every layer and length."""
     return torch.compile(forward, dynamic=True)

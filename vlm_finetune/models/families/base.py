@@ -77,6 +77,13 @@ class Family:
         """A value that is equal for image sizes that expand to the same tokens."""
         return width, height
 
+    def visible_size(self, processor: Any, width: int, height: int) -> tuple[int, int]:
+        """Return the width and height of the centred area that the model sees of an image, in the image's pixels.
+
+        The area is smaller than the image if the processor crops, and larger if it pads.
+        """
+        return width, height
+
     def box_frame(self, processor: Any, width: int, height: int) -> tuple[int, int] | None:
         """The size of the image that the model's boxes are pixels of. None where they are relative."""
         return None

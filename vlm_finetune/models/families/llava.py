@@ -1,4 +1,4 @@
-"""LLaVA-1.5: every image is cropped to one square, so no budget can change its tokens."""
+"""The LLaVA-1.5 family."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -7,6 +7,8 @@ from vlm_finetune.models.families.base import Family
 
 
 class Llava(Family):
+    """LLaVA-1.5 crops every image to one square, so no budget can change its number of tokens."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True
@@ -19,3 +21,10 @@ class Llava(Family):
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
         # Pixtral has this model type too, and keeps an image's shape.
         return None if getattr(processor.image_processor, "do_center_crop", False) else (width, height)
+
+    def visible_size(self, processor: Any, width: int, height: int) -> tuple[int, int]:
+        images = processor.image_processor
+        if not getattr(images, "do_center_crop", False):
+            return width, height
+        side = max(width, height) if getattr(images, "do_pad", False) else min(width, height)
+        return side, side

@@ -1,1 +1,0 @@
-"""The start-up comparison of the fast path with the stock pass."""
