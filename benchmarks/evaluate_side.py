@@ -16,31 +16,32 @@ from vlm_finetune.engine.vision.encoder import ImageEncoder
 
 
 def evaluate(output: Path, words: list[str]) -> None:
-    figures, module = {"seconds": 0.0, "tower_seconds": 0.0}, import_module("vlm_finetune.commands.evaluate.evaluate")
-    compare = module.compare
+    timings, module = {"seconds": 0.0, "tower_seconds": 0.0}, import_module("vlm_finetune.commands.evaluate.evaluate")
+    collect_outputs = module.collect_outputs
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             started, result = time.perf_counter(), function(*args)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            figures[name] += time.perf_counter() - started
+            timings[name] += time.perf_counter() - started
             return result
 
         return call
 
     def answer(*args: Any) -> Any:
         with patch.object(ImageEncoder, "encode", timed("tower_seconds", ImageEncoder.encode)):
-            return timed("seconds", compare)(*args)
+            return timed("seconds", collect_outputs)(*args)
 
     output.mkdir()
-    with patch.object(module, "compare", answer), patch.object(module, "speed_up", timed("seconds", module.speed_up)):
+    timed_speed_up = timed("seconds", module.speed_up)
+    with patch.object(module, "collect_outputs", answer), patch.object(module, "speed_up", timed_speed_up):
         if status := main(["evaluate", *words, f"--output={output / 'evaluation.json'}"]):
             sys.exit(status)
     found = json.loads((output / "evaluation.json").read_text(encoding="utf-8"))
     texts = {name: [row[name] for row in found["answers"]] for name in ("base", "tuned")}
     peak = torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_initialized() else None
-    summary = {**figures, **texts, "limit": found["max_new_tokens"], "peak_memory_gb": peak}
+    summary = {**timings, **texts, "limit": found["max_new_tokens"], "peak_memory_gb": peak}
     (output / "summary.json").write_text(json.dumps(summary))
 
 

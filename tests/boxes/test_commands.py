@@ -23,7 +23,7 @@ from vlm_finetune.config.recipe.serialization import to_json
 from vlm_finetune.data.row import Generation, ImageFile, Row, Turn
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.generation.generator import Sampling
-from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.files import write_json
@@ -144,7 +144,8 @@ def test_a_mix_keeps_its_other_tasks(tiny_model, tmp_path):
 
     row = Row("", (Turn.of("user", ImageFile("a.png", "0", 999, 999), "Read it."),))
     for said, given in [("Shop\nTel 555 123 656 789", "Shop\n"), ("red 100 100 200 200", '[{"label": "red"')]:
-        assert Answerer(run, Sampling(1)).for_user(row, Generation([], said, True)).text.startswith(given)
+        answer = RunAnswerer(run).postprocessor.apply(row, Sampling(1), Generation([], said, True))
+        assert answer.text.startswith(given)
 
     assert run_here("export", tmp_path / "run", "--output", tmp_path / "out") == 0
     assert "left, top, right, bottom, from 0 to 999" in (tmp_path / "out/README.md").read_text()
@@ -155,11 +156,11 @@ def test_a_mix_converts_only_what_can_be_a_box_in_a_sentence(tiny_model, tmp_pat
     boxes = write_jsonl(tmp_path / "rows.jsonl", [turns | {"images": [image], "objects": {"bbox": [[4, 4, 20, 20]]}}])
     flags = ["--mix", write_jsonl(tmp_path / "texts.jsonl", [{"text": "one two"}]), "--max-steps", 1, "--plain"]
     assert run_here(*train_flags(tiny_model, boxes, tmp_path / "run", *flags)) == 0
-    answerer = Answerer(SavedRun.open(tmp_path / "run", {}, []), Sampling(1))
+    answerer = RunAnswerer(SavedRun.open(tmp_path / "run", {}, []))
     row = Row("", (Turn.of("user", ImageFile("a.png", "0", 1998, 1998), "Read it."),))
     others = "Pages [3, 14], years [2019, 2020, 2021, 2022], marks [9, 7, 5, 3]"
     said = Generation([], f"{others} at [10, 20, 30, 40].", True)
-    assert answerer.for_user(row, said).text == f"{others} at [20.0, 40.0, 60.0, 80.0]."
+    assert answerer.postprocessor.apply(row, Sampling(1), said).text == f"{others} at [20.0, 40.0, 60.0, 80.0]."
 
 
 def test_held_out_rows_are_found_again_under_the_recorded_prompt(folder, tiny_model, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from vlm_finetune.data.row import Generation, ImageFile, Row, Turn
 from vlm_finetune.engine.generation.generator import Sampling
-from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.provenance import Provenance
 from vlm_finetune.runs.saved_run import SavedRun
 
@@ -42,5 +42,5 @@ RECEIPT = "Shop\nTel 555 123 656 789"
 )
 def test_only_boxes_become_pixels(tiny_model, boxes, written, expected):
     run = replace(SavedRun.open(tiny_model, {}), provenance=Provenance(".", "", [], boxes=boxes))
-    answer = Answerer(run, Sampling(1)).for_user(ROW, Generation([], written, True))
+    answer = RunAnswerer(run).postprocessor.apply(ROW, Sampling(1), Generation([], written, True))
     assert answer.text == (expected or written)

@@ -16,7 +16,7 @@ from tests.support.runs import run_here
 from vlm_finetune.commands.predict.tables import Table
 from vlm_finetune.data.sources.delimited import read_delimited
 from vlm_finetune.data.sources.formulas import as_text_cell, from_text_cell
-from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.answerer import RunAnswerer
 
 SCHEMA = {
     "type": "object",
@@ -151,15 +151,15 @@ def test_parquet_rounds_no_long_number_to_a_float(tmp_path):
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_an_interrupted_table_continues_and_an_edited_one_is_left(predictor, dataset, tmp_path, monkeypatch, name):
-    expected, output, asked, answer = predictor.predict(dataset), tmp_path / name, [], Answerer.answer
+    expected, output, asked, answer = predictor.predict(dataset), tmp_path / name, [], RunAnswerer.answer
 
-    def interrupted(answerer, rows, worth_storing):
+    def interrupted(answerer, rows, *more):
         asked.append(len(rows))
         if len(asked) == 3:
             raise KeyboardInterrupt
-        return answer(answerer, rows, worth_storing)
+        return answer(answerer, rows, *more)
 
-    monkeypatch.setattr(Answerer, "answer", interrupted)
+    monkeypatch.setattr(RunAnswerer, "answer", interrupted)
     with pytest.raises(KeyboardInterrupt):
         predictor.predict_to_file(dataset, output)
     assert len(read_table(output)) == 8
@@ -177,8 +177,8 @@ def test_an_interrupted_table_continues_and_an_edited_one_is_left(predictor, dat
 
 
 def test_two_devices_write_what_one_does(predictor, trained, dataset, tmp_path, monkeypatch):
-    expected, here, answer = predictor.predict(dataset), [], Answerer.answer
-    monkeypatch.setattr(Answerer, "answer", lambda own, rows, more: here.extend(rows) or answer(own, rows, more))
+    expected, here, answer = predictor.predict(dataset), [], RunAnswerer.answer
+    monkeypatch.setattr(RunAnswerer, "answer", lambda own, rows, *more: here.extend(rows) or answer(own, rows, *more))
     children = set(psutil.Process().children())
     words = ["--dataset", dataset, "--output", tmp_path / "out.jsonl", "--max-new-tokens", 6, "--batch-size", 1]
     assert run_here("predict", trained, *words, "--devices", 2, "--accelerator", "cpu") == 0

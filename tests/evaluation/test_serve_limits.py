@@ -32,7 +32,7 @@ from vlm_finetune.commands.serve.part_order import in_training_order, trained_wi
 from vlm_finetune.commands.serve.replies import Refusal
 from vlm_finetune.commands.serve.worker import Worker, WorkerEnded
 from vlm_finetune.data.row import BadRow, ImageReference, Row, Tools, Turn
-from vlm_finetune.runs.answerer import Answerer, sampling_of
+from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
 
 FLAGS = {"max_new_tokens": 4, "confidence": True, "prompt": "What is it?"}
@@ -282,7 +282,7 @@ def test_names_without_a_base_model_or_with_a_run_that_is_called_like_it(trained
     def catalogue(name, offers_base=True, **flags):
         shutil.copytree(trained, tmp_path / name, ignore=shutil.ignore_patterns("checkpoints"))
         run = SavedRun.open(tmp_path / name, flags)
-        return Catalogue(Answerer(run, sampling_of(run)), offers_base)
+        return Catalogue(RunAnswerer(run), offers_base)
 
     without = catalogue("baseline", False, model="/cache/models--org--Smol-1B/snapshots/ab12")
     assert without.find("baseline") is without.tuned

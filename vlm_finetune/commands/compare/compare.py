@@ -13,7 +13,7 @@ import torch
 from vlm_finetune.commands.compare.differences import differing_settings
 from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, standings_json
 from vlm_finetune.commands.compare.same_rows import owner_of_rows, same_rows
-from vlm_finetune.commands.evaluate.outputs import Answerer, Questions
+from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.charts import loss_chart
 from vlm_finetune.commands.evaluate.pages.page import framed, render
 from vlm_finetune.commands.evaluate.pages.row_data import row_data
@@ -25,7 +25,7 @@ from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.linked_rows import positions_by_dataset
 from vlm_finetune.data.sources.memory import as_dataset
-from vlm_finetune.engine.generation.generator import answer_limit
+from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
 from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
 from vlm_finetune.metrics.datasets import outputs_at
@@ -37,7 +37,7 @@ from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.isolation import isolated
-from vlm_finetune.utils.terminal import ProgressBar, counted, say
+from vlm_finetune.utils.terminal import counted, say
 
 RunPath = str | PathLike[str]
 _RUNS_IN_FILE_NAME = 3
@@ -124,7 +124,7 @@ def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Me
         questions = Questions(split, run.settings, has_rewards=user_scores.rewards is not None)
         user_scores.check(questions, run.encoder.chat)
         asked.append(questions)
-        limit = max(limit, answer_limit(run.encoder, list(questions.asked.values()), questions.settings))
+        limit = max(limit, questions.token_limit(run.encoder))
     seen = list(map(seen_locations, runs, splits))  # before a model loads, since it may start processes
     settings, entrants = differing_settings(runs), []
     for run, name, questions, locations in zip(runs, _names(runs), asked, seen, strict=True):
@@ -183,11 +183,8 @@ def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at
     network = open_network(run)
     speed_up(network, run.settings, "scoring")
     say(f"Answering {counted(len(questions.rows), 'row')} with {name}.")
-    with ProgressBar(f"Answering with {name}", len(questions.to_answer)) as bar:
-        answerer = Answerer(network, questions, limit, bar)
-        for places in questions.portions():
-            network.images.begin_step(None)
-            answerer.answer(places)
+    answerer = NetworkAnswerer(network, questions.settings.batch_size, Postprocessor(run.encoder))
+    (outputs,) = collect_outputs([answerer], questions, run.encoder, limit, f"Answering with {name}")
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
@@ -196,7 +193,7 @@ def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at
         "json_schema": questions.schema,
     }
     seen = seen_in_training(questions.rows, seen_at)
-    return ComparedRun(name, facts, Scored.of(questions.rows, answerer.outputs), seen, run.folder.read_metrics())
+    return ComparedRun(name, facts, Scored.of(questions.rows, outputs), seen, run.folder.read_metrics())
 
 
 def _names(runs: Sequence[SavedRun]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Scores a saved run against its base model."""
+"""The `evaluate` command, which scores a saved run against its base model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from vlm_finetune.commands.evaluate.comparison import BaseAndTuned, compare
-from vlm_finetune.commands.evaluate.outputs import Questions
+from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
 from vlm_finetune.commands.evaluate.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
 from vlm_finetune.commands.evaluate.rows import rows_to_score, seen_locations
@@ -18,6 +17,7 @@ from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewar
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
+from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
 from vlm_finetune.engine.setup import adapts_vision, speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
 from vlm_finetune.metrics.outputs import Comparison
@@ -35,16 +35,16 @@ from vlm_finetune.utils.terminal import counted, say
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """What `evaluate` found. Jupyter shows it as the page."""
+    """The result of `evaluate`. Jupyter shows it as the HTML page."""
 
     scores: dict[str, dict[str, Any]]
-    """By name: `base`, `tuned`, `difference`, `interval`, `tuned_interval` and `groups`, as in the JSON file."""
+    """For each score's name: `base`, `tuned`, `difference`, `interval`, `tuned_interval` and `groups`."""
     datasets: dict[str, dict[str, Any]]
-    """On a mixed run's validation rows, by dataset: its `rows` and its own `scores`."""
+    """For each dataset of a mixed run's validation rows: its number of `rows` and its own `scores`."""
     answers: list[dict[str, Any]]
     """For each row: `row`, `question`, `reference`, the `base` and the `tuned` answer and more, as in the file."""
     suspect_labels: list[dict[str, Any]]
-    """Where these are training rows: all of them, those that the model most disagrees with first."""
+    """If training rows were evaluated: all rows, sorted by how much the model disagrees with their labels."""
     conflicting_labels: list[list[dict[str, Any]]]
     """Groups of rows that have the same input and different answers."""
     confusion: dict[str, Any] | None
@@ -52,7 +52,7 @@ class Evaluation:
     kept_by_confidence: list[dict[str, Any]]
     """With `confidence=True`: the `accuracy` of the `share` of answers that each `threshold` keeps."""
     path: Path
-    """Of the JSON file. The page is beside it."""
+    """The path of the JSON file. The HTML page is beside it."""
     page: str
     report: Report
 
@@ -82,7 +82,7 @@ def evaluate(
         dataset: A path, a Hub id, a Dataset, a DataFrame or a list of dicts. By default the run's validation rows.
         metrics: Further scores by name, each the mean of `function(answer, reference)` over the rows.
             A row with several accepted answers takes the highest value.
-        metric: The same as `FILE.py:FUNCTION`, or a list of those.
+        metric: A metric that is named as `FILE.py:FUNCTION`, or a list of such names.
         output: The JSON file; an earlier evaluation there is replaced. By default it is `evaluation.json` in `run`.
             If that is of other rows or another checkpoint, the dataset and the checkpoint are added to the name.
         verbose: Show the libraries' own logs and warnings.
@@ -93,14 +93,15 @@ def evaluate(
             answers are saved first.
     """
     with isolated(verbose):
-        own = named_metrics(metrics, metric)
+        user_metrics = named_metrics(metrics, metric)
         saved = SavedRun.open(run, flags | {"reward": reward_list(flags.get("reward"))}, WEIGHTS + EVALUATING)
         name = None if dataset is None else as_dataset(dataset, saved.settings.fast.cache_dir)
         files = ReportFiles(EVALUATION, output, saved.folder.path, name_parts([saved], name))
-        return _evaluate(saved, name, own, files)
+        return _evaluate(saved, name, user_metrics, files)
 
 
 def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles) -> Evaluation:
+    """Check the rows and the user's metrics, answer with both models, and save the report."""
     if run.is_bare and run.is_full and "model" not in run.flags:
         raise UserError(f"{run.result} does not say which model it was tuned from. Pass that one as --model.")
     say("Reading the rows.")
@@ -110,16 +111,19 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     user_scores.check(questions, run.encoder.chat)
     seen = seen_locations(run, rows)
     say("Loading the model.")
-    models = load_base_and_tuned(run)
+    base_answerer, tuned_answerer = load_base_and_tuned(run)
     say(f"Answering {counted(len(rows), 'row')} with the base and the tuned model.")
-    answers = compare(models, questions)
+    limit = questions.token_limit(run.encoder)
+    # The tuned model goes first, because the base model reuses the image features that it computes.
+    tuned, base = collect_outputs([tuned_answerer, base_answerer], questions, run.encoder, limit, "Answering")
+    answers = Comparison(questions.rows, base, tuned, limit)
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
         "model": run.settings.model.name,
         "dataset": description,
         "inputs_digest": inputs_digest([run], [rows]),
-        "precision": precision_name(models.tuned.dtype),
+        "precision": precision_name(tuned_answerer.network.dtype),
         "json_schema": questions.schema,
     }
 
@@ -134,6 +138,7 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
 
 
 def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
+    """Build the result from the saved JSON file, so that Python users get exactly the values of the file."""
     written = json.loads(path.read_bytes())
     public = (
         "scores",
@@ -147,18 +152,30 @@ def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
     return Evaluation(**{key: written[key] for key in public}, path=path, page=page, report=report)
 
 
-def load_base_and_tuned(run: SavedRun) -> BaseAndTuned:
+def load_base_and_tuned(run: SavedRun) -> tuple[NetworkAnswerer, NetworkAnswerer]:
+    """Load a run, and return the answerers of its base model and of its tuned model.
+
+    Where possible, the base model is the tuned model with its adapter switched off. Unless the vision tower was
+    trained, the base model reuses the tuned model's image features, so that each image is encoded once.
+    """
     tuned = open_network(run)
     speed_up(tuned, run.settings, "scoring")
-    if adapter_switches_off(run.settings):
-        return BaseAndTuned(tuned, share_features=not adapts_vision(tuned.base))
-    check_base(run)
-    base = answering_network(
-        load_base_model(run.base_spec, run.settings.model, tuned.dtype, run.device), run, tuned.dtype
+    shares_weights = adapter_switches_off(run.settings)
+    if shares_weights:
+        base = tuned
+        has_same_tower = not adapts_vision(tuned.base)
+    else:
+        check_base(run)
+        weights = load_base_model(run.base_spec, run.settings.model, tuned.dtype, run.device)
+        base = answering_network(weights, run, tuned.dtype)
+        base.path = tuned.path
+        before, after = vision_parameters(base.base), vision_parameters(tuned.base)
+        has_same_tower = before.keys() == after.keys() and all(torch.equal(before[key], after[key]) for key in before)
+        if has_same_tower:
+            base.images = tuned.images
+
+    batch_size, postprocessor = run.settings.evaluation.batch_size, Postprocessor(run.encoder)
+    base_answerer = NetworkAnswerer(
+        base, batch_size, postprocessor, without_adapter=shares_weights, reuses_features=has_same_tower
     )
-    base.path = tuned.path
-    before, after = vision_parameters(base.base), vision_parameters(tuned.base)
-    same_tower = before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
-    if same_tower:
-        base.images = tuned.images
-    return BaseAndTuned(tuned, base, share_features=same_tower)
+    return base_answerer, NetworkAnswerer(tuned, batch_size, postprocessor)

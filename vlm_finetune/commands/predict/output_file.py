@@ -1,7 +1,7 @@
 """The output of `predict`: written a batch at a time, continued after an interruption, and never overwritten."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -10,17 +10,14 @@ from typing import Any, BinaryIO, NoReturn, Self
 from filelock import FileLock, Timeout
 
 from vlm_finetune.commands.predict import tables
-from vlm_finetune.config.section import PREDICTIONS
 from vlm_finetune.data.index.reading import json_line
 from vlm_finetune.data.layouts.calls import PREDICTED_CALLS
 from vlm_finetune.data.row import Generation, MediaFile, Row
 from vlm_finetune.data.sources import Record
+from vlm_finetune.engine.generation.answerer import Answerer
 from vlm_finetune.engine.generation.generator import Sampling
-from vlm_finetune.models.signature import weights_signature
-from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import fingerprint, write_atomically
-from vlm_finetune.utils.ownership import file_digest
 from vlm_finetune.utils.terminal import warn
 
 COLUMN, CONFIDENCE, CUT = "prediction", "confidence", "prediction_cut"
@@ -113,7 +110,7 @@ class PredictionFile:
         if not self._job_file.exists():
             return []
         head, *prompts = self._job_file.read_text(errors="replace").split("\n")
-        if head == fingerprint(*(self._job[label] for label in _FIRST_RELEASE_JOB)):
+        if head == fingerprint(*(self._job.get(label) for label in _FIRST_RELEASE_JOB)):
             return []
         try:
             saved = {"--confidence": fingerprint(False)} | dict(json.loads(head))
@@ -186,23 +183,14 @@ def _fields(record: Record) -> dict[str, Any]:
     return record.fields
 
 
-def prediction_job(run: SavedRun, sampling: Sampling) -> dict[str, Any]:
-    """All that decides the answers, apart from the rows."""
-    evaluation = replace(run.settings.evaluation, max_new_tokens=sampling.max_new_tokens)
-    folder = run.result if run.step is None else run.folder.checkpoint(run.step)
-    return {
-        "weights": _digests(folder.glob("*.safetensors")),
-        "--model": weights_signature(run.spec),
-        "processor or config": [run.spec.processor.chat_template, _digests(run.result.glob("*config.json"))],
-        # As text, since the order of a schema's properties is that of the answer's.
+def prediction_job(answerer: Answerer, sampling: Sampling, with_confidence: bool) -> dict[str, Any]:
+    """Return everything that decides a file's contents, apart from the rows. Errors quote the keys."""
+    return answerer.identity() | {
+        "--max-new-tokens": sampling.max_new_tokens,
+        # The schema is compared as text, because the order of its properties decides their order in the answer.
         "--json-schema": None if sampling.schema is None else json.dumps(sampling.schema),
-        "--confidence": evaluation.confidence,
-        **replace(run.settings, evaluation=evaluation).affecting(PREDICTIONS),
+        "--confidence": with_confidence,
     }
-
-
-def _digests(paths: Iterable[Path]) -> list[str]:
-    return [file_digest(path) for path in sorted(paths)]
 
 
 def _prompt_digest(row: Row) -> str:

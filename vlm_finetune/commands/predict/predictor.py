@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from vlm_finetune.commands.predict.devices import answer_together, other_devices
+from vlm_finetune.commands.predict.devices import on_devices
 from vlm_finetune.commands.predict.output_file import CUT, SUFFIXES, PredictionFile, prediction_job
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.run_flags import PREDICTING, WEIGHTS, as_path
@@ -24,19 +24,19 @@ from vlm_finetune.data.layouts.videos import videos_in
 from vlm_finetune.data.media.images import load_image
 from vlm_finetune.data.media.pages import inspect_pages, without_fragment
 from vlm_finetune.data.media.videos import is_video_name
-from vlm_finetune.data.row import BadRow, MediaFile, Row
+from vlm_finetune.data.row import BadRow, Generation, MediaFile, Row
 from vlm_finetune.data.sources import Record
 from vlm_finetune.data.sources.memory import as_dataset, image_content
-from vlm_finetune.engine.generation.generator import BATCHES_AT_ONCE, Generation
+from vlm_finetune.engine.generation.answerer import ROWS_PER_SLOT, RowBatch, answer_batches
 from vlm_finetune.metrics.tool_calls import calls_text
-from vlm_finetune.runs.answerer import Answerer, sampling_of
+from vlm_finetune.runs.answerer import RunAnswerer, sampling_of
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.isolation import isolated
 from vlm_finetune.utils.terminal import ProgressBar, counted, say, track, warn
 
 AnyImage = str | PathLike[str] | bytes | Image.Image
-Entry = tuple[Record, Row]
+RecordAndRow = tuple[Record, Row]
 
 
 class Answer(str):
@@ -78,7 +78,8 @@ class Predictor:
         self._verbose = verbose
         with isolated(verbose):
             self._run = saved = SavedRun.open(run, flags | {"checkpoint": checkpoint}, WEIGHTS + PREDICTING)
-            self._answerer = Answerer(saved, sampling_of(saved))
+            self._answerer = RunAnswerer(saved)
+            self._sampling = sampling_of(saved)
             if not lazy:
                 _ = self._answerer.network
         # Not inherited from the run: unless it is asked for, every row gets its answer.
@@ -114,7 +115,8 @@ class Predictor:
                 self._answerer.check(row)
             except BadRow as problem:
                 raise UserError(f"Cannot answer the question: {problem}") from problem
-            (answer,) = self._answerer.answer([row])
+            self._answerer.images_to_store = ()
+            (answer,) = self._answerer.answer([row], self._sampling)
         self._warn_of_cuts(not answer.finished, "It is incomplete.")
         return _as_answer(answer, row=0)
 
@@ -131,8 +133,7 @@ class Predictor:
             positions: list[int] = []
             entries = list(track(read(on_row=positions.append), "Reading rows"))
             total, recurring = _survey(entries)
-            bar, marks = ProgressBar("Answering", total), "Each incomplete answer has `cut` set to True."
-            batches = self._answer(iter(entries), bar, recurring, marks)
+            batches = self._answer(entries, 0, total, recurring, "Each incomplete answer has `cut` set to True.")
             answers = [answer for _, batch in batches for answer in batch]
             return [_as_answer(answer, position) for answer, position in zip(answers, positions, strict=True)]
 
@@ -148,20 +149,21 @@ class Predictor:
             raise UserError(f"--output {path} must end in .jsonl, .csv or .parquet.")
         if path.resolve() == Path(dataset).expanduser().resolve():
             raise UserError(f"--output {path} is the dataset itself. Choose another.")
-        job = partial(prediction_job, self._run, self._answerer.sampling)
+        job = partial(prediction_job, self._answerer, self._sampling, self._run.settings.evaluation.confidence)
         with isolated(self._verbose), PredictionFile.opened(path, job()) as file:
             read = self._reader(dataset)  # all bad rows are named before the first is answered
             total, recurring = _survey(track(read(), "Reading rows"), file.check_next)
-            if done := file.continue_after():
+            done = file.continue_after()
+            if done:
                 say(f"{path} already has {done:,} of the {counted(total, 'row')}, which are kept.")
             if done < total:
-                bar, marks = ProgressBar("Answering", total, done), f"The column {CUT} marks each incomplete answer."
-                with closing(self._answer(islice(read(), done, None), bar, recurring, marks)) as batches:
+                cut_hint = f"The column {CUT} marks each incomplete answer."
+                with closing(self._answer(read(), done, total, recurring, cut_hint)) as batches:
                     for batch, answers in batches:
                         file.append(batch, answers)
         return total
 
-    def _reader(self, dataset: str) -> Callable[..., Iterator[Entry]]:
+    def _reader(self, dataset: str) -> Callable[..., Iterator[RecordAndRow]]:
         run, name = self._run, self._run.name_of(dataset)
         split, settings = run.flags.get("split"), run.settings_for(name)
         return partial(
@@ -169,26 +171,38 @@ class Predictor:
         )
 
     def _answer(
-        self, entries: Iterator[Entry], bar: ProgressBar, recurring: set[str], marks: str
-    ) -> Generator[tuple[list[Entry], list[Generation]], None, None]:
-        """Yield batches of rows with their answers. `marks` tells the user how to find the answers that were cut."""
-        first, settings, cut = self._answerer, self._run.settings, 0
-        worth_storing = None if settings.fast.cache_dir else recurring
-        devices = min(settings.trainer.devices, (bar.total or 1) - bar.done)
-        with other_devices(first, devices - 1, worth_storing, self._verbose) as others:
-            first.speed_up()
-            with bar:
-                while batch := list(islice(entries, settings.evaluation.batch_size * BATCHES_AT_ONCE * devices)):
-                    answers = answer_together(first, others, [row for _, row in batch], worth_storing)
-                    yield batch, answers
-                    cut += sum(not answer.finished for answer in answers)
-                    bar.advance(len(batch))
-        self._warn_of_cuts(cut, marks)
+        self, entries: Iterable[RecordAndRow], done: int, total: int, recurring: set[str], cut_hint: str
+    ) -> Generator[tuple[list[RecordAndRow], list[Generation]], None, None]:
+        """Yield the rows with their answers, a batch at a time and in order. The first `done` rows are skipped.
 
-    def _warn_of_cuts(self, answers: int, marks: str) -> None:
+        `recurring` has the digests of the images whose features are worth storing. `cut_hint` tells the user how to
+        find the answers that were cut.
+        """
+        settings = self._run.settings
+        devices = min(settings.trainer.devices, max(total - done, 1))
+        batch_rows = settings.evaluation.batch_size * ROWS_PER_SLOT * devices
+        remaining = islice(enumerate(entries), done, None)
+        unanswered: dict[int, RecordAndRow] = {}
+
+        def batches() -> Iterator[RowBatch]:
+            while batch := dict(islice(remaining, batch_rows)):
+                unanswered.update(batch)
+                yield RowBatch({position: row for position, (_, row) in batch.items()})
+
+        self._answerer.images_to_store = None if settings.fast.cache_dir else recurring
+        cut = 0
+        with on_devices(self._answerer, devices, self._verbose) as answerer:
+            bar = ProgressBar("Answering", total, done)
+            for (answered,) in answer_batches([answerer], batches(), self._sampling, bar):
+                answers = list(answered.answers.values())
+                yield [unanswered.pop(position) for position in answered.answers], answers
+                cut += sum(not answer.finished for answer in answers)
+        self._warn_of_cuts(cut, cut_hint)
+
+    def _warn_of_cuts(self, answers: int, hint: str) -> None:
         if answers:
-            advice = f"Raise --max-new-tokens, now {self._answerer.sampling.max_new_tokens}."
-            warn(f"{counted(answers, 'answer')} had not ended at the token limit. {marks} {advice}")
+            advice = f"Raise --max-new-tokens, now {self._sampling.max_new_tokens}."
+            warn(f"{counted(answers, 'answer')} had not ended at the token limit. {hint} {advice}")
 
 
 def _as_answer(generation: Generation, row: int) -> Answer:
@@ -198,7 +212,7 @@ def _as_answer(generation: Generation, row: int) -> Answer:
     return answer
 
 
-def _survey(entries: Iterable[Entry], see: Callable[[Record, Row], None] | None = None) -> tuple[int, set[str]]:
+def _survey(entries: Iterable[RecordAndRow], see: Callable[[Record, Row], None] | None = None) -> tuple[int, set[str]]:
     """How many rows there are, and the digests of the images that recur."""
     total, seen, recurring = 0, set[str](), set[str]()
     for record, row in entries:

@@ -7,7 +7,7 @@ from typing import Any
 from vlm_finetune.commands.serve.models import BASE, TunedModel, UntunedModel
 from vlm_finetune.commands.serve.replies import Refusal
 from vlm_finetune.config.recipe import saved_settings
-from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
 
 _WORDS_FOR_BASE = {"base", "basemodel", "baseline", "untuned", "original", "pretrained"}
@@ -15,7 +15,7 @@ _HUB_CACHE = re.compile(r"models--(?:.*--)?(.+)/snapshots/\w+$")
 
 
 class Catalogue:
-    def __init__(self, answerer: Answerer, offers_base: bool) -> None:
+    def __init__(self, answerer: RunAnswerer, offers_base: bool) -> None:
         run = answerer.run
         knows_base = not (run.is_bare and run.is_full) or "model" in run.flags
         self._base_ids = _base_ids(run) if knows_base else set()

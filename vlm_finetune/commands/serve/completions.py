@@ -19,7 +19,7 @@ from vlm_finetune.commands.serve.part_order import in_training_order, trained_wi
 from vlm_finetune.commands.serve.preparation import MEDIA_AT_A_TIME, TEXTS_AT_A_TIME, PreparerPool
 from vlm_finetune.commands.serve.replies import Refusal, Reply, event
 from vlm_finetune.data.row import Row
-from vlm_finetune.engine.generation.generator import Event
+from vlm_finetune.engine.generation.generator import Event, Sampling
 from vlm_finetune.runs.weights import check_base
 
 Result = TypeVar("Result")
@@ -29,9 +29,12 @@ BODY_SECONDS = 60
 
 
 class Completions:
-    def __init__(self, models: Catalogue, max_queue: int, max_body_mb: float, max_megapixels: float) -> None:
+    def __init__(
+        self, models: Catalogue, default_sampling: Sampling, max_queue: int, max_body_mb: float, max_megapixels: float
+    ) -> None:
         run = models.tuned.answerer.run
         self.models, self._settings, self._max_body_mb = models, run.settings, max_body_mb
+        self._default_sampling = default_sampling
         self.admitted: set[asyncio.Queue[Event]] = set()
         self._places = run.settings.evaluation.batch_size + max_queue
         self._images_first = trained_with_images_first(run)
@@ -93,7 +96,7 @@ class Completions:
     async def _prepare(self, body: bytes, events: asyncio.Queue[Event]) -> tuple[ChatRequest, Job]:
         request, row = await asyncio.to_thread(self._read, body)
         model = self.models.find(request.model)
-        sampling = request.sampling(model.answerer.sampling)
+        sampling = request.sampling(self._default_sampling)
         if not model.is_loaded:
             # The task is kept, so a load that has failed is not tried again.
             self._base_loading = self._base_loading or asyncio.create_task(self._load_base(model))

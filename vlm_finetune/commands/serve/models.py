@@ -12,18 +12,18 @@ from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import adapts_vision
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
-from vlm_finetune.runs.answerer import Answerer
+from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.weights import answering_network
 
 BASE = "base"
 
 
 class TunedModel:
-    def __init__(self, answerer: Answerer, name: str) -> None:
+    def __init__(self, answerer: RunAnswerer, name: str) -> None:
         self.answerer, self.name = answerer, name
         self.is_loaded = False
         self.network: Network
-        self._rewritten: dict[int, tuple[Answerer, Row]] = {}
+        self._rewritten: dict[int, tuple[Row, Sampling]] = {}
         """The tickets whose answers are given out only when they are whole."""
 
     def load(self) -> None:
@@ -39,8 +39,8 @@ class TunedModel:
 
     def submit(self, row: Row, sampling: Sampling, prompt: EncodedRow) -> int:
         ticket = self.generator.submit(row, sampling, prompt)
-        if (own := replace(self.answerer, sampling=sampling)).rewrites(row):
-            self._rewritten[ticket] = own, row
+        if self.answerer.postprocessor.rewrites(row, sampling):
+            self._rewritten[ticket] = row, sampling
         return ticket
 
     def advance(self) -> list[Event]:
@@ -56,8 +56,8 @@ class TunedModel:
             return event
         if not (event.generation or event.error):
             return Event(event.ticket)
-        answerer, row = self._rewritten.pop(event.ticket)
-        answer = event.generation and answerer.for_user(row, event.generation)
+        row, sampling = self._rewritten.pop(event.ticket)
+        answer = event.generation and self.answerer.postprocessor.apply(row, sampling, event.generation)
         return replace(event, text=answer.text if answer else "", generation=answer)
 
     def _weights(self) -> AbstractContextManager[object]:
@@ -67,7 +67,7 @@ class TunedModel:
 class UntunedModel(TunedModel):
     """The tuned model with its adapter switched off, or where that is not possible, a second set of weights."""
 
-    def __init__(self, answerer: Answerer) -> None:
+    def __init__(self, answerer: RunAnswerer) -> None:
         super().__init__(answerer, BASE)
         self.shares_weights = adapter_switches_off(answerer.run.settings)
 

@@ -14,7 +14,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
 from vlm_finetune.config.run_flags import API_KEY_VARIABLE, LISTENING, SERVING, WEIGHTS
-from vlm_finetune.runs.answerer import Answerer, sampling_of
+from vlm_finetune.runs.answerer import RunAnswerer, sampling_of
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import RunError, UserError
 from vlm_finetune.utils.imports import require
@@ -63,17 +63,18 @@ class Server:
             own = {each.keyword: saved.flags.get(each.keyword, each.default) for each in LISTENING}
             # Not inherited from the run: trusting a dataset's URLs says nothing of a client's.
             saved.settings.data.fetch_urls = saved.flags.get("fetch_urls", False)
-            key, models = (
-                _checked_key(own["api_key"]),
-                Catalogue(Answerer(saved, sampling_of(saved)), not own["no_base"]),
-            )
+            key = _checked_key(own["api_key"])
+            default_sampling = sampling_of(saved)
+            models = Catalogue(RunAnswerer(saved), offers_base=not own["no_base"])
             listener = stack.enter_context(_bound(own["host"], own["port"], key))  # before the weights, which take long
             host, port = listener.getsockname()[:2]
             self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             models.tuned.load()
             if models.base and models.base.shares_weights:
                 models.base.load()
-            completions = Completions(models, own["max_queue"], own["max_body_mb"], own["max_megapixels"])
+            completions = Completions(
+                models, default_sampling, own["max_queue"], own["max_body_mb"], own["max_megapixels"]
+            )
             stack.callback(completions.close)
             config = uvicorn.Config(
                 build_app(completions, key, own["host"]),

@@ -28,8 +28,6 @@ __all__ = ["Event", "Generation", "Generator", "Sampling"]
 SPARE_TOKENS = 16
 OPEN_LIMIT = 512
 """For answers that have no reference to go by."""
-BATCHES_AT_ONCE = 4
-"""To hand to `generate`, so that a waiting row can take the place of one that is done."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Generator:
         batch_size: int | None = None,
         on_token: Callable[[bool], None] | None = None,
     ) -> None:
-        self._on_token = on_token
+        self.on_token = on_token
         self._network, self._encoder, self._in_lockstep = network, network.encoder, in_lockstep
         self._places = batch_size or sys.maxsize
         self._vocabulary = cache(partial(Vocabulary, network.encoder))
@@ -149,7 +147,7 @@ class Generator:
         if prompt is None:
             prompt = self._encoder.encode_prompt(row)
         vocabulary = self._vocabulary(self._encoder.reasons_in(row))
-        return [DecodeState(prompt, sampling, vocabulary, number, self._on_token) for number in range(answers)]
+        return [DecodeState(prompt, sampling, vocabulary, number, self.on_token) for number in range(answers)]
 
     def _write(self, drafts: Sequence[DecodeState], readings: Sequence[Reading] = ()) -> None:
         network = self._network
