@@ -31,11 +31,10 @@ from vlm_finetune.training.callbacks.scoring import ValidationScores
 from vlm_finetune.training.distributed.gradients import LossScale
 from vlm_finetune.training.distributed.parallelism import Parallelism, parallelism_of
 from vlm_finetune.training.distributed.reference import StartingWeights
-from vlm_finetune.training.learner import StepLearner
 from vlm_finetune.training.memory_probe import probe_memory
 from vlm_finetune.training.objectives import objective_of
-from vlm_finetune.training.objectives.base import Objective
-from vlm_finetune.training.optimization import build_optimizer, build_schedule, fast_forward
+from vlm_finetune.training.objectives.base import Objective, StepContext
+from vlm_finetune.training.optimization import Schedule, make_optimizer
 from vlm_finetune.training.validation import ValidationSums
 from vlm_finetune.utils.errors import RunError, UserError
 from vlm_finetune.utils.files import seed_of
@@ -132,18 +131,19 @@ class FinetuneModule(LightningModule):
         commit = strategy.broadcast(self.data.encoder.spec.commit)  # a branch may move while the ranks start
         settings = replace(self.settings, model=at_commit(self.settings.model, commit))
         load = partial(load_network, self.data.encoder, settings, dtype, strategy.root_device)
-        self.network = self.parallelism.place(load)
+        self.network = self.parallelism.shard(load)
         if self.settings.objective.needs_reference:  # now, before a checkpoint replaces them
             self._starting_weights = StartingWeights(self.trainable, self.parallelism.release)
 
     def configure_callbacks(self) -> list[Callback]:
         scores = ValidationScores()
-        return [scores, MetricLogger(scores)]
+        return [scores, MetricLogger(scores), *self.objective.callbacks()]
 
     def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(list(self.trainable().values()), self.settings)
+        return make_optimizer(self.trainable(), self.settings)
 
     def on_fit_start(self) -> None:
+        self._schedule = Schedule(self.trainer)  # before a checkpoint can replace the groups' learning rates
         network, device = self.network, self.trainer.strategy.root_device
         self._gradients = self.parallelism.gradients(self, self.trainable())
         speed_up(network, self.settings, "training", first_problem, self._gradients.trial, self.may_answer)
@@ -165,17 +165,12 @@ class FinetuneModule(LightningModule):
 
     def _prepared(self, batch: StepBatch, step: int | None) -> StepBatch:
         self.network.images.begin_step(None if self.settings.fast.cache_dir else batch.recurring_images)
-        learner = StepLearner(self.network, self.parallelism, self._starting_weights, step)
+        context = StepContext(self.settings, self.network, self.parallelism, self._starting_weights, step)
         with torch.no_grad():
-            return self.objective.prepare(batch, learner)
+            return self.objective.prepare(batch, context)
 
     def on_train_start(self) -> None:
-        optimizer = self.trainer.optimizers[0]
-        for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] = self.settings.learning_rate
-        # The schedule is a function of the step, so a resumed run may have another length.
-        self._schedule = build_schedule(optimizer, self.settings, self.data.total_steps)
-        fast_forward(self._schedule, self.global_step)
+        self._schedule.start(self.settings, self.data.total_steps, self.data.sampler.steps_per_epoch, self.global_step)
         self.agreed_seconds = 0.0
         """From the start of training to the newest step, by rank 0's clock."""
         self._started = self._idle_since = time.perf_counter()
@@ -271,7 +266,7 @@ class FinetuneModule(LightningModule):
             self._validation.add(batch, [self._loss(micro_batch) for micro_batch in batch.micro_batches])
 
     def on_validation_epoch_end(self) -> None:
-        metrics = self._validation.figures()
+        metrics = self._validation.metrics()
         if not self.trainer.sanity_checking:
             self.latest_metrics |= {f"val_{name}": value for name, value in metrics.items()}
             self.log("val_loss", metrics["loss"], prog_bar=True, logger=False)
@@ -281,6 +276,7 @@ class FinetuneModule(LightningModule):
         kept = set(self.tuned_weights()) | {name for name, value in self.named_parameters() if is_tuned(name, value)}
         checkpoint["state_dict"] = {name: value for name, value in checkpoint["state_dict"].items() if name in kept}
         checkpoint.pop("loops", None)  # the step alone gives the data position, on any number of devices
+        checkpoint["lr_schedulers"] = []  # a resumed run replays the schedule up to its step
         checkpoint[STATE_KEY] = {
             "seed": self.settings.seed,
             "loss_scale": asdict(self._loss_scale),

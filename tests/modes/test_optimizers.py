@@ -8,7 +8,7 @@ from transformers.training_args import OptimizerNames
 from tests.modes.support import stopped_copy
 from tests.support.runs import assert_same_run, make_settings, run_here
 from vlm_finetune.config.optimizers import OPTIMIZERS, SYNONYMS
-from vlm_finetune.training.optimization import build_optimizer
+from vlm_finetune.training.optimization import make_optimizer
 
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, *SYNONYMS])
@@ -16,7 +16,7 @@ def test_each_descends_and_keeps_the_state_that_its_name_says(name):
     settings = make_settings("model", "rows", optimizer__name=name, optimizer__lr=0.01)
     settings.validate()
     weight = nn.Parameter(torch.ones(64, 64))
-    optimizer = build_optimizer([weight], settings)
+    optimizer = make_optimizer({"weight": weight}, settings)
     weight.grad = torch.ones_like(weight)
     optimizer.step()
     assert (weight < 0.995).all()
@@ -32,7 +32,9 @@ def test_names_are_those_of_transformers():
 
 @pytest.mark.parametrize(("extra", "fused"), [({}, True), ({"foreach": True}, None), ({"fused": False}, False)])
 def test_adamw_is_fused_unless_told_otherwise(extra, fused):
-    optimizer = build_optimizer([nn.Parameter(torch.ones(1))], make_settings("model", "rows", optimizer__extra=extra))
+    optimizer = make_optimizer(
+        {"weight": nn.Parameter(torch.ones(1))}, make_settings("model", "rows", optimizer__extra=extra)
+    )
     assert optimizer.defaults["fused"] is fused
 
 

@@ -89,8 +89,8 @@ def test_grpo(tiny_model, prompts, tmp_path, ours, theirs):
     rows[2]["terse"] = False  # so that one group's rewards are equal
     write_jsonl(tmp_path / "rows.jsonl", rows)
     module, gradients = one_step(settings)
-    groups, rows = module.objective.drawn, [rows[number] for number in module.data.sampler.rows_of(0)]
-    assert {group.is_equal for group in groups} == {True, False}
+    groups, rows = module.objective.groups, [rows[number] for number in module.data.sampler.rows_of(0)]
+    assert {group.has_equal_rewards for group in groups} == {True, False}
     assert {answer.finished for group in groups for answer in group.answers} == {True, False}
 
     class GivenAnswers(GRPOTrainer):

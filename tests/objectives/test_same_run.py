@@ -10,7 +10,7 @@ from tests.support import rewards
 from tests.support.faults import RECIPE, fault
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here, train_flags
-from vlm_finetune.training.learner import StepLearner
+from vlm_finetune.training.objectives.base import StepContext
 from vlm_finetune.training.objectives.dpo import Dpo
 
 CASES = {
@@ -80,13 +80,13 @@ def test_killed_in_the_first_epoch_and_resumed_on_other_devices(words, assert_as
 
 
 def test_each_pair_meets_the_reference_once(flags, tmp_path, monkeypatch):
-    met, reference = [], StepLearner.reference
+    met, reference = [], StepContext.reference
 
-    def counted(learner, batches):
-        met.extend(number for batch in batches for number in batch.row_numbers if learner.step)
-        return reference(learner, batches)
+    def counted(context, batches):
+        met.extend(number for batch in batches for number in batch.row_numbers if context.step)
+        return reference(context, batches)
 
-    monkeypatch.setattr(StepLearner, "reference", counted)
+    monkeypatch.setattr(StepContext, "reference", counted)
     assert run_here(*flags("dpo", tmp_path, "--max-steps", 1)) == 0
     assert run_here(*flags("dpo", tmp_path, "--resume")) == 0
     assert sorted(met) == list(range(7))

@@ -10,9 +10,10 @@ from tests.support.reference import relative_error, stock_batch
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from vlm_finetune.engine.head import chunked_log_probs, log_probs_of
+from vlm_finetune.training.objectives.base import Objective
 
 
-class WholeAnswers:
+class WholeAnswers(Objective):
     """Like a preference loss, it is not linear in a row's log-probability, and counts rows."""
 
     def denominator(self, step):
@@ -26,7 +27,7 @@ class WholeAnswers:
 def test_loss_and_gradients_are_those_of_stock_transformers(tiny_model, dataset, tmp_path, values):
     settings = make_settings(tiny_model, dataset, **{name: v for name, v in values.items() if name != "lora__modules"})
     settings.lora.extra = {"modules_to_save": values.get("lora__modules")}
-    module, gradients = one_step(settings, objective=WholeAnswers())
+    module, gradients = one_step(settings, objective=WholeAnswers(settings))
     module.save(tmp_path)
 
     stock = PeftModel.from_pretrained(

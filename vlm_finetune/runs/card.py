@@ -39,11 +39,12 @@ def model_card(
     exported: bool,
     usage: Usage | None = None,
     boxes: str | None = None,
+    has_custom_rates: bool = False,
 ) -> ModelCard:
     """Return the model card of a run's result or, with `exported`, of its export.
 
     The card contains no local path. The user's text appears only as Python literals in code blocks, where no Markdown
-    applies.
+    applies. `has_custom_rates` says that the user's code set the learning rates, so that --lr does not describe them.
     """
     model = settings.model
     is_adapter = not (model.full or exported)
@@ -70,7 +71,7 @@ def model_card(
         loading = f"PeftModel.from_pretrained({loader}.from_pretrained({source}{options}), {here})"
     start = f"started from   {public_name(model.init_from)!r}\n" if model.init_from else ""
     # A run may upload its result. An export stays on this machine, and its example needs the prompt.
-    training = _training(settings, steps, boxes, with_prompt=exported or settings.hub.card_prompt)
+    training = _training(settings, steps, boxes, has_custom_rates, with_prompt=exported or settings.hub.card_prompt)
     code = f"""\
 ```python
 {imports}from transformers import {loader}, {processor}
@@ -96,7 +97,9 @@ trained        {_trained(settings)}{", merged" * (exported and not model.full)}
 """)
 
 
-def _training(settings: Settings, steps: int | None, boxes: str | None, with_prompt: bool) -> str:
+def _training(
+    settings: Settings, steps: int | None, boxes: str | None, has_custom_rates: bool, with_prompt: bool
+) -> str:
     """Return the card's lines about the data and the training, which are unknown for a folder without its run."""
     data = settings.data
     if not data.dataset:
@@ -107,19 +110,15 @@ def _training(settings: Settings, steps: int | None, boxes: str | None, with_pro
         text += f"dataset        {public_name(str(own.dataset))!r}, split {own.split!r}{weight}\n"
         if with_prompt:
             text += f"prompt         {own.prompt!r}\n"
-    text += _objective(settings)
-    text += f"training       {steps} steps of {data.gbs} rows, peak learning rate {settings.learning_rate}\n"
+    if objective := settings.objective.describe_for_card():
+        text += f"objective      {objective}\n"
+    rates = "learning rates set by custom code" if has_custom_rates else f"peak learning rate {settings.learning_rate}"
+    text += f"training       {steps} steps of {data.gbs} rows, {rates}\n"
     if with_prompt and data.tools:
         text += f"tools          {data.tools!r}\n"
     if boxes:
         text += f"boxes          {CONVENTIONS[boxes].description}\n"
     return text
-
-
-def _objective(settings: Settings) -> str:
-    own = settings.objective
-    detail = f"{own.dpo_loss} loss" if own.name == "dpo" else f"rewards {own.weighted_names!r}"
-    return "" if own.name == "sft" else f"objective      {own.name.upper()}, {detail}, beta {own.effective_beta:g}\n"
 
 
 def _trained(settings: Settings) -> str:

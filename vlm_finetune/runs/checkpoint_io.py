@@ -1,6 +1,7 @@
 """The checkpoint format: safetensors and JSON, the same for every strategy, with no pickle.
 
-A checkpoint is a folder. Rank 0 writes the tensors that it holds whole, and each rank its own shards.
+A checkpoint is a folder. Rank 0 writes the tensors that are not sharded, and each rank writes its own shards.
+`checkpoint.json` has all other values, and a checksum of each file.
 """
 
 import json
@@ -8,12 +9,14 @@ import math
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.io import CheckpointIO
@@ -31,16 +34,19 @@ FORMAT_VERSION = 1
 STATE_KEY = "vlm_finetune"
 MANIFEST = "checkpoint.json"
 _TENSOR_KEY = "$tensor"
+_TYPE_KEY = "$type"
+_EXACT_PARTS = ("optimizer_states", STATE_KEY)
+"""The parts of a checkpoint that a user's optimizer or objective fills. Their values come back with the same types."""
 _OUR_FILES = (MANIFEST, "rank-*.safetensors", ".tmp*")  # safetensors writes through a temporary file
 
 
 class DamagedCheckpoint(Exception):
-    pass
+    """A file of a checkpoint is missing, cannot be read, or has changed since it was written."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's run of a tensor's flattened elements."""
+    """This rank's part of a tensor: consecutive elements of the flattened tensor, from `start` on."""
 
     values: Tensor
     start: int
@@ -48,7 +54,10 @@ class Shard:
 
     @classmethod
     def of(cls, tensor: DTensor) -> "Shard":
-        """FSDP2 splits the first axis into equal chunks, of which the last ones may be short or empty."""
+        """Return this rank's shard of a tensor that FSDP2 has split.
+
+        FSDP2 splits the first axis into equal chunks, of which the last ones may be short or empty.
+        """
         rows = math.ceil(len(tensor) / tensor.device_mesh.size()) * tensor.device_mesh.get_local_rank()
         start = min(rows, len(tensor)) * math.prod(tensor.shape[1:])
         return cls(tensor.to_local().reshape(-1), start, tuple(tensor.shape))
@@ -61,9 +70,10 @@ class StoredTensor:
     key: str
     shape: tuple[int, ...]
     pieces: list[tuple[Path, int, int]]
-    """Each file that holds some of it, with the start and the stop of those elements."""
+    """Each file that contains a shard, with that shard's start and stop in the flattened tensor."""
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """Return the elements from `start` to `stop` of the flattened tensor."""
         stop = math.prod(self.shape) if stop is None else stop
         parts = []
         for path, first, last in self.pieces:
@@ -74,27 +84,32 @@ class StoredTensor:
 
 
 def whole(saved: Tensor | StoredTensor) -> Tensor:
+    """Return a saved tensor in one piece, whether or not it was saved in shards."""
     return saved if isinstance(saved, Tensor) else saved.read().view(saved.shape)
 
 
 class AdapterCheckpointIO(CheckpointIO):
-    """Call `save_checkpoint` on every rank. The folder gets its name only when all of it is on disk."""
+    """Writes, reads and removes checkpoint folders. A folder gets its name only when all its files are on disk.
+
+    Call `save_checkpoint` on every rank.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         path, rank = Path(path), dist.get_rank() if dist.is_initialized() else 0
         partial, tensors = partial_folder(path), dict[str, Tensor | Shard]()
-        state = _without_tensors(checkpoint, "", tensors)
+        tagged = {key: _tag_types(value, key) if key in _EXACT_PARTS else value for key, value in checkpoint.items()}
+        state = _without_tensors(tagged, "", tensors)
         if problem := first_problem(_refusal_to_replace(path) if rank == 0 else None):
             raise AgreedUserError(problem)
         try:
-            with _agreeing(path):
+            with _failing_on_all_ranks(path):
                 if rank == 0:
                     shutil.rmtree(partial, ignore_errors=True)
                     partial.mkdir(parents=True)
-            with _agreeing(path):
-                entry = _write_tensors(partial / f"rank-{rank:05}.safetensors", tensors, rank)
-            files = {name: facts for entries in gather(entry) for name, facts in entries.items()}
-            with _agreeing(path):
+            with _failing_on_all_ranks(path):
+                written = _write_tensors(partial / f"rank-{rank:05}.safetensors", tensors, rank)
+            files = {name: entry for entries in gather(written) for name, entry in entries.items()}
+            with _failing_on_all_ranks(path):
                 if rank == 0:
                     _write_manifest(partial / MANIFEST, {"files": files, "state": state})
                     publish_folder(partial, path)
@@ -104,15 +119,16 @@ class AdapterCheckpointIO(CheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         manifest, tensors = read_manifest(Path(path)), dict[str, Any]()
-        for name, facts in sorted(manifest["files"].items()):
+        for name, entry in sorted(manifest["files"].items()):
             with safe_open(Path(path) / name, "pt") as file:
-                for key in file.keys():  # noqa: SIM118  It is no mapping.
-                    if shard := facts["shards"].get(key):
+                for key in file.keys():  # noqa: SIM118  A safetensors file cannot be iterated.
+                    if shard := entry["shards"].get(key):
                         stored = tensors.setdefault(key, StoredTensor(key, tuple(shard["shape"]), []))
                         stored.pieces.append((Path(path) / name, shard["start"], shard["stop"]))
                     else:
                         tensors[key] = file.get_tensor(key)
-        return dict(_with_tensors(manifest["state"], tensors))
+        state = _with_tensors(manifest["state"], tensors)
+        return {key: _restore_types(value) if key in _EXACT_PARTS else value for key, value in state.items()}
 
     def remove_checkpoint(self, path: Any) -> None:
         doomed = partial_folder(Path(path))  # renamed first, so that half a checkpoint never has a checkpoint's name
@@ -139,6 +155,7 @@ def _refusal_to_replace(path: Path) -> str | None:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """Return the content of a checkpoint's `checkpoint.json`, or raise `DamagedCheckpoint`."""
     try:
         manifest = dict(json.loads((path / MANIFEST).read_text(encoding="utf-8")))
         version, checksum = manifest["format_version"], manifest.pop("checksum")
@@ -153,14 +170,14 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def verify_checkpoint(path: Path) -> None:
     """Raise `DamagedCheckpoint` unless every file is as it was written."""
-    for name, facts in read_manifest(path)["files"].items():
-        if not (path / name).is_file() or _file_checksum(path / name) != facts["checksum"]:
+    for name, entry in read_manifest(path)["files"].items():
+        if not (path / name).is_file() or _file_checksum(path / name) != entry["checksum"]:
             raise DamagedCheckpoint(f"{name} is missing or has changed")
 
 
 @contextmanager
-def _agreeing(path: Path) -> Iterator[None]:
-    """A write that fails on one rank fails on all."""
+def _failing_on_all_ranks(path: Path) -> Iterator[None]:
+    """Raise on every rank if a write in the block fails on any rank."""
     problem = None
     try:
         yield
@@ -174,18 +191,19 @@ def _agreeing(path: Path) -> Iterator[None]:
 
 
 def _write_tensors(path: Path, tensors: dict[str, Tensor | Shard], rank: int) -> dict[str, Any]:
+    """Write this rank's file, and return its entry for the manifest. A rank with nothing to write has no file."""
     shards = {key: shard for key, shard in tensors.items() if isinstance(shard, Shard)}
-    own = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, Tensor) and rank == 0}
-    if not shards and not own:
+    unsharded = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, Tensor) and rank == 0}
+    if not shards and not unsharded:
         return {}
-    values = own | {key: shard.values for key, shard in shards.items()}
+    values = unsharded | {key: shard.values for key, shard in shards.items()}
     save_file({key: value.detach().to("cpu", copy=True).contiguous() for key, value in values.items()}, path)
     _flush(path)
-    places = {
+    spans = {
         key: {"start": shard.start, "stop": shard.start + shard.values.numel(), "shape": list(shard.shape)}
         for key, shard in shards.items()
     }
-    return {path.name: {"checksum": _file_checksum(path), "shards": places}}
+    return {path.name: {"checksum": _file_checksum(path), "shards": spans}}
 
 
 def _write_manifest(path: Path, content: dict[str, Any]) -> None:
@@ -212,7 +230,7 @@ def _file_checksum(path: Path) -> int:
 
 
 def _without_tensors(value: Any, key: str, tensors: dict[str, Tensor | Shard]) -> Any:
-    """`value` as JSON. Its tensors move to `tensors`, and leave their keys behind."""
+    """Return `value` as plain JSON. Each tensor is moved into `tensors`, and replaced by its key there."""
     if isinstance(value, Tensor | Shard):
         tensors[key] = Shard.of(value) if isinstance(value, DTensor) else value
         return {_TENSOR_KEY: key}
@@ -224,8 +242,59 @@ def _without_tensors(value: Any, key: str, tensors: dict[str, Tensor | Shard]) -
 
 
 def _with_tensors(value: Any, tensors: dict[str, Any]) -> Any:
+    """Put the tensors back into what `_without_tensors` returned."""
     if isinstance(value, dict):
         if _TENSOR_KEY in value:
             return tensors[value[_TENSOR_KEY]]
         return {name: _with_tensors(item, tensors) for name, item in value.items()}
     return [_with_tensors(item, tensors) for item in value] if isinstance(value, list) else value
+
+
+def _tag_types(value: Any, key: str) -> Any:
+    """Replace each value that JSON would change, such as a tuple, by a dict that names its type.
+
+    Raises a `UserError` for an object that only pickle could store. `key` says where `value` is, for that message.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        kind = "array" if isinstance(value, np.ndarray) else "numpy_scalar"
+        return {_TYPE_KEY: kind, "value": torch.from_numpy(np.array(value))}
+    if value is None or isinstance(value, str | int | float | Tensor | Shard):
+        return value
+    if isinstance(value, list):
+        return [_tag_types(item, key) for item in value]
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        return {name: _tag_types(item, f"{key}/{name}") for name, item in value.items()}
+    if isinstance(value, dict):
+        return {_TYPE_KEY: "dict", "value": [_tag_types(list(item), key) for item in value.items()]}
+    if isinstance(value, deque):
+        return {_TYPE_KEY: "deque", "value": [_tag_types(list(value), key), value.maxlen]}
+    if isinstance(value, tuple | set):
+        return {_TYPE_KEY: "set" if isinstance(value, set) else "tuple", "value": _tag_types(list(value), key)}
+    if isinstance(value, torch.dtype):
+        return {_TYPE_KEY: "dtype", "value": str(value).removeprefix("torch.")}
+    raise UserError(
+        f"A checkpoint cannot store the {type(value).__name__} at {key}, because it uses no pickle. "
+        "Let state_dict() return tensors, arrays, numbers, strings and containers of these."
+    )
+
+
+_RESTORERS: dict[str, Callable[[Any], Any]] = {
+    "array": Tensor.numpy,
+    "numpy_scalar": lambda tensor: tensor.numpy()[()],
+    "dict": dict,
+    "deque": lambda arguments: deque(*arguments),
+    "set": set,
+    "tuple": tuple,
+    "dtype": lambda name: getattr(torch, name),
+}
+
+
+def _restore_types(value: Any) -> Any:
+    """Return the value that `_tag_types` was given."""
+    if isinstance(value, list):
+        return [_restore_types(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _TYPE_KEY in value:
+        return _RESTORERS[value[_TYPE_KEY]](_restore_types(value["value"]))
+    return {name: _restore_types(item) for name, item in value.items()}

@@ -37,14 +37,27 @@ def save_result(network: Network, settings: Settings, folder: Path, trainer: Tra
     problem = None
     if trainer.is_global_zero:
         try:
-            _write_files(network, settings, weights, folder, step or trainer.global_step)
+            _write_files(
+                network, settings, weights, folder, step or trainer.global_step, _has_custom_rates(settings, trainer)
+            )
         except UserError as error:
             problem = str(error)
     if problem := first_problem(problem):
         raise AgreedUserError(problem)
 
 
-def _write_files(network: Network, settings: Settings, weights: dict[str, Tensor], folder: Path, step: int) -> None:
+def _has_custom_rates(settings: Settings, trainer: Trainer) -> bool:
+    """Tell whether the user's code has set the learning rates, through a factory or through `configure_optimizers`."""
+    if settings.optimizer.factory or settings.schedule.factory or trainer.lr_scheduler_configs:
+        return True
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    return any(group.get("initial_lr", group.get("lr")) != settings.learning_rate for group in groups)
+
+
+def _write_files(
+    network: Network, settings: Settings, weights: dict[str, Tensor], folder: Path, step: int, has_custom_rates: bool
+) -> None:
+    """Write the weights, the processor and the model card. Only rank 0 calls this."""
     run = RunFolder(folder.parent)
     adopt_result(
         folder, is_in_run_folder=folder in (run.adapter, run.model) and run.metrics.exists() and run.recipe.exists()
@@ -55,7 +68,10 @@ def _write_files(network: Network, settings: Settings, weights: dict[str, Tensor
         else:
             network.model.save_pretrained(staged, state_dict=weights, save_embedding_layers=False)
         network.encoder.spec.processor.save_pretrained(staged)
-        model_card(network.encoder.spec, settings, network.dtype, step, exported=False).save(staged / "README.md")
+        card = model_card(
+            network.encoder.spec, settings, network.dtype, step, exported=False, has_custom_rates=has_custom_rates
+        )
+        card.save(staged / "README.md")
 
 
 def _gathered(tensors: dict[str, Tensor], dtype: torch.dtype, trainer: Trainer) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""The Lightning loop, and a whole run around it."""
+"""The parts that `FinetuneModule` trains with: objectives, the optimizer, validation, callbacks and sharding."""

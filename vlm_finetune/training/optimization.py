@@ -1,51 +1,204 @@
-"""Builds the optimizer and the learning-rate schedule."""
+"""Builds the optimizer and the learning-rate schedule, from the settings or from a user's factories."""
 
+import copy
+import inspect
 import math
 import warnings
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
+import torch
+from lightning import Trainer
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from vlm_finetune.config import Settings
+from vlm_finetune.models.loading import unwrap
+from vlm_finetune.training.distributed.zero import require_elementwise
 from vlm_finetune.training.nemo import nemo_schedule
 from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.user_code import user_errors
+
+RATE_KEYS = ("lr", "initial_lr")
+"""The entries of a parameter group that the schedule sets. A resume computes them again, and does not load them."""
 
 
-def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+def make_optimizer(parameters: Mapping[str, nn.Parameter], settings: Settings) -> Optimizer:
+    """Return the optimizer for the trainable parameters, which are given by their names.
+
+    `optimizer.factory` gets a list of groups in torch's form, each with the lists "params" and "param_names". It may
+    pass them on to an optimizer, or sort the parameters into groups of its own.
+    """
+    groups = []
+    for is_sharded in (False, True):  # one fused update cannot mix sharded and whole tensors
+        members = {name: value for name, value in parameters.items() if isinstance(value, DTensor) == is_sharded}
+        if members:
+            groups.append({"params": list(members.values()), "param_names": list(members)})
+    factory = settings.optimizer.factory
+    if factory is None:
+        return _built_in_optimizer(groups, settings)
+    with user_errors("optimizer.factory"):
+        optimizer = factory(groups, lr=settings.learning_rate) if _gets_lr_setting(settings) else factory(groups)
+    _check_custom_optimizer(optimizer, parameters, settings)
+    return optimizer
+
+
+def _built_in_optimizer(groups: list[dict[str, Any]], settings: Settings) -> Optimizer:
     chosen = settings.optimizer
-    # One fused update cannot mix sharded and whole tensors.
-    groups = [[p for p in parameters if isinstance(p, DTensor) == sharded] for sharded in (False, True)]
     options = {"lr": settings.learning_rate, "weight_decay": chosen.weight_decay, **chosen.kind.options, **chosen.extra}
-    can_fuse = all(parameter.device.type in ("cpu", "cuda") for parameter in parameters)
+    can_fuse = all(parameter.device.type in ("cpu", "cuda") for group in groups for parameter in group["params"])
     if chosen.canonical_name in ("adamw", "adam") and can_fuse and not {"foreach", "differentiable"} & options.keys():
         options.setdefault("fused", True)
     try:
-        return chosen.upstream()([{"params": group} for group in groups if group], **options)
+        return chosen.upstream()(groups, **options)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"The optimizer refuses its settings: {first_line(error)}") from error
 
 
-def build_schedule(optimizer: Optimizer, settings: Settings, total_steps: int) -> LRScheduler:
+def _gets_lr_setting(settings: Settings) -> bool:
+    """Tell whether the factory is called with `lr=`, which happens only where the user has given it no rate of its own.
+
+    That is so for a function whose `lr` has no default, and for an optimizer class without a bound `lr` under --lr.
+    """
+    factory = settings.optimizer.factory
+    if isinstance(factory, partial) and "lr" not in factory.keywords:
+        factory = factory.func
+    argument = inspect.signature(factory).parameters.get("lr") if factory else None
+    if argument is None:
+        return False
+    return argument.default is argument.empty or (isinstance(factory, type) and settings.optimizer.lr is not None)
+
+
+def _check_custom_optimizer(optimizer: object, parameters: Mapping[str, nn.Parameter], settings: Settings) -> None:
+    """Raise a `UserError` unless a factory's result can train exactly these parameters under the chosen strategy."""
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise UserError(f"optimizer.factory must return a torch.optim.Optimizer, and it returned a {name}.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UserError(
+            "LBFGS computes the loss several times in a step, which is not supported. Use another optimizer."
+        )
+    optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    missing = [name for name, parameter in parameters.items() if parameter not in optimized]
+    if missing:
+        raise UserError(
+            f"optimizer.factory leaves out {len(missing)} of the trainable weights, such as {missing[0]}. "
+            "Put each weight into a group. A group with lr=0 stays as it is."
+        )
+    if len(optimized) > len(parameters):
+        raise UserError("optimizer.factory adds parameters that are not the model's. Use only those that it is given.")
+    if settings.trainer.strategy == "deepspeed":
+        require_elementwise(optimizer)
+    if settings.trainer.shards and settings.model.full and type(optimizer).__module__.startswith("bitsandbytes"):
+        raise UserError(f"The optimizer {name} cannot update the weights that FSDP2 shards. Use --strategy ddp.")
+
+
+def make_scheduler(optimizer: Optimizer, settings: Settings, total_steps: int) -> LRScheduler:
+    """Return the scheduler that the settings choose. The built-in ones scale each group's own learning rate."""
+    schedule = settings.schedule
+    if schedule.factory is not None:
+        with user_errors("schedule.factory"):
+            return _checked_scheduler(schedule.factory(optimizer, total_steps), "schedule.factory")
     if settings.nemo.schedule:
         return nemo_schedule(optimizer, settings.nemo, total_steps)
-    schedule = settings.schedule
     warmup = schedule.warmup_steps or math.ceil(schedule.warmup_fraction * total_steps)
     return LambdaLR(optimizer, partial(learning_rate_factor, schedule.name, warmup, total_steps))
 
 
-def fast_forward(schedule: LRScheduler, steps: int) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # those steps were an earlier run's
-        for _ in range(steps):
-            schedule.step()
+def _checked_scheduler(scheduler: object, source: str) -> LRScheduler:
+    if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler):
+        raise UserError(
+            f"{source} must give an LRScheduler whose rates depend on the step alone, so that a resumed run can "
+            f"compute them again. It gave a {type(scheduler).__name__}."
+        )
+    return scheduler
 
 
 def learning_rate_factor(name: str, warmup: int, total: int, completed: int) -> float:
-    """For the step after `completed` ones. No step has a rate of zero, which would waste it."""
+    """Return the share of the peak learning rate to use after `completed` steps.
+
+    No step gets a rate of zero, which would waste it.
+    """
     if completed < warmup:
         return (completed + 1) / (warmup + 1)
     progress = (completed - warmup) / max(total - warmup, 1)
     return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[name]
+
+
+class Schedule:
+    """Sets the learning rates of a Trainer's optimizer at each step.
+
+    It uses the scheduler that `configure_optimizers` returned, or else the one that the settings choose. A checkpoint
+    does not store the scheduler. A resumed run replays it instead, and so may have another length or other rates.
+
+    Create it after the optimizer, and before Lightning loads a checkpoint into that optimizer.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        if len(trainer.optimizers) != 1:
+            raise UserError("configure_optimizers must return one optimizer. Use parameter groups for several rates.")
+        self._optimizer, self._returned = trainer.optimizers[0], trainer.lr_scheduler_configs
+        self._first_rates = [
+            {key: copy.deepcopy(group[key]) for key in RATE_KEYS if key in group}
+            for group in self._optimizer.param_groups
+        ]
+        self._schedulers: list[tuple[LRScheduler, int]] = []
+        """Each scheduler, with the number of optimizer steps between two of its own steps."""
+        self._completed_steps = 0
+
+    def start(self, settings: Settings, total_steps: int, steps_per_epoch: int, completed_steps: int) -> None:
+        """Set the rates for the step after `completed_steps`."""
+        for group, rates in zip(self._optimizer.param_groups, self._first_rates, strict=True):
+            group.pop("initial_lr", None)  # Lightning's own strategies load both rates from a checkpoint
+            group.update(rates)
+        for config in self._returned:
+            period = config.frequency * (steps_per_epoch if config.interval == "epoch" else 1)
+            self._schedulers.append((_checked_scheduler(config.scheduler, "configure_optimizers"), period))
+        if not self._returned:
+            self._schedulers.append((make_scheduler(self._optimizer, settings, total_steps), 1))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # an earlier run made these steps
+            for _ in range(completed_steps):
+                self.step()
+
+    def step(self) -> None:
+        """Move on to the rates of the next optimizer step."""
+        self._completed_steps += 1
+        for scheduler, period in self._schedulers:
+            if self._completed_steps % period == 0:
+                scheduler.step()
+
+
+def describe_rates(optimizer: Optimizer) -> str:
+    """Return the learning rates of the optimizer's groups in words, as they are before a schedule scales them."""
+    rates = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
+    texts = list(dict.fromkeys("automatic" if rate is None else f"{float(rate):g}" for rate in rates))
+    return f"learning rate {texts[0]}" if len(texts) == 1 else f"learning rates {' and '.join(texts)}"
+
+
+def describe_optimization(outline: nn.Module, settings: Settings, total_steps: int) -> str:
+    """Return the plan's words about the learning rates. `outline` is the trainable model on the meta device.
+
+    A user's factories are called here on stand-ins for the weights, so their errors appear before the model loads.
+    """
+    if settings.optimizer.factory is None and settings.schedule.factory is None:
+        return f"learning rate {settings.learning_rate:g}"
+    device = "meta" if settings.model.full else "cpu"  # a whole model would not fit into memory
+    stand_ins = {
+        name: nn.Parameter(torch.zeros(parameter.shape, device=device))
+        for name, parameter in unwrap(outline).named_parameters()
+        if parameter.requires_grad
+    }
+    optimizer = make_optimizer(stand_ins, settings)
+    scheduler = make_scheduler(optimizer, settings, total_steps)
+    text = describe_rates(optimizer)
+    if settings.optimizer.factory is not None:
+        text += f" from optimizer.factory ({type(optimizer).__name__})"
+        if settings.optimizer.lr is not None and not _gets_lr_setting(settings):
+            text += " and not from --lr"
+    if settings.schedule.factory is not None:
+        text += f", changed by schedule.factory ({type(scheduler).__name__})"
+    return text

@@ -12,7 +12,6 @@ from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.metrics.detection import require_scorer
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.training.callbacks.efficiency import Efficiency
-from vlm_finetune.training.callbacks.grpo_samples import DrawnAnswers
 from vlm_finetune.training.callbacks.progress import Progress
 from vlm_finetune.training.callbacks.scoring import ResumableEarlyStopping, monitor_problems, scored_rows, wants_scores
 from vlm_finetune.utils.errors import raise_together
@@ -26,8 +25,6 @@ def attach_observers(trainer: Trainer, data: FinetuneDataModule, run: RunFolder,
         trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
     if trainer.is_global_zero:
         callbacks += [Progress(), RankWatch(), ProvenanceWriter(run, data)]
-        if settings.objective.needs.generates:
-            callbacks.append(DrawnAnswers())
         if settings.wandb.project:
             trainer.loggers = [*trainer.loggers, open_wandb_run(settings, run, recipe)]
     if settings.efficiency.report:

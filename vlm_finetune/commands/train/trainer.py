@@ -8,9 +8,10 @@ from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
+from vlm_finetune.config import Settings
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.models.devices import device_type
-from vlm_finetune.strategies import build_strategy
+from vlm_finetune.strategies import make_strategy
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
 
 
@@ -32,7 +33,7 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
             accelerator=device_type(settings.accelerator),
             devices=settings.devices,
             num_nodes=settings.num_nodes,
-            strategy=build_strategy(settings),
+            strategy=make_strategy(Settings(trainer=settings)),
             max_steps=settings.max_steps or -1,
             max_epochs=settings.epoch_limit or -1,
             enable_checkpointing=False,

@@ -1,1 +1,1 @@
-"""What watches a run."""
+"""The Lightning callbacks that show, log and score a run while it trains."""

@@ -1,1 +1,1 @@
-"""Ranks, shards and gradients."""
+"""Shards the model and averages the gradients when training runs on several ranks."""

@@ -1,4 +1,4 @@
-"""FSDP2: which weights are sharded, and how a model gets there without filling the host's memory."""
+"""Shards a network with FSDP2, and loads it without filling the host's memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,21 +15,23 @@ from vlm_finetune.models.shards import local_part, reshard
 from vlm_finetune.utils.ranks import in_turns
 
 
-def load_sharded(trainer: Trainer, mesh: DeviceMesh, load: Callable[[], Network]) -> Network:
-    """No device ever holds the whole model."""
+def load_sharded(trainer: Trainer, mesh: DeviceMesh, build: Callable[[], Network]) -> Network:
+    """Build and shard the network on each rank in turn. The whole model is never on one device."""
 
-    def load_and_shard() -> Network:
-        shard(network := load(), mesh)
+    def build_and_shard() -> Network:
+        network = build()
+        shard(network, mesh)
         return network
 
-    return in_turns(trainer, load_and_shard)
+    return in_turns(trainer, build_and_shard)
 
 
 def shard(network: Network, mesh: DeviceMesh) -> None:
     """Shard the language model, layer by layer. No rank skips a collective because its rows have no image.
 
-    An adapter stays whole on each rank and is synced once a step, as does all that is frozen and that only images
-    reach. What `--full` trains there is sharded with the root, which every pass gathers and reduces.
+    An adapter stays whole on each rank, and its gradients are averaged once a step. Frozen weights that only images
+    reach also stay whole. If `--full` trains such weights, they are sharded with the root module, which every pass
+    gathers and reduces.
     """
     base, image_only = network.base, image_only_parameters(network)
     policy = MixedPrecisionPolicy(cast_forward_inputs=False)
@@ -49,12 +51,13 @@ def shard(network: Network, mesh: DeviceMesh) -> None:
 
 
 def image_only_parameters(network: Network) -> set[nn.Parameter]:
+    """Return the parameters that a pass uses only if it has an image, such as those of the vision tower."""
     layers = network.encoder.spec.family.image_only_layers(network.base)
     return {*vision_parameters(network.base).values(), *(p for layer in layers for p in layer.parameters())}
 
 
 class ZeroGradient(torch.autograd.Function):
-    """A zero that depends on every tensor, so that each has a gradient for the ranks to reduce."""
+    """Returns a zero that depends on all given tensors, so that each gets a gradient for the ranks to reduce."""
 
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> Tensor:
@@ -67,19 +70,28 @@ class ZeroGradient(torch.autograd.Function):
 
 
 def _reach_in_every_pass(network: Network, parameters: set[nn.Parameter]) -> None:
-    """FSDP2 reduces only the gradients that exist, and ranks that differ in those would mix them up."""
-    places = [
+    """Give these parameters a gradient in every pass, which is zero if the pass does not use them.
+
+    FSDP2 reduces only the gradients that exist. If the ranks had different ones, it would add up the wrong tensors.
+    """
+    attributes = [
         (module, name)
         for module in network.modules()
         for name, parameter in module.named_parameters(recurse=False)
         if parameter in parameters
     ]
-    if places:  # looked up in each pass, since FSDP2 swaps the parameters
-        network.register_forward_hook(lambda _, __, out: out + ZeroGradient.apply(*(getattr(*p) for p in places)))
+
+    def add_zero(_network: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        # FSDP2 swaps the parameters, so they are looked up again in each pass.
+        zero: Tensor = ZeroGradient.apply(*(getattr(module, name) for module, name in attributes))
+        return output + zero
+
+    if attributes:
+        network.register_forward_hook(add_zero)
 
 
 def parameter_bytes(module: nn.Module) -> int:
-    """What this rank holds."""
-    for each in module.children():
-        reshard(each)
+    """Return how many bytes of the module's parameters are stored on this rank."""
+    for child in module.children():
+        reshard(child)
     return sum(local_part(parameter).nbytes for parameter in module.parameters())

@@ -15,30 +15,32 @@ LOSS_SCALE_GROWTH_STEPS = 2000
 
 @dataclass
 class LossScale:
-    """Keeps fp16 gradients from underflowing. It is 1 for every other dtype."""
+    """The factor on the loss that keeps fp16 gradients from underflowing. It is 1 for every other dtype."""
 
     value: float = 1.0
     is_dynamic: bool = False
     good_steps: int = 0
 
     def back_off(self) -> bool:
-        """Halve after an overflow. False where a smaller scale cannot be the cure."""
+        """Halve the scale after an overflow. Return False, and change nothing, if a smaller scale cannot help."""
         if not self.is_dynamic or self.value <= 1:
             return False
         self.value, self.good_steps = self.value / 2, 0
         return True
 
     def note_good_step(self) -> None:
+        """Count a step without an overflow, and double the scale after many of them."""
         self.good_steps += 1
         if self.is_dynamic and self.good_steps % LOSS_SCALE_GROWTH_STEPS == 0:
             self.value *= 2
 
 
 class Gradients:
-    """Replicated gradients live in one buffer, which is summed over the ranks once a step.
+    """Accumulates the gradients of one step, averages them over the ranks, and applies them.
 
-    So a rank never waits for a layer that another rank's rows did not reach, or for a rank without rows.
-    FSDP2 reduces sharded gradients itself.
+    The gradients of all weights that are not sharded are views of one buffer, which is all-reduced once a step. So a
+    rank never waits for a layer that another rank's rows did not reach, or for a rank without rows. FSDP2 reduces the
+    gradients of sharded weights itself.
     """
 
     def __init__(self, module: LightningModule, named: dict[str, nn.Parameter]) -> None:
@@ -56,6 +58,7 @@ class Gradients:
             self._views |= {member: view.view_as(member) for member, view in zip(members, views, strict=True)}
 
     def begin(self) -> None:
+        """Set all gradients to zero for a new step."""
         for buffer in self._buffers.values():
             buffer.zero_()
         for parameter, view in self._views.items():
@@ -64,14 +67,14 @@ class Gradients:
             parameter.grad = None
 
     def reduce(self) -> Tensor:
-        """Average over the ranks. Returns this rank's share of the squared norm."""
+        """Average the gradients over the ranks, and return this rank's share of their squared norm, as a scalar."""
         squares = torch.zeros((), device=self._module.device)
         for buffer in self._buffers.values():
             if self._ranks > 1:
                 dist.all_reduce(buffer)
                 buffer /= self._ranks
         for gradients, copies in ((list(self._views.values()), self._ranks), (self._local_shards(), 1)):
-            if gradients:  # the norm of none lies on the CPU, and its copy would wait for the device
+            if gradients:  # the norm of an empty list is on the CPU, and copying it would wait for the device
                 squares += nn.utils.get_total_norm(gradients).to(squares.device).square() / copies
         return squares
 
@@ -86,28 +89,34 @@ class Gradients:
 
     @contextmanager
     def trial(self) -> Iterator[dict[str, Tensor]]:
-        """For passes that are no step. After the block, it holds this rank's share of their gradients, by name."""
+        """Collect the gradients of passes that belong to no step, and do not apply them.
+
+        After the block, the dict that was yielded has this rank's part of each gradient, by the weight's name.
+        """
         found: dict[str, Tensor] = {}
         self.begin()
         try:
             yield found
-            found |= {name: own for name, each in self._named.items() if (own := self._local(each)) is not None}
+            gradients = {name: self._local(parameter) for name, parameter in self._named.items()}
+            found |= {name: gradient for name, gradient in gradients.items() if gradient is not None}
         finally:
             self.discard()
 
     def discard(self) -> None:
+        """Drop all gradients."""
         for parameter in [*self._replicated, *self._sharded]:
             parameter.grad = None
 
     def skip(self) -> None:
-        """Count a step that leaves the weights and the optimizer alone."""
+        """Let Lightning count a step that changes neither the weights nor the optimizer's state."""
         self.discard()
         optimizer = self._module.optimizers()
         assert not isinstance(optimizer, list)
         optimizer.step()
 
     def _local_shards(self) -> list[Tensor]:
-        return [own for parameter in self._sharded if (own := self._local(parameter)) is not None]
+        return [gradient for gradient in map(self._local, self._sharded) if gradient is not None]
 
     def _local(self, parameter: nn.Parameter) -> Tensor | None:
+        """Return this rank's part of the parameter's gradient, or None if it has none."""
         return parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad

@@ -1,4 +1,4 @@
-"""All that training needs to know about a Trainer's strategy."""
+"""Describes a Trainer's strategy to the module, so that the module need not know which strategy it is."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,26 +17,34 @@ from vlm_finetune.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Parallelism:
-    place: Callable[[Callable[[], Network]], Network] = lambda load: load()
-    """Calls a function that loads the network, and shards what it returns."""
+    """The parts of training that differ between the strategies. The defaults are those of one device."""
+
+    shard: Callable[[Callable[[], Network]], Network] = lambda build: build()
+    """Calls the function that builds the network, and shards the result. This is the second step of loading.
+
+    It takes a function so that the ranks of one node can take turns, and the host never has several whole models.
+    """
     gradients: type[Gradients] = Gradients
     passes: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Returns the context in which the forward and backward passes of a step run."""
     in_lockstep: bool = False
-    """Weights are sharded, so all ranks must run equally many passes."""
+    """Whether the weights are sharded, so that all ranks must run the same number of passes."""
     release: Callable[[], None] = lambda: None
     """Drops the gathered weights that ZeRO-3 keeps between passes."""
 
 
 def parallelism_of(trainer: Trainer) -> Parallelism:
+    """Describe the Trainer's strategy, or raise a `UserError` if the module cannot train correctly under it."""
     strategy, several = trainer.strategy, trainer.world_size > 1
     if isinstance(strategy, ModelParallelStrategy):
         if strategy.device_mesh["tensor_parallel"].size() > 1:  # its default, which would never sync gradients
             raise UserError("Give ModelParallelStrategy tensor_parallel_size=1, and all ranks as data_parallel_size.")
         return Parallelism(partial(load_sharded, trainer, strategy.device_mesh["data_parallel"]), in_lockstep=several)
     if isinstance(strategy, ZeRO3):
-        place = partial(strategy.load_partitioned, trainer)
-        return Parallelism(place, PartitionedGradients, in_lockstep=several, release=strategy.release)
+        shard = partial(strategy.load_partitioned, trainer)
+        return Parallelism(shard, PartitionedGradients, in_lockstep=several, release=strategy.release)
     if isinstance(strategy, DeepSpeedStrategy):
         raise UserError("Lightning's own DeepSpeedStrategy cannot run this module. Use --strategy deepspeed.")
-    # `Gradients` syncs, once a step.
-    return Parallelism(passes=strategy.block_backward_sync) if isinstance(strategy, DDPStrategy) else Parallelism()
+    if isinstance(strategy, DDPStrategy):  # `Gradients` averages once a step, so DDP must not do it in each pass
+        return Parallelism(passes=strategy.block_backward_sync)
+    return Parallelism()

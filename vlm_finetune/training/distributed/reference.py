@@ -1,4 +1,4 @@
-"""The model that a run started from, as the reference of DPO and GRPO."""
+"""Keeps the weights that a run started from, which are the reference model of DPO and GRPO."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,17 +10,19 @@ from vlm_finetune.models.shards import local_part
 
 
 class StartingWeights:
-    """This rank's part of the trainable weights, in the host's memory. Under LoRA that is the adapter alone.
+    """A copy of this rank's part of the trainable weights, in the host's memory. Under LoRA that is only the adapter.
 
-    Switching the adapter off would not do: it may have been trained before, or hold part of the base model.
+    Switching the adapter off would not give the starting model. The adapter may have been trained before, or may
+    contain a part of the base model, as under PiSSA.
     """
 
     def __init__(self, trainable: Callable[[], dict[str, nn.Parameter]], release: Callable[[], None]) -> None:
         self._trainable, self._release = trainable, release
-        self._other = {name: local_part(each).detach().to("cpu", copy=True) for name, each in trainable().items()}
+        self._other = {name: local_part(weight).detach().to("cpu", copy=True) for name, weight in trainable().items()}
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
+        """Give the model its starting weights for the block, and the trained weights again afterwards."""
         self._exchange()
         try:
             yield
@@ -29,6 +31,7 @@ class StartingWeights:
 
     @torch.no_grad()
     def _exchange(self) -> None:
+        """Swap the model's weights with the ones in the host's memory."""
         self._release()
         for name, parameter in self._trainable().items():
             live, other = local_part(parameter), self._other[name]

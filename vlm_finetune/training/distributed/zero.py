@@ -1,4 +1,7 @@
-"""DeepSpeed's ZeRO-3. It partitions weights, gradients and optimizer state; precision and clipping stay ours."""
+"""Runs DeepSpeed's ZeRO-3, which partitions the weights, the gradients and the optimizer's state over the ranks.
+
+Precision and gradient clipping are not left to DeepSpeed. The module handles them as under every other strategy.
+"""
 
 import copy
 import os
@@ -11,13 +14,14 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
-from torch import Tensor, nn
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
+from torch import Tensor, nn, optim
 
 from vlm_finetune.engine.network import Network
 from vlm_finetune.models.anatomy import language_layers
 from vlm_finetune.training.distributed.fsdp import ZeroGradient, image_only_parameters
 from vlm_finetune.training.distributed.gradients import Gradients
+from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.ranks import in_turns
 
 _CONFIG = {
@@ -27,13 +31,26 @@ _CONFIG = {
     "zero_allow_untested_optimizer": True,
     "zero_optimization": {"stage": 3, "sub_group_size": 10**8, "reduce_bucket_size": 10**8},
 }
+_ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+
+
+def require_elementwise(optimizer: optim.Optimizer) -> None:
+    """Raise a `UserError` unless the optimizer is known to update each element of a weight independently.
+
+    ZeRO-3 gives the optimizer flat pieces of many weights. An update that uses a weight's shape or norm would be wrong.
+    """
+    if type(optimizer) not in [getattr(optim, name) for name in _ELEMENTWISE]:
+        raise UserError(
+            f"The optimizer {type(optimizer).__name__} cannot be used with --strategy deepspeed, which gives it flat "
+            f"pieces of the weights. Use --strategy fsdp2 or ddp, or one of torch's {', '.join(_ELEMENTWISE)}."
+        )
 
 
 class ZeroRoot(nn.Module):
-    """All that DeepSpeed sees of a network: the layers that every pass runs, and the other weights as its own.
+    """The view of a network that DeepSpeed gets: the layers that every pass runs, and the other weights as parameters.
 
-    Those are gathered and reduced in every pass, with or without an image, so ranks never differ in their
-    collectives. What is frozen and only images reach is left out, and stays whole on each rank.
+    These other weights are gathered and reduced in every pass, with or without an image, so that all ranks run the
+    same collectives. Frozen weights that only images reach are left out, and stay whole on each rank.
     """
 
     def __init__(self, network: Network) -> None:
@@ -51,6 +68,7 @@ class ZeroRoot(nn.Module):
             network.base.get_input_embeddings().register_forward_hook(_with_gradient)
 
     def forward(self, call: Callable[[], Tensor]) -> Tensor:
+        """Run one of the network's passes, and give a gradient to every trainable weight that it may not reach."""
         if not (self._not_always_reached and torch.is_grad_enabled()):
             return call()
         # Made first, so that its backward comes last and these gradients are ready in one order on all ranks.
@@ -59,11 +77,12 @@ class ZeroRoot(nn.Module):
 
 
 def _with_gradient(module: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
+    """Make the embeddings require a gradient, as a forward hook."""
     return embeddings + embeddings.new_zeros((), requires_grad=True)
 
 
 class ZeRO3(DeepSpeedStrategy):
-    """Lightning's strategy, with an engine around a `ZeroRoot` in place of the whole module. It runs on CPUs too."""
+    """Lightning's DeepSpeed strategy, changed to wrap a `ZeroRoot` instead of the module, and to run on CPUs too."""
 
     engine: Any
 
@@ -88,7 +107,7 @@ class ZeRO3(DeepSpeedStrategy):
         if self.root_device.type != "cpu":
             deepspeed.init_distributed(torch.distributed.get_backend())
             return
-        # gloo needs none of its ops, which take a compiler and minutes to build. It has no option to leave them out.
+        # On a CPU no DeepSpeed op is needed. They take a compiler and minutes to build, and no option leaves them out.
         deepspeed.ops.__compatible_ops__ = {}
         try:
             deepspeed.init_distributed(torch.distributed.get_backend())
@@ -99,17 +118,19 @@ class ZeRO3(DeepSpeedStrategy):
     def model_sharded_context(self) -> Iterator[None]:
         yield  # under `zero.Init`, every weight would be partitioned, and the adapter would start wrong
 
-    def load_partitioned(self, trainer: Trainer, load: Callable[[], Network]) -> Network:
-        """Only rank 0, which goes last, keeps the weights, and hands them out."""
+    def load_partitioned(self, trainer: Trainer, build: Callable[[], Network]) -> Network:
+        """Build the network on each rank in turn, and partition it. Rank 0 goes last, and sends out its weights."""
         import deepspeed
 
-        def load_root() -> Network:
-            self._root = ZeroRoot(network := load())
-            for parameter in [] if self.is_global_zero else self._root.parameters():
-                parameter.data = torch.empty_like(parameter)  # its pages cost nothing until they are written
+        def build_root() -> Network:
+            network = build()
+            self._root = ZeroRoot(network)
+            if not self.is_global_zero:
+                for parameter in self._root.parameters():
+                    parameter.data = torch.empty_like(parameter)  # this takes no memory until it is written
             return network
 
-        network = in_turns(trainer, load_root)
+        network = in_turns(trainer, build_root)
         parameters: list[Any] = list(self._root.parameters())
         for parameter in parameters:
             parameter.data = parameter.data.to(self.root_device)
@@ -124,7 +145,9 @@ class ZeRO3(DeepSpeedStrategy):
         import deepspeed
 
         assert self.lightning_module is not None
-        optimizer: Any = self.lightning_module.configure_optimizers()
+        Strategy.setup_optimizers(self, self.lightning_module.trainer)
+        optimizer = self.optimizers[0]
+        require_elementwise(optimizer)
         self.engine, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=self.config)
         self.optimizers = [self.engine.optimizer.optimizer]
         for name in ("forward", *Network.ENTRY_POINTS):
@@ -134,16 +157,28 @@ class ZeRO3(DeepSpeedStrategy):
         return self.engine(partial(method, *args, **kwargs))
 
     def release(self) -> None:
+        """Free the gathered weights that the engine keeps between passes."""
         self.engine.empty_partition_cache()
 
     def flat_groups(self) -> list[tuple[Tensor, list[Any]]]:
-        """The tensors that the optimizer updates, each with the parameters whose partitions it joins."""
+        """Return the flat tensors that the optimizer updates, each with the parameters whose partitions it joins."""
         zero = self.engine.optimizer
         return list(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True))
 
+    @contextmanager
+    def flat_tensors_in(self, optimizer: optim.Optimizer) -> Iterator[None]:
+        """Put the flat tensors into the optimizer's groups for the block. The engine leaves those groups empty."""
+        for number, (flat, _) in enumerate(self.flat_groups()):
+            optimizer.param_groups[self.engine.optimizer.sub_group_to_group_id[number]]["params"].append(flat)
+        try:
+            yield
+        finally:
+            for group in optimizer.param_groups:
+                group["params"] = []
+
 
 class PartitionedGradients(Gradients):
-    """The engine has averaged each pass's gradients over the ranks, and holds this rank's partition of their sum."""
+    """The gradients under ZeRO-3. The engine averages them after each pass, and keeps this rank's part of their sum."""
 
     def __init__(self, module: LightningModule, named: dict[str, nn.Parameter]) -> None:
         super().__init__(module, {})
