@@ -1,3 +1,4 @@
+import random
 from pathlib import Path
 
 import datasets
@@ -9,7 +10,8 @@ from PIL import ExifTags, Image
 from tests.support.data import draw, write_jsonl
 from vlm_finetune import UserError
 from vlm_finetune.data.media.images import inspect_image, load_image
-from vlm_finetune.data.sources.memory import as_dataset, image_content
+from vlm_finetune.data.sources.memory import as_dataset
+from vlm_finetune.data.sources.python_values import image_content
 
 FORMS = {
     "dicts": lambda rows: rows,
@@ -111,3 +113,25 @@ def test_a_bad_row_is_named_by_its_number(second, message, read):
 def test_what_holds_no_rows_is_refused(rows, message):
     with pytest.raises(UserError, match=message):
         as_dataset(rows, None)
+
+
+@pytest.mark.parametrize(("count", "chance", "changed_rows"), [(8, 0.02, range(8)), (600, 1, [599])])
+def test_a_random_with_transform_is_refused_even_if_it_rarely_changes_a_row(count, chance, changed_rows):
+    rng = random.Random(0)
+
+    def tint(batch):
+        is_changed = batch["number"][0] in changed_rows and rng.random() < chance
+        return {"image": [Image.new("L", (2, 2), rng.randrange(1, 256) if is_changed else 0)], "text": ["A square."]}
+
+    rows = datasets.Dataset.from_dict({"number": list(range(count))}).with_transform(tint)
+    with pytest.raises(UserError, match=r"with_transform is random.*augment=.*--augment"):
+        as_dataset(rows, None)
+
+
+def test_a_with_transform_that_seeds_itself_by_the_row_is_not_random(folder, read):
+    def choose(batch):
+        name = random.Random(batch["seed"][0]).choice("ab")
+        return {"image": [Image.open(folder / f"{name}.png")], "question": ["Which?"], "answer": [name]}
+
+    rows = datasets.DatasetDict(train=datasets.Dataset.from_dict({"seed": [1, 0]})).with_transform(choose)
+    assert read(as_dataset(rows, None)) == [["user: {a}Which?", "assistant: a"], ["user: {b}Which?", "assistant: b"]]

@@ -26,7 +26,8 @@ from vlm_finetune.data.media.pages import inspect_pages, without_fragment
 from vlm_finetune.data.media.videos import is_video_name
 from vlm_finetune.data.row import BadRow, Generation, MediaFile, Row
 from vlm_finetune.data.sources import Record
-from vlm_finetune.data.sources.memory import as_dataset, image_content
+from vlm_finetune.data.sources.memory import as_dataset
+from vlm_finetune.data.sources.python_values import image_content
 from vlm_finetune.engine.generation.answerer import ROWS_PER_SLOT, RowBatch, answer_batches
 from vlm_finetune.metrics.tool_calls import calls_text
 from vlm_finetune.runs.answerer import RunAnswerer, sampling_of

@@ -1,4 +1,4 @@
-"""The recipes' small datasets, which are made on first use."""
+"""Lists the small `builtin:` datasets of the shipped recipes, and draws each one when it is first used."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -22,10 +22,11 @@ BUILTINS: dict[str, Callable[[Path], Sequence[Mapping[str, object]]]] = {
     "builtin:shapes": shape_rows,
     "builtin:depot": depot_rows,
 }
-"""Each writes its media into a folder, and returns its rows."""
+"""Each function writes its dataset's media into a folder, and returns the rows."""
 
 
 def builtin_file(dataset: str, cache: Path) -> Path:
+    """Return the JSON Lines file of a `builtin:` dataset, and draw the dataset first if it is not cached."""
     name = dataset.partition(":")[2]
     folder = cache / f"{name}-{VERSION}"
     cache.mkdir(parents=True, exist_ok=True)

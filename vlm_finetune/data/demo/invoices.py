@@ -1,4 +1,4 @@
-"""The documents recipe's data: invoices of two pages, drawn here and saved as PDFs."""
+"""Draws the data of the documents recipe: invoices of two pages, saved as PDFs."""
 
 import random
 from pathlib import Path
@@ -11,10 +11,12 @@ GOODS = ("Bolts", "Canvas", "Hinges", "Labels", "Panels", "Rope", "Tiles", "Varn
 
 
 def invoice_rows(folder: Path) -> list[dict[str, object]]:
+    """Draw the invoices into a folder, and return three questions about each."""
     return [row for number in range(INVOICES) for row in _draw_invoice(folder, number)]
 
 
 def _draw_invoice(folder: Path, number: int) -> list[dict[str, object]]:
+    """Save one invoice, and return a row about each page and a row about both."""
     rng, name = random.Random(number), f"invoice-{number:02}.pdf"
     seller, code = rng.choice(SELLERS), rng.randint(1000, 9999)
     prices = {goods: rng.randint(5, 95) for goods in rng.sample(GOODS, 3)}
@@ -30,8 +32,9 @@ def _draw_invoice(folder: Path, number: int) -> list[dict[str, object]]:
 
 
 def _page(lines: list[str]) -> Image.Image:
-    """A5."""
-    draw = ImageDraw.Draw(page := Image.new("RGB", (840, 1190), "white"))
-    for place, text in enumerate(lines):
-        draw.text((70, 120 + 170 * place), text, fill="black", font=ImageFont.load_default(76))
+    """Return an A5 page that shows these lines."""
+    page = Image.new("RGB", (840, 1190), "white")
+    draw = ImageDraw.Draw(page)
+    for line_number, text in enumerate(lines):
+        draw.text((70, 120 + 170 * line_number), text, fill="black", font=ImageFont.load_default(76))
     return page

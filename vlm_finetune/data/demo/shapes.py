@@ -1,4 +1,4 @@
-"""The boxes recipe's data: coloured shapes on a plain ground, drawn here."""
+"""Draws the data of the boxes recipe: coloured shapes on a plain background."""
 
 import random
 from pathlib import Path
@@ -12,16 +12,17 @@ IMAGES = 200
 SHAPES = ("circle", "square", "triangle")
 WIDTH, HEIGHT, SIDE = 500, 400, 200
 GRID = 10
-"""Shapes stand on it. A small model needs far more steps to learn digits that the image hardly shows."""
+"""Shapes are placed on a grid of this many steps a side. A small model is slow to learn finer coordinates."""
 
 
 def shape_rows(folder: Path) -> list[dict[str, Any]]:
+    """Draw the images into a folder, and return a row with the boxes of each."""
     rng, names = random.Random("train"), [f"{number:03}.png" for number in range(IMAGES)]
     return [{"image": name, OBJECTS: _draw(folder / name, rng), ALL_CLASSES: SHAPES} for name in names]
 
 
 def _draw(path: Path, rng: random.Random) -> list[dict[str, Any]]:
-    """Up to two shapes, apart from each other."""
+    """Save an image with up to two shapes that do not overlap, and return their labels and boxes."""
     image = Image.new("RGB", (WIDTH, HEIGHT), tuple(rng.randint(215, 255) for _ in "RGB"))
     draw, found, wanted = ImageDraw.Draw(image), list[dict[str, Any]](), rng.choices((0, 1, 2), (1, 16, 3))[0]
     for _ in range(50):

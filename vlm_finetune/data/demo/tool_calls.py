@@ -1,4 +1,4 @@
-"""The tool-calls recipe's data: chats with a parcel depot's assistant, which has two tools."""
+"""Writes the data of the tool-calls recipe: chats with a parcel depot's assistant, which has two tools."""
 
 import json
 import random
@@ -19,15 +19,16 @@ _THANKS = ("Thanks for the news from {city}.", "Thank you, {parcel} has come.")
 
 
 def depot_rows(folder: Path) -> list[dict[str, object]]:
+    """Return the chats, each with the list of tools. They have no images, so the folder is not used."""
     tools = [
-        {"name": name, "parameters": {"type": "object", "properties": {key: {"type": own[key]} for key in own}}}
-        for name, own in _PARAMETERS.items()
+        {"name": name, "parameters": {"type": "object", "properties": {key: {"type": types[key]} for key in types}}}
+        for name, types in _PARAMETERS.items()
     ]
     return [{"tools": tools, "messages": _chat(number)} for number in range(CHATS)]
 
 
 def _chat(number: int) -> list[Mapping[str, object]]:
-    """One in five needs no tool."""
+    """Return the turns of one chat. One chat in five needs no tool."""
     rng = random.Random(number)
     facts = {"parcel": rng.randint(1000, 9999), "city": rng.choice(CITIES), "kilos": rng.randint(2, 48)}
     price = rng.randint(5, 95)

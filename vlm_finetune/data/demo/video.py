@@ -1,7 +1,7 @@
-"""The video recipe's data: clips of a moving shape, drawn here.
+"""Draws the data of the video recipe: clips of a moving shape.
 
-Played backwards, a clip has the same frames and the opposite direction, growth and change of colour.
-Only the frames' order tells those.
+Played backwards, a clip has the same frames but the opposite direction, growth and change of colour. So a model can
+answer only from the order of the frames.
 """
 
 import random
@@ -18,13 +18,18 @@ COLOURS = ("red", "green", "blue", "yellow")
 
 
 def motion_rows(folder: Path) -> list[dict[str, str]]:
-    """Four questions about each clip to train on. Then the colours of those to hold out, and then their direction."""
+    """Draw the clips into a folder, and return their rows.
+
+    First come four questions about each training clip. Then come the colour questions of the validation clips, and last
+    their direction questions.
+    """
     clips = [draw_clip(folder, number) for number in range(TRAINING_CLIPS + HELD_OUT_CLIPS)]
     held_out = [rows[question] for question in range(2) for rows in clips[TRAINING_CLIPS:]]
     return [row for rows in clips[:TRAINING_CLIPS] for row in rows] + held_out
 
 
 def draw_clip(folder: Path, number: int) -> list[dict[str, str]]:
+    """Save one clip, and return four questions about it."""
     rng, direction = random.Random(number), DIRECTIONS[number % len(DIRECTIONS)]
     colours, shape, grows = rng.sample(COLOURS, 2), rng.choice(["circle", "square"]), rng.random() < 0.5
     ends = sorted([rng.uniform(0.17, 0.3), rng.uniform(0.7, 0.83)], reverse=direction in ("left", "up"))
@@ -37,7 +42,8 @@ def draw_clip(folder: Path, number: int) -> list[dict[str, str]]:
         for frame in range(FRAMES):
             along, radius = (first + (last - first) * frame / (FRAMES - 1) for first, last in (ends, radii))
             x, y = (along, lane) if direction in ("left", "right") else (lane, along)
-            draw = ImageDraw.Draw(image := Image.new("RGB", (SIDE, SIDE), "lightgrey"))
+            image = Image.new("RGB", (SIDE, SIDE), "lightgrey")
+            draw = ImageDraw.Draw(image)
             box = [SIDE * edge for edge in (x - radius, y - radius, x + radius, y + radius)]
             (draw.ellipse if shape == "circle" else draw.rectangle)(box, fill=colours[2 * frame // FRAMES])
             container.mux(stream.encode(av.VideoFrame.from_image(image)))

@@ -1,4 +1,4 @@
-"""The quickstart's data: parcel labels, drawn here, with four questions each."""
+"""Draws the data of the quickstart: parcel labels, with four questions about each."""
 
 import random
 from pathlib import Path
@@ -7,16 +7,17 @@ from PIL import Image, ImageDraw, ImageFont
 
 LABELS = 40
 CITIES = ("Lisbon", "Oslo", "Dublin", "Vienna", "Prague", "Madrid", "Turin", "Lyon", "Riga", "Porto", "Ghent", "Basel")
-# A label shows only the zone. Which van serves it is a house rule: something to learn beyond the answers' format.
+# A label shows only the zone. The model must learn from the data which van serves it, and not only how to answer.
 VANS = {"North": "red", "South": "green", "West": "blue"}
 
 
 def parcel_rows(folder: Path) -> list[dict[str, str]]:
+    """Draw the labels into a folder, and return four questions about each."""
     return [row for number in range(LABELS) for row in _draw_parcel(folder, number)]
 
 
 def parcel_pairs(folder: Path) -> list[dict[str, str]]:
-    """The rejected answer is the right one for some other parcel."""
+    """Return the parcel rows as preference pairs. A rejected answer is the correct answer for another parcel."""
     rows, rng, pairs = parcel_rows(folder), random.Random(0), []
     for row in rows:
         others = sorted({other["answer"] for other in rows if other["question"] == row["question"]} - {row["answer"]})
@@ -26,6 +27,7 @@ def parcel_pairs(folder: Path) -> list[dict[str, str]]:
 
 
 def _draw_parcel(folder: Path, number: int) -> list[dict[str, str]]:
+    """Save one label, and return its four rows."""
     rng = random.Random(number)
     origin, destination = rng.sample(CITIES, 2)
     weight, zone = rng.randint(2, 48), list(VANS)[number % len(VANS)]

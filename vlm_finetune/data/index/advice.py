@@ -1,4 +1,4 @@
-"""What to tell a user whose rows were not understood: the first row's keys, and flags that do read it."""
+"""Tells a user whose rows were not understood which keys the first row has, and which flags would read it."""
 
 import re
 import shlex
@@ -25,13 +25,14 @@ _PROMPT = "Describe the image."
 
 
 def first_row_advice(reader: Reader) -> str:
+    """Return a sentence with the first record's keys, followed by column flags that can read it, if any."""
     fields = _first_row(reader)
     if not fields:
         return ""
     advice = f"Its first row has the keys {', '.join(fields)[:500]}."
     try:
         if reader.purpose.row_kind == "pair" or pair_keys(fields, reader.settings):
-            return advice  # flags that read one answer would be no mend
+            return advice  # the guessed flags would read only one side of a pair
         reading = read_example(fields, reader.settings, reader.for_training)
         if reading.row.turns[-1].role != "user" or not reader.for_training:
             return advice
@@ -41,11 +42,14 @@ def first_row_advice(reader: Reader) -> str:
         pass
     except BadRow:
         return advice
-    return advice + _tried(reader, fields, _guessed_flags(reader, fields))
+    return advice + _suggestion_if_valid(reader, fields, _guessed_flags(reader, fields))
 
 
 def require_images(reader: Reader, is_trained_on: bool) -> None:
-    """For a vision model's rows, none with an image. Where nothing is trained, it takes a hint of media to stop."""
+    """Report that no row has an image, although the model is a vision model.
+
+    Raise UserError if the rows are for training, or if a column looks like unread media. Otherwise only warn.
+    """
     settings, fields = reader.settings, _first_row(reader)
     if settings.image_column == "":
         return
@@ -60,7 +64,8 @@ def require_images(reader: Reader, is_trained_on: bool) -> None:
     found = next((name for name in [*media, *cells] if _names_a_file(reader, cells[name])), None)
     if media:
         lines[0] += f" These look like images or other media, and were not read: {', '.join(media)}."
-    if tried := found and _tried(reader, fields, {"image_column": found}):
+    tried = _suggestion_if_valid(reader, fields, {"image_column": found}) if found else ""
+    if tried:
         lines.append(tried.strip())
     else:
         lines.append(
@@ -73,10 +78,12 @@ def require_images(reader: Reader, is_trained_on: bool) -> None:
 
 
 def _first_row(reader: Reader) -> dict[str, Any]:
+    """Return the fields of the first record that can be parsed, or an empty dict."""
     return next((record.fields for record in reader.source.records() if isinstance(record.fields, dict)), {})
 
 
 def _leaves(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and the value of each cell that is not empty, also from nested objects."""
     for name, value in fields.items():
         if isinstance(value, dict) and not looks_like_image(value) and path.count(".") < 3:
             yield from _leaves(value, f"{path}{name}.")
@@ -91,6 +98,7 @@ def _is_media_file(value: Any) -> bool:
 
 
 def _names_a_file(reader: Reader, value: Any) -> bool:
+    """Return whether a value is an image, or the name or id of an image file below an image root."""
     if looks_like_image(value) or not isinstance(value, str | int) or len(str(value)) > 200:
         return looks_like_image(value)
     roots = [reader.given_root] if reader.given_root else reader.source.image_roots
@@ -98,6 +106,7 @@ def _names_a_file(reader: Reader, value: Any) -> bool:
 
 
 def _guessed_flags(reader: Reader, fields: dict[str, Any]) -> dict[str, str]:
+    """Return column settings that may read this record, guessed from its columns' names and values."""
     cells = dict(_leaves(fields))
     images = [name for name, value in cells.items() if looks_like_image(value)]
     flags = {"image_column": images[0]} if images else {}
@@ -117,8 +126,8 @@ def _guessed_flags(reader: Reader, fields: dict[str, Any]) -> dict[str, str]:
     return flags | ({"answer_column": likeliest(others, ANSWERS) or others[-1]} if others else {})
 
 
-def _tried(reader: Reader, fields: dict[str, Any], flags: dict[str, Any]) -> str:
-    """The flags, if they do read the row."""
+def _suggestion_if_valid(reader: Reader, fields: dict[str, Any], flags: dict[str, Any]) -> str:
+    """Return a line that suggests these flags if they can read the record. Otherwise return an empty string."""
     try:
         row = read_example(fields, replace(reader.settings, **flags), reader.for_training).row
     except BadRow:

@@ -22,31 +22,43 @@ PROBED_IMAGES = 50
 
 @dataclass
 class Reader:
+    """Turns a source's records into rows.
+
+    It also works out what only the whole source can show: the image root, and how to read ambiguous values.
+    """
+
     source: Source
     settings: DataSettings
     given_root: Path | None = None
+    """The image root that the user gave for this dataset, if any."""
     for_training: bool = True
-    """Otherwise a record is one row, and its `prediction` is no answer."""
+    """False for prediction, where a record gives one row and its `prediction` is not taken as its answer."""
     purpose: RowRequirements = field(default_factory=RowRequirements)
 
     @cached_property
     def image_root(self) -> Path | None:
-        """One folder for the whole source, so that a missing image is never taken from some other place."""
+        """The folder where the source's relative image paths start, guessed from its first images.
+
+        One folder serves the whole source, so that a missing image is never taken from some other folder.
+        """
         if self.given_root:
             return self.given_root
-        readings = ((record, each) for record in self.source.records() for _, each in self._read(record))
+        readings = ((record, reading) for record in self.source.records() for _, reading in self._read(record))
         images = (
-            image.source if not _own_root(record) else b""
-            for record, each in readings
-            if isinstance(each, Reading)
-            for image in each.row.references
+            image.source if not _stated_root(record) else b""
+            for record, reading in readings
+            if isinstance(reading, Reading)
+            for image in reading.row.references
         )
         paths = [str(image) for image in islice(images, PROBED_IMAGES) if is_relative(image)]
         return guess_root(paths, self.source.image_roots) if paths else None
 
     @cached_property
     def _agreed(self) -> dict[str, set[str]]:
-        """For each topic, the ways of reading that fit all rows. It takes a pass, so it waits for a row to ask."""
+        """For each topic, the interpretations that fit every record. See `Agree`.
+
+        This takes a pass over the whole source, so it is computed only when a record is ambiguous.
+        """
         agreed: dict[str, set[str]] = {}
 
         def note(topic: str, forms: set[str]) -> set[str]:
@@ -58,14 +70,18 @@ class Reader:
         return agreed
 
     def _agree(self, topic: str, forms: set[str]) -> set[str]:
+        """Return those of one record's interpretations that also fit all other records."""
         return forms and forms & self._agreed.get(topic, forms)
 
     def entries(self, record: Record) -> Iterator[tuple[Record, Reading | BadRow]]:
-        """The rows that a record stands for. Each has its image root, if it needs one."""
+        """Yield each row that a record stands for, or why it is bad, together with its part of the record.
+
+        That part has an image root if the row has a relative path.
+        """
         for part, reading in self._read(record):
-            if isinstance(reading, Reading) and any(is_relative(each.source) for each in reading.row.references):
-                folder, own = self.source.image_roots[0], _own_root(part)
-                root = self.given_root or (folder / own if own else self.image_root or folder)
+            if isinstance(reading, Reading) and any(is_relative(media.source) for media in reading.row.references):
+                folder, stated = self.source.image_roots[0], _stated_root(part)
+                root = self.given_root or (folder / stated if stated else self.image_root or folder)
                 part = replace(part, image_root=root)
             yield part, reading
 
@@ -84,6 +100,7 @@ class Reader:
         return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
     def _read(self, record: Record, agree: Agree | None = None) -> Iterator[tuple[Record, Reading | BadRow]]:
+        """Split a record into its parts, and yield each part with its reading or its problem."""
         try:
             if isinstance(record.fields, BadRow):
                 raise record.fields
@@ -100,6 +117,7 @@ class Reader:
                 yield part, problem
 
 
-def _own_root(record: Record) -> str | None:
+def _stated_root(record: Record) -> str | None:
+    """Return the record's `image_root` column, if it has one."""
     root = record.fields.get(IMAGE_ROOT) if isinstance(record.fields, dict) else None
     return root if isinstance(root, str) else None

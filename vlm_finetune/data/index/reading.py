@@ -1,4 +1,4 @@
-"""A dataset's rows in order, without a model: the first half of the scan, and all that prediction needs."""
+"""Reads a dataset's rows in order, without a model. This is the first half of a scan, and all that prediction needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,14 +24,18 @@ from vlm_finetune.utils.terminal import warn
 
 
 def open_reader(name: str, split: str | None, settings: Settings, image_root: str | None = None) -> Reader:
-    """--image-root binds the dataset that it was given for. For another, it is one more place to look."""
+    """Open a dataset, and return a reader for its rows.
+
+    --image-root is the only root for the dataset that it was given for. For other datasets, it is one more folder to
+    try.
+    """
     data = settings.data
     source = open_source(name, split, data, cache_root(settings.fast.cache_dir))
     image_root = image_root or (data.eval_image_root if name == data.eval_dataset else None)
     image_root = image_root or (data.image_root if name == data.dataset else None)
     given = Path(image_root).expanduser().absolute() if image_root else None
     if given and not given.is_dir():
-        raise UserError(f"The image root {image_root} is not a folder. Mend --image-root.")
+        raise UserError(f"The image root {image_root} is not a folder. Fix --image-root.")
     others = [Path(root).expanduser().absolute() for root in (data.image_root, data.shared_image_root) if root]
     source = replace(source, image_roots=(*source.image_roots, *others, Path.cwd()))
     return Reader(source, data, given, purpose=RowRequirements.of(settings.objective))
@@ -39,16 +43,18 @@ def open_reader(name: str, split: str | None, settings: Settings, image_root: st
 
 @contextmanager
 def open_finder(reader: Reader, cache: Path, decodes: bool) -> Iterator[MediaFinder]:
+    """Give a finder for a source's images and videos, and keep its cached copies from being evicted meanwhile."""
     with copies_folder(cache, (reader.source.whole or reader.source).name) as copies:
         yield MediaFinder(reader.settings, cache, decodes, copies)
 
 
 def find_images(record: Record, reading: Reading | Row | BadRow, finder: MediaFinder) -> Row:
+    """Return the row with a file in place of each image or video reference. Raise BadRow if one is not found."""
     if isinstance(reading, BadRow):
         raise reading
     row = replace(reading.row if isinstance(reading, Reading) else reading, location=record.location)
     root = record.image_root or Path.cwd()
-    row = row.resolved(lambda each: finder.find_video(each, root) if isinstance(each, VideoReference) else each)
+    row = row.resolved(lambda media: finder.find_video(media, root) if isinstance(media, VideoReference) else media)
     return with_placed_boxes(row.resolved(lambda image: finder.find(image.source or "", root, image.page)))
 
 
@@ -63,9 +69,16 @@ def read_rows(
     expects_images: bool = False,
     on_row: Callable[[int], object] | None = None,
 ) -> Iterator[tuple[Record, Row]]:
-    """The good rows, with or without answers. The bad ones, by `check` too, are raised together at the end.
+    """Yield each good row of a dataset with its record. Rows need no answers.
 
-    Before each row is yielded, `on_row` gets its position in the source. Bad and blank rows have positions too.
+    Bad rows are reported together at the end: as a UserError, or as a warning under --skip-bad-rows.
+
+    Args:
+        check: Called with each row. It may raise BadRow.
+        decode: Whether to decode each image, so that a damaged one makes a bad row.
+        expects_images: Whether to complain if no row has an image.
+        on_row: Called before a row is yielded, with its position in the source. Bad, blank and dropped rows have
+            positions too.
     """
     reader = replace(open_reader(name, split, settings, image_root), for_training=False)
     problems, count, has_images, cache = [], 0, False, cache_root(settings.fast.cache_dir)
@@ -99,28 +112,37 @@ def read_rows(
 
 
 def _with_positions(source: Source) -> Iterator[tuple[int, Record]]:
-    blank_rows = 0
-    for number, record in enumerate(source.records()):
-        blank_rows += record.blank_rows_before
-        yield number + blank_rows, record
+    """Yield each record with the position, from 0, of the row of the user's data that it comes from."""
+    position = -1
+    for record in source.records():
+        if not record.is_added:
+            position += record.skipped_before + 1
+        yield position, record
 
 
 def no_rows(source: Source) -> UserError:
+    """Return the error for a source that gave no records."""
+    if source.transform_counts and source.transform_counts.dropped:
+        return UserError(f"--transform dropped every record of {source.name}. It must return a record to keep it.")
     return UserError(f"The dataset {source.name} has no rows. Check the file, and any slice in --split.")
 
 
 def json_line(record: Record, output: Path, **added: Any) -> str:
-    """The record's own columns and these, as a line of the file `output` that can be read back as a dataset."""
+    """Return a record's columns and the `added` ones as a line of the JSON Lines file `output`.
+
+    That file can be read back as a dataset: embedded images are saved beside it, and the image root is recorded.
+    """
     assert isinstance(record.fields, dict), "a record that was read has fields"
     output = output.absolute()
     fields = _without_embedded(record.fields, output.with_name(f"{output.stem}_images"))
     if record.image_root and (IMAGE_ROOT in fields or record.image_root.resolve() != output.parent.resolve()):
         fields[IMAGE_ROOT] = str(record.image_root.resolve())
-    # An unread column may hold half of a character, which only its JSON escape can carry.
+    # An unread column may contain half of a character, which only its JSON escape can carry.
     return exact_json.dump(fields | added).encode(errors="backslashreplace").decode() + "\n"
 
 
 def _without_embedded(value: Any, folder: Path) -> Any:
+    """Save each embedded image or video in `folder`, and return the value with paths in their place."""
     if isinstance(value, dict):
         if value.keys() == {"bytes", "path"}:
             return _without_embedded(value["bytes"] or value["path"], folder)

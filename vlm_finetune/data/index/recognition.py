@@ -1,7 +1,8 @@
-"""What a scan took the data to be, so that the user can see each guess."""
+"""Records how a scan read the data, so that the plan can show each guess, and checks the user's column flags."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
@@ -20,6 +21,8 @@ _MOST_KEYS = 1000
 
 
 class Recognition:
+    """Collects the layouts, columns and image roots that a scan meets, for the index's summary."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._rows: Counter[str] = Counter()
@@ -31,6 +34,7 @@ class Recognition:
         self._unused_predictions = 0
 
     def see(self, record: Record, reading: Reading | BadRow) -> None:
+        """Take note of one record and of how it was read."""
         if isinstance(record.fields, dict) and len(self._columns) < _MOST_KEYS:
             self._columns.update(dict.fromkeys(record.fields))
             if self._nested:
@@ -46,11 +50,14 @@ class Recognition:
             self._unused_predictions += reading.unused_prediction
 
     def summary(self) -> dict[str, Any]:
+        """Return what has been seen as JSON values. Call this after all records have been read."""
         read = {name for names in self._read.values() for name in names}
         never_read = [name for name in self._columns if name not in read]
         unread = [name for name in dict.fromkeys([*never_read, *self._ignored]) if name != IMAGE_ROOT]
         group_column = plain_name(self._reader.settings.group_column or "")
+        counts = self._reader.source.transform_counts
         return {
+            **({"transform": asdict(counts)} if counts else {}),
             "source": self._reader.source.name,
             "format": self._reader.source.kind,
             "layouts": {name: {"rows": rows, "columns": list(self._read[name])} for name, rows in self._rows.items()},
@@ -62,13 +69,13 @@ class Recognition:
 
 
 def require_group_column(indexes: Sequence[RowIndex], settings: DataSettings) -> None:
-    """Raise if no row has a value in a --group-column. In a mix, it is enough that one of the datasets has it.
+    """Raise UserError if no row has a value in --group-column. In a mix, one dataset with values is enough.
 
-    `indexes` are those of --dataset and then of each --mix.
+    `indexes` has the index of --dataset, and then that of each --mix.
     """
-    chosen = [each.data.group_column for each in mix_components(settings)]
+    chosen = [component.data.group_column for component in mix_components(settings)]
     for column in dict.fromkeys(filter(None, chosen)):
-        readers = [index for index, own in zip(indexes, chosen, strict=False) if own == column]
+        readers = [index for index, name in zip(indexes, chosen, strict=False) if name == column]
         if not readers or any(len(index.rows_without_group()) < len(index) for index in readers):
             continue
         source, names = readers[0].summary["source"], readers[0].summary["columns"]
@@ -78,7 +85,10 @@ def require_group_column(indexes: Sequence[RowIndex], settings: DataSettings) ->
 
 
 def require_chosen_columns(reader: Reader, columns: list[str]) -> None:
-    """A row may lack a column that the user named. When every row does, the name is mistyped."""
+    """Raise UserError if a column flag names a column that no record has.
+
+    Some records may lack such a column. If all of them do, the name is mistyped.
+    """
     settings, present = reader.settings, set(map(plain_name, columns))
     chosen = [("--image-column", name) for name in chosen_names(settings.image_column)]
     if plain_name(settings.question_column or "") not in present:

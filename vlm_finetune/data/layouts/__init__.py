@@ -1,4 +1,4 @@
-"""From a record's columns to a row. A new layout is one file and a line in this table."""
+"""Turns a record's columns into a `Row`. To add a layout, write one file and add a line to `LAYOUTS`."""
 
 import re
 from collections.abc import Sequence
@@ -18,8 +18,7 @@ from vlm_finetune.data.column_names import (
     chosen_names,
     plain_name,
 )
-from vlm_finetune.data.layouts import alpaca, choices, columns, completion, document, objects
-from vlm_finetune.data.layouts import unsupported_keys as meaningful
+from vlm_finetune.data.layouts import alpaca, choices, columns, completion, document, objects, unsupported_keys
 from vlm_finetune.data.layouts.answers import donut_parses, listed_answers, question_of, read_answer
 from vlm_finetune.data.layouts.calls import CALL_KEYS, PREDICTED_CALLS, in_order, take_calls, take_tools, with_tools
 from vlm_finetune.data.layouts.cells import Agree, Cells
@@ -31,7 +30,7 @@ from vlm_finetune.data.layouts.values import images_in, looks_like_image, parsed
 from vlm_finetune.data.layouts.videos import place_videos
 from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
 
-# Each has matches(cells, settings) and read(cells, settings). The first that matches a row reads it.
+# A layout has `matches(cells, settings)` and `read(cells, settings)`. The first one that matches a record reads it.
 LAYOUTS: dict[str, Any] = {
     **{name: TurnList(names) for name, names in CHATS.items()},
     "completion": completion,
@@ -45,25 +44,34 @@ _NUMBERED_IMAGE = re.compile(r"(?:image|img)(?:_path)?_?(\d\d?)(?:_path)?")
 
 
 class Unrecognised(BadRow):
-    """The row may be sound, but the user has to say which column is which."""
+    """The record may be valid, but the user has to say which column is which."""
 
 
 @dataclass(frozen=True)
 class Reading:
+    """The result of reading one record: its row, and which layout and columns were used."""
+
     row: Row
-    """Its images are references still, and it has no location."""
+    """The row, whose images are still references and whose location is still empty."""
     layout: str
     columns: tuple[str, ...]
-    """Those that were read, as the data spells them."""
+    """The columns that were read, as the data spells them."""
     ignored: tuple[str, ...]
-    """Every other key of the row, its turns and their parts that holds something."""
+    """The keys that have a value and were not read, in the record, its turns and their parts."""
     unused_prediction: bool = False
-    """It has a `prediction` that differs from its answer."""
+    """Whether the record has a `prediction` that differs from its answer."""
 
 
 def read_example(
     fields: dict[str, Any], settings: DataSettings, for_training: bool = True, agree: Agree = lambda _, forms: forms
 ) -> Reading:
+    """Read a record's fields as a row, by the first layout that matches. Raise BadRow if that fails.
+
+    Args:
+        for_training: Whether the row is trained on or scored. If it is only answered, its `prediction` is not taken
+            as its answer, and marks on its answer are not checked.
+        agree: Resolves an ambiguous value by the other records of the file. See `Agree`.
+    """
     cells = Cells.of_row(fields, settings)
     layout = _layout_of(cells, settings)
     turns = LAYOUTS[layout].read(cells, settings)
@@ -77,6 +85,7 @@ def read_example(
 
 
 def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bool, agree: Agree) -> Row:
+    """Complete a layout's turns with what other columns add: history, answer, options, media, boxes and tools."""
     settings, is_plain = cells.settings, layout in PLAIN_LAYOUTS
     question, answer = columns.column_roles(cells, settings) if is_plain else (None, None)
     turns, tools = _with_earlier_turns(turns, cells), take_tools(cells)
@@ -87,27 +96,29 @@ def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bo
         answer = cells.first([settings.answer_column, *choices.ANSWER_KEYS, answer])
     turns, accepted = _with_answer(turns, cells, answer, for_training, agree, bool(tools))
     if turns[-1].role == "assistant" and not turns[-1].reasoning:
-        turns[-1] = replace(turns[-1], parts=(*meaningful.take_reasoning(cells), *turns[-1].parts))
+        turns[-1] = replace(turns[-1], parts=(*unsupported_keys.take_reasoning(cells), *turns[-1].parts))
     if options:
         turns, accepted = choices.with_options(turns, cells, options, agree), ()
     after_text = settings.prompt_first and layout not in ("messages", "conversations", "completion")
 
-    def with_images(own: list[Turn]) -> Row:
-        return with_pages(place_images(own, _images(cells, settings), after_text), cells)
+    def with_images(unplaced: list[Turn]) -> Row:
+        return with_pages(place_images(unplaced, _images(cells, settings), after_text), cells)
 
     row = replace(place_videos(turns, cells, after_text, with_images), accepted=accepted)
     row = objects.with_boxes(row, cells, layout, for_training, agree)
-    meaningful.refuse_in_prompt(cells, row, question and (settings.question_column or question))
+    unsupported_keys.refuse_in_prompt(cells, row, question and (settings.question_column or question))
     if for_training:
-        meaningful.refuse_in_answer(cells, row, not is_plain, agree)
+        unsupported_keys.refuse_in_answer(cells, row, not is_plain, agree)
     return with_tools(_with_question(row, cells, is_plain, settings), tools, settings.answer_column)
 
 
 def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, Any]]:
-    """The rows that a record stands for: one for each caption in a list, and for each of several questions."""
+    """Split a record into the records that it stands for: one for each caption in a list, or for each question."""
     for name, value in fields.items():
-        if (plain := plain_name(name)) == "texts" and settings.one_row_per_question:
-            if isinstance(pairs := unpacked(value, name), list) and pairs:
+        plain = plain_name(name)
+        if plain == "texts" and settings.one_row_per_question:
+            pairs = unpacked(value, name)
+            if isinstance(pairs, list) and pairs:
                 return [fields | {name: [pair]} for pair in pairs]
         elif plain in ("caption", "captions", "ground_truth", "gt_parses"):
             cells = Cells.of_row(fields, settings)
@@ -118,7 +129,8 @@ def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, An
                 by_question.setdefault(question_of(parse), []).append(parse)
             if len(by_question) > 1:
                 return [
-                    fields | {name: own if plain == "gt_parses" else {"gt_parses": own}} for own in by_question.values()
+                    fields | {name: parses if plain == "gt_parses" else {"gt_parses": parses}}
+                    for parses in by_question.values()
                 ]
             texts = parsed_if_like(value, r"""\[\s*["']""") if plain.startswith("caption") else None
             if isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts):
@@ -127,6 +139,7 @@ def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, An
 
 
 def _layout_of(cells: Cells, settings: DataSettings) -> str:
+    """Return the name of the layout that reads this record. Raise Unrecognised if none matches."""
     if settings.layout != "auto":
         return settings.layout
     if columns.question_columns(cells, settings):
@@ -141,15 +154,19 @@ def _layout_of(cells: Cells, settings: DataSettings) -> str:
 
 
 def _with_earlier_turns(turns: list[Turn], cells: Cells) -> list[Turn]:
-    """A system turn and a history may stand in columns of their own, whatever the layout."""
+    """Add the turns of a system column and of a history column, which any layout may have."""
     start = int(turns[0].role == "system")
     name = cells.filled(("history", "chat_history")) or ""
     history = cells.peek(name)
-    if isinstance(history, list) or str(history).lstrip().startswith("["):  # not a patient's
+    if isinstance(history, list) or str(history).lstrip().startswith("["):  # prose may be a medical history
         earlier = read_turns(history, cells, name) if unpacked(cells.take(name), name) else []
-        if turns[start : start + len(earlier)] != earlier:  # some tools write it into both
+        if turns[start : start + len(earlier)] != earlier:  # some tools repeat the history in the turns
             turns = [*turns[:start], *earlier, *turns[start:]]
-    if turns[0].role != "system" and (system := cells.take(name := cells.filled(SYSTEMS) or "")) is not None:
+    if turns[0].role == "system":
+        return turns
+    name = cells.filled(SYSTEMS) or ""
+    system = cells.take(name)
+    if system is not None:
         if isinstance(system, dict) and "parts" in system:
             system = system["parts"]
         parts = read_parts(system, cells, name) if are_parts(system, untyped=True) else [Text(text_of(system, name))]
@@ -160,69 +177,82 @@ def _with_earlier_turns(turns: list[Turn], cells: Cells) -> list[Turn]:
 def _with_answer(
     turns: list[Turn], cells: Cells, column: str | None, learns_predictions: bool, agree: Agree, has_tools: bool
 ) -> tuple[list[Turn], tuple[str, ...]]:
-    """The closing answer may stand in a column of its own, whatever the layout. With all that are accepted."""
+    """Add the closing answer from its own column, which any layout may have.
+
+    Return the turns, and all accepted answers if the record lists more than one.
+    """
     last, taken = turns[-1], set(map(plain_name, cells.read))
     question = turns[:-1] if last.role == "assistant" else turns
     is_answered = last.role == "assistant" and bool(last.text.strip() or last.parts != (Text(last.text),))
-    names = [] if is_answered else [column, "answer", "response", *([PREDICTION] if learns_predictions else [])]
-    names = [cells.first([cells.settings.answer_column]), *names]
+    names = [cells.first([cells.settings.answer_column])]
     accepted: tuple[str, ...] = ()
     if not is_answered:
         turns = question
         cells.take(column)
-    if name := cells.filled(name for name in names if name and name not in taken):
+        names += [column, "answer", "response", *([PREDICTION] if learns_predictions else [])]
+    name = cells.filled(name for name in names if name and name not in taken)
+    if name:
         answer = read_answer(cells, name, agree, has_tools)
         turns, accepted = _joined(question, list(answer.turns), name), answer.accepted
-    keys = CALL_KEYS + (PREDICTED_CALLS,) * (learns_predictions and name in (None, PREDICTION))
-    if not is_answered and (calls := take_calls(cells, keys)):
+    keys = (*CALL_KEYS, PREDICTED_CALLS) if learns_predictions and name in (None, PREDICTION) else CALL_KEYS
+    calls = [] if is_answered else take_calls(cells, keys)
+    if calls:
         turns = in_order([*turns, Turn.of("assistant", *calls)])
     name = cells.filled(name for name in ANSWER_LISTS if name in cells and cells.spelled(name) not in cells.read)
-    if name and turns[-1].role == "assistant" and (listed := listed_answers(cells.peek(name), name)):
+    listed = listed_answers(cells.peek(name), name) if name and turns[-1].role == "assistant" else None
+    if listed:
         cells.take(name)
         accepted = (*([] if turns[-1].text in listed else [turns[-1].text]), *listed)
     return turns, accepted if len(accepted) > 1 else ()
 
 
 def _joined(question: list[Turn], answer: list[Turn], column: str) -> list[Turn]:
-    """An answer's turns may repeat the question, or be all that has it."""
+    """Join the turns of a question with those of an answer column, without repeating the question.
+
+    The answer's turns may repeat the question, or may be the only place that has it.
+    """
     if not answer or answer[0].role == "assistant":
         return question + answer
     said = "".join(turn.text for turn in answer)
     if question[-1].text.strip() not in said:
-        raise BadRow(f"its {column} holds a question of its own, and the row has another. Keep one.")
+        raise BadRow(f"its {column} contains a question of its own, and the row has another. Keep one.")
     is_whole = answer[0].role == "system" or len(answer) > 2
     return answer if is_whole and question[0].text in said else [*question[:-1], *answer]
 
 
 def _with_question(row: Row, cells: Cells, is_plain: bool, settings: DataSettings) -> Row:
+    """Give a row that has no question the text of --prompt. Raise Unrecognised if it needs one and none is set."""
     turns = list(row.turns)
-    asking = [number for number, turn in enumerate(turns) if turn.role == "user"]
-    if any(turns[number].text.strip() for number in (asking[-1:] if is_plain else asking)):
+    user_turns = [number for number, turn in enumerate(turns) if turn.role == "user"]
+    if any(turns[number].text.strip() for number in (user_turns[-1:] if is_plain else user_turns)):
         return row
     if settings.prompt is None:
-        if not is_plain and row.references and not any(Text("") in turns[number].parts for number in asking):
+        if not is_plain and row.references and not any(Text("") in turns[number].parts for number in user_turns):
             return row  # the image is the whole question
         raise Unrecognised(
             f"it has no question (its columns: {', '.join(cells.names())[:300]}). "
             "Pass --prompt with the instruction for such rows, or --question-column."
         )
-    turn = turns[number := asking[-1 if is_plain else 0]]
-    turns[number] = asking_about(turn.media, settings.prompt, settings.prompt_first)
+    number = user_turns[-1] if is_plain else user_turns[0]
+    turns[number] = asking_about(turns[number].media, settings.prompt, settings.prompt_first)
     return replace(row, turns=tuple(turns))
 
 
 def asking_about(media: Sequence[Part], question: str, question_first: bool) -> Turn:
+    """Return a user turn with these images or videos, and the question before or after them."""
     return Turn.of("user", *((question, *media) if question_first else (*media, question)))
 
 
 def _images(cells: Cells, settings: DataSettings) -> list[str | bytes]:
+    """Return a record's images: from --image-column, a usual column, or the one column that looks like images."""
     if settings.image_column == "":
         return []
     names = [name for name in chosen_names(settings.image_column) if name in cells]
     if not names:
         usual = [name for name in IMAGES if name in cells]
         names = [name for name in usual if name in IMAGES[:2] and cells.peek(name)][:1] or usual[:1]
-        numbers = {name: int(match[1]) for name in cells.names() if (match := _NUMBERED_IMAGE.fullmatch(name))}
+        numbered = filter(None, map(_NUMBERED_IMAGE.fullmatch, cells.names()))
+        numbers = {match[0]: int(match[1]) for match in numbered}
         if not any(map(cells.peek, names)) or min(numbers.values(), default=0) == 2:  # `image`, and then `image_2`
             names += sorted(numbers, key=numbers.__getitem__)
     if not names:
@@ -230,7 +260,7 @@ def _images(cells: Cells, settings: DataSettings) -> list[str | bytes]:
         names = [name for name in cells.names() if name not in taken and looks_like_image(cells.peek(name))]
         if len(names) > 1:
             raise BadRow(
-                f"its columns {', '.join(names)} all hold images. Pass --image-column {','.join(names)}, or one."
+                f"its columns {', '.join(names)} all contain images. Pass --image-column {','.join(names)}, or one."
             )
     names = names or [name for name in DOCUMENTS if looks_like_image(cells.peek(name), or_pdf=True)][:1]
     return [image for name in names for image in images_in(cells.take(name), name)]

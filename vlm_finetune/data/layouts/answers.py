@@ -1,4 +1,4 @@
-"""An answer in a column of its own, without what tools wrap around one."""
+"""Reads an answer from its column, and removes the wrappers that datasets and tools put around answers."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,12 +16,15 @@ _DONUT = ("gt_parse", "gt_parses")
 
 @dataclass(frozen=True)
 class Answer:
+    """What an answer column contains: its turns, and all accepted answers if there are several."""
+
     turns: tuple[Turn, ...] = ()
-    """One, unless the column holds turns. They may start with the question."""
+    """One assistant turn, unless the column contains a list of turns. Such a list may start with the question."""
     accepted: tuple[str, ...] = ()
 
 
 def read_answer(cells: Cells, column: str, agree: Agree, has_tools: bool = False) -> Answer:
+    """Read a column as tool calls, as turns, as a Donut parse, as a list of answers, or else as text."""
     value = cells.take(column)
     if has_tools and looks_like_calls(value):
         return Answer((Turn.of("assistant", *read_calls(value, column)),))
@@ -29,7 +32,8 @@ def read_answer(cells: Cells, column: str, agree: Agree, has_tools: bool = False
         return Answer(tuple(read_turns(value, cells, column)))
     if parses := donut_parses(cells, column):
         return _from_donut(parses)
-    if column in ANSWER_LISTS and (listed := listed_answers(value, column)) is not None:
+    listed = listed_answers(value, column) if column in ANSWER_LISTS else None
+    if listed is not None:
         return _commonest(listed)
     if column in ("label", "labels"):
         value = parsed_if_like(value, r"""\[\s*["']""")
@@ -38,21 +42,25 @@ def read_answer(cells: Cells, column: str, agree: Agree, has_tools: bool = False
         if isinstance(item, dict) and item.keys() == {"type", "text"} and item["type"] == "text":
             item = item["text"]
         is_wrapped = item is not None and not isinstance(item, dict | list)
-        # Where any row's list holds something else, a list is what the model is to write.
+        # A list of one item is only a wrapper if that is so in every row. Otherwise the model must write lists.
         value = item if agree(f"lists in {column}", {"wrapped"} if is_wrapped else set()) else cells.peek(column)
     return _commonest([text_of(value, "answer")])
 
 
 def listed_answers(value: Any, column: str) -> list[str] | None:
-    """VQA sets list every annotator's answer."""
-    if not isinstance(items := unpacked(value, column, "[\"'{]"), list):
+    """Return the texts in a list of answers, such as those of a VQA set's annotators. Return None for no list."""
+    items = unpacked(value, column, "[\"'{]")
+    if not isinstance(items, list):
         return None
-    texts = (each.get("answer", each.get("text", each)) if isinstance(each, dict) else each for each in items)
+    texts = (item.get("answer", item.get("text", item)) if isinstance(item, dict) else item for item in items)
     return [text_of(text, "answer") for text in texts if text is not None]
 
 
 def donut_parses(cells: Cells, column: str) -> list[Any]:
-    """Donut's `gt_parse` is the answer, and each of its `gt_parses` an accepted one."""
+    """Return the answers in a column of Donut's format: its `gt_parse`, or each of its `gt_parses`.
+
+    Return an empty list if the column has another format.
+    """
     value = cells.peek(column)
     if column in _DONUT:
         value = {column: parsed_if_like(value, r"[\[{]")}
@@ -68,12 +76,15 @@ def donut_parses(cells: Cells, column: str) -> list[Any]:
 
 
 def question_of(parse: Any) -> str | None:
+    """Return the question of a Donut parse that is a question with its answer. Return None for other parses."""
     is_pair = isinstance(parse, dict) and parse.keys() == {"question", "answer"}
     return text_of(parse["question"], "question") if is_pair else None
 
 
 def _from_donut(parses: list[Any]) -> Answer:
-    if (question := question_of(parses[0])) is None:
+    """Return the answer that Donut parses give, with their question if they have one."""
+    question = question_of(parses[0])
+    if question is None:
         is_text = all(isinstance(parse, dict) and parse.keys() == {"text_sequence"} for parse in parses)
         return _commonest([text_of(parse["text_sequence"] if is_text else parse, "answer") for parse in parses])
     answer = _commonest([text_of(parse["answer"], "answer") for parse in parses if question_of(parse) == question])
@@ -81,5 +92,6 @@ def _from_donut(parses: list[Any]) -> Answer:
 
 
 def _commonest(texts: list[str]) -> Answer:
+    """Return the most frequent text as the answer, with all the texts as accepted answers."""
     turns = tuple(Turn.of("assistant", text) for text, _ in Counter(texts).most_common(1))
     return Answer(turns, tuple(texts) if len(texts) > 1 else ())

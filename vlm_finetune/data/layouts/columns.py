@@ -1,4 +1,4 @@
-"""Plain columns under their usual names, those of ms-swift and Roboflow among them."""
+"""Reads plain question and answer columns under their usual names, including those of ms-swift and Roboflow."""
 
 from collections.abc import Sequence
 
@@ -22,17 +22,19 @@ from vlm_finetune.data.row import Turn
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:
+    """Return whether the record has a column with a known name, or has an image."""
     return bool(cells.first(known_names(settings) - {"contents"})) or _has_image(cells)
 
 
 def _has_image(cells: Cells) -> bool:
     documents = (cells.peek(name) for name in (*IMAGES, *DOCUMENTS) if name in cells)
-    return any(map(looks_like_image, cells.values())) or any(looks_like_image(each, True) for each in documents)
+    return any(map(looks_like_image, cells.values())) or any(looks_like_image(value, True) for value in documents)
 
 
 def read(cells: Cells, settings: DataSettings) -> list[Turn]:
-    """Up to the question. The answer's column is read as for any layout."""
-    if len(names := question_columns(cells, settings)) > 1:
+    """Return the turns up to the question. The answer's column is read later, as for every layout."""
+    names = question_columns(cells, settings)
+    if len(names) > 1:
         return [asked_in(cells, names)]
     column = column_roles(cells, settings)[0] or ""
     if are_turns(cells.peek(column)):
@@ -43,19 +45,19 @@ def read(cells: Cells, settings: DataSettings) -> list[Turn]:
 
 
 def asked_in(cells: Cells, names: Sequence[str | None]) -> Turn:
-    """A line for each of these columns."""
+    """Return a user turn with one line for each of these columns that has a value."""
     pieces = [cells.take(name) for name in names]
     return Turn.of("user", "\n".join(text_of(piece, "question") for piece in pieces if piece is not None))
 
 
 def question_columns(cells: Cells, settings: DataSettings) -> list[str]:
-    """Those that --question-column names. A comma may also be part of one name."""
+    """Return the columns that --question-column names. A comma separates names, unless a column's name has it."""
     whole = cells.first([settings.question_column])
     return [whole] if whole else [name for name in chosen_names(settings.question_column) if name in cells]
 
 
 def column_roles(cells: Cells, settings: DataSettings) -> tuple[str | None, str | None]:
-    """The question's column and the answer's."""
+    """Return the names of the question's column and the answer's column. Each is None if the record lacks it."""
     chosen, asked = cells.first([settings.answer_column]), question_columns(cells, settings)
     questions = (*QUESTIONS, *ASKERS) if "assistant" in cells else QUESTIONS
     question = cells.first([*asked, *(name for name in questions if name != chosen)])

@@ -1,4 +1,4 @@
-"""TRL's `prompt` and `completion` as lists of turns. Only the completion is trained."""
+"""Reads TRL's `prompt` and `completion` columns, which are lists of turns. Only the completion is trained."""
 
 from dataclasses import replace
 
@@ -12,10 +12,12 @@ _TURNS = r"""\{\s*["'](role|content)["']"""
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:
+    """Return whether the record's `prompt` is a list of turns."""
     return isinstance(unpacked(cells.peek("prompt"), "prompt", _TURNS), list)
 
 
 def read(cells: Cells, settings: DataSettings) -> list[Turn]:
+    """Return the prompt's turns, whose answers are only context, followed by the completion."""
     prompt = read_turns(cells.take("prompt"), cells, "prompt")
     turns = [replace(turn, trained=turn.role != "assistant") for turn in prompt]
     completion = unpacked(cells.take("completion"), "completion", _TURNS)

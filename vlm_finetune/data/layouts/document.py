@@ -1,4 +1,4 @@
-"""Plain text: a `text` column with no image and no question. All of it is trained."""
+"""Reads plain text: a `text` column with no image and no question. Every token of it is trained."""
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import IMAGES, chosen_names
@@ -9,6 +9,7 @@ from vlm_finetune.data.row import Turn
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:
+    """Return whether the record has a `text` column, and neither a question nor an image."""
     if "text" not in cells or settings.prompt is not None or column_roles(cells, settings) != (None, "text"):
         return False
     if settings.image_column == "":
@@ -19,5 +20,6 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
 
 
 def read(cells: Cells, settings: DataSettings) -> list[Turn]:
+    """Return the text as a single turn with the role `document`."""
     text = cells.take(cells.first([settings.answer_column, "text"]))
     return [Turn.of("document", "" if text is None else text_of(text, "text"))]

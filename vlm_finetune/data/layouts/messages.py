@@ -1,4 +1,4 @@
-"""Lists of turns: `messages`, ShareGPT and LLaVA `conversations`, Gemini's `contents`, the_cauldron's `texts`."""
+"""Reads lists of turns: `messages`, ShareGPT's and LLaVA's `conversations`, Gemini's `contents`, and `texts`."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,18 +37,22 @@ _TRAINS = (
 )
 _SKIPS = ("masked", "ignore", "skip", "ignore_loss", "skip_loss", "no_loss")
 _TRAINS_QUESTIONS = ("train", "training", "loss_weight")
-"""The tools that write the other flags read them on answers only."""
+"""These flags ask to train a user's turn too. The tools that write the other flags apply them only to answers."""
 
 
 @dataclass(frozen=True)
 class TurnList:
+    """The layout of a conversation that is stored in one column, which has one of these names."""
+
     columns: tuple[str, ...]
 
     def matches(self, cells: Cells, settings: DataSettings) -> bool:
+        """Return whether the record has a conversation in one of the columns."""
         column = cells.first(self.columns)
         return are_turns(cells.peek(column)) if column == "contents" else bool(cells.peek(column))
 
     def read(self, cells: Cells, settings: DataSettings) -> list[Turn]:
+        """Return the conversation's turns. A `messages` column of plain text is a document."""
         column = cells.first(self.columns) or self.columns[0]
         value = unpacked(cells.take(column), column)
         if isinstance(value, str) and column == "messages":
@@ -57,7 +61,10 @@ class TurnList:
 
 
 def are_turns(value: Any) -> bool:
-    """For a cell that may also be JSON to learn, so a turn needs a speaker that we know, and content."""
+    """Return whether a value is a turn or a list of turns.
+
+    A cell may also be JSON that the model should learn to write. So a turn must have a known role, and content.
+    """
     value = parsed_if_like(value, r"""\[\s*\{\s*["'](role|from|content|value|parts)["']""")
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict) or not any(key in first for key in _CONTENT + CALL_KEYS):
@@ -66,6 +73,7 @@ def are_turns(value: Any) -> bool:
 
 
 def read_turns(value: Any, cells: Cells, column: str) -> list[Turn]:
+    """Read a list of turns. `cells` is the record, and `column` is the key that the list stood under."""
     items = unpacked([value] if isinstance(value, dict) and are_turns(value) else value, column)
     if not isinstance(items, list) or not items:
         raise BadRow(f"its {column} must be a list of turns.")
@@ -75,13 +83,18 @@ def read_turns(value: Any, cells: Cells, column: str) -> list[Turn]:
             item = {"user": item[0], "assistant": item[1]}
         if not isinstance(item, dict):
             raise refusal(f"each turn of its {column} must be an object with a role and content", column)
-        turns += _turns(turn := cells.inside(item, column), column, in_parts)
+        turn = cells.inside(item, column)
+        turns += _turns(turn, column, in_parts)
         refuse_in_turn(turn)
         in_parts = in_parts or (turns[-1].role == "user" and isinstance(item.get("content"), list))
     return in_order(turns)
 
 
 def _turns(cells: Cells, column: str, in_parts: bool) -> list[Turn]:
+    """Read one item of a conversation. It gives several turns if it is a question with its answer, or has results.
+
+    `in_parts` says whether an earlier user turn had a list of parts as its content.
+    """
     speaker = cells.take(cells.filled(_SPEAKERS)) or ("user" if "parts" in cells else None)
     if speaker is None:
         named = {role: name for name, role in reversed(_PAIRS.items()) if cells.peek(name) is not None}
@@ -89,7 +102,8 @@ def _turns(cells: Cells, column: str, in_parts: bool) -> list[Turn]:
             raise BadRow(f"a turn of its {column} has no role: its keys are {', '.join(cells.names()) or 'none'}.")
         roles = [role for role in dict.fromkeys(_PAIRS.values()) if role in named]
         return [_turn(role, cells, named[role], in_parts, has_flags=role == roles[-1]) for role in roles]
-    if (role := ROLES.get(str(speaker).strip().lower())) is None:
+    role = ROLES.get(str(speaker).strip().lower())
+    if role is None:
         raise BadRow(
             f"a turn has the role {speaker!r}. The roles are system, user (or human), assistant (or gpt), "
             "function_call (or tool_call) and tool (or observation)."
@@ -102,7 +116,8 @@ def _turns(cells: Cells, column: str, in_parts: bool) -> list[Turn]:
     if str(speaker).strip().lower() in CALL_KEYS:
         parts = (*take_reasoning(cells), *calls_in_text(cells.take(key) or "", str(speaker)))
         return [Turn(role, parts, _is_trained(cells, role))]
-    if role == "user" and (results := _results_in(cells, key)):
+    results = _results_in(cells, key) if role == "user" else []
+    if results:
         return results
     turn = _turn(role, cells, key, in_parts, has_flags=True)
     if role == "tool":
@@ -112,8 +127,12 @@ def _turns(cells: Cells, column: str, in_parts: bool) -> list[Turn]:
 
 
 def _results_in(cells: Cells, key: str) -> list[Turn]:
-    """Anthropic gives results as parts of a user turn. Its other parts follow them."""
-    items = content if isinstance(content := cells.peek(key), list) else []
+    """Return tool turns for the results that Anthropic's format puts in a user turn, or [] if there are none.
+
+    The turn's other parts follow them as a user turn.
+    """
+    content = cells.peek(key)
+    items = content if isinstance(content, list) else []
     results = [item for item in items if isinstance(item, dict) and item.get("type") == "tool_result"]
     turns = []
     for result in (cells.inside(item, key) for item in results):
@@ -126,28 +145,37 @@ def _results_in(cells: Cells, key: str) -> list[Turn]:
 
 
 def _turn(role: Role, cells: Cells, key: str, in_parts: bool, has_flags: bool) -> Turn:
-    content = "" if (value := cells.take(key)) is None else value
+    """Read the turn whose content is under `key`. With `has_flags`, keys such as `weight` say whether it is trained."""
+    value = cells.take(key)
+    content = "" if value is None else value
     is_json = role in ("assistant", "tool") and key != "parts" and not are_parts(content, in_parts)
     parts: list[Part] = [Text(text_of(content, key))] if is_json else read_parts(content, cells, key)
     if role == "assistant":
         thoughts = [*take_reasoning(cells), *(part for part in parts if isinstance(part, Reasoning))]
         parts = [part for part in parts if not isinstance(part, Reasoning)]
-        if text := "\n".join(thought.text for thought in thoughts if thought.text.strip()):
+        text = "\n".join(thought.text for thought in thoughts if thought.text.strip())
+        if text:
             parts.insert(0, Reasoning(text, thoughts[0].key))
         parts += take_calls(cells)
     elif any(isinstance(part, Reasoning | ToolCall) for part in parts):
         raise BadRow("it has reasoning or a tool call outside an answer. Move it to the assistant's turn.")
-    elif (name := cells.filled(("images", "image"))) and _has_no_place(Turn(role, tuple(parts))):
-        parts[:0] = map(ImageReference, images_in(cells.take(name), name))
+    else:
+        name = cells.filled(("images", "image"))
+        if name and not _shows_media(Turn(role, tuple(parts))):
+            parts[:0] = map(ImageReference, images_in(cells.take(name), name))
     return Turn(role, tuple(parts), not has_flags or _is_trained(cells, role))
 
 
-def _has_no_place(turn: Turn) -> bool:
-    return not turn.media and not TAGS.search(turn.text)
+def _shows_media(turn: Turn) -> bool:
+    """Return whether a turn already has an image or a video, as a part or as a tag in its text."""
+    return bool(turn.media or TAGS.search(turn.text))
 
 
 def _is_trained(cells: Cells, role: Role) -> bool:
-    """A turn that is no answer always counts as trained: `--train-on` decides for those."""
+    """Return whether a turn's flags, such as `weight`, let it be trained. Raise BadRow for an unsupported flag.
+
+    A turn that is not an answer always gives True, because --train-on decides for such turns.
+    """
     trained = True
     for name, value in cells.unread().items():
         truth = truth_of(value)

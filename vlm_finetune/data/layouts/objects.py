@@ -1,4 +1,7 @@
-"""An `objects` column: the answer itself, as on the Hub, or what fills ms-swift's <bbox> and <ref-object> tags."""
+"""Reads bounding boxes from an `objects` column.
+
+The column is either the answer itself, as on the Hub, or the values for ms-swift's <bbox> and <ref-object> tags.
+"""
 
 import math
 import re
@@ -18,7 +21,7 @@ from vlm_finetune.utils.terminal import counted
 
 MOST_NAMED_CLASSES = 100
 _FORMAT_KEYS = ("xyxy", "xywh", "yolo")
-"""Keys that say how their numbers are meant."""
+"""The names of these keys say which format their boxes have."""
 _BOX_KEYS = (*_FORMAT_KEYS, "bbox", "bboxes", "box", "boxes")
 _LABEL_KEYS = (
     *("ref", "name", "names", "category_name", "class_name", "label", "labels", "category", "categories", "class"),
@@ -29,7 +32,7 @@ _STRUCTURE = r"[\[{]"
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:
-    """Beside an answer of another kind, objects are notes about the image."""
+    """Return whether the record's objects are its answer. Beside another answer, they only annotate the image."""
     if OBJECTS not in cells or settings.answer_column or columns.column_roles(cells, settings)[1]:
         return False
     value = parsed_if_like(cells.peek(OBJECTS), _STRUCTURE)
@@ -37,12 +40,12 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
     if isinstance(first, dict) and first:
         return any(plain_name(key) in _BOX_KEYS for key in first)
     if isinstance(value, str):
-        return "box" in value  # JSON that is broken, and is named as such
+        return "box" in value  # this is broken JSON, and reading it will report that
     return not value and (cells.peek(PREDICTION) is None or _predicted(cells) is not None)
 
 
 def read(cells: Cells, settings: DataSettings) -> list[Turn]:
-    """Up to the question."""
+    """Return the turns up to the question. A record without a question gets the default prompt for detection."""
     turns, classes = columns.read(cells, settings), parsed_if_like(cells.take(ALL_CLASSES), _STRUCTURE)
     if turns[-1].text.strip() or settings.prompt is not None:
         return turns
@@ -52,7 +55,7 @@ def read(cells: Cells, settings: DataSettings) -> list[Turn]:
 
 
 def with_boxes(row: Row, cells: Cells, layout: str, for_training: bool, agree: Agree) -> Row:
-    """After the row's images have their places."""
+    """Add a record's boxes to its row, as the answer or in place of tags. The row must already have its images."""
     if cells.peek(OBJECTS) is not None and any(_TAG.search(turn.text) for turn in row.turns):
         return _filled(row, cells, for_training)
     column = (cells.first([cells.settings.answer_column]) or OBJECTS) if layout == OBJECTS else None
@@ -60,7 +63,8 @@ def with_boxes(row: Row, cells: Cells, layout: str, for_training: bool, agree: A
         cells.take(column)
         return row
     if cells.peek(column) is None:
-        # What `predict` found, perhaps corrected. It is in the original's pixels, so it must not be trained as text.
+        # The answer may be boxes that `predict` wrote and the user corrected. They are in the original image's pixels
+        # and not in the model's coordinates, so they must not be trained as text.
         is_answer = PREDICTION in map(plain_name, cells.read)
         if not (is_answer and agree("predicted boxes", set() if _predicted(cells) is None else {"boxes"})):
             return row
@@ -70,15 +74,17 @@ def with_boxes(row: Row, cells: Cells, layout: str, for_training: bool, agree: A
 
 
 def _predicted(cells: Cells) -> list[Any] | None:
+    """Return the boxes in a record's `prediction`, or None if the prediction is not a list of boxes."""
     value = parsed_if_like(cells.peek(PREDICTION), r"\[")
-    is_boxes = isinstance(value, list) and all(isinstance(each, dict) and "xyxy" in each for each in value)
+    is_boxes = isinstance(value, list) and all(isinstance(item, dict) and "xyxy" in item for item in value)
     return value if is_boxes else None
 
 
 def _listed(cells: Cells, column: str, agree: Agree) -> Boxes:
+    """Read a column as a list of labelled boxes, which is the whole answer."""
     table, settings = _table(cells, column), cells.settings
     key, numbers = _numbers_in(table, column)
-    if any(len(each) != 4 for each in numbers):
+    if any(len(box) != 4 for box in numbers):
         raise BadRow(f"each box of its {column} must be four numbers.")
     labels = _labels_in(table)
     if numbers and not table.first(_LABEL_KEYS):
@@ -94,22 +100,25 @@ def _listed(cells: Cells, column: str, agree: Agree) -> Boxes:
         form = format_of(numbers, size, agree) if settings.box_format == "auto" else settings.box_format
     crowd, difficult = (_flags(table.take(name)) for name in ("iscrowd", "difficult"))
 
-    def ignored(place: int) -> Literal["", "crowd", "difficult"]:
-        return "crowd" if place in crowd else "difficult" if place in difficult else ""
+    def ignored(index: int) -> Literal["", "crowd", "difficult"]:
+        if index in crowd:
+            return "crowd"
+        return "difficult" if index in difficult else ""
 
-    boxes = tuple(Box(labels[at], corners_of(each, form), 0, ignored(at)) for at, each in enumerate(numbers))
+    boxes = tuple(Box(labels[index], corners_of(box, form), 0, ignored(index)) for index, box in enumerate(numbers))
     return Boxes("<boxes>", "list", boxes, RELATIVE if is_relative(form) else size, settings.boxes_before_exif)
 
 
 def _filled(row: Row, cells: Cells, for_training: bool) -> Row:
+    """Replace the row's <bbox> and <ref-object> tags, in order, by the boxes and the names in its objects."""
     table = _table(cells, OBJECTS)
     form, numbers, names = _swift_format(table), _numbers_in(table, OBJECTS)[1], _labels_in(table)
-    if any(len(each) not in (2, 4) for each in numbers):
+    if any(len(box) not in (2, 4) for box in numbers):
         raise BadRow("each box of its objects must be four numbers, or two for a point.")
-    images = [int(_number(each, "image_id")) for each in _as_list(table.take(table.first(["image_id", "image"])))]
+    images = [int(_number(value, "image_id")) for value in _as_list(table.take(table.first(["image_id", "image"])))]
     images += [0] * (len(numbers) - len(images))
     measured = RELATIVE if is_relative(form) else None, cells.settings.boxes_before_exif
-    boxes = [Box("", corners_of(each, form), image) for each, image in zip(numbers, images, strict=False)]
+    boxes = [Box("", corners_of(box, form), image) for box, image in zip(numbers, images, strict=False)]
     fillings = {
         "<bbox>": [Boxes("<bbox>", "box", (box,), *measured) for box in boxes],
         "<ref-object>": [Boxes("<ref-object>", "name", (Box(name, ()),)) for name in names],
@@ -125,32 +134,36 @@ def _filled(row: Row, cells: Cells, for_training: bool) -> Row:
             yield next(remaining[piece]) if isinstance(piece, str) and piece in remaining else piece
 
     def filled(turn: Turn) -> Turn:
-        return replace(turn, parts=Turn.of(turn.role, *(each for part in turn.parts for each in pieces(part))).parts)
+        parts = [piece for part in turn.parts for piece in pieces(part)]
+        return replace(turn, parts=Turn.of(turn.role, *parts).parts)
 
     return replace(row, turns=tuple(filled(turn) if _TAG.search(turn.text) else turn for turn in row.turns))
 
 
 def _table(cells: Cells, column: str) -> Cells:
-    """A list for each key, whether the cell holds that or a list of objects."""
+    """Return a column's objects as one list for each key, whether the cell has that form or is a list of objects."""
     value = cells.take(column)
     value = parsed(value, column) if isinstance(value, str) else value
-    if isinstance(value, list) and all(isinstance(each, dict) for each in value):
-        value = {key: [each.get(key) for each in value] for key in dict.fromkeys(key for each in value for key in each)}
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        value = {key: [item.get(key) for item in value] for key in dict.fromkeys(key for item in value for key in item)}
     if not isinstance(value, dict):
         raise BadRow(f"its {column} must be a list of objects, or an object of lists, with a bbox and a label.")
     return cells.inside(value, column)
 
 
 def _numbers_in(table: Cells, column: str) -> tuple[str | None, list[list[float]]]:
-    if (key := table.filled(_BOX_KEYS)) is None and table.unread():
+    """Return the key that has the boxes, and the numbers of each box."""
+    key = table.filled(_BOX_KEYS)
+    if key is None and table.unread():
         raise BadRow(f"its {column} has no bbox, only {', '.join(table.unread())[:200]}.")
     boxes = _as_list(table.take(key))
     if boxes and not isinstance(boxes[0], list | dict | None):
         boxes = [boxes]  # one object, with no list around it
-    return key, [[_number(each, "box") for each in _as_list(box)] for box in boxes]
+    return key, [[_number(value, "box") for value in _as_list(box)] for box in boxes]
 
 
 def _labels_in(table: Cells) -> list[str]:
+    """Return the label of each object. Raise BadRow if one is empty."""
     labels = _as_list(table.take(table.filled(_LABEL_KEYS)))
     if any(map(is_empty, labels)):
         raise BadRow("one of its objects has no label.")
@@ -158,6 +171,7 @@ def _labels_in(table: Cells) -> list[str]:
 
 
 def _swift_format(table: Cells) -> str:
+    """Return the box format of ms-swift's objects, from their `bbox_type` or else from --box-format."""
     kinds = set(map(str, _as_list(table.take("bbox_type")))) or {"real"}
     if kinds not in ({"real"}, {"norm1"}):
         raise BadRow(f"its bbox_type must be real or norm1, not {', '.join(sorted(kinds))[:80]}.")
@@ -167,23 +181,28 @@ def _swift_format(table: Cells) -> str:
 
 
 def _size_in(cells: Cells) -> Size | None:
-    """Some tools write 0 for a size that they do not know."""
+    """Return the image size that the record states, or None. Some tools write 0 for a size that they do not know."""
     width, height = (_number(cells.take(name) or 0, name) for name in ("width", "height"))
     return (width, height) if width > 0 and height > 0 else None
 
 
 def _flags(values: Any) -> set[int]:
-    return {place for place, value in enumerate(_as_list(values)) if truth_of(value)}
+    """Return the positions of the values that are true."""
+    return {index for index, value in enumerate(_as_list(values)) if truth_of(value)}
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _number(value: Any, what: str) -> float:
+    """Return a value as a finite float. Raise BadRow, naming `what`, if it is not one."""
     try:
-        if math.isfinite(number := float(value)):
+        number = float(value)
+        if math.isfinite(number):
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise BadRow(f"its {what} holds {ascii(value)[:80]} where a number belongs.")
+    raise BadRow(f"its {what} has {ascii(value)[:80]} where a number belongs.")

@@ -1,4 +1,4 @@
-"""A turn's content: text, or parts as OpenAI, Anthropic, Gemini, Bedrock and LLaMA-Factory write them."""
+"""Reads a turn's content: text, or parts as OpenAI, Anthropic, Gemini, Bedrock and LLaMA-Factory write them."""
 
 from typing import Any
 
@@ -24,6 +24,7 @@ _BESIDE_TEXT = {"type", "text", "value", "index", "annotations", "cache_control"
 
 
 def read_parts(content: Any, holder: Cells, key: str) -> list[Part]:
+    """Return the parts of a turn's content, which stands under `key` in `holder`."""
     items = [content] if isinstance(content, dict) else content
     if not isinstance(items, list):
         return [Text(text_of(content, key))]
@@ -32,7 +33,10 @@ def read_parts(content: Any, holder: Cells, key: str) -> list[Part]:
 
 
 def are_parts(content: Any, untyped: bool = False) -> bool:
-    """An answer may itself be a JSON object or list. Parts without a type count where the question had parts."""
+    """Return whether content is a list of parts, and not a JSON answer that the model should learn to write.
+
+    With `untyped`, parts without a `type` count too. Callers allow that where the question also had parts.
+    """
     items = [content] if isinstance(content, dict) else content
     return isinstance(items, list) and bool(items) and all(_is_part(item, untyped) for item in items)
 
@@ -47,6 +51,7 @@ def _is_part(item: Any, untyped: bool) -> bool:
 
 
 def _part(cells: Cells) -> Part | None:
+    """Read one part: text, reasoning, an image, a video or a tool call. Return None for ignored reasoning."""
     kind = cells.take("type") or _kind(cells)
     if kind in _IMAGE + _DOCUMENT:
         part: Part = _image(cells)
@@ -78,7 +83,10 @@ def _part(cells: Cells) -> Part | None:
 
 
 def _kind(cells: Cells) -> str:
-    """Of a part that has no type. One whose key is ignored on purpose is still no answer."""
+    """Return the type of a part that states none, from its keys.
+
+    Reasoning is recognised even if the user ignores its key, so that it is never taken for the answer.
+    """
     if cells.written("thought") or cells.written("reasoningContent"):
         return "thought" if cells.written("thought") else "reasoningcontent"
     if cells.filled(VIDEO_PARTS):
@@ -89,6 +97,7 @@ def _kind(cells: Cells) -> str:
 
 
 def _image(cells: Cells) -> ImageReference:
+    """Read a part that is an image or a file. Its MIME type may show that it is a video."""
     key = cells.filled((*_SOURCES, "value"))
     image, number = cells.take(key), str(cells.take("index"))
     is_video = False

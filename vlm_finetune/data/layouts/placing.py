@@ -1,4 +1,4 @@
-"""Gives each image of a row its place in the text."""
+"""Puts each image of a row at its position in the text, which tags such as <image> may mark."""
 
 import re
 from collections.abc import Callable
@@ -10,39 +10,44 @@ from vlm_finetune.utils.terminal import counted
 _BARE = r"<image>|<IMG_CONTEXT>|<image_placeholder>|(?:<Img>)?<ImageHere>(?:</Img>)?"
 _TAG = rf"{_BARE}|<img>(?P<source>[^<>\n]+)</img>"
 _NUMBERED = r"<\|?(?i:image|img)[ _-]?(?P<number>\d{1,4})\|?>"
-# The line break that parts a tag from the text belongs to the tag: chat templates lay images out themselves.
+# The line break between a tag and the text is removed with the tag, because chat templates lay images out themselves.
 TAGS = re.compile(rf"(?:{_TAG})\n?|\n(?=(?:{_BARE})\s*$)")
 _NUMBERED_TAGS = re.compile(rf"{_NUMBERED}\n?|\n(?={_NUMBERED.replace('P<number>', ':')}\s*$)")
 
 
 def place_images(turns: list[Turn], column: list[str | bytes], after_text: bool = False) -> Row:
-    """The text of `turns` may still hold tags."""
+    """Return a row in which the images of `column` replace the turns' image tags and empty image parts.
+
+    If the turns have neither, the images go into the first user turn: before its text, or after it with `after_text`.
+    """
     turns = [_without_tags(turn) for turn in turns]
-    if not any(turn.media for turn in turns):  # beside other tags or parts, numbers only mention images
+    if not any(turn.media for turn in turns):  # beside other tags or parts, <image 1> only refers to an image
         turns = _without_numbered_tags(turns, len(column))
     if column and not any(turn.media for turn in turns):
         first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
         if first is None:
             raise BadRow("it has an image, and no user turn to show it in.")
-        places, parts = [ImageReference()] * len(column), turns[first].parts
-        turns[first] = replace(turns[first], parts=(*parts, *places) if after_text else (*places, *parts))
+        references, parts = [ImageReference()] * len(column), turns[first].parts
+        turns[first] = replace(turns[first], parts=(*parts, *references) if after_text else (*references, *parts))
     row = Row("", tuple(turns))
     sources = iter(_fill(row.references, column))
-    return row.resolved(lambda place: replace(place, source=next(sources), number=None))
+    return row.resolved(lambda reference: replace(reference, source=next(sources), number=None))
 
 
 def _without_tags(turn: Turn) -> Turn:
+    """Replace each image tag in a turn's text by a reference. Raise BadRow if an answer has such a tag."""
     if turn.role == "document" or not any(isinstance(part, Text) and TAGS.search(part.text) for part in turn.parts):
         return turn
     if turn.role == "assistant":
         if tag := re.search(_TAG, turn.text):
-            raise BadRow(f"an answer holds the image tag {tag[0][:80]}. Images belong in user turns.")
+            raise BadRow(f"an answer contains the image tag {tag[0][:80]}. Images belong in user turns.")
         return turn
     repeats_parts = len(turn.media) == len(re.findall(_TAG, turn.text))  # some tools write a tag for each part as well
     return _split(turn, TAGS, lambda tag: None if repeats_parts else ImageReference(tag["source"]))
 
 
 def _without_numbered_tags(turns: list[Turn], count: int) -> list[Turn]:
+    """Replace tags such as <image 1> by references. Raise BadRow unless they name all `count` images."""
     tags = [tag for turn in turns if turn.role == "user" for tag in re.finditer(_NUMBERED, turn.text)]
     if not tags:
         return turns
@@ -59,6 +64,7 @@ def _without_numbered_tags(turns: list[Turn], count: int) -> list[Turn]:
 
 
 def _split(turn: Turn, tags: re.Pattern[str], image: Callable[[re.Match[str]], ImageReference | None]) -> Turn:
+    """Split a turn's text at each tag, and put there the reference that `image` returns for the tag, if any."""
     parts: list[str | Part] = []
     for part in turn.parts:
         if not isinstance(part, Text):
@@ -68,19 +74,21 @@ def _split(turn: Turn, tags: re.Pattern[str], image: Callable[[re.Match[str]], I
         for tag in tags.finditer(part.text):
             parts.append(part.text[end : tag.start()])
             end = tag.end()
-            if tag[0] != "\n" and (place := image(tag)):
-                parts.append(place)
+            reference = None if tag[0] == "\n" else image(tag)
+            if reference:
+                parts.append(reference)
         parts.append(part.text[end:])
     return Turn.of(turn.role, *(part for part in parts if part != ""), trained=turn.trained)
 
 
-def _fill(places: list[ImageReference], column: list[str | bytes]) -> list[str | bytes]:
-    own = [place.source for place in places if place.source is not None]
-    if len(own) == len(places) and len(column) in (0, len(own)):
-        return own  # a column beside them repeats them
+def _fill(references: list[ImageReference], column: list[str | bytes]) -> list[str | bytes]:
+    """Return the source of each reference: its own, or else an image of the column. Raise BadRow if counts differ."""
+    inline_sources = [reference.source for reference in references if reference.source is not None]
+    if len(inline_sources) == len(references) and len(column) in (0, len(inline_sources)):
+        return inline_sources  # an image column, if there is one, only repeats them
     numbers = [
-        turn if place.number is None else place.number
-        for turn, place in enumerate(place for place in places if place.source is None)
+        position if reference.number is None else reference.number
+        for position, reference in enumerate(reference for reference in references if reference.source is None)
     ]
     if set(numbers) != set(range(len(column))):
         raise BadRow(
@@ -88,4 +96,4 @@ def _fill(places: list[ImageReference], column: list[str | bytes]) -> list[str |
             + (". Write one for each image." if len(set(numbers)) != len(column) else " with other index numbers.")
         )
     remaining = iter(numbers)
-    return [column[next(remaining)] if place.source is None else place.source for place in places]
+    return [column[next(remaining)] if reference.source is None else reference.source for reference in references]

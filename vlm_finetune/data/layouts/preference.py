@@ -1,4 +1,4 @@
-"""A record with a chosen and a rejected answer. Each side is read as a row of its own, by any layout."""
+"""Reads a record with a chosen and a rejected answer. Each side is read as a separate row, by any layout."""
 
 import re
 from collections.abc import Callable
@@ -26,7 +26,10 @@ _CHATS = [name for names in CHATS.values() for name in names]
 
 @dataclass(frozen=True)
 class PairKeys:
-    """As the record spells them. Without `chosen`, the chosen answer stands where any answer would, as in ms-swift."""
+    """The columns of a preference pair, as the record spells them.
+
+    Without `chosen`, the chosen answer is where any answer would be, as in ms-swift.
+    """
 
     chosen: str | None
     rejected: str | None
@@ -34,12 +37,13 @@ class PairKeys:
 
 
 def pair_keys(fields: dict[str, Any], settings: DataSettings) -> PairKeys | None:
+    """Return the columns that make a record a preference pair, or None if it is not a pair."""
     cells = Cells(fields, settings)
     filled = [name for name in cells.names() if cells.peek(name) not in (None, [])]
     named = chosen_names(settings.rejected_column)
     worse = [name for name in filled if name in named or (not named and REJECTED.fullmatch(name))]
     better = cells.first([settings.answer_column, *filter(_CHOSEN.fullmatch, cells.names())])
-    if not better:  # alone, `rejected: false` is a mark on the row
+    if not better:  # without a chosen answer, `rejected: false` is a flag and not an answer
         worse = [name for name in worse if name != "rejected" or truth_of(cells.peek(name)) is None]
     images = next((name for name in worse if "image" in name), None)
     answers = [name for name in worse if name != images]
@@ -50,24 +54,27 @@ def pair_keys(fields: dict[str, Any], settings: DataSettings) -> PairKeys | None
 
 
 def read_pair(fields: dict[str, Any], keys: PairKeys, settings: DataSettings, read: Read) -> Reading:
+    """Read both sides of a pair with `read`. The result's row is the chosen side, and has the other as `rejected`."""
     if name := next(filter(_ONE_SIDED.fullmatch, Cells(fields, settings).unread()), None):
         raise refusal(f"it has {name}, which is not read", name, "Give each side as a whole conversation")
-    own = [key for key in (keys.chosen, keys.rejected, keys.rejected_images) if key]
-    common = {key: value for key, value in fields.items() if key not in own}
+    pair_columns = [key for key in (keys.chosen, keys.rejected, keys.rejected_images) if key]
+    common = {key: value for key, value in fields.items() if key not in pair_columns}
     chosen = _side(common, keys.chosen, fields, settings, read)
     if keys.rejected_images:
         cells = Cells(common, settings)
-        if not (column := cells.first([*chosen_names(settings.image_column), *IMAGES])):
+        column = cells.first([*chosen_names(settings.image_column), *IMAGES])
+        if not column:
             raise BadRow(f"it has {keys.rejected_images}, and no column with the chosen side's images.")
         common[cells.spelled(column)] = fields[keys.rejected_images]
     rejected = _side(common, keys.rejected or keys.chosen, fields, settings, read)
-    columns = dict.fromkeys([*(name for name in chosen.columns if name in fields), *own])
+    columns = dict.fromkeys([*(name for name in chosen.columns if name in fields), *pair_columns])
     return replace(chosen, row=_paired(chosen.row, rejected.row), columns=(*columns,))
 
 
 def _side(
     common: dict[str, Any], key: str | None, fields: dict[str, Any], settings: DataSettings, read: Read
 ) -> Reading:
+    """Read one side of a pair, from the columns that both sides share and the answer under `key`."""
     if key is None:
         return read(common, settings)
     cells = Cells(common, settings)
@@ -79,19 +86,20 @@ def _side(
 
 
 def _paired(chosen: Row, rejected: Row) -> Row:
-    """The turns that both sides begin with are the prompt, whose answers are context."""
+    """Join two rows into a pair. The turns that both begin with are the prompt, whose answers are only context."""
     for name, side in (("chosen", chosen), ("rejected", rejected)):
         if side.answer is None or not side.turns[-1].parts:
             raise BadRow(f"it has no {name} answer.")
     if len(chosen.references) != len(rejected.references):
         raise BadRow("its two sides have different numbers of images.")
     pairs = zip(chosen.prompt, rejected.prompt, strict=False)
-    fork = next((n for n, (one, other) in enumerate(pairs) if _words(one) != _words(other)), None)
+    fork = next((n for n, (one, other) in enumerate(pairs) if _content(one) != _content(other)), None)
     fork = min(len(chosen.prompt), len(rejected.prompt)) if fork is None else fork
     if any(side.turns[fork].role != "assistant" for side in (chosen, rejected)):
         raise BadRow("its chosen and its rejected answer follow different prompts.")
     return replace(chosen.with_context(fork), rejected=rejected.with_context(fork))
 
 
-def _words(turn: Turn) -> tuple[object, ...]:
+def _content(turn: Turn) -> tuple[object, ...]:
+    """Return what must be equal in a turn for both sides to share it. Their images may differ."""
     return turn.role, turn.text, turn.calls

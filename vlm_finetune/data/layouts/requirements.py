@@ -25,13 +25,13 @@ class RowRequirements:
     needs_answer: bool = True
     """False where the model generates its answers and no reward compares them with a reference answer."""
     keeps_columns: bool = False
-    """Whether a row keeps its record's columns, which a user's reward function receives."""
+    """Whether a row keeps its record's columns, which a user's reward function or objective reads."""
     reasoning: bool = False
     """Whether a thinking model reasons before it generates an answer in training."""
     is_strict: bool = True
     """False for rows that are only answered or scored. Such rows may be pairs or not, under any objective."""
-    objective: str = "sft"
-    """The objective's name, for error messages only."""
+    label: str = "--objective sft"
+    """How error messages name the objective."""
 
     @classmethod
     def of(cls, settings: ObjectiveSettings) -> Self:
@@ -41,9 +41,9 @@ class RowRequirements:
         return cls(
             row_kind=settings.needs.row_kind,
             needs_answer=compares_answers or not (rewards or settings.needs.generates),
-            keeps_columns=any(reward.is_code for reward in rewards),
+            keeps_columns=settings.needs.reads_columns or any(reward.is_code for reward in rewards),
             reasoning=settings.reasoning,
-            objective=settings.name,
+            label=settings.label,
         )
 
     def read(self, fields: dict[str, Any], settings: DataSettings, for_training: bool, agree: Agree) -> Reading:
@@ -71,22 +71,20 @@ class RowRequirements:
             rejected = keys.rejected or keys.rejected_images
             alone = f"--answer-column {keys.chosen}" if keys.chosen else f"--ignore-keys {rejected}"
             raise BadRow(
-                f"it has {rejected}, and --objective {self.objective} cannot learn from a rejected answer. "
+                f"it has {rejected}, and {self.label} cannot learn from a rejected answer. "
                 f"Pass --objective dpo, or {alone} to use the better answer alone."
             )
         if not keys and self.row_kind == "pair":
             raise BadRow(
                 f"it has no rejected answer (its columns: {', '.join(fields)[:300]}), "
-                f"which --objective {self.objective} needs. "
+                f"which {self.label} needs. "
                 "Name the columns chosen and rejected, or pass --answer-column and --rejected-column."
             )
 
     def _as_prompt(self, row: Row) -> Row:
         """Mark the row's earlier answers as context, since only the closing answer is a reference for rewards."""
         if row.turns[0].role == "document":
-            raise BadRow(
-                f"it is plain text, and --objective {self.objective} needs a question. Pass --question-column."
-            )
+            raise BadRow(f"it is plain text, and {self.label} needs a question. Pass --question-column.")
         return row.with_context(len(row.prompt))
 
 

@@ -1,4 +1,7 @@
-"""Keys that change what is trained. One that was neither honoured nor ignored on purpose makes a bad row."""
+"""Refuses keys that should change what is trained but are not supported, such as row weights or audio.
+
+Such a key makes a bad row unless the user passes it to --ignore-keys. Dropping it silently would train on wrong data.
+"""
 
 import re
 from typing import Any
@@ -20,35 +23,44 @@ REJECTED = re.compile(
     r"|(negative|bad|losing)_(response|answer|output|completion)s?|(response|answer)_rejected"
 )
 _ROW_WEIGHT = re.compile(r"(\w+_)?loss_(mask|weight|scale)s?|(sample|example)_weight|loss_flag|trainable|train_on\w*")
-_VERDICT = re.compile(r"kto_(tag|label)|(is_)?(desirable|correct|good|accepted|approved|chosen|preferred)|thumbs_up")
-_BAD_VERDICT = re.compile(r"(is_)?(undesirable|incorrect|bad|wrong)|is_rejected|thumbs_down")
+_GOOD_FLAG = re.compile(r"kto_(tag|label)|(is_)?(desirable|correct|good|accepted|approved|chosen|preferred)|thumbs_up")
+_BAD_FLAG = re.compile(r"(is_)?(undesirable|incorrect|bad|wrong)|is_rejected|thumbs_down")
 _CONTEXT = ("context", "passage", "hint", "input", "instruction")
 
 
-def refusal(cause: str, key: str, mend: str = "") -> BadRow:
-    return BadRow(f"{cause}. {f'{mend}, or pass' if mend else 'Pass'} --ignore-keys {key} to go on without it.")
+def refusal(cause: str, key: str, advice: str = "") -> BadRow:
+    """Return a BadRow that gives the cause, any advice, and the --ignore-keys flag that drops the key."""
+    start = f"{advice}, or pass" if advice else "Pass"
+    return BadRow(f"{cause}. {start} --ignore-keys {key} to go on without it.")
 
 
 def take_reasoning(cells: Cells) -> list[Reasoning]:
-    """A `thinking` of true or 0 is a switch, and no reasoning."""
+    """Return the reasoning in a record or a turn, as a list of one part or none.
+
+    A value such as `thinking: true` or `thinking: 0` is a switch, and is not reasoning.
+    """
     unread = cells.unread()
     names = (name for name in REASONING if isinstance(unread.get(name), str | list) and truth_of(unread[name]) is None)
-    if (name := next(names, None)) is None:
+    name = next(names, None)
+    if name is None:
         return []
-    steps = value if isinstance(value := cells.take(name), list) else [value]
+    value = cells.take(name)
+    steps = value if isinstance(value, list) else [value]
     return [Reasoning("\n".join(text_of(step, name) for step in steps), name)]
 
 
 def refuse_in_turn(cells: Cells) -> None:
+    """Raise BadRow if tools, tool calls, a video or audio are left unread in a record, a turn or a part."""
     for name in cells.unread():
         if _TOOLS.fullmatch(name):
-            mend = "Give tools in a column of the row, and calls in an answer"
-            raise refusal(f"it has {name} where they have no meaning", name, mend)
+            advice = "Give tools in a column of the row, and calls in an answer"
+            raise refusal(f"it has {name} where they have no meaning", name, advice)
         if _MEDIA.fullmatch(name):
             raise _unread_medium(name)
 
 
 def _unread_medium(name: str) -> BadRow:
+    """Return the error for a video or audio key that was not read."""
     if name.startswith(("video", "clip")):
         return refusal(
             f"it has {name}, which was not read", name, "Give the row a video column, or the turn a video part"
@@ -57,6 +69,7 @@ def _unread_medium(name: str) -> BadRow:
 
 
 def refuse_in_prompt(cells: Cells, row: Row, question_column: str | None) -> None:
+    """Raise BadRow if an unread key belongs in the prompt, such as a `context` or a video's path."""
     refuse_in_turn(cells)
     for name, value in cells.unread().items():
         if _MEDIA_FILE.fullmatch(name) and not row.references and cells.settings.image_column != "":
@@ -64,18 +77,21 @@ def refuse_in_prompt(cells: Cells, row: Row, question_column: str | None) -> Non
         if name == "chat_template_kwargs":
             raise refusal(f"it has {name}, and all rows are rendered alike", name)
         if name in _CONTEXT and question_column and str(value).strip() not in row.question:
-            mend = f"Pass --question-column {name},{question_column} to put it before the question"
-            raise refusal(f"it has a {name} that the model would not see", name, mend)
+            advice = f"Pass --question-column {name},{question_column} to put it before the question"
+            raise refusal(f"it has a {name} that the model would not see", name, advice)
 
 
 def refuse_in_answer(cells: Cells, row: Row, is_chat: bool, agree: Agree) -> None:
-    """Only what is trained on, or scored against, depends on these."""
+    """Raise BadRow if an unread key marks the answer as bad, gives a rejected answer, or weights the row.
+
+    These keys matter only for a row that is trained on or scored.
+    """
     settings, unread = cells.settings, cells.unread()
     picks_a_side = re.search("chosen|preferred", settings.answer_column or "", re.IGNORECASE)
     for name, value in unread.items():
         if _is_marked_bad(name, value, row, is_chat or bool(cells.first(["completion", "response"])), agree):
-            mend = "Pass --skip-bad-rows to leave such rows out"
-            raise refusal(f"its {name} of {text_of(value, name)} marks its answer as bad", name, mend)
+            advice = "Pass --skip-bad-rows to leave such rows out"
+            raise refusal(f"its {name} of {text_of(value, name)} marks its answer as bad", name, advice)
         if REJECTED.fullmatch(name) and truth_of(value) is not False and not picks_a_side:
             cause = f"it has {name}, and supervised training cannot learn from a rejected answer"
             raise refusal(cause, name, "Pass --objective dpo")
@@ -88,10 +104,11 @@ def refuse_in_answer(cells: Cells, row: Row, is_chat: bool, agree: Agree) -> Non
 
 
 def _is_marked_bad(name: str, value: Any, row: Row, is_dialogue: bool, agree: Agree) -> bool:
-    if _VERDICT.fullmatch(name):
+    """Return whether this key and value say that the row's answer is a bad one, as KTO's labels do."""
+    if _GOOD_FLAG.fullmatch(name):
         return truth_of(value) is False
     if name not in ("label", "loss"):
-        return bool(_BAD_VERDICT.fullmatch(name) and truth_of(value))
+        return bool(_BAD_FLAG.fullmatch(name) and truth_of(value))
     # A label may also be a class, which the answer puts into words.
     word, said = str(value).strip().lower(), (row.answer or "").strip(" .").lower()
     is_bad = word == "false"

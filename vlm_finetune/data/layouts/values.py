@@ -1,4 +1,4 @@
-"""Reads the text and the images in a record's cells."""
+"""Reads text, lists and images from the values of a record's cells."""
 
 import ast
 import math
@@ -16,41 +16,47 @@ IMAGE_KEYS = ("bytes", "path", "url", "uri", "fileUri", "file_uri", "source", "s
 
 
 def is_empty(value: Any) -> bool:
+    """Return whether a value is null, NaN or blank text."""
     if isinstance(value, exact_json.Number | float):
         return math.isnan(float(value))  # what pandas writes for a missing value
     return value is None or (isinstance(value, str) and not value.strip())
 
 
 def truth_of(value: Any) -> bool | None:
-    """None for what is neither 1 nor 0, nor true or false."""
+    """Return True for 1 or true, False for 0 or false, and None for any other value."""
     word = str(value).strip().lower()
     return {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}.get(word)
 
 
 def text_of(value: Any, column: str) -> str:
-    """Text as it is, and anything else as JSON writes it."""
+    """Return a cell as text. A list, an object or a boolean becomes JSON. Raise BadRow for null or bytes."""
     if value is None or isinstance(value, bytes):
         raise BadRow(f"its {column} must be text, not {'null' if value is None else 'bytes'}.")
     text = exact_json.dump(value) if isinstance(value, dict | list | bool) else str(value)
     if broken := _SURROGATE.search(text):
-        raise BadRow(f"its {column} holds half of a character ({broken[0]!a}). Remove it.")
+        raise BadRow(f"its {column} contains half of a character ({broken[0]!a}). Remove it.")
     return text
 
 
 def parsed(text: str, column: str) -> Any:
-    """JSON, or a list or dict as Python prints it, which is how pandas writes one into a CSV file."""
+    """Parse a cell's text as JSON, or as a Python list or dict, which is how pandas writes one to a CSV file."""
     try:
         return exact_json.parse(text)
     except BadRow as problem:
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            # Compared, since Python would make one string of NumPy's ['a' 'b'].
-            if len(text) < 10**6 and "".join(repr(value := ast.literal_eval(text)).split()) == "".join(text.split()):
-                return value
+            if len(text) < 10**6:
+                value = ast.literal_eval(text)
+                # The value must print as the same text, since Python would read NumPy's ['a' 'b'] as ['ab'].
+                if "".join(repr(value).split()) == "".join(text.split()):
+                    return value
         raise BadRow(f"its {column} is {problem}") from problem
 
 
 def unpacked(value: Any, column: str, opening: str = r"""\{|\[\s*["']""") -> Any:
-    """A list, where a CSV cell holds one as text or Arrow holds one as a column for each key."""
+    """Return a list that is stored as text in a CSV cell, or as a dict of lists by Arrow. Leave other values alone.
+
+    `opening` is a regular expression for how the first item of a list in text may start.
+    """
     if isinstance(value, str) and re.match(rf"\s*\[\s*({opening}|\]\s*$)", value):
         return parsed(value, column)
     if isinstance(value, dict) and value and all(isinstance(item, list) for item in value.values()):
@@ -59,7 +65,7 @@ def unpacked(value: Any, column: str, opening: str = r"""\{|\[\s*["']""") -> Any
 
 
 def parsed_if_like(value: Any, start: str) -> Any:
-    """For a cell that may as well be text: what it holds, if it starts like this and parses."""
+    """Return a text's parsed value if it matches the pattern `start` and parses. Otherwise return it unchanged."""
     if isinstance(value, str) and re.match(rf"\s*(?:{start})", value):
         with suppress(BadRow):
             return parsed(value, "")
@@ -67,12 +73,13 @@ def parsed_if_like(value: Any, start: str) -> Any:
 
 
 def images_in(cell: Any, column: str) -> list[str | bytes]:
+    """Return the images in a cell, which has one image or a list of them."""
     cell = unpacked(cell, column, opening="[\"'{]")
     return [image_of(item) for item in (cell if isinstance(cell, list) else [cell]) if not is_empty(item)]
 
 
 def image_of(item: Any) -> str | bytes:
-    """A path, an id, a URL, a data URI or a file's bytes."""
+    """Return one image as a path, an id, a URL, a data URI or bytes, without any object that wraps it."""
     if isinstance(item, dict):
         if isinstance(item.get("data"), str):
             return f"data:image;base64,{item['data']}"
@@ -86,7 +93,10 @@ def image_of(item: Any) -> str | bytes:
 
 
 def looks_like_image(value: Any, or_pdf: bool = False) -> bool:
-    """The name of a PDF does not by itself, since many rows of text cite the file that they came from."""
+    """Return whether a value is an embedded image or an image's name, or a list that starts with one.
+
+    The name of a PDF counts only with `or_pdf`, because many rows of text cite the file that they came from.
+    """
     if isinstance(value, list):
         return bool(value) and looks_like_image(value[0], or_pdf)
     if isinstance(value, dict):

@@ -1,1 +1,1 @@
-"""Bytes to pixels."""
+"""Identifies and decodes images, PDF pages and videos."""

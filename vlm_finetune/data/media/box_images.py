@@ -1,4 +1,4 @@
-"""Where boxes meet their image: they are measured against it, and drawn on it."""
+"""Converts a row's boxes to the pixels of their upright image, checks them against it, and draws them on it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,9 +11,9 @@ from vlm_finetune.data.row import BadRow, MediaFile, Part, Row, Turn, VideoFile
 from vlm_finetune.utils.terminal import counted
 
 OVERHANG = 0.005
-"""The share of a side, and at least a pixel, by which a box may pass the edge. Tools round, and count from 0 or 1."""
+"""A box may pass the image's edge by this share of the side, or by one pixel. Tools round, and count from 0 or 1."""
 _COLOURS = ("#d81b60", "#1565c0", "#2e7d32", "#e65100", "#6a1b9a", "#00838f", "#5d4037", "#c62828")
-# By EXIF orientation: from a point of the stored image to that of the upright one, both from 0 to 1.
+# For each EXIF orientation, this maps a point of the stored image to the upright image. Both run from 0 to 1.
 _UPRIGHT: dict[int, Callable[[float, float], tuple[float, float]]] = {
     2: lambda x, y: (1 - x, y),
     3: lambda x, y: (1 - x, 1 - y),
@@ -26,11 +26,16 @@ _UPRIGHT: dict[int, Callable[[float, float], tuple[float, float]]] = {
 
 
 def with_placed_boxes(row: Row) -> Row:
-    """For a row whose images have been found. Its boxes are then in their pixels, and inside them."""
+    """Return the row with its boxes in the pixels of their upright images, and clipped to those images.
+
+    The row's images must have been found already, since their sizes are needed.
+    """
     return with_each(row, _placed_turn)
 
 
 def _placed_turn(row: Row, turn: Turn) -> Turn:
+    """Return the turn with each of its boxes converted by `_placed`."""
+
     def placed(part: Part) -> Part:
         if not isinstance(part, Boxes) or part.form == "name":
             return part
@@ -42,9 +47,11 @@ def _placed_turn(row: Row, turn: Turn) -> Turn:
 
 
 def _placed(box: Box, part: Boxes, images: Sequence[MediaFile]) -> Box:
+    """Return one box in the pixels of its upright image. Raise BadRow if it is outside the image or has no area."""
     if not 0 <= box.image < len(images):
         raise BadRow(f"it has {counted(len(images), 'image')}, and a box with the image_id {box.image}, from 0.")
-    if isinstance(image := images[box.image], VideoFile):
+    image = images[box.image]
+    if isinstance(image, VideoFile):
         raise BadRow("it has a box on a video. Give the frame that it was drawn on as an image.")
     width, height = upright = image.width, image.height
     may_be_stored = part.before_exif or part.measured_on not in (None, RELATIVE, upright)
@@ -55,30 +62,36 @@ def _placed(box: Box, part: Boxes, images: Sequence[MediaFile]) -> Box:
             f"its boxes were drawn on an image of {part.measured_on[0]:g} x {part.measured_on[1]:g}, and the file is "
             f"{width} x {height}. Use the image that was labelled, or scale the boxes and their size."
         )
-    across, down = part.measured_on or size
+    measured_width, measured_height = part.measured_on or size
     turned = _UPRIGHT.get(orientation, lambda x, y: (x, y))
-    box = box.mapped(lambda x, y: turned(x / across, y / down))
+    box = box.mapped(lambda x, y: turned(x / measured_width, y / measured_height))
     box = box.mapped(lambda x, y: (round(x * width, 3), round(y * height, 3)))
     inside, slack = box.clipped(width, height), [max(OVERHANG * side, 1) for side in upright * 2]
-    which = f"{box.label[:80]} [{', '.join(f'{each:g}' for each in box.corners)}]".strip()
-    if any(abs(given - kept) > most for given, kept, most in zip(box.corners, inside.corners, slack, strict=False)):
-        raise BadRow(f"its box {which}, as corners in pixels, lies outside its image of {width} x {height}.")
+    description = f"{box.label[:80]} [{', '.join(f'{corner:g}' for corner in box.corners)}]".strip()
+    if any(
+        abs(given - kept) > allowed for given, kept, allowed in zip(box.corners, inside.corners, slack, strict=False)
+    ):
+        raise BadRow(f"its box {description}, as corners in pixels, lies outside its image of {width} x {height}.")
     if not box.is_point and (inside.corners[0] == inside.corners[2] or inside.corners[1] == inside.corners[3]):
-        raise BadRow(f"its box {which}, as corners in pixels, has no area. Remove it.")
+        raise BadRow(f"its box {description}, as corners in pixels, has no area. Remove it.")
     return inside
 
 
 def _orientation(file: MediaFile) -> int:
+    """Return an image's EXIF orientation, from 1 to 8. An image without one is upright, which is 1."""
     try:
         with Image.open(file.path) as image:
             found = image.getexif().get(ExifTags.Base.Orientation)
-    except OSError:  # a document's page has none
+    except OSError:  # Pillow cannot open a PDF, whose pages have no orientation
         return 1
     return found if found in _UPRIGHT else 1
 
 
 def draw_boxes(image: Image.Image, file: MediaFile, boxes: Iterable[Box]) -> None:
-    """On a copy of `file` at any size. A label has the same colour everywhere, and an ignored box is grey."""
+    """Draw boxes and their labels on `image`, which shows `file` at any size.
+
+    A label has the same colour in every image, and an ignored box is grey.
+    """
     canvas, font = ImageDraw.Draw(image), ImageFont.load_default(13)
     for box in boxes:
         box = replace(box, label=" ".join(box.label.split())[:40])
@@ -89,7 +102,7 @@ def draw_boxes(image: Image.Image, file: MediaFile, boxes: Iterable[Box]) -> Non
         else:
             canvas.rectangle(corners, outline=colour, width=2)
         if box.label:
-            place = corners[0] + 2, max(corners[1] - 16, 0)
-            left, top, right, bottom = canvas.textbbox(place, box.label, font)
+            position = corners[0] + 2, max(corners[1] - 16, 0)
+            left, top, right, bottom = canvas.textbbox(position, box.label, font)
             canvas.rectangle((left - 2, top - 2, right + 2, bottom + 2), fill=colour)
-            canvas.text(place, box.label, "white", font)
+            canvas.text(position, box.label, "white", font)

@@ -1,4 +1,4 @@
-"""A clip's frames, whether it is a video file or a list of images."""
+"""Loads the frames of a clip, whether it is a video file or a list of images."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,26 +15,27 @@ _SHEET_PIXELS = 1440
 
 
 def clip_of_stills(stills: Sequence[MediaFile], times: Sequence[float], seconds: float) -> VideoFile:
-    first, digest = stills[0], fingerprint([each.digest for each in stills], times, seconds)
+    """Return a clip whose frames are these images, shown at these times in seconds."""
+    first, digest = stills[0], fingerprint([still.digest for still in stills], times, seconds)
     return VideoFile(first.path, digest, first.width, first.height, times=(*times,), seconds=seconds, stills=(*stills,))
 
 
-@lru_cache(maxsize=1)  # its frames are asked for one by one, where they are shown as images
+@lru_cache(maxsize=1)  # a model without a video processor asks for the frames one by one
 def load_frames(clip: VideoFile) -> list[Image.Image]:
-    """All in the size of the first."""
+    """Decode the chosen frames of a clip, and pad each to the size of the first."""
     frames, size = list(map(load_image, clip.stills)) or decode_video(clip), (clip.width, clip.height)
     return [frame if frame.size == size else ImageOps.pad(frame, size) for frame in frames]
 
 
 def load_picture(file: MediaFile) -> Image.Image:
-    """An image, a frame, or for a whole clip a sheet of its frames with their times."""
+    """Decode an image or one frame. For a whole clip, return a contact sheet of its frames."""
     if isinstance(file, Frame):
         return load_frames(file.clip)[file.number].copy()
     return _sheet(file) if isinstance(file, VideoFile) else load_image(file)
 
 
 def require_decodable(file: MediaFile) -> None:
-    """Raises what loading it would."""
+    """Decode an image or a clip, only to raise BadRow if it is damaged."""
     if isinstance(file, VideoFile):
         load_frames(file)
     else:
@@ -42,6 +43,7 @@ def require_decodable(file: MediaFile) -> None:
 
 
 def _sheet(clip: VideoFile) -> Image.Image:
+    """Return one image that shows a clip's frames in a grid, each with its time."""
     columns = ceil(sqrt(len(clip.times)))
     side = max(_SHEET_PIXELS // columns, 16)
     frames = [ImageOps.contain(frame, (side, side), Image.Resampling.BILINEAR) for frame in load_frames(clip)]

@@ -1,4 +1,4 @@
-"""The one way an image is read, for training and prediction alike."""
+"""Identifies and decodes images. Training and prediction both use this module, so they see the same pixels."""
 
 import hashlib
 import struct
@@ -18,16 +18,16 @@ from vlm_finetune.data.row import BadRow, ImageFile, MediaFile, origin_of
 from vlm_finetune.utils.errors import first_line
 
 LOADER_VERSION = 2
-"""Part of the fingerprint of stored features. Raise it when `load_image` gives other pixels."""
+"""This is part of the key of stored image features. Increase it when `load_image` starts to give other pixels."""
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 500_000_000
-# HEIC is listed so that a folder of phone photos is refused by name, not passed over.
+# HEIC cannot be decoded. It is listed so that a folder of phone photos gives an error and is not silently skipped.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".avif", ".tif", ".tiff", ".gif", ".bmp"),
     *(".ppm", ".pgm", ".pbm", ".jp2", ".heic", ".heif", ".pdf"),
 )
-# Not all that Pillow opens: for EPS it would run Ghostscript on a dataset's file.
+# Pillow opens more formats than these, but for EPS it would run Ghostscript on a dataset's file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM", "JPEG2000")
 _TIFF_HEADERS = (b"II*", b"MM\0*", b"II+", b"MM\0+")
 _REDUCED_OR_MASK = 0b101  # bits of a TIFF frame's NewSubfileType
@@ -40,7 +40,7 @@ class TooManyPixels(BadRow):
 
 
 def is_image_name(text: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:
-    """Of a path or a URL."""
+    """Return whether a path or a URL ends in one of these suffixes, apart from a query or a `#page=`."""
     name = text[:2000].strip().lower().partition("#page=")[0]
     return name.partition("?")[0].rstrip().endswith(suffixes) or ("?d=" in name and name.endswith(suffixes))
 
@@ -50,17 +50,19 @@ def is_pdf_name(text: str) -> bool:
 
 
 def may_have_pages(source: str | bytes) -> bool:
-    """False where its name or its first bytes show that it is neither a PDF nor a TIFF."""
+    """Return False if a file's name or first bytes show that it is neither a PDF nor a TIFF."""
     if isinstance(source, bytes):
         return is_pdf(source) or source.startswith(_TIFF_HEADERS)
     return is_image_name(source, (".pdf", ".tif", ".tiff")) or not is_image_name(source)
 
 
 def content_digest(content: bytes) -> str:
+    """Return the hash that identifies a file by its content."""
     return hashlib.sha256(content).hexdigest()[:32]
 
 
 def page_digest(file_digest: str, page: int | None) -> str:
+    """Return the hash that identifies one page of a file. The first page has the hash of the file."""
     return file_digest if page in (None, 1) else content_digest(f"{file_digest} {page}".encode())
 
 
@@ -71,24 +73,33 @@ def inspect_image(path: Path) -> MediaFile:
 
 
 def identify(path: Path, content: bytes, digest: str) -> MediaFile:
+    """Return the `ImageFile` for a file that has already been read, without decoding it."""
     with image_errors(path), open_image(content, path) as image:
         return ImageFile(str(path), digest, *upright_size(image, content))
 
 
 def upright_size(image: Image.Image, content: bytes) -> tuple[int, int]:
+    """Return an image's width and height after its EXIF rotation."""
     return (image.height, image.width) if _is_turned(image, content) else image.size
 
 
 def tiff_pages(image: Image.Image) -> Iterator[tuple[int, int]]:
-    """Moves `image` to each page, and gives its size. Previews and masks are no pages, and other formats have none."""
+    """Move `image` to each page of a TIFF in turn, and yield the page's size.
+
+    Previews and masks do not count as pages. An image in another format yields nothing.
+    """
     for frame in ImageSequence.Iterator(image) if image.format == "TIFF" else ():
         if not frame.tell() or not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _REDUCED_OR_MASK:
             yield frame.size
 
 
 def load_image(file: MediaFile, may_shrink: bool = False) -> Image.Image:
-    """Upright 8-bit RGB, with transparency put on white. A JPEG that `may_shrink` is read whole, and drawn small."""
-    with image_errors(path := Path(file.path)):
+    """Decode an image or a page as upright 8-bit RGB, with transparent parts on white.
+
+    With `may_shrink`, a JPEG is still read to its end, but is decoded at a smaller size, which is faster.
+    """
+    path = Path(file.path)
+    with image_errors(path):
         content, digest = read_file(path)
         if page_digest(digest, file.page) != origin_of(file.digest):
             raise BadRow(f"the image {file.path} changed after the data was read. Start the run again.")
@@ -111,7 +122,7 @@ def load_image(file: MediaFile, may_shrink: bool = False) -> Image.Image:
 
 
 def suffix_of(content: bytes) -> str | None:
-    """The usual ending of a file with this content, or None where it is no image."""
+    """Return the usual suffix of a file with this content, or None if the content is not an image or a PDF."""
     if is_pdf(content):
         return ".pdf"
     try:
@@ -119,29 +130,33 @@ def suffix_of(content: bytes) -> str | None:
             name = image.format or ""
             return {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}.get(name, f".{name.lower()}")
     except TooManyPixels:
-        return ".image"  # it is one, and whoever opens the file names the limit
+        return ".image"  # this is an image, and the code that opens the file will report the limit
     except BadRow:
         return None
 
 
 def read_file(path: Path) -> tuple[bytes, str]:
-    """Its content, and the digest of that."""
-    if (status := path.stat()).st_size > MAX_FILE_BYTES:
+    """Return a file's content and its digest. Raise BadRow if it is too large or is not a regular file."""
+    status = path.stat()
+    if status.st_size > MAX_FILE_BYTES:
         raise BadRow(f"the image {path} is over the limit of {MAX_FILE_BYTES // 10**6} MB. Scale it down.")
     if not S_ISREG(status.st_mode):
         raise BadRow(f"the image {path} is not a file.")
-    read = _remembered if may_have_pages(path.name) else _read
+    read = _read_cached if may_have_pages(path.name) else _read
     return read(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def _read(path: Path, stamp: tuple[int, ...]) -> tuple[bytes, str]:
-    return (content := path.read_bytes()), content_digest(content)
+    """Return a file's content and its digest. `stamp` only makes `_read_cached` notice a changed file."""
+    content = path.read_bytes()
+    return content, content_digest(content)
 
 
-_remembered = lru_cache(maxsize=1)(_read)  # or a long document would be read and hashed again for each page
+_read_cached = lru_cache(maxsize=1)(_read)  # so that a document is not read and hashed again for each page
 
 
 def open_image(content: bytes, path: Path) -> Image.Image:
+    """Open an image without decoding it. Raise DecompressionBombError if it has more than `MAX_PIXELS`."""
     image = Image.open(BytesIO(content), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError(path)
@@ -149,17 +164,21 @@ def open_image(content: bytes, path: Path) -> Image.Image:
 
 
 def _is_turned(image: Image.Image, content: bytes) -> bool:
+    """Return whether the EXIF orientation swaps the image's width and height."""
     if image.format == "TIFF":
         return False  # Pillow gives its size upright already
     if image.format == "PNG" and not any(mark in content for mark in _PNG_ORIENTATION_MARKS):
-        return False  # Pillow would decode it to look
+        return False  # Pillow would decode the whole image to look for an orientation
     if image.format == "JPEG" and image.info.keys().isdisjoint(("exif", "xmp")):
         return False
     return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """16 bits are scaled. 32 bits have no fixed range, so the narrowest usual one that fits is taken."""
+    """Convert a 16-bit or 32-bit grey image to 8 bits.
+
+    16-bit values are scaled down. 32-bit values have no fixed range, so the narrowest usual range that fits is assumed.
+    """
     values = np.nan_to_num(np.asarray(image))
     low, high = float(values.min()), float(values.max())
     if image.mode.startswith("I;16") or (low >= 0 and 255 < high <= 65535):
@@ -175,10 +194,11 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def image_errors(path: Path) -> Iterator[None]:
+    """Turn an error from reading or decoding this image into a BadRow that says what to do."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise BadRow(f"the image {path} does not exist. Mend the path, or pass --image-root.") from error
+        raise BadRow(f"the image {path} does not exist. Fix the path, or pass --image-root.") from error
     except UnidentifiedImageError as error:
         raise BadRow(f"{path} is damaged, or no image in a known format. Save it again as JPEG or PNG.") from error
     except Image.DecompressionBombError as error:

@@ -44,6 +44,8 @@ def perceptual_hash(file: MediaFile) -> bytes:
 
 @dataclass(frozen=True)
 class Thumbnail:
+    """A small copy of an image, with the facts about the original that a comparison needs."""
+
     image: Image.Image
     original_size: tuple[int, int]
     brightest: int
@@ -51,13 +53,14 @@ class Thumbnail:
 
     @classmethod
     def of(cls, file: MediaFile) -> Self:
+        """Decode an image and return its thumbnail."""
         image = load_image(file)
         size = min(image.width, _THUMBNAIL_SIDE), min(image.height, _THUMBNAIL_SIDE)
         return cls(image.resize(size, Image.Resampling.BILINEAR), image.size, int(np.max(image.getextrema())))
 
 
 def show_same_picture(one: Thumbnail, other: Thumbnail) -> bool:
-    """Return whether the two agree everywhere, once their size and their brightness have been made equal."""
+    """Return whether two thumbnails agree everywhere, once their sizes and brightness have been made equal."""
     if _differ_in_one_spot(one, other):
         return False
     darker, brighter = sorted((one, other), key=lambda thumbnail: np.asarray(thumbnail.image).mean())
@@ -103,7 +106,10 @@ def _clipping_allowance(source: Pixels, target: Pixels, expected: Pixels, bright
 
 
 def _brightening(source: Pixels, target: Pixels, degree: int) -> Pixels:
-    """Fit one polynomial for all channels that gives how much each value rose, from the value on a scale of 0 to 1."""
+    """Fit a polynomial that gives how much a pixel value rose from `source` to `target`, and return its coefficients.
+
+    One polynomial serves all channels. Its argument is the source value on a scale from 0 to 1.
+    """
     is_unclipped = target < _NEARLY_WHITE
     powers = np.vander(source[is_unclipped] / 255, degree + 1)
     ridge = 1e-3 * np.eye(degree + 1)  # a drawing may have fewer colours than the polynomial has terms
@@ -117,6 +123,9 @@ def _averaged(error: Pixels) -> Pixels:
 
 
 def _edge_correlation(one: Pixels, other: Pixels) -> float:
-    """Compare the edges of two grey images. This tells faint images apart, whose pixels are all close anyway."""
+    """Return the cosine similarity of the edges of two grey images.
+
+    This tells faint images apart, whose pixel values are all close anyway.
+    """
     first, second = (np.concatenate([np.diff(grey, axis=axis).ravel() for axis in (0, 1)]) for grey in (one, other))
     return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-9))

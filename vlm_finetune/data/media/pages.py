@@ -1,4 +1,4 @@
-"""The images that a file stands for: itself, or the chosen pages of a PDF or a TIFF. None is decoded."""
+"""Finds the images that a file stands for, without decoding: the file itself, or pages of a PDF or a TIFF."""
 
 import re
 from pathlib import Path
@@ -22,13 +22,19 @@ _FRAGMENT = re.compile(r"(?s)(.+)#page=([^#/]*)")
 
 
 def without_fragment(source: str | bytes) -> tuple[str | bytes, str | None]:
-    """`report.pdf#page=2` is that file and that page."""
+    """Split `report.pdf#page=2` into the file and the choice of pages. The choice is None if there is none."""
     match = _FRAGMENT.fullmatch(source) if isinstance(source, str) and "#page=" in source else None
     return (match[1], match[2]) if match else (source, None)
 
 
 def inspect_pages(path: Path, choice: str | None, limit: int) -> tuple[MediaFile, ...]:
-    """`choice` is such as `2` or `1,4-6`. Beside a single image, it only says where that came from."""
+    """Return an `ImageFile` for each chosen page of a document, or one for a plain image.
+
+    Args:
+        choice: The pages, such as `2` or `1,4-6`, or None for all. A plain image ignores it, since there it only
+            says which page the image was made from.
+        limit: The most pages that a row may take from the file.
+    """
     with image_errors(path):
         content, digest = read_file(path)
         if is_pdf(content):
@@ -51,18 +57,20 @@ def inspect_pages(path: Path, choice: str | None, limit: int) -> tuple[MediaFile
 
 
 def _chosen(choice: str | None, count: int, limit: int, path: Path) -> list[int]:
+    """Return the page numbers, from 1, that `choice` selects among `count` pages. Raise BadRow if it is invalid."""
     if count > MAX_FILE_PAGES:
         raise BadRow(f"the file {path} is over the limit of {MAX_FILE_PAGES:,} pages. Divide it.")
     pages: list[int] = []
     for piece in (choice or f"1-{count}").split(","):
         match = _RANGE.fullmatch(piece.strip())
-        if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not match or first > last:
             raise BadRow(f"its page is {piece.strip()[:40]!r}. Write a number, a list, or a range such as 2-4.")
         if first < 1 or last > count:
             wrong = last if first else 0
             raise BadRow(f"it asks for page {wrong}, and {path} has {counted(count, 'page')}, counted from 1.")
         pages += range(first, last + 1)
         if len(pages) > limit:
-            mend = "Choose some with a page column or with #page=1-3 after the path, or raise --max-pages"
-            raise BadRow(f"it takes more than {counted(limit, 'page')} of the {count:,} in {path}. {mend}.")
+            advice = "Choose some with a page column or with #page=1-3 after the path, or raise --max-pages"
+            raise BadRow(f"it takes more than {counted(limit, 'page')} of the {count:,} in {path}. {advice}.")
     return pages

@@ -1,4 +1,4 @@
-"""The pages of a PDF, through PDFium."""
+"""Opens PDFs and renders their pages with PDFium."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,7 +11,7 @@ from PIL import Image
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.utils.imports import require
 
-_MARK_WITHIN = 1024  # readers allow this much before the header, and after the end mark
+_MARK_WITHIN = 1024  # PDF viewers allow this many bytes before the header, and after the end mark
 _ONE_THREAD = Lock()  # PDFium is not thread-safe, even across documents
 
 
@@ -21,6 +21,7 @@ def is_pdf(content: bytes) -> bool:
 
 @contextmanager
 def open_pdf(content: bytes, path: Path) -> Iterator[Any]:
+    """Open a PDF as a PDFium document. Raise BadRow if it is damaged, cut short or encrypted."""
     pdfium = require("pypdfium2", "pdf", f"Reading the PDF {path}")
     damaged = BadRow(f"the PDF {path} is damaged or cut short. Download or save it again.")
     if b"%%EOF" not in content.rstrip(b"\0 \r\n")[-_MARK_WITHIN:]:  # PDFium would draw the lost pages blank
@@ -36,10 +37,10 @@ def open_pdf(content: bytes, path: Path) -> Iterator[Any]:
 
 
 def render_page(content: bytes, path: Path, page: int, size: tuple[int, int]) -> Image.Image:
-    """Upright and on white, with its annotations and form fields."""
+    """Render a page, counted from 1, at this size: upright, on white, with its annotations and form fields."""
     with open_pdf(content, path) as document, closing(document[page - 1]) as loaded:
         scale = max(pixels / points for pixels, points in zip(size, loaded.get_size(), strict=True))
         with closing(loaded.render(scale=scale)) as bitmap:
             image = bitmap.to_pil().convert("RGB")
-    # Both sides were rounded, so it may be a pixel or two over. Resampling would blur small print.
+    # Both sides were rounded, so the image may be a pixel or two too large. Resizing it would blur small print.
     return image.crop((0, 0, *size))

@@ -1,4 +1,4 @@
-"""Small copies of images, for pages and dashboards."""
+"""Makes small copies of images for HTML reports and dashboards."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from vlm_finetune.data.row import BadRow, MediaFile
 
 
 def thumbnail(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> Image.Image:
+    """Return a copy of an image whose longer side is at most `pixels`, with these boxes drawn on it."""
     image = load_picture(file.scaled(pixels / max(file.width, file.height)))
     image.thumbnail((pixels, pixels))
     if boxes:
@@ -21,7 +22,7 @@ def thumbnail(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> 
 
 
 def thumbnail_address(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> str | None:
-    """A data URI. None for an image that does not decode."""
+    """Return a thumbnail as a data URI, or None if the image cannot be decoded."""
     try:
         return jpeg_address(thumbnail(file, pixels, boxes))
     except BadRow:
@@ -29,5 +30,7 @@ def thumbnail_address(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] =
 
 
 def jpeg_address(image: Image.Image, quality: int = 80) -> str:
-    image.save(content := BytesIO(), "JPEG", quality=quality)
+    """Return an image as the data URI of a JPEG."""
+    content = BytesIO()
+    image.save(content, "JPEG", quality=quality)
     return f"data:image/jpeg;base64,{b64encode(content.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""Downloads an image once, where `--fetch-urls` allows it."""
+"""Downloads an image or a video into the cache, if `--fetch-urls` allows it."""
 
 import time
 from http.client import HTTPException
@@ -17,6 +17,7 @@ from vlm_finetune.utils.files import fingerprint, write_atomically
 
 
 def fetch(url: str, settings: DataSettings, cache: Path) -> Path:
+    """Return the cached file for a URL, and download it first if necessary. Raise BadRow if that fails."""
     if not settings.fetch_urls:
         raise BadRow(f"its image is the URL {url}. Pass --fetch-urls to download it.")
     path = cache / "urls" / fingerprint(url)
@@ -33,6 +34,7 @@ def fetch(url: str, settings: DataSettings, cache: Path) -> Path:
 
 
 def _download(url: str, settings: DataSettings) -> bytes:
+    """Return a URL's content. Raise OSError if it is incomplete, or passes the limit on size or time."""
     deadline, limit = time.monotonic() + settings.url_seconds, settings.url_megabytes * 10**6
     request = Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": f"vlm-finetune/{__version__}"})
     with urlopen(request, timeout=settings.url_seconds) as response:
@@ -40,7 +42,8 @@ def _download(url: str, settings: DataSettings) -> bytes:
         while max(announced, len(content)) <= limit:
             if time.monotonic() > deadline:
                 raise TimeoutError
-            if not (piece := response.read1(1 << 16)):
+            piece = response.read1(1 << 16)
+            if not piece:
                 if len(content) < announced:
                     raise OSError(f"the connection closed after {len(content):,} of {announced:,} bytes.")
                 return bytes(content)
@@ -49,6 +52,7 @@ def _download(url: str, settings: DataSettings) -> bytes:
 
 
 def _cause(error: Exception, settings: DataSettings) -> str:
+    """Return one line that says why a download failed."""
     cause = error.reason if isinstance(error, URLError) and not isinstance(error, HTTPError) else error
     if isinstance(cause, TimeoutError):
         return f"it took over {settings.url_seconds:g} s. See data.url_seconds."

@@ -1,4 +1,4 @@
-"""The one way a video file is read: its frames are chosen from their times, and only those are decoded."""
+"""Reads video files with PyAV. Frames are chosen by their timestamps, and only those frames are decoded."""
 
 import hashlib
 import os
@@ -25,27 +25,35 @@ MAX_SECONDS = 2 * 3600
 MAX_FRAMES = 1_000_000
 MAX_PIXELS = 8192 * 4320
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".flv", ".ogv")
-# Not all that FFmpeg opens: a playlist would make it read other files, or the network.
+# FFmpeg opens more formats than these, but a playlist would make it read other files or the network.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
-_SEEK_MARGIN = 2  # seconds; some containers seek by decoding time, which is a little before a frame's own
+_SEEK_MARGIN = 2  # seconds; some containers seek by decoding time, which is a little before the display time
+_COVER_ART = 0x400  # FFmpeg's AV_DISPOSITION_ATTACHED_PIC
 
 
 def is_video_name(text: str) -> bool:
-    """Of a path or a URL."""
+    """Return whether a path or a URL ends in a video's suffix, apart from a query."""
     return text[:2000].strip().lower().partition("?")[0].rstrip().endswith(VIDEO_SUFFIXES)
 
 
 def video_suffix_of(content: bytes) -> str | None:
-    """The usual ending of a file that starts like this, or None where it is no video."""
-    if content[4:8] == b"ftyp" and not content[8:12].startswith((b"he", b"mif", b"msf", b"avi")):  # those are photos
+    """Return the usual suffix of a file that starts with these bytes, or None if it is not a video."""
+    if content[4:8] == b"ftyp" and not content[8:12].startswith((b"he", b"mif", b"msf", b"avi")):  # not HEIC or AVIF
         return ".mp4"
-    return ".mkv" if content.startswith(b"\x1a\x45\xdf\xa3") else ".avi" if content[8:12] == b"AVI " else None
+    if content.startswith(b"\x1a\x45\xdf\xa3"):
+        return ".mkv"
+    return ".avi" if content[8:12] == b"AVI " else None
 
 
 def evenly_spaced(starts: Sequence[int], end: int, most: int) -> list[tuple[int, int]]:
-    """For moments from the first frame to the last: the number of the frame on screen, and the time. One is the middle.
+    """Choose up to `most` frames at even times, and return each one's number and time.
 
-    At a variable rate, a frame that stays on screen is taken again, as it would be at a constant rate.
+    The times run from the first frame to the last. If only one frame is chosen, it is the middle one. At a variable
+    frame rate, a frame that stays on screen is chosen again, as it would be at a constant rate.
+
+    Args:
+        starts: The time at which each frame starts, in order.
+        end: The time at which the last frame ends.
     """
     gap, count = _usual_gap(starts) or end - starts[0], min(most, len(starts))
     span = max(starts[-1], end - gap) - starts[0]
@@ -58,7 +66,7 @@ def evenly_spaced(starts: Sequence[int], end: int, most: int) -> list[tuple[int,
 
 
 def inspect_video(path: Path, most_frames: int) -> VideoFile:
-    """Identify a clip and choose its frames. Only the first is decoded, for its size."""
+    """Identify a clip and choose its frames. Only the first frame is decoded, to learn the size."""
     with _opened(path) as (container, stream):
         unit, modified = stream.time_base, path.stat().st_mtime_ns
         starts, keyframes, end = _timeline(container, stream, path)
@@ -73,19 +81,24 @@ def inspect_video(path: Path, most_frames: int) -> VideoFile:
 
 
 def decode_video(clip: VideoFile) -> list[Image.Image]:
-    """The chosen frames, upright and in 8-bit RGB."""
-    frames = _decoded(path := Path(clip.path), clip.places)
+    """Decode the chosen frames of a video file, as upright 8-bit RGB."""
+    path = Path(clip.path)
+    frames = _decoded(path, clip.places)
     if path.stat().st_mtime_ns != clip.modified:
         raise BadRow(f"the video {path} changed after the data was read. Start the run again.")
     return frames
 
 
 def _usual_gap(starts: Sequence[int]) -> int:
+    """Return the median time between two frames, or 0 if there is only one frame."""
     return median_low([later - earlier for earlier, later in pairwise(starts)] or [0])
 
 
 def _timeline(container: Any, stream: Any, path: Path) -> tuple[list[int], list[int], int]:
-    """When each frame starts, when each keyframe does, and when the last frame ends. Nothing is decoded."""
+    """Return the start time of each frame, that of each keyframe, and the end time of the last frame.
+
+    The times are in the stream's time base. Nothing is decoded. Raise BadRow if the video is too long or cut short.
+    """
     declared = (container.duration or 0) / 1e6
     starts, keyframes, last_length, packets, reached = set(), [], 0, 0, 0.0
     for packet in container.demux():
@@ -108,37 +121,44 @@ def _timeline(container: Any, stream: Any, path: Path) -> tuple[list[int], list[
     if packets < len(stream.index_entries) or declared - reached > max(0.05 * declared, 0.5):
         raise _damaged(path, f"it ends after {reached:.1f} of its {declared:.1f} seconds")
     ordered = sorted(starts)
-    keyframes = sorted(keyframes[:1] if _has_no_order(container, stream) else keyframes)
+    keyframes = sorted(keyframes[:1] if _lacks_display_times(container, stream) else keyframes)
     return ordered, keyframes, ordered[-1] + (last_length or _usual_gap(ordered) or 1)
 
 
-def _has_no_order(container: Any, stream: Any) -> bool:
-    """AVI keeps no display times, so where frames are reordered, they have to be counted from the first."""
+def _lacks_display_times(container: Any, stream: Any) -> bool:
+    """Return whether the display times of the frames must be found by counting from the first frame.
+
+    That is so for AVI with B-frames: the frames are stored out of order, and AVI records no display times.
+    """
     return bool(container.format.name == "avi" and stream.codec_context.has_b_frames)
 
 
-def _decoded(path: Path, places: Sequence[tuple[int, int]]) -> list[Image.Image]:
-    """A frame needs those from its keyframe on. All others are passed over."""
+def _decoded(path: Path, timestamps: Sequence[tuple[int, int]]) -> list[Image.Image]:
+    """Decode the frames at these pairs of a keyframe's time and a frame's time.
+
+    A frame needs only the packets from its keyframe on, so all others are skipped.
+    """
     pictures: dict[int, Image.Image] = {}
     with _opened(path) as (container, stream):
         margin, reached, frames = int(_SEEK_MARGIN / stream.time_base), stream.start_time or 0, None
-        for keyframe, start in dict.fromkeys(places):
+        for keyframe, start in dict.fromkeys(timestamps):
             if frames is None or keyframe - margin > reached:
                 if keyframe - margin > reached:
                     container.seek(keyframe - margin, stream=stream)
                 frames = _frames_from(keyframe, container, stream)
-            frame = next((each for each in frames if each.is_corrupt or (each.pts or 0) >= start), None)
+            frame = next((decoded for decoded in frames if decoded.is_corrupt or (decoded.pts or 0) >= start), None)
             if frame is None or frame.is_corrupt:
                 raise _damaged(path, f"its frame at {float(start * stream.time_base):.1f} seconds does not decode")
             pictures[start], reached = _upright(frame, stream), start
-    return [pictures[start] for _, start in places]
+    return [pictures[start] for _, start in timestamps]
 
 
 def _frames_from(keyframe: int, container: Any, stream: Any) -> Iterator[Any]:
-    counts, waiting = _has_no_order(container, stream), list[int]()
-    for packet in dropwhile(lambda each: each.pts != keyframe, container.demux(stream)):
-        if packet.pts is None or packet.pts >= keyframe:  # an earlier one leans on frames that were passed over
-            if counts and packet.pts is not None:
+    """Yield the decoded frames in display order, starting at the keyframe with this timestamp."""
+    counts_frames, waiting = _lacks_display_times(container, stream), list[int]()
+    for packet in dropwhile(lambda candidate: candidate.pts != keyframe, container.demux(stream)):
+        if packet.pts is None or packet.pts >= keyframe:  # an earlier packet depends on frames that were skipped
+            if counts_frames and packet.pts is not None:
                 heappush(waiting, packet.pts)
             for frame in packet.decode():
                 if waiting:
@@ -147,12 +167,13 @@ def _frames_from(keyframe: int, container: Any, stream: Any) -> Iterator[Any]:
 
 
 def _upright(frame: Any, stream: Any) -> Image.Image:
-    """As a player shows it: with square pixels, and turned or mirrored as the file says."""
-    from av.video.reformatter import VideoReformatter  # the one that frames share has threads, and hangs after a fork
+    """Return a frame as a player shows it: with square pixels, and rotated or mirrored as the file says."""
+    from av.video.reformatter import VideoReformatter  # PyAV's shared reformatter has threads, and hangs after a fork
 
     width = max(round(frame.width * min(stream.sample_aspect_ratio or 1, 4)), 1)
     image = Image.fromarray(VideoReformatter().reformat(frame, width, frame.height, "rgb24", threads=1).to_ndarray())
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
         return image
     across, across_to_down, _, down_to_across, down = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     if abs(across_to_down) > abs(across):
@@ -163,16 +184,18 @@ def _upright(frame: Any, stream: Any) -> Image.Image:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    if not os.path.isfile(path):  # noqa: PTH113  Path's raises for a name that is too long.
-        raise BadRow(f"the video {path} does not exist. Mend the path, or pass --image-root.")
+    """Open a video file, and give its container and its video stream. Raise BadRow if it cannot be read."""
+    if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a name that is too long.
+        raise BadRow(f"the video {path} does not exist. Fix the path, or pass --image-root.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadRow(f"the video {path} is over the limit of {MAX_FILE_BYTES // 10**9} GB. Cut it into clips.")
     av = require("av", "video", "Reading a video")
     options = {"format_whitelist": _CONTAINERS, "fflags": "+genpts"}
     try:
         with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as container:
-            moving = (each for each in container.streams.video if not each.disposition.value & 0x400)  # no cover art
-            if (stream := next(moving, None)) is None:
+            streams = [stream for stream in container.streams.video if not stream.disposition.value & _COVER_ART]
+            stream = streams[0] if streams else None
+            if stream is None:
                 raise BadRow(f"the video {path} has no frames.")
             if stream.codec_context is None:
                 raise _damaged(path, "its codec is unknown")

@@ -1,4 +1,4 @@
-"""Where rows come from."""
+"""Opens a dataset, which may be a file, a folder or a Hub id, as a `Source` of records."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,9 +23,21 @@ PARCELS = "builtin:parcels"
 
 
 def open_source(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
-    """Open a dataset. With no `split`, take its validation rows, or else its test rows, or else all its rows."""
-    if kept_name(name) is None:
-        return _open_dataset(name, split, settings, cache)
+    """Open a dataset, with `data.transform` applied to its records.
+
+    With no `split`, take its validation rows, or else its test rows, or else all its rows.
+    """
+    open_rows = _open_dataset if kept_name(name) is None else _open_python_rows
+    source = open_rows(name, split, settings, cache)
+    if settings.transform is None:
+        return source
+    from vlm_finetune.data.sources.transform import transformed  # it imports pandas, which nothing else here needs
+
+    return transformed(source, settings.transform, name, cache)
+
+
+def _open_python_rows(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
+    """Open rows that were given in Python, from their copy in the cache or in a run folder."""
     if not Path(name).expanduser().exists():
         raise UserError(
             f"The rows that were given in Python are no longer at {name}. Pass the same rows again, as `dataset`."
@@ -39,9 +51,10 @@ def open_source(name: str, split: str | None, settings: DataSettings, cache: Pat
 
 
 def _open_dataset(name: str, split: str | None, settings: DataSettings, cache: Path) -> Source:
+    """Choose the reader that fits the dataset's name and files, and open the dataset with it."""
     path = builtin_file(name, cache) if name in BUILTINS else Path(name).expanduser()
-    is_second = name == settings.eval_dataset != settings.dataset
-    config = settings.eval_config if is_second else settings.config
+    is_eval_dataset = name == settings.eval_dataset != settings.dataset
+    config = settings.eval_config if is_eval_dataset else settings.config
     revision = settings.revision if name == settings.dataset else None
     try:
         if path.is_file():
@@ -67,5 +80,6 @@ def _open_dataset(name: str, split: str | None, settings: DataSettings, cache: P
 
 
 def _declares_subsets(folder: Path) -> bool:
+    """Return whether the folder has a README.md that lists subsets, as a dataset card on the Hub does."""
     card = folder / "README.md"
     return card.is_file() and b"\nconfigs:" in card.read_bytes()

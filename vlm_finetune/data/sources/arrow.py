@@ -1,4 +1,4 @@
-"""Arrow tables: Parquet files, and datasets that `datasets` has loaded. Images stay undecoded bytes."""
+"""Reads Parquet files, and datasets that the `datasets` library has loaded. Images stay undecoded bytes."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +15,7 @@ BATCH_ROWS = 32
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
+    """Yield the records of a Parquet file, reading a few rows at a time."""
     import datasets
     import pyarrow
     from pyarrow import parquet
@@ -28,6 +29,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
 
 
 def count_parquet(path: Path) -> int:
+    """Return the number of rows in a Parquet file, from its metadata."""
     import pyarrow
     from pyarrow import parquet
 
@@ -38,6 +40,7 @@ def count_parquet(path: Path) -> int:
 
 
 def dataset_source(dataset: Any, name: str, kind: str, root: Path, split: str | None) -> Source:
+    """Return a source that reads the Arrow table of a `datasets.Dataset`."""
     table = dataset.with_format("arrow")
     files = [(file["filename"], file_stamp(Path(file["filename"]))) for file in dataset.cache_files]
 
@@ -48,6 +51,7 @@ def dataset_source(dataset: Any, name: str, kind: str, root: Path, split: str | 
 
 
 def _records(name: str, batches: Iterable[Any], features: Any) -> Iterator[Record]:
+    """Yield a record for each row of these Arrow batches."""
     rows = (fields for batch in batches for fields in batch.to_pylist())
     for number, fields in enumerate(rows, 1):
         try:
@@ -57,7 +61,7 @@ def _records(name: str, batches: Iterable[Any], features: Any) -> Iterator[Recor
 
 
 def _as_written(value: Any, feature: Any) -> Any:
-    """Undo what the column's type did to a value: a class's name became a number, and JSON became text."""
+    """Return a value as its author wrote it. The column's type may have made a class name a number, or JSON text."""
     if value is None:
         return None
     if isinstance(feature, dict):

@@ -1,4 +1,4 @@
-"""What every source gives: records, each with its place."""
+"""Defines `Source` and `Record`, which every reader returns, and the rules for split names and slices."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -21,50 +21,76 @@ SPLIT_WORDS = {
 
 @dataclass(frozen=True)
 class Record:
+    """One item of a dataset as its file has it, before a layout turns it into a row."""
+
     location: str
+    """Where the user can find the record, such as `rows.jsonl:12`."""
     fields: dict[str, Any] | BadRow
-    """The row's columns, or why they cannot be read."""
+    """The record's columns, or the reason why they cannot be read."""
     image_root: Path | None = None
-    """Where its relative image paths start, once that is known."""
-    blank_rows_before: int = 0
-    """How many blank rows the source left out between the previous record and this one."""
+    """The folder where the record's relative image paths start, once that is known."""
+    skipped_before: int = 0
+    """How many rows were left out between the previous record and this one, being blank or dropped by a transform."""
+    is_added: bool = False
+    """Whether `data.transform` made this record from the same row as the previous record."""
+
+
+@dataclass
+class TransformCounts:
+    """How many records `data.transform` has read, how many of them it dropped, and how many more it returned."""
+
+    records: int = 0
+    dropped: int = 0
+    added: int = 0
 
 
 @dataclass(frozen=True)
 class Source:
-    """Opening one reads no rows, so that an index of unchanged data is found at once."""
+    """A dataset that has been opened, and whose records can be read any number of times.
+
+    Opening a source reads no records, so the cached index of unchanged data is found at once.
+    """
 
     name: str
     kind: str
+    """The format's name for people, such as `JSON Lines`."""
     records: Callable[[], Iterator[Record]]
     image_roots: tuple[Path, ...]
-    """Where relative image paths may start. The first is the data's own folder."""
+    """The folders where relative image paths may start. The first is the dataset's folder."""
     identity: Any
-    """JSON that changes whenever the records may have."""
+    """A JSON value that changes whenever the records may have changed. It is part of the index's cache key."""
     known_count: int | None = None
     split: str | None = None
     """The name of the split that was taken, where the dataset has splits."""
     whole: "Source | None" = None
-    """What it is a slice of."""
+    """The full source, if this source is a slice of it."""
     counter: Callable[[], int] | None = None
-    """A quicker way to count than to read."""
+    """A function that counts the records faster than reading them does."""
+    transform_counts: TransformCounts | None = None
+    """What `data.transform` did, if there is one. The counts are complete once all records have been read."""
 
     def count(self) -> int:
+        """Return the number of records, by reading them if there is no faster way."""
         if self.counter:
             return self.counter()
         return sum(1 for _ in self.records()) if self.known_count is None else self.known_count
 
 
 def split_name(split: str) -> str:
+    """Return the name of a split without its slice, such as `train` for `train[:10]`."""
     return _parse_split(split)["name"]
 
 
 def choose_split(split: str | None, available: Collection[str], dataset: str) -> str:
-    """`val`, `valid` and `validation` are one name. None asks for held-out rows, or else for those that there are."""
+    """Return the available split that the user means. Raise UserError if there is none.
+
+    `val`, `valid` and `validation` count as one name. With no `split`, take the validation split, or else the test
+    split, or else the training split or the only split.
+    """
     for wanted in ("validation", "test", "train") if split is None else (split_name(split),):
-        alike = [name for name in available if _usual(name) == _usual(wanted)]
-        if wanted in alike or len(alike) == 1:
-            return wanted if wanted in alike else alike[0]
+        synonyms = [name for name in available if _standard_split_name(name) == _standard_split_name(wanted)]
+        if wanted in synonyms or len(synonyms) == 1:
+            return wanted if wanted in synonyms else synonyms[0]
     if split is None and len(available) == 1:
         return next(iter(available))
     lacking = "validation or test split" if split is None else f"split {split_name(split)}"
@@ -72,12 +98,13 @@ def choose_split(split: str | None, available: Collection[str], dataset: str) ->
 
 
 def sliced(source: Source, split: str | None) -> Source:
-    """The rows that a split such as `train[:10]` or `train[-5%:]` takes."""
+    """Return the part of a source that a slice such as `train[:10]` or `train[-5%:]` selects."""
     if split is None or not (match := _parse_split(split))["slice"]:
         return source
     count = cache(source.count)
 
     def bound(text: str | None) -> int | None:
+        """Return the record number that one end of the slice means."""
         if text is None:
             return None
         number = round(int(text[:-1]) * count() / 100) if text.endswith("%") else int(text)
@@ -92,7 +119,10 @@ def sliced(source: Source, split: str | None) -> Source:
 
 
 def file_stamp(path: Path) -> list[int] | None:
-    """Changes when the file does. The change time cannot be set back, as the modification time can."""
+    """Return numbers that change when the file changes, or None if the file is missing.
+
+    They include the change time, because a user can set the modification time back but not the change time.
+    """
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -100,7 +130,7 @@ def file_stamp(path: Path) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _usual(name: str) -> str:
+def _standard_split_name(name: str) -> str:
     return SPLIT_WORDS.get(name.lower(), name.lower())
 
 

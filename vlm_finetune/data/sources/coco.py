@@ -1,4 +1,4 @@
-"""COCO: a table of images and a table of annotations, joined into a row a caption, or a row an image with boxes."""
+"""Reads COCO files, which have a table of images and a table of annotations."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from vlm_finetune.utils.errors import UserError
 
 
 def coco_records(path: Path, tables: dict[str, Any]) -> Iterator[Record]:
+    """Yield a record for each caption or, in a detection file, a record for each image with its boxes."""
     images, annotations = tables["images"], tables["annotations"]
     if not all(isinstance(entry, dict) for entry in (*images, *annotations)):
         raise UserError(f"{path}: in a COCO file, each of the images and annotations is a JSON object.")
@@ -35,8 +36,11 @@ def coco_records(path: Path, tables: dict[str, Any]) -> Iterator[Record]:
 def _with_objects(
     path: Path, tables: dict[str, Any], files: dict[str, Any], by_image: dict[str, list[dict[str, Any]]]
 ) -> Iterator[Record]:
+    """Yield a record for each image, with the label and the box of each of its annotations."""
     categories = tables.get("categories") or []
-    if not isinstance(categories, list) or not all(isinstance(each, dict) and "name" in each for each in categories):
+    if not isinstance(categories, list) or not all(
+        isinstance(category, dict) and "name" in category for category in categories
+    ):
         raise UserError(f"{path}: in a COCO file, each of the categories is a JSON object with an id and a name.")
     names = {str(category.get("id")): category["name"] for category in categories}
     classes, counts = list(names.values()), Counter(str(image.get("id")) for image in tables["images"])

@@ -1,4 +1,4 @@
-"""CSV and TSV, with the standard parser: every cell stays text."""
+"""Reads CSV and TSV files with Python's `csv` module. Every cell stays text."""
 
 import csv
 import re
@@ -17,10 +17,11 @@ from vlm_finetune.data.sources.formulas import from_text_cell
 from vlm_finetune.utils.errors import UserError
 
 HEADER_LINES = 30
-_QUOTING = 'Put a cell that holds a quote, a line break or the separator in quotes, and double its quotes ("").'
+_QUOTING = 'Put a cell that contains a quote, a line break or the separator in quotes, and double its quotes ("").'
 
 
 def read_delimited(path: Path, settings: DataSettings) -> Iterator[Record]:
+    """Yield the records of a CSV or TSV file, after finding its header line and its separator."""
     csv.field_size_limit(max(csv.field_size_limit(), text.MAX_ROW_CHARACTERS))  # the module has no limit per reader
     known = known_names(settings)
     above, delimiter, header = _find_header(path, known)
@@ -36,16 +37,20 @@ def read_delimited(path: Path, settings: DataSettings) -> Iterator[Record]:
         except StopIteration:
             return
         except csv.Error as error:
-            # Not a row to skip: after a stray quote, there is no telling where the next row starts.
+            # This cannot be skipped as a bad row: after a stray quote, nothing shows where the next row starts.
             raise UserError(f"{location}: its quotes do not pair up ({error}). {_QUOTING}") from error
         if not header:
             header = _names(cells, known, location)
-        elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
+        elif [cell.strip() for cell in cells] != header:  # concatenated files repeat the header
             yield Record(location, _fields(header, cells))
 
 
 def _find_header(path: Path, known: set[str]) -> tuple[int, str, list[str]]:
-    """The line and the separator that give the most usual column names. Lines above it are a title."""
+    """Return the number of lines above the header, the separator, and the header's cells.
+
+    The header is the line that, with one of the separators, gives the most known column names. Lines above it are a
+    title.
+    """
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     best, found = (0, 0, False), (0, delimiters[0], [""])
     for above, line in enumerate(islice(text.lines(path), HEADER_LINES)):
@@ -54,16 +59,19 @@ def _find_header(path: Path, known: set[str]) -> tuple[int, str, list[str]]:
             with suppress(csv.Error):
                 cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
                 names = {plain_name(cell.strip(' "')) for cell in cells} - {""}
-                # Two cells are enough to beat a title, and no more count, or a wide row would beat the header.
-                parts_off_image = above == found[0] and len(cells) > 1 and any(map(is_image_name, cells))
-                score = 0 if is_a_row else len(names & known), min(len(names), 2), parts_off_image
+                # Two cells are enough to beat a title. More must not count, or a wide row would beat the header.
+                separates_an_image = above == found[0] and len(cells) > 1 and any(map(is_image_name, cells))
+                score = 0 if is_a_row else len(names & known), min(len(names), 2), separates_an_image
                 if score > best:
                     best, found = score, (above, delimiter, cells)
     return found
 
 
 def _is_a_row(cells: list[str], settings: DataSettings) -> bool:
-    """No column is named after an image file, and a table of unknown columns does not start with a question."""
+    """Return whether the first line is data and not a header.
+
+    No column is named after an image file, and a header of unknown names does not start with a question.
+    """
     if any(name.startswith("column_") and name not in map(plain_name, cells) for name in chosen_columns(settings)):
         return True
     is_unknown = not known_names(settings) & set(map(plain_name, cells))
@@ -71,36 +79,43 @@ def _is_a_row(cells: list[str], settings: DataSettings) -> bool:
 
 
 def _made_up_names(first: list[str], settings: DataSettings) -> list[str]:
-    """Roles where the first row leaves no doubt. Otherwise column_1 and so on, for the column flags to name."""
+    """Return column names for a file that has no header.
+
+    A column is named after its role where the first row leaves no doubt. The others are column_1, column_2 and so on,
+    which the column flags can name.
+    """
     names = [f"column_{number}" for number in range(1, len(first) + 1)]
     if set(names) & set(chosen_columns(settings)):
         return names
-    texts = [place for place, cell in enumerate(first) if not is_image_name(cell)]
+    texts = [index for index, cell in enumerate(first) if not is_image_name(cell)]
     if len(texts) == 1:
         names[texts[0]] = "question" if first[texts[0]].rstrip().endswith("?") and not settings.prompt else "text"
     elif len(texts) == 2:
-        asking = [place for place in texts if first[place].rstrip().endswith(("?", "\uff1f"))]
-        if question := asking or [place for place in texts[:1] if " " in first[place].strip() and not settings.prompt]:
+        asking = [index for index in texts if first[index].rstrip().endswith(("?", "\uff1f"))]
+        question = asking or [index for index in texts[:1] if " " in first[index].strip() and not settings.prompt]
+        if question:
             texts.remove(question[0])
             names[question[0]], names[texts[0]] = "question", "answer"
     return names
 
 
 def _names(cells: list[str], known: set[str], location: str) -> list[str]:
+    """Return the header's names, with a number added to each repeated one. Raise UserError if a known name repeats."""
     names = [cell.strip() for cell in cells]
-    for place, name in enumerate(names):
-        if name and name in names[:place]:
+    for index, name in enumerate(names):
+        if name and name in names[:index]:
             if plain_name(name) in known:
                 raise UserError(f"{location}: two columns are named {name}. Rename one.")
-            names[place] = f"{name} ({place + 1})"
+            names[index] = f"{name} ({index + 1})"
     return names
 
 
 def _fields(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
-    named = max((place for place, name in enumerate(header, 1) if name), default=0)
+    """Return one row's cells by column name, or a BadRow if the row has more cells than the header."""
+    named = max((index for index, name in enumerate(header, 1) if name), default=0)
     if any(cell.strip() for cell in cells[named:]):
         return BadRow(f"it has {len(cells)} cells, and the header has {named}. {_QUOTING}")
     cells += [""] * (named - len(cells))
-    if PREDICTION in header:  # as `predict` wrote it
+    if PREDICTION in header:  # `predict` wrote this file, and escaped its formulas
         cells = list(map(from_text_cell, cells))
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}

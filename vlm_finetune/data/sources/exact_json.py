@@ -1,4 +1,4 @@
-"""JSON in which a number stays as it was typed: an answer of 1.50 is not 1.5."""
+"""Parses and writes JSON so that a number stays as it was typed: an answer of 1.50 does not become 1.5."""
 
 import json
 from collections import Counter
@@ -11,10 +11,13 @@ TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limi
 
 
 class Number(str):
+    """A JSON number, kept as the text that the file has."""
+
     __slots__ = ()
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict. Raise BadRow if a key appears twice."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         raise BadRow(f"it has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice. Keep one.")
@@ -25,6 +28,7 @@ DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=
 
 
 def parse(text: str) -> Any:
+    """Parse JSON text, with a `Number` for each number. Raise BadRow if it is invalid or nested too deeply."""
     try:
         value = DECODER.decode(text)
         return value if text.count("[") + text.count("{") < MAX_NESTING else within_nesting(value)
@@ -35,12 +39,13 @@ def parse(text: str) -> Any:
 
 
 def within_nesting(value: Any) -> Any:
+    """Return the value unchanged. Raise BadRow if it is nested more than `MAX_NESTING` levels deep."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         level = [
             item
-            for each in level
-            for item in (each.values() if isinstance(each, dict) else each)
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
             if isinstance(item, dict | list)
         ]
         if not level:
@@ -49,7 +54,10 @@ def within_nesting(value: Any) -> Any:
 
 
 def dump(value: Any) -> str:
-    """As `json.dumps` spaces it, with no letter escaped. What JSON has no type for, such as a date, becomes text."""
+    """Return a value as JSON text, spaced as by `json.dumps` and with no letter escaped.
+
+    A value that JSON has no type for, such as a date, becomes text.
+    """
     if isinstance(value, Number):
         return str(value)
     if isinstance(value, dict):

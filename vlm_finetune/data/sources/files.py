@@ -1,4 +1,4 @@
-"""A data file, or several that are shards of one table."""
+"""Opens one data file, or several files that are shards of one table."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -28,12 +28,14 @@ _KINDS = TABLES | {".txt": "text", "": "JSON Lines"}
 
 
 def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None = None) -> Source:
-    if is_shard(first := paths[0]):
+    """Open data files of one format as a source. `suffix` names the format where the files' names do not."""
+    first = paths[0]
+    if is_shard(first):
         return open_shards(paths, settings)
     suffix = first.suffix.lower() if suffix is None else suffix
     if suffix not in _KINDS:
-        mend = "Save it as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else "Convert or unpack it."
-        raise UserError(f"Cannot read {first}: a data file ends in {', '.join([*TABLES, '.txt', '.tar'])}. {mend}")
+        advice = "Save it as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else "Convert or unpack it."
+        raise UserError(f"Cannot read {first}: a data file ends in {', '.join([*TABLES, '.txt', '.tar'])}. {advice}")
 
     def read(path: Path) -> Iterator[Record]:
         if suffix == ".parquet":
@@ -43,6 +45,7 @@ def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None
         return read_txt(path, settings) if suffix == ".txt" else map(from_task, read_json(path))
 
     def from_task(record: Record) -> Record:
+        """Flatten a record that is a Label Studio task. Return any other record unchanged."""
         if isinstance(record.fields, dict) and label_studio.is_task(record.fields):
             return Record(record.location, label_studio.task_fields(record.fields, settings))
         return record
@@ -60,12 +63,13 @@ def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None
 
 
 def _without_blank_rows(records: Iterator[Record]) -> Iterator[Record]:
+    """Yield the records that have a value, each with the number of blank rows just before it."""
     blank_rows = 0
     for record in records:
         if _is_empty(record):
             blank_rows += 1
         else:
-            yield replace(record, blank_rows_before=blank_rows) if blank_rows else record
+            yield replace(record, skipped_before=blank_rows) if blank_rows else record
             blank_rows = 0
 
 
@@ -76,7 +80,11 @@ def _is_empty(record: Record) -> bool:
 
 
 def _image_roots(path: Path) -> tuple[Path, ...]:
-    """`annotations/captions_train2017.json` may mean `images/`, `train2017/` or `images/train2017/`."""
+    """Return the folders where a data file's relative image paths may start, the most likely first.
+
+    For example, the images of `annotations/captions_train2017.json` may be in `images/`, `train2017/` or
+    `images/train2017/`.
+    """
     *words, last = re.split(r"[_.-]", path.stem)
     splits = [word for word in words if re.fullmatch(r"(train|val|test)\d{4}", word)]
     folder, names = path.parent, dict.fromkeys([path.stem, last, *splits])

@@ -1,4 +1,4 @@
-"""Works out what a folder holds, and which part of it a split means."""
+"""Works out what kind of dataset a folder contains, and which part of it a split means."""
 
 import re
 from dataclasses import replace
@@ -21,35 +21,43 @@ from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.terminal import warn_once
 
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json")
-_TABLE_PLACES = (
+_TABLE_PATTERNS = (
     *(("", "*"), ("data", "*")),
     *(("annotations", pattern) for pattern in ("captions*", "*.jsonl", "instances*")),
 )
 
 
 def open_folder(folder: Path, split: str | None, settings: DataSettings) -> Source:
+    """Open a folder as a source: a saved dataset, data files, labelled boxes, or images alone."""
     if (folder / "dataset_dict.json").is_file() or _is_saved(folder):
         return sliced(_open_saved(folder, split), split)
     tables = _tables(folder) if settings.folder_layout in ("auto", "table") else []
-    if settings.folder_layout == "auto" and not _has_rows(tables) and (source := _open_boxes(folder, split, settings)):
-        return source
+    if settings.folder_layout == "auto" and not _has_rows(tables):
+        boxes = _open_boxes(folder, split, settings)
+        if boxes:
+            return boxes
     splits = _split_files(tables) or ({} if _metadata(tables) else _split_folders(folder))
     named = [path for path in tables if split and path.stem == split_name(split)]
     if named and not any(path in members for members in splits.values() for path in named):
         splits[named[0].stem] = named
     if not splits:
         return sliced(_open_unsplit(folder, settings), split)
-    members = splits[chosen := choose_split(split, splits, str(folder))]
+    chosen = choose_split(split, splits, str(folder))
+    members = splits[chosen]
     source = _open_unsplit(members[0], settings) if members[0].is_dir() else _open_tables(members, settings)
     return sliced(replace(source, split=chosen), split)
 
 
 def _has_rows(tables: list[Path]) -> bool:
-    return any(path.name != "notes.json" for path in tables)  # Label Studio puts one beside YOLO's files
+    """Return whether any of these data files may contain rows."""
+    return any(path.name != "notes.json" for path in tables)  # Label Studio writes this file beside YOLO labels
 
 
 def _open_boxes(folder: Path, split: str | None, settings: DataSettings) -> Source | None:
-    """Data files and class folders come first: boxes are often an extra to those."""
+    """Open a Pascal VOC or YOLO folder, or return None if the folder is something else.
+
+    Data files and class folders come first, because box labels are often only an addition to them.
+    """
     files = list_files(folder)
     if _metadata([Path(name) for name in files if name.lower().endswith(tuple(TABLES))]):
         return None
@@ -57,20 +65,22 @@ def _open_boxes(folder: Path, split: str | None, settings: DataSettings) -> Sour
     if any(_has_rows(_tables(part)) for part in parts):
         return None
     source = open_voc(folder, files, split) or open_yolo(folder, files, split)
-    if source and settings.layout != "objects" and all(map(_is_classed, parts or [folder])):
+    if source and settings.layout != "objects" and all(map(_has_class_folders, parts or [folder])):
         warn_once(f"{folder} is read as a folder for each class. For its {source.kind} boxes, pass --layout objects.")
         return None
     return source
 
 
-def _is_classed(folder: Path) -> bool:
+def _has_class_folders(folder: Path) -> bool:
+    """Return whether the images are sorted into one folder for each class, and have no captions."""
     found = ImageFolder(folder)
-    places = {place.lower() for name in found.images for place in name.split("/")[:-1]}
-    is_plain = places.isdisjoint(KINDS_OF_FOLDER) and not splits_by_folder(found.images)
+    subfolders = {subfolder.lower() for name in found.images for subfolder in name.split("/")[:-1]}
+    is_plain = subfolders.isdisjoint(KINDS_OF_FOLDER) and not splits_by_folder(found.images)
     return is_plain and found.has_classes() and not found.captions
 
 
 def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
+    """Open a folder that has no splits, or the folder of one split."""
     if _is_saved(folder):
         return _open_saved(folder, None)
     layout, tables = settings.folder_layout, _tables(folder)
@@ -78,38 +88,45 @@ def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
         return _open_tables(metadata, settings)
     images = ImageFolder(folder)
     if layout == "auto":
-        # Beside a data file, the .txt of a PDF or a clip is its text or its transcript.
-        layout = "captions" if images.captions and (images.has_stills or not tables) else "table" if tables else "auto"
+        # Beside a data file, the .txt of a PDF or a clip is its text or its transcript, and not a caption.
+        if images.captions and (images.has_stills or not tables):
+            layout = "captions"
+        elif tables:
+            layout = "table"
     if layout == "table" and tables:
         return _open_tables(tables, settings)
     if layout == "auto":
-        if below := _metadata([folder / name for name in images.files if name.lower().endswith(tuple(TABLES))]):
+        below = _metadata([folder / name for name in images.files if name.lower().endswith(tuple(TABLES))])
+        if below:
             raise UserError(f"{folder} has its rows in folders below it, such as {below[0]}. Pass one, or join them.")
         layout = "classes" if images.has_classes() else "images"
         texts = [folder / name for name in images.files if "/" not in name and name.lower().endswith(".txt")]
-        if layout == "images" and (labels := [path for path in texts if is_table(path, settings)]):
+        labels = [path for path in texts if is_table(path, settings)] if layout == "images" else []
+        if labels:
             return _open_tables(labels, settings)
     if layout == "table" or not images.images:
         wanted = "no data file" if layout == "table" else "no images and no data file"
-        raise UserError(f"The folder {folder} holds {wanted} ({', '.join(TABLES)}).")
+        raise UserError(f"The folder {folder} contains {wanted} ({', '.join(TABLES)}).")
     return images.source(layout)
 
 
 def _open_tables(paths: list[Path], settings: DataSettings) -> Source:
-    if len(paths) == 2 and (pair := pair_of(paths[0])) and set(pair) == set(paths):
+    """Open data files as one source. Raise UserError unless they are a VQA pair or shards of one table."""
+    pair = pair_of(paths[0]) if len(paths) == 2 else None
+    if pair and set(pair) == set(paths):
         return open_files(pair[:1], settings)
     if not is_shard(paths[0]) and len({re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?", "0", str(path)) for path in paths}) > 1:
         names = ", ".join(str(path) for path in paths[:6])
-        raise UserError(f"Several files could hold the rows: {names}. Pass the one that you mean.")
+        raise UserError(f"Several files could contain the rows: {names}. Pass the one that you mean.")
     return open_files(paths, settings)
 
 
 def _tables(folder: Path) -> list[Path]:
-    """Its data files: at the top, or else where the Hub or COCO keeps them."""
-    for place, pattern in _TABLE_PLACES:
+    """Return a folder's data files: those at its top, or else those where the Hub or COCO keeps them."""
+    for subfolder, pattern in _TABLE_PATTERNS:
         paths = [
             path
-            for path in (folder / place).glob(pattern)
+            for path in (folder / subfolder).glob(pattern)
             if path.suffix.lower() in TABLES and is_visible(path.name) and path.name not in _NOT_ROWS and path.is_file()
         ]
         if paths:
@@ -118,19 +135,23 @@ def _tables(folder: Path) -> list[Path]:
 
 
 def _metadata(tables: list[Path]) -> list[Path]:
+    """Return the files named `metadata`, which list the images of a Hugging Face image folder."""
     return [path for path in tables if path.stem.lower() == "metadata"]
 
 
 def _split_files(tables: list[Path]) -> dict[str, list[Path]]:
+    """Group data files by the split that their names mention."""
     splits: dict[str, list[Path]] = {}
     for path in tables:
-        if word := next((word for word in re.findall("[a-z]+", path.stem.lower()) if word in SPLIT_WORDS), None):
+        word = next((word for word in re.findall("[a-z]+", path.stem.lower()) if word in SPLIT_WORDS), None)
+        if word:
             splits.setdefault(word, []).append(path)
-    # train.jsonl is the split, whatever train_old.jsonl is.
+    # If there is a train.jsonl, it alone is the split, and train_old.jsonl is not part of it.
     return {word: [path for path in paths if path.stem.lower() == word] or paths for word, paths in splits.items()}
 
 
 def _split_folders(folder: Path) -> dict[str, list[Path]]:
+    """Return the subfolders that are named after a split, by their names."""
     folders = {path.name: [path] for path in folder.iterdir() if path.name.lower() in SPLIT_WORDS and path.is_dir()}
     others = [path for path in folder.iterdir() if path.is_dir() and is_visible(path.name) and path.name not in folders]
     if others and len(folders) == 1:
@@ -141,10 +162,12 @@ def _split_folders(folder: Path) -> dict[str, list[Path]]:
 
 
 def _is_saved(folder: Path) -> bool:
+    """Return whether `Dataset.save_to_disk` wrote this folder."""
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
 def _open_saved(folder: Path, split: str | None) -> Source:
+    """Open a Dataset or a DatasetDict that `save_to_disk` wrote."""
     import datasets
 
     try:

@@ -1,4 +1,4 @@
-"""Datasets on the Hub, and local folders whose README declares subsets as the Hub's do."""
+"""Opens datasets on the Hugging Face Hub, and local folders whose README declares subsets in the Hub's way."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +12,14 @@ from vlm_finetune.data.sources.webdataset import open_shards
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.files import fingerprint
 
-# `datasets` would retype the text in these, so it only fetches them.
+# `datasets` would change the types of values in these formats, such as 007 to 7. So it only downloads such files.
 _TEXT_BUILDERS = {"json": ".jsonl", "csv": ".csv"}
 
 
 def open_hub(
     name: str, config: str | None, revision: str | None, split: str | None, settings: DataSettings, cache: Path
 ) -> Source:
+    """Open a dataset through the `datasets` library, and download it if necessary."""
     import datasets
 
     try:
@@ -31,11 +32,11 @@ def open_hub(
             available = list(map(str, files or builder.info.splits or ["train"]))
             chosen = choose_split(split, available, name)
             split = chosen if split is None else split.strip().replace(split_name(split), chosen, 1)
-        own_cache = None
+        private_cache = None
         if Path(name).is_dir():  # `datasets` would go on using its copy after the folder's files have changed
             stamps = [(path, file_stamp(Path(path))) for paths in files.values() for path in paths]
-            own_cache = str(cache / "datasets" / fingerprint(stamps))
-        dataset = datasets.load_dataset(name, config, split=split, revision=revision, cache_dir=own_cache)
+            private_cache = str(cache / "datasets" / fingerprint(stamps))
+        dataset = datasets.load_dataset(name, config, split=split, revision=revision, cache_dir=private_cache)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load the dataset {name}: {_explain(error)}") from error
     root = Path(name).absolute() if Path(name).is_dir() else Path.cwd()
@@ -43,6 +44,7 @@ def open_hub(
 
 
 def _open_fetched(urls: list[Any], builder: str, settings: DataSettings) -> Source:
+    """Download a Hub dataset's JSON, CSV or tar files, and open them with this package's readers."""
     import datasets
 
     if builder == "webdataset":
@@ -53,6 +55,7 @@ def _open_fetched(urls: list[Any], builder: str, settings: DataSettings) -> Sour
 
 
 def _explain(error: Exception) -> str:
+    """Return the cause of an error from `datasets`, with advice for the user."""
     if "Config name is missing" in str(error):
         return f"it has subsets. Pass --dataset-config. {str(error).splitlines()[1]}"
     return (

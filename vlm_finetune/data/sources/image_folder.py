@@ -1,4 +1,4 @@
-"""Images without a table: a .txt beside each, a folder for each class, or no answers at all."""
+"""Reads a folder of images that has no table: with a .txt for each, a folder for each class, or no answers."""
 
 import hashlib
 import os
@@ -17,14 +17,16 @@ _KINDS = {"captions": "images with a .txt each", "classes": "images in a folder 
 
 
 def is_visible(name: str) -> bool:
+    """Return False for hidden files, and for the helper files that macOS and Office leave behind."""
     return not name.startswith((".", "__MACOSX", "~$"))
 
 
 def list_files(folder: Path) -> list[str]:
-    """Every file below the folder, as a relative path, in an order that is the same on every system."""
+    """Return every visible file below a folder as a relative path, in the same order on every system."""
     found, seen = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
+        real = Path(parent).resolve()
+        if real in seen:  # a link leads back to a folder that has been listed
             folders.clear()
             continue
         seen.add(real)
@@ -35,11 +37,13 @@ def list_files(folder: Path) -> list[str]:
 
 
 class ImageFolder:
+    """The images below a folder, with their caption files. A folder without images gives its PDFs and videos."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, list_files(folder)
         media = [name for name in self.files if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
         self._media = _without_stray_pdfs(media)
-        # Among images, a PDF or a clip is often what they were made of.
+        # Where there are images, a PDF or a clip is often only the original that they were taken from.
         stills = [name for name in media if not (is_pdf_name(name) or is_video_name(name))]
         self.has_stills, self.images = bool(stills), stills or self._media
         texts = {name[:-4]: name for name in self.files if name.lower().endswith(".txt")}
@@ -47,9 +51,11 @@ class ImageFolder:
         self.captions = {name: caption for name, caption in captions if caption}
 
     def has_classes(self) -> bool:
+        """Return whether every image is in a subfolder, and there are at least two such subfolders."""
         return all("/" in name for name in self.images) and len(set(map(_class_of, self.images))) > 1
 
     def source(self, layout: str) -> Source:
+        """Return a source with one record for each image. `layout` is `captions`, `classes` or `images`."""
         if others := sorted({*self._media} - {*self.images}):
             found = (
                 f"{self.folder} has images, so its PDFs and videos are not read: {len(others):,}, such as {others[0]}"
@@ -67,6 +73,7 @@ class ImageFolder:
         return Source(str(self.folder), _KINDS[layout], records, (self.folder.absolute(),), identity, len(self.images))
 
     def _fields(self, name: str, layout: str) -> dict[str, str] | BadRow:
+        """Return one image's record: its path, with its class or its caption if the layout has one."""
         if layout == "classes" and "/" in name:
             return {"image": name, "label": _class_of(name)}
         if layout != "captions" or name not in self.captions:
@@ -78,7 +85,7 @@ class ImageFolder:
 
 
 def _without_stray_pdfs(names: list[str]) -> list[str]:
-    """One may describe the dataset, or be a paper above its folders."""
+    """Return the names without top-level PDFs that only describe the dataset, such as a README or a paper."""
     is_nested = 2 * sum("/" in name for name in names) > len(names)
 
     def is_stray(name: str) -> bool:

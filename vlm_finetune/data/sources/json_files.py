@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, a row at a time, with the standard parser: `datasets` would retype the text."""
+"""Reads JSON Lines and JSON files with Python's parser, because `datasets` would change the types of values."""
 
 import json
 import re
@@ -25,7 +25,10 @@ _NOT_AN_OBJECT = "not a JSON object. Each row is one {...}."
 
 
 def read_json(path: Path) -> Iterator[Record]:
-    """By content, since .json and .jsonl are each used for the other."""
+    """Yield the records of a JSON or JSON Lines file.
+
+    The content decides the format, because people use .json and .jsonl for both.
+    """
     with text.open_text(path) as file:
         start = file.read(_BLOCK).lstrip()
     first_line, _, rest = start.partition("\n")
@@ -37,8 +40,10 @@ def read_json(path: Path) -> Iterator[Record]:
 
 
 def _lines(path: Path) -> Iterator[Record]:
+    """Yield a record for each line of a JSON Lines file."""
     for number, line in enumerate(text.lines(path), 1):
-        if line := line.removeprefix("\ufeff").rstrip():  # files that were joined keep their marks
+        line = line.removeprefix("\ufeff").rstrip()  # concatenated files keep their byte order marks
+        if line:
             try:
                 value = exact_json.parse(line)
                 yield Record(f"{path}:{number}", value if isinstance(value, dict) else BadRow(_NOT_AN_OBJECT))
@@ -47,6 +52,7 @@ def _lines(path: Path) -> Iterator[Record]:
 
 
 def _record(location: str, value: Any) -> Record:
+    """Return a record of a parsed value. It is a bad row if the value is not an object or is nested too deeply."""
     try:
         return Record(location, exact_json.within_nesting(value) if isinstance(value, dict) else BadRow(_NOT_AN_OBJECT))
     except BadRow as problem:
@@ -54,14 +60,15 @@ def _record(location: str, value: Any) -> Record:
 
 
 def _array(path: Path) -> Iterator[Record]:
+    """Yield the items of a JSON array one by one, without loading the whole file."""
     with text.open_text(path) as file:
         stream = _Stream(path, file)
         stream.take("[")
         number = previous_line = 0
         while stream.peek() != "]":
             number, line = number + 1, stream.line
-            place = f"{path}:{line}" if line != previous_line else f"{path}:{line} (row {number})"
-            yield _record(place, stream.value())
+            location = f"{path}:{line}" if line != previous_line else f"{path}:{line} (row {number})"
+            yield _record(location, stream.value())
             previous_line = line
             if stream.peek() != "]":
                 stream.take(",")
@@ -71,7 +78,10 @@ def _array(path: Path) -> Iterator[Record]:
 
 
 def _document(path: Path) -> Iterator[Record]:
-    """One object: COCO's tables, rows under one key or under their ids, columns, or a single row. It is read whole."""
+    """Yield the records of a file that is one JSON object, which is loaded whole.
+
+    The object may contain COCO's tables, rows under one key, rows under their ids, columns, or a single row.
+    """
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise UserError(f"{path} is one JSON object over the limit of 1 GB. Save its rows as JSON Lines.")
     with text.open_text(path) as file:
@@ -92,33 +102,39 @@ def _document(path: Path) -> Iterator[Record]:
 
 
 def _listed_rows(whole: dict[str, Any]) -> list[Any] | None:
-    """Under a usual key, as the only list of rows, or in the forms of pandas' to_json and to_dict."""
+    """Return the rows that an object lists, or None if it lists none.
+
+    They may be under a usual key, in its only list of rows, or in a form of pandas' `to_json` or `to_dict`.
+    """
     if is_task(whole):
         return None
     rows = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
-    if rows and isinstance(names := whole.get("columns"), list):
+    names = whole.get("columns")
+    if rows and isinstance(names, list):
         return [dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in rows]
     known = set(map(plain_name, whole)) & _COLUMNS
     if rows or set(map(plain_name, whole)) & {name for names in CHATS.values() for name in names}:
         return rows
     if len(known) < 2:
-        lists = [each for each in whole.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+        lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
         return lists[0] if len(lists) == 1 and not known and set(map(plain_name, lists[0][0])) & _ROW_KEYS else None
     columns = list(whole.values())
-    if all(isinstance(each, dict) and each.keys() == columns[0].keys() for each in columns):
-        columns = [[each[key] for key in columns[0]] for each in columns]
-    if all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns):
+    if all(isinstance(value, dict) and value.keys() == columns[0].keys() for value in columns):
+        columns = [[value[key] for key in columns[0]] for value in columns]
+    if all(isinstance(value, list) and len(value) == len(columns[0]) for value in columns):
         return [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None
 
 
 def _is_keyed(whole: dict[str, Any]) -> bool:
+    """Return whether an object's keys are ids or image names, with one row under each."""
     if not whole or set(map(plain_name, whole)) & {*_COLUMNS, "data", "body", "request"}:
         return False
     return all(map(is_image_name, whole)) or all(isinstance(row, dict) for row in whole.values())
 
 
 def _with_key(key: str, row: Any) -> Any:
+    """Return a row with the key that it stood under, as its `image` or its `id`."""
     if not isinstance(row, dict):
         return {"image": key, "caption": row}
     is_its_image = is_image_name(key) and not set(map(plain_name, row)) & set(IMAGES)
@@ -126,26 +142,29 @@ def _with_key(key: str, row: Any) -> Any:
 
 
 class _Stream:
-    """Hands the standard parser one value at a time, and counts lines."""
+    """Parses a JSON file one value at a time, and keeps the current line number for messages."""
 
     def __init__(self, path: Path, file: TextIO, limit: int | None = None) -> None:
         self._path, self._file, self._limit = path, file, limit or text.MAX_ROW_CHARACTERS
         self._text, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Return the next character that is not white space, or an empty string at the end of the file."""
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def take(self, character: str) -> None:
-        if (found := self.peek()) != character:
+        """Move past the next character. Raise UserError if it is not the expected one."""
+        found = self.peek()
+        if found != character:
             cause = f"expected {character!r} before {found!r}" if found else "the file ends before the closing ]"
             raise UserError(f"{self._path}:{self.line}: not valid JSON: {cause}.")
         self._at += 1
 
     def value(self) -> Any:
+        """Parse and return the next value, reading more of the file until the value is complete."""
         while True:
             try:
                 value, end = exact_json.DECODER.raw_decode(self._text, self._at)
@@ -165,11 +184,15 @@ class _Stream:
                 return value
 
     def _advance(self, to: int) -> None:
+        """Move to a position in the buffer, and count the lines on the way."""
         self.line += self._text.count("\n", self._at, to)
         self._at = to
 
     def _read_more(self) -> bool:
-        held = len(self._text) - self._at
-        if more := self._file.read(max(min(max(_BLOCK, 3 * held), self._limit + 1 - held), 1)):
+        """Add more of the file to the buffer. Return False at the end of the file."""
+        buffered = len(self._text) - self._at
+        wanted = max(_BLOCK, 3 * buffered)  # the buffer grows fast, since a long value is parsed again each time
+        more = self._file.read(max(min(wanted, self._limit + 1 - buffered), 1))
+        if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -1,4 +1,4 @@
-"""A task of Label Studio's JSON export: its data, and what the annotators wrote or chose."""
+"""Reads a task from Label Studio's JSON export: its data, and what the annotators wrote or chose."""
 
 from typing import Any
 
@@ -6,27 +6,31 @@ from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import ANSWERS, QUESTIONS, chosen_names, plain_name
 from vlm_finetune.data.row import BadRow
 
-_WORDS = ("text", "choices", "number", "rating", "datetime")
+_READABLE_KINDS = ("text", "choices", "number", "rating", "datetime")
 
 
 def is_task(fields: dict[str, Any]) -> bool:
+    """Return whether a record has the `data` and `annotations` of a Label Studio task."""
     annotations = fields.get("annotations")
     if not isinstance(fields.get("data"), dict) or not isinstance(annotations, list):
         return False
-    return all(isinstance(each, dict) and isinstance(each.get("result"), list) for each in annotations)
+    return all(isinstance(item, dict) and isinstance(item.get("result"), list) for item in annotations)
 
 
 def task_fields(task: dict[str, Any], settings: DataSettings) -> dict[str, Any] | BadRow:
-    """A column for each control. The only one is the answer, and several annotators give several answers."""
+    """Return a task as flat columns: its data, and one column for each control of the labelling form.
+
+    If there is only one control, its value is the answer. Several annotators give several accepted answers.
+    """
     try:
-        found = [_results(each["result"], settings) for each in task["annotations"] if not each.get("was_cancelled")]
+        annotations = [annotation for annotation in task["annotations"] if not annotation.get("was_cancelled")]
+        found = [_results(annotation["result"], settings) for annotation in annotations]
     except BadRow as problem:
         return problem
     found = [results for results in found if results] or [{}]
     fields = {key: value for key, value in task.items() if key not in ("data", "annotations")} | task["data"]
-    names = [
-        name for name in dict.fromkeys(name for each in found for name in each) if plain_name(name) not in QUESTIONS
-    ]
+    controls = dict.fromkeys(name for results in found for name in results)
+    names = [name for name in controls if plain_name(name) not in QUESTIONS]
     drafts = [name for name in task["data"] if plain_name(name) in ANSWERS and name not in names]
     if settings.answer_column or not names:
         return fields | found[0]
@@ -36,7 +40,7 @@ def task_fields(task: dict[str, Any], settings: DataSettings) -> dict[str, Any] 
     answers = [results.pop(names[0]) for results in found if names[0] in results]
     if len(answers) == 1:
         return fields | found[0] | {"answer": answers[0]}
-    return fields | found[0] | {"answers": [each[0] if _is_single(each) else each for each in answers]}
+    return fields | found[0] | {"answers": [answer[0] if _is_single(answer) else answer for answer in answers]}
 
 
 def _is_single(value: Any) -> bool:
@@ -44,6 +48,7 @@ def _is_single(value: Any) -> bool:
 
 
 def _results(results: list[Any], settings: DataSettings) -> dict[str, Any]:
+    """Return one annotator's values by the name of their control. Raise BadRow for a label on a region."""
     found = {}
     for result in results:
         result = result if isinstance(result, dict) else {}
@@ -51,7 +56,8 @@ def _results(results: list[Any], settings: DataSettings) -> dict[str, Any]:
         if plain_name(name) in chosen_names(settings.ignore_keys):
             continue
         value = value if isinstance(value, dict) else {}
-        if len(value) != 1 or (kind := next(iter(value))) not in _WORDS:
+        kind = next(iter(value), None)
+        if len(value) != 1 or kind not in _READABLE_KINDS:
             raise BadRow(
                 f"its Label Studio result {name} is a {result.get('type')} of a region, and only what is written or "
                 f"chosen for a whole task is read. Write the regions as text, or pass --ignore-keys {name}."

@@ -1,4 +1,4 @@
-"""What Pascal VOC and YOLO folders have in common: a label file for each image, and splits."""
+"""Helpers for Pascal VOC and YOLO folders, which both have a label file for each image and may have splits."""
 
 import hashlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -14,19 +14,23 @@ KINDS_OF_FOLDER = ("images", "jpegimages", "labels", "annotations")
 
 
 def pairing_key(name: str) -> tuple[str, ...]:
-    """Equal for an image and its labels, as in `images/train/a.jpg` and `labels/train/a.txt`."""
+    """Return a key that is equal for an image and its label file, as for `images/val/a.jpg` and `labels/val/a.txt`."""
     *folders, file = name.split("/")
     return *(folder for folder in folders if folder.lower() not in KINDS_OF_FOLDER), file.rpartition(".")[0]
 
 
 def splits_by_folder(names: Sequence[str], unlabelled: Container[str] = ()) -> dict[str, list[str]]:
-    """By a folder such as `train` or `val2017` in each path. Empty where a labelled row's path has none."""
+    """Group files by a folder in their path that names a split, such as `train` or `val2017`.
+
+    Return no groups if a labelled file is in no such folder.
+    """
     splits: dict[str, list[str]] = {}
     for name in names:
         words = (folder.lower().rstrip("0123456789") for folder in name.split("/")[:-1])
-        if word := next(filter(SPLIT_WORDS.__contains__, words), None):
+        word = next((word for word in words if word in SPLIT_WORDS), None)
+        if word:
             splits.setdefault(word, []).append(name)
-        elif name not in unlabelled:  # a preview or a README.pdf must not join the test rows to the others
+        elif name not in unlabelled:  # a stray preview or README.pdf must not merge the splits into one
             return {}
     return splits
 
@@ -39,14 +43,20 @@ def labelled_source(
     read: Callable[[str], tuple[str, dict[str, Any] | BadRow]],
     label_files: Iterable[Path],
 ) -> Source:
-    """`read` gives the file that is a row's place, and its fields."""
+    """Return a source with one record for each file name in the chosen split.
+
+    Args:
+        splits: The names in each split, or all names if the folder has no splits.
+        read: Given a name, returns the file that messages show for the record, and the record's fields.
+        label_files: The files whose changes make a cached index stale.
+    """
     chosen = choose_split(split, splits, str(folder)) if isinstance(splits, Mapping) else None
     names = list(splits[str(chosen)] if isinstance(splits, Mapping) else splits)
 
     def records() -> Iterator[Record]:
         for name in names:
-            place, fields = read(name)
-            yield Record(str(folder / place), fields)
+            file, fields = read(name)
+            yield Record(str(folder / file), fields)
 
     content = hashlib.sha256(ascii([names, [(str(path), file_stamp(path)) for path in label_files]]).encode())
     identity = [str(folder), str(folder.resolve()), kind, content.hexdigest()]
@@ -55,7 +65,7 @@ def labelled_source(
 
 
 def or_problem(read: Callable[[], dict[str, Any]]) -> dict[str, Any] | BadRow:
-    """A label file that cannot be read spoils only its own row."""
+    """Return what `read` returns, or a BadRow if it fails, so that a broken label file spoils only its row."""
     try:
         return read()
     except (BadRow, UserError) as problem:

@@ -3,70 +3,53 @@
 import hashlib
 import os
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from io import BytesIO
+from collections.abc import Iterable, Iterator, Mapping
+from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import datasets
-import numpy as np
 import pandas
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from vlm_finetune.data.column_names import IMAGE_ROOT
 from vlm_finetune.data.media.images import content_digest, is_image_name, suffix_of
 from vlm_finetune.data.media.videos import is_video_name
 from vlm_finetune.data.sources import exact_json
 from vlm_finetune.data.sources.arrow import dataset_source
+from vlm_finetune.data.sources.python_values import ValueConverter, appearance
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.files import cache_root, write_atomically
 from vlm_finetune.utils.kept_rows import IMAGE_PREFIX, IMAGES, ROWS
 
+REPEATED_READS = 500
+"""The fewest reads that test a `with_transform` for randomness. They miss a 2% chance of change once in 24,000 runs."""
+
 
 def as_dataset(rows: Any, cache_dir: str | None) -> str:
-    """What --dataset takes, for a path, a Hub id, a Dataset, a DatasetDict, a DataFrame or a list of dicts."""
+    """Return the value of --dataset for a path, a Hub id, a Dataset, a DatasetDict, a DataFrame or a list."""
     if isinstance(rows, str | os.PathLike):
         return os.fspath(rows)
     cache, has_splits = cache_root(cache_dir).absolute(), isinstance(rows, datasets.DatasetDict)
-    writer = _Writer(cache / ROWS / IMAGES)
+    writer = _RowWriter(cache / ROWS / IMAGES)
     try:
         (cache / ROWS).mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=cache / ROWS) as staged:
-            for split, each in rows.items() if has_splits else [("rows", rows)]:
-                writer.write(_rows_of(each), Path(staged, f"{split}.json"))
+            for split, split_rows in rows.items() if has_splits else [("rows", rows)]:
+                writer.write(_rows_of(split_rows), Path(staged, f"{split}.json"))
             folder = cache / ROWS / writer.digest.hexdigest()[:16]
             folder.mkdir(exist_ok=True)
             for file in Path(staged).iterdir():
-                if not (folder / file.name).exists():  # an index of it holds only while it is untouched
+                if not (folder / file.name).exists():  # a file's index is valid only while the file is untouched
                     file.replace(folder / file.name)
     except OSError as error:
         raise UserError(f"Cannot write the rows to {cache}: {error.strerror}. Choose another cache_dir.") from error
     return str(folder if has_splits else folder / "rows.json")
 
 
-def image_content(image: Image.Image) -> bytes:
-    """A file that loads to the same pixels: the image's own if it is unchanged, so that it stays the same image."""
-    with suppress(OSError), Image.open(name := getattr(image, "filename", "")) as saved:
-        is_unread = image.tell() == 0 and getattr(image, "tile", None) == saved.tile != []
-        has_pages = saved.format == "TIFF" and getattr(saved, "is_animated", False)  # the object is one of them
-        is_same = not has_pages and (is_unread or _look(saved) == _look(image))
-        if is_same and suffix_of(content := Path(name).read_bytes()):
-            return content
-    image, file = ImageOps.exif_transpose(image), BytesIO()
-    if not image.mode.startswith(("I", "F")):
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image.save(file, "PNG" if image.mode in ("RGB", "RGBA", "I;16") else "TIFF", compress_level=1, icc_profile=None)
-    return file.getvalue()
-
-
-def _look(image: Image.Image) -> tuple[Any, ...]:
-    pixels = image.tobytes(), image.mode, image.size, image.getpalette(), image.info.get("transparency")
-    return pixels, image.getexif().get(ExifTags.Base.Orientation)
-
-
 def _rows_of(rows: Any) -> Iterable[Any]:
+    """Return the rows of a Dataset, a DataFrame or a list. Raise UserError for anything else, or if there are none."""
     if not isinstance(rows, datasets.Dataset | pandas.DataFrame | list | tuple):
         kinds = "a path, a Hub id, a datasets.Dataset, a pandas.DataFrame or a list of dicts"
         raise UserError(f"A dataset is {kinds}, not {type(rows).__name__}.")
@@ -75,21 +58,56 @@ def _rows_of(rows: Any) -> Iterable[Any]:
     if isinstance(rows, pandas.DataFrame):
         if rows.columns.has_duplicates:
             raise UserError(f"The DataFrame has two columns {rows.columns[rows.columns.duplicated()][0]}. Keep one.")
-        # Not to_dict, which makes 1.100000023841858 of a float32's 1.1.
+        # `to_dict` would turn a float32's 1.1 into 1.100000023841858.
         return (dict(zip(rows, cells, strict=True)) for cells in zip(*(rows[name].array for name in rows), strict=True))
-    if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":  # Arrow's rows would skip a transform
-        return (record.fields for record in dataset_source(rows, "", "", Path(), None).records())
-    return rows
+    if not isinstance(rows, datasets.Dataset):
+        return rows
+    if rows.format["type"] == "custom":  # reading the Arrow table directly would skip the transform
+        return _rows_with_transform(rows)
+    return (record.fields for record in dataset_source(rows, "", "", Path(), None).records())
 
 
-class _Writer:
+def _rows_with_transform(dataset: datasets.Dataset) -> Iterator[Any]:
+    """Yield the rows of a Dataset that has a `with_transform`. Raise UserError if that transform is random.
+
+    The rows are stored once, so every epoch would see the same random draw. Every row is read again, since the
+    transform may change only some of them. Those of a small dataset are read many times, since changes may be rare.
+    """
+    comparable = _ComparableValues().convert
+    for number in range(len(dataset)):
+        row = dataset[number]
+        yield row
+        first = exact_json.dump(comparable(row))
+        for _ in range(ceil(REPEATED_READS / len(dataset))):
+            if exact_json.dump(comparable(dataset[number])) != first:
+                raise UserError(
+                    f"The dataset's with_transform is random: it gave two different results for row {number + 1}. "
+                    "Rows are read once, so every epoch would see the same result. To change the images at each "
+                    "visit, remove the random part and pass it as augment=, or as --augment FILE.py:NAME."
+                )
+
+
+class _ComparableValues(ValueConverter):
+    """Replaces each image by a digest, so that two reads of a row can be compared without writing any file."""
+
+    def convert_image(self, image: Image.Image) -> str:
+        (pixels, *properties), orientation = appearance(image)
+        return f"{content_digest(pixels)} {properties} {orientation}"
+
+    def convert_file(self, content: bytes) -> str:
+        return content_digest(content)
+
+
+class _RowWriter(ValueConverter):
+    """Writes rows as JSON and their images as files, and keeps a digest of all that it has written."""
+
     def __init__(self, images: Path) -> None:
         self.digest, self._images = hashlib.sha256(), images
         self._saved: dict[int, tuple[weakref.ref[Image.Image], str]] = {}
         self._has_relative_path = False
 
     def write(self, rows: Iterable[Any], path: Path) -> None:
-        """As a JSON document, whose reader names a row by its number."""
+        """Write the rows as one JSON document, so that messages name a row by its number and not by a line."""
         self.digest.update(path.name.encode())
         with path.open("wb") as file:
             for number, row in enumerate(rows, 1):
@@ -99,55 +117,32 @@ class _Writer:
             file.write(b"\n]}\n")
 
     def _line(self, row: Any, number: int) -> str:
+        """Return one row as JSON. A row with relative paths also records the folder where they start."""
         if not isinstance(row, Mapping):
             cause = row if isinstance(row, Exception) else f"it must be a dict of columns, not {type(row).__name__}."
             raise UserError(f"The dataset's row {number}: {cause}")
         self._has_relative_path = False
         try:
-            fields = self._plain(row)
+            fields = self.convert(row)
         except (ValueError, RecursionError) as error:
             raise UserError(f"The dataset's row {number} cannot be read: {first_line(error)}") from error
         if self._has_relative_path:
             fields[IMAGE_ROOT] = str(Path.cwd() / str(fields.get(IMAGE_ROOT) or ""))
         return exact_json.dump(fields)
 
-    def _plain(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((3,), (4,)):
-            value = Image.fromarray(value)
-        if isinstance(value, Image.Image):
-            return self._image(value)
-        if isinstance(value, bytes | bytearray):
-            with suppress(UnicodeError):
-                return self._file(bytes(value)) if suffix_of(bytes(value)) else value.decode()
-            return self._file(bytes(value))
-        if isinstance(value, Mapping):
-            if value.keys() == {"bytes", "path"}:
-                return self._plain(value["bytes"] or value["path"])
-            return {name: self._plain(item) for name, item in value.items()}
-        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-            return [self._plain(item) for item in value]
-        if isinstance(value, str | os.PathLike):
-            text = os.fspath(value)
-            is_path = (is_image_name(text) or is_video_name(text)) and "://" not in text
-            self._has_relative_path |= is_path and not Path(text).is_absolute()
-            return text
-        if pandas.isna(value) is True:
-            return None
-        if isinstance(value, np.floating):
-            return float(str(value))
-        return value.tolist() if hasattr(value, "tolist") else value
+    def convert_text(self, text: str) -> str:
+        is_path = (is_image_name(text) or is_video_name(text)) and "://" not in text
+        self._has_relative_path |= is_path and not Path(text).is_absolute()
+        return text
 
-    def _image(self, image: Image.Image) -> str:
-        """Many rows may hold one object."""
+    def convert_image(self, image: Image.Image) -> str:
+        """Save an image and return its name. An image object that many rows share is encoded only once."""
         if id(image) not in self._saved or self._saved[id(image)][0]() is not image:
-            try:
-                content = image_content(image)
-            except OSError as error:
-                raise ValueError(f"its image is damaged ({error}).") from error
-            self._saved[id(image)] = weakref.ref(image), self._file(content)
+            self._saved[id(image)] = weakref.ref(image), super().convert_image(image)
         return self._saved[id(image)][1]
 
-    def _file(self, content: bytes) -> str:
+    def convert_file(self, content: bytes) -> str:
+        """Save a file under its digest and return its name."""
         path = self._images / (content_digest(content) + (suffix_of(content) or ".bin"))
         if not path.is_file():
             self._images.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Opens text files."""
+"""Opens text files as UTF-8, and limits the length of a line."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ MAX_ROW_CHARACTERS = 64_000_000
 
 @contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+    """Open a UTF-8 file, with or without a byte order mark. Raise UserError if it cannot be read or decoded."""
     try:
         with path.open(encoding="utf-8-sig", newline=newline) as file:
             yield file
@@ -33,6 +34,7 @@ def lines(path: Path, keep_line_ends: bool = False) -> Iterator[str]:
 
 
 def too_long(path: Path, line: int) -> UserError:
+    """Return the error for a row that is longer than `MAX_ROW_CHARACTERS`."""
     return UserError(
         f"{path}:{line}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. "
         "Put each row on a line of its own, and large images in files."

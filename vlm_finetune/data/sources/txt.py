@@ -1,4 +1,4 @@
-"""A .txt file: a document a line, or else images with their text, as PaddleOCR and Flickr list them."""
+"""Reads a .txt file: one document on each line, or images with their text, as PaddleOCR and Flickr list them."""
 
 import re
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ _IMAGE_CELL = re.compile(rf'(^|[\t,;|])"?[^\s,;|"]+{_SUFFIX}"?([\t,;|]|$)')
 
 
 def read_txt(path: Path, settings: DataSettings) -> Iterator[Record]:
+    """Yield the records of a .txt file. Its first lines show whether it is JSON, a table, labels or plain text."""
     head = _head(path)
     if settings.layout == "text" or not head:
         return _documents(path)
@@ -32,18 +33,20 @@ def read_txt(path: Path, settings: DataSettings) -> Iterator[Record]:
         return read_json(path)
     if _has_header(head, settings):
         return read_delimited(path, settings)
-    if not (labels := _labels(head)):
+    labels = _labels(head)
+    if not labels:
         if _has_image_cells(head) or ("\t" in head[0] and len(head[0]) < 200 and " " not in head[0].strip()):
             return read_delimited(path, settings)
         return _documents(path)
     separators = [(label["separator"] or " ")[-1] for label in labels]
     texts = [label["text"] or "" for label in labels]
-    is_quoted = all(each.lstrip().startswith('"') for each in texts) and separators[0] not in "\t "
-    has_more_columns = separators[0] in "\t|" and all(separators[0] in each for each in texts)
+    is_quoted = all(label_text.lstrip().startswith('"') for label_text in texts) and separators[0] not in "\t "
+    has_more_columns = separators[0] in "\t|" and all(separators[0] in label_text for label_text in texts)
     return read_delimited(path, settings) if is_quoted or has_more_columns else _labelled(path)
 
 
 def is_table(path: Path, settings: DataSettings) -> bool:
+    """Return whether a .txt file contains rows of data, and not only prose or a list of file names."""
     try:
         head = _head(path)
     except UserError:
@@ -54,6 +57,7 @@ def is_table(path: Path, settings: DataSettings) -> bool:
 
 
 def _head(path: Path) -> list[str]:
+    """Return the first lines of a file that are not blank."""
     return [line.rstrip("\n") for line in islice(filter(str.strip, text.lines(path)), HEADER_LINES)]
 
 
@@ -62,21 +66,24 @@ def _is_json(head: list[str]) -> bool:
 
 
 def _has_header(head: list[str], settings: DataSettings) -> bool:
+    """Return whether the first line names at least two known columns."""
     names = {plain_name(name.strip(' "')) for name in re.split("[\t,;|]", head[0][:1000])}
     return len(names & known_names(settings)) > 1 and not _LABELLED.match(head[0])
 
 
 def _has_image_cells(head: list[str]) -> bool:
+    """Return whether most lines have a cell that is an image's name."""
     return 2 * sum(bool(_IMAGE_CELL.search(line[:10_000])) for line in head) > len(head)
 
 
 def _labels(head: list[str]) -> list[re.Match[str]]:
-    """None of them, unless most lines start with an image."""
-    labels = [label for line in head if (label := _LABELLED.fullmatch(line))]
+    """Return a match for each line that starts with an image's path, or an empty list unless most lines do."""
+    labels = list(filter(None, map(_LABELLED.fullmatch, head)))
     return labels if 2 * len(labels) > len(head) else []
 
 
 def _labelled(path: Path) -> Iterator[Record]:
+    """Yield a record for each line of the form `IMAGE TEXT`."""
     for number, line in enumerate(text.lines(path), 1):
         if label := _LABELLED.fullmatch(line.rstrip("\n")):
             words = (label["text"] or "").removeprefix("" if label["separator"] == "\t" else " ")
@@ -88,4 +95,5 @@ def _labelled(path: Path) -> Iterator[Record]:
 
 
 def _documents(path: Path) -> Iterator[Record]:
+    """Yield each line as a record of plain text."""
     return (Record(f"{path}:{number}", {"text": line.rstrip("\n")}) for number, line in enumerate(text.lines(path), 1))

@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file for each image, beside it or in a folder of their own."""
+"""Reads Pascal VOC folders, which have an XML file for each image, beside it or in another folder."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,22 +19,23 @@ _PROBED_FILES = 20
 
 
 def open_voc(folder: Path, files: Sequence[str], split: str | None) -> Source | None:
-    """None for a folder that is something else."""
+    """Open a Pascal VOC folder with these files, or return None if the folder is something else."""
     labels = [name for name in files if name.lower().endswith(".xml")]
     if not list(_annotations(folder, labels[:_PROBED_FILES])):
         return None
     images = [name for name in files if name.lower().endswith(IMAGE_SUFFIXES)]
-    images = [name for name in images if "JPEGImages/" in name] or images  # and not the masks beside them
+    images = [name for name in images if "JPEGImages/" in name] or images  # leaves out segmentation masks
     by_key, by_name = {pairing_key(name): name for name in images}, {Path(name).name: name for name in images}
     labelled = set(map(pairing_key, labels))
 
     @cache
     def classes() -> list[str]:
-        """Of all splits, so that they have one prompt."""
+        """Return the class names of all splits together, so that every split gets the same prompt."""
         names = (name.text for root in _annotations(folder, labels) for name in root.findall("object/name"))
         return sorted({name.strip() for name in names if name} - {""})
 
     def fields(name: str) -> dict[str, Any]:
+        """Return the record for a label file, or for an image that has no label file."""
         if name.lower().endswith(IMAGE_SUFFIXES):
             return {"image": name, OBJECTS: None, ALL_CLASSES: classes()}
         root = _parse(folder / name)
@@ -43,13 +44,13 @@ def open_voc(folder: Path, files: Sequence[str], split: str | None) -> Source | 
         size = {side: root.findtext(f"size/{side}") for side in ("width", "height")}
         return {"image": image, **size, OBJECTS: list(map(_box, root.findall("object"))), ALL_CLASSES: classes()}
 
-    # An image with no file has not been labelled, which is not the same as having no object.
+    # An image with no label file has not been labelled, which is not the same as having no object.
     unpaired = [name for name in labels if pairing_key(name) not in by_key]
     named = {PureWindowsPath(root.findtext("filename", "").strip()).name for root in _annotations(folder, unpaired)}
-    bare = [name for name in images if pairing_key(name) not in labelled and Path(name).name not in named]
-    rows = sorted([*labels, *bare], key=pairing_key)
+    unlabelled = [name for name in images if pairing_key(name) not in labelled and Path(name).name not in named]
+    rows = sorted([*labels, *unlabelled], key=pairing_key)
     lists = [folder / name for name in files if name.lower().startswith("imagesets/main/") and name.endswith(".txt")]
-    splits = _listed(lists, rows) or splits_by_folder(rows, {*bare}) or rows
+    splits = _listed(lists, rows) or splits_by_folder(rows, {*unlabelled}) or rows
     label_files = [folder / name for name in labels]
     return labelled_source(
         folder, "Pascal VOC", splits, split, lambda name: (name, or_problem(lambda: fields(name))), label_files
@@ -57,7 +58,10 @@ def open_voc(folder: Path, files: Sequence[str], split: str | None) -> Source | 
 
 
 def _listed(lists: Sequence[Path], rows: Sequence[str]) -> dict[str, list[str]]:
-    """The other lists there, such as `cat_train.txt`, are for classification."""
+    """Return the rows of each split, from the lists of ids in `ImageSets/Main`.
+
+    The other lists in that folder, such as `cat_train.txt`, are for classification and are not read.
+    """
     by_id = {"/".join(pairing_key(name)): name for name in rows}
 
     def row(listed: str) -> str:
@@ -68,6 +72,7 @@ def _listed(lists: Sequence[Path], rows: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _parse(path: Path) -> ElementTree.Element:
+    """Return the `<annotation>` element of a label file. Raise BadRow if the file is not a valid label file."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise BadRow(f"it is over the limit of {MAX_FILE_BYTES // 10**6} MB for one image's labels.")
@@ -75,19 +80,21 @@ def _parse(path: Path) -> ElementTree.Element:
     except OSError as error:
         raise BadRow(f"it cannot be read: {error.strerror}.") from error
     except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise BadRow(f"it is not valid XML: {error}. Mend it, and save it as UTF-8.") from error
+        raise BadRow(f"it is not valid XML: {error}. Fix it, and save it as UTF-8.") from error
     if root.tag != "annotation":
-        raise BadRow(f"it holds <{root.tag[:80]}>, and not Pascal VOC's <annotation>.")
+        raise BadRow(f"it contains <{root.tag[:80]}>, and not Pascal VOC's <annotation>.")
     return root
 
 
 def _annotations(folder: Path, names: Sequence[str]) -> Iterator[ElementTree.Element]:
+    """Yield the `<annotation>` element of each file that can be parsed."""
     for name in names:
         with suppress(BadRow):
             yield _parse(folder / name)
 
 
 def _box(element: ElementTree.Element) -> dict[str, Any]:
+    """Return the label and the corners of one `<object>` element."""
     try:
         left, top, right, bottom = (
             float(element.findtext(f"bndbox/{k}", "")) for k in ("xmin", "ymin", "xmax", "ymax")

@@ -1,4 +1,4 @@
-"""Questions in one file and their answers in another, as VQAv2 and OK-VQA keep them."""
+"""Joins a file of questions with a file of their answers, as VQAv2 and OK-VQA store them."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,19 +15,28 @@ _KEYS = ("question_id", "questionId", "qid", "id")
 
 
 def pair_of(path: Path) -> tuple[Path, Path] | None:
-    """The questions and the answers, if this is one of two files whose names differ only in saying which."""
-    own = _words(path)
-    is_asking = bool(own & _ASKING)
-    if is_asking == bool(own & _ANSWERING):
+    """Return the questions file and the answers file if `path` is one of such a pair, or else None.
+
+    The two names must differ only in a word such as `questions` or `annotations`.
+    """
+    words = _words(path)
+    is_asking = bool(words & _ASKING)
+    if is_asking == bool(words & _ANSWERING):
         return None
     kinds, wanted = _ASKING | _ANSWERING | {"openended"}, _ANSWERING if is_asking else _ASKING
     siblings = (other for other in path.parent.glob(f"*{path.suffix}") if other != path)
-    others = [other for other in siblings if _words(other) & wanted and _words(other) - kinds == own - kinds]
-    return None if len(others) != 1 else (path, others[0]) if is_asking else (others[0], path)
+    others = [other for other in siblings if _words(other) & wanted and _words(other) - kinds == words - kinds]
+    if len(others) != 1:
+        return None
+    return (path, others[0]) if is_asking else (others[0], path)
 
 
 def joined(named: Path, pair: tuple[Path, Path], read: Callable[[Path], Iterator[Record]]) -> Iterator[Record]:
-    """The `named` file's own rows, unless each file lacks what the other has."""
+    """Yield each question's record with its answer added.
+
+    The files are joined only if they share an id column, one lacks the answers and the other lacks the questions.
+    Otherwise yield the records of `named`, which is the file that the user passed.
+    """
     asked, answered = (_fields(next(read(path), None)) for path in pair)
     key = next((key for key in _KEYS if key in asked and key in answered), None)
     if not key or asked.keys() & set(ANSWERS) or answered.keys() & set(QUESTIONS) or not answered.keys() & set(ANSWERS):
@@ -53,4 +62,5 @@ def _fields(record: Record | None) -> dict[str, Any]:
 
 
 def _words(path: Path) -> set[str]:
+    """Return the lower-case words of a file's name."""
     return set(re.findall("[a-z0-9]+", path.stem.lower()))

@@ -1,4 +1,4 @@
-"""WebDataset: tar shards, in which the files that share a name up to its first dot are one row."""
+"""Reads WebDataset tar shards, in which the files that share a name up to its first dot are one record."""
 
 import tarfile
 import zlib
@@ -19,10 +19,12 @@ from vlm_finetune.utils.errors import first_line
 
 _TEXT_COLUMNS = {"txt": "text", "text": "text", "caption": "text", "cls": "label"}
 Sample = dict[str, tarfile.TarInfo]
-"""By all that follows the first dot of each file's name."""
+"""The files of one record. Each key is the part of a file's name after its first dot."""
 
 
 def open_shards(paths: Sequence[Path], settings: DataSettings) -> Source:
+    """Open these tar files as one source."""
+
     def records() -> Iterator[Record]:
         return (record for path in paths for record in _records(path, settings))
 
@@ -33,6 +35,7 @@ def open_shards(paths: Sequence[Path], settings: DataSettings) -> Source:
 
 
 def _records(path: Path, settings: DataSettings) -> Iterator[Record]:
+    """Yield a record for each sample of a shard. A damaged shard gives one bad record."""
     try:
         with _opened(path) as tar:
             for key, sample in _samples(tar).items():
@@ -46,6 +49,7 @@ def _records(path: Path, settings: DataSettings) -> Iterator[Record]:
 
 
 def _count(path: Path) -> int:
+    """Return how many records `_records` yields for a shard."""
     try:
         with _opened(path) as tar:
             return len(_samples(tar))
@@ -55,6 +59,7 @@ def _count(path: Path) -> int:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tarfile.TarFile]:
+    """Open a shard, and raise BadRow for any error in reading it."""
     try:
         with tarfile.open(path, encoding="utf-8", errors="backslashreplace") as tar:
             yield tar
@@ -64,7 +69,7 @@ def _opened(path: Path) -> Iterator[tarfile.TarFile]:
 
 
 def _samples(tar: tarfile.TarFile) -> dict[str, Sample]:
-    """A sample's files need not be neighbours: `tar` takes a folder in any order."""
+    """Group a shard's files by sample. They need not be adjacent, since `tar` packs a folder in any order."""
     samples: dict[str, Sample] = {}
     for member in tar.getmembers():
         path = PurePosixPath(member.name)
@@ -78,9 +83,13 @@ def _samples(tar: tarfile.TarFile) -> dict[str, Sample]:
 
 
 def _require_end(tar: Any) -> None:
-    """tarfile takes a missing or a damaged header for the archive's end, and says nothing."""
+    """Raise ReadError unless the archive really ends where `tarfile` stopped reading.
+
+    `tarfile` silently takes a missing or damaged header for the end of the archive.
+    """
     tar.fileobj.seek(tar.offset)
-    if len(rest := tar.fileobj.read(2**20)) < tarfile.BLOCKSIZE:
+    rest = tar.fileobj.read(2**20)
+    if len(rest) < tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it is cut short")
     while rest:
         if rest.strip(b"\0"):
@@ -89,9 +98,10 @@ def _require_end(tar: Any) -> None:
 
 
 def _fields(tar: tarfile.TarFile, sample: Sample, settings: DataSettings) -> dict[str, Any]:
+    """Return a sample's columns: its images, texts and videos, and the keys of its JSON file."""
     images = {name: _content(tar, member) for name, member in sample.items() if f".{name}".endswith(IMAGE_SUFFIXES)}
     unnamed = {"", *(name.rpartition(".")[0] for name in images if len(images) == 1)}  # as in photo.v2.jpg
-    inner: dict[str, Any] = {}
+    json_fields: dict[str, Any] = {}
     files = _image_columns(images)
     for name, member in sample.items():
         stem, _, kind = name.rpartition(".")
@@ -99,7 +109,7 @@ def _fields(tar: tarfile.TarFile, sample: Sample, settings: DataSettings) -> dic
         if kind == "json":
             value = exact_json.parse(_text(tar, member))
             if isinstance(value, dict) and not column and "json" not in chosen_columns(settings):
-                inner = value
+                json_fields = value
             else:
                 files[column or "json"] = value
         elif kind in _TEXT_COLUMNS:
@@ -108,12 +118,13 @@ def _fields(tar: tarfile.TarFile, sample: Sample, settings: DataSettings) -> dic
             files[column or "video"] = _content(tar, member)
         elif name not in images:
             files[name.replace(".", "_")] = member.name  # so that it is listed as not read
-    # A file counts for more than what the JSON says of it.
+    # Where a file and a JSON key would give the same column, the file keeps the name.
     replaced = {*files, *(("image", "images") if images else ()), *(CAPTIONS if "text" in files else ())}
-    return files | {f"json_{key}" if plain_name(key) in replaced else key: value for key, value in inner.items()}
+    return files | {f"json_{key}" if plain_name(key) in replaced else key: value for key, value in json_fields.items()}
 
 
 def _image_columns(images: dict[str, bytes]) -> dict[str, Any]:
+    """Return a sample's images as columns: `image` for one, `images` if they are numbered, or else one each."""
     stems = {name: name.rpartition(".")[0] for name in images}
     if len(images) == 1:
         return {"image": next(iter(images.values()))}
@@ -130,11 +141,15 @@ def _text(tar: tarfile.TarFile, member: tarfile.TarInfo) -> str:
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    """Nothing is unpacked under its own name, and a link leads only to another file of the shard."""
+    """Return the bytes of a file in a shard. Raise BadRow if it is too large or not a plain file.
+
+    Nothing is unpacked to disk, and a link may lead only to another file of the same shard.
+    """
     try:
         file = tar.extractfile(member) if member.size <= MAX_FILE_BYTES else None
     except (KeyError, RecursionError) as error:
         raise BadRow(f"its file {member.name} is a link out of the shard. Pack it with tar --dereference.") from error
-    if file is None or len(content := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+    content = None if file is None else file.read(MAX_FILE_BYTES + 1)
+    if content is None or len(content) > MAX_FILE_BYTES:
         raise BadRow(f"its {member.name} is no plain file of up to {MAX_FILE_BYTES // 10**6} MB, which is the limit.")
     return content

@@ -1,4 +1,4 @@
-"""YOLO: a .txt for each image with a class's number and a box on each line, and perhaps a data.yaml."""
+"""Reads YOLO folders: a .txt for each image, with a class number and a box on each line, and perhaps a data.yaml."""
 
 import os
 import re
@@ -27,6 +27,7 @@ _PROBED_FILES = 200
 
 
 def open_yaml(path: Path, split: str | None) -> Source:
+    """Open the YOLO dataset that a data.yaml describes."""
     config = _read_yaml(path)
     folder = _located(path.parent, str(config.get("path") or ".")) or path.parent
     if source := open_yolo(folder, list_files(folder), split, path):
@@ -35,17 +36,18 @@ def open_yaml(path: Path, split: str | None) -> Source:
 
 
 def open_yolo(folder: Path, files: Sequence[str], split: str | None, config_file: Path | None = None) -> Source | None:
-    """None for a folder that is something else."""
+    """Open a YOLO folder with these files, or return None if the folder is something else."""
     images = [name for name in files if name.lower().endswith(IMAGE_SUFFIXES)]
     texts = {pairing_key(name): name for name in files if name.lower().endswith(".txt")}
-    labels = {name: texts[key] for name in images if (key := pairing_key(name)) in texts}
+    labels = {name: texts[pairing_key(name)] for name in images if pairing_key(name) in texts}
     # Beside its image a .txt may be a caption, and captions can be rows of numbers too.
     first_lines = list(filter(None, (_first_line(folder / name) for name in islice(labels.values(), _PROBED_FILES))))
     boxes = [line for line in first_lines if _LINE.fullmatch(line) and "." in line]
     if not (2 * len(boxes) > len(first_lines) or (labels and (config_file or "data.yaml" in files))):
         return None
-    own_config = config_file or _config_in(folder)
-    config_file = own_config or _config_in(folder.absolute().parent)  # one split's folder takes its names from there
+    local_config = config_file or _config_in(folder)
+    # The folder of a single split takes its class names from the folder above it.
+    config_file = local_config or _config_in(folder.absolute().parent)
     config = _read_yaml(config_file) if config_file else {}
     name_file = next((folder / name for name in files if name.endswith(_NAME_FILES)), None)
     names = _names(config, name_file)
@@ -57,7 +59,7 @@ def open_yolo(folder: Path, files: Sequence[str], split: str | None, config_file
             raise BadRow("it has boxes, and there is no image of its name.")
         lines = enumerate(text.lines(folder / labels[name]), 1) if name in labels else ()
         objects = [_box(line, number, names, "kpt_shape" in config) for number, line in lines if line.strip()]
-        # Among labelled images, one with no file is YOLO's way to say that it has no object.
+        # Among labelled images, a missing label file is YOLO's way to say that an image has no object.
         is_labelled = Path(name).parent in labelled_folders
         return {"image": name, OBJECTS: objects if is_labelled else None, ALL_CLASSES: list(names.values())}
 
@@ -66,19 +68,21 @@ def open_yolo(folder: Path, files: Sequence[str], split: str | None, config_file
 
     labelled_folders, paired = {Path(name).parent for name in labels}, set(labels.values())
     strays = {name for name in texts.values() if name not in paired and _LINE.fullmatch(_first_line(folder / name))}
-    rows, bare = sorted([*images, *strays]), {*images} - labels.keys()
-    splits = (_declared(folder, config, rows) if own_config else {}) or splits_by_folder(rows, bare) or rows
+    rows, unlabelled = sorted([*images, *strays]), {*images} - labels.keys()
+    splits = (_declared(folder, config, rows) if local_config else {}) or splits_by_folder(rows, unlabelled) or rows
     label_files = [*(folder / name for name in labels.values()), *filter(None, [config_file, name_file])]
     return labelled_source(folder, "YOLO", splits, split, read, label_files)
 
 
 def _first_line(path: Path) -> str:
+    """Return a file's first line that is not blank, or an empty string if it has none or cannot be read."""
     with suppress(UserError):
         return next((line for line in text.lines(path) if line.strip()), "")
     return ""
 
 
 def _config_in(folder: Path) -> Path | None:
+    """Return a folder's data.yaml, or another YAML file that lists class names, or None."""
     for path in sorted(folder.glob("*.y*ml"), key=lambda path: (not path.stem.startswith("data"), path)):
         if path.stem in ("data", "dataset"):
             return path
@@ -89,16 +93,17 @@ def _config_in(folder: Path) -> Path | None:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
+    """Return the mapping in a YAML file, with every value as text."""
     try:
         with text.open_text(path) as file:
-            config = yaml.load(file, yaml.BaseLoader)  # all is text: a class may be called `no`
+            config = yaml.load(file, yaml.BaseLoader)  # otherwise a class called `no` would become False
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}") from error
     return config if isinstance(config, dict) else {}
 
 
 def _names(config: dict[str, Any], name_file: Path | None) -> dict[str, str]:
-    """By their numbers."""
+    """Return the class names by class number, from data.yaml or else from a file with one name on each line."""
     names = config.get("names")
     if not isinstance(names, list | dict):
         names = [line.strip() for line in text.lines(name_file) if line.strip()] if name_file else []
@@ -107,13 +112,18 @@ def _names(config: dict[str, Any], name_file: Path | None) -> dict[str, str]:
 
 
 def _declared(folder: Path, config: dict[str, Any], rows: Sequence[str]) -> dict[str, list[str]]:
-    """Each split of a data.yaml is a folder, a file that lists images, or several of those."""
+    """Return the rows of each split that data.yaml declares.
+
+    A split is given as a folder, as a file that lists images, or as a list of those.
+    """
 
     def inside(path: Path) -> str:
         return Path(os.path.relpath(path, folder)).as_posix()
 
     def members(entry: str) -> list[str]:
-        if (path := _located(folder, entry)) is None:
+        """Return the rows that one folder or one list file stands for."""
+        path = _located(folder, entry)
+        if path is None:
             return []
         if path.is_file():
             lines = filter(None, map(str.strip, text.lines(path)))
@@ -121,19 +131,28 @@ def _declared(folder: Path, config: dict[str, Any], rows: Sequence[str]) -> dict
         start = pairing_key(f"{inside(path)}/_".removeprefix("./"))[:-1]
         return [name for name in rows if pairing_key(name)[:-1][: len(start)] == start]
 
-    entries = {word: own if isinstance(own := config[word], list) else [own] for word in SPLIT_WORDS if word in config}
-    splits = {word: [name for entry in own if entry for name in members(str(entry))] for word, own in entries.items()}
-    return {word: names for word, names in splits.items() if names}
+    splits = {}
+    for word in SPLIT_WORDS:
+        entries = config[word] if isinstance(config.get(word), list) else [config.get(word)]
+        names = [name for entry in entries if entry for name in members(str(entry))]
+        if names:
+            splits[word] = names
+    return splits
 
 
 def _located(folder: Path, written: str) -> Path | None:
-    """Such paths often start on another machine, or a folder too high. The longest end of it that is here counts."""
+    """Return the existing file or folder that a path in a YOLO file means, or None.
+
+    Such paths often start on another machine, or one folder too high. So the longest ending of the path that exists
+    below `folder` is taken.
+    """
     parts = [part for part in re.split(r"[\\/]", written) if part not in ("", ".", "..")]
     ends = [folder.joinpath(*parts[start:]) for start in range(max(len(parts), 1))]
     return next((path for path in [*ends, folder / written] if os.path.exists(path)), None)  # noqa: PTH110  It never raises.
 
 
 def _box(line: str, number: int, names: dict[str, str], has_keypoints: bool) -> dict[str, Any]:
+    """Return the label and the box on one line of a label file. A polygon gives the box around it."""
     words = line.split()
     if not _LINE.fullmatch(line) or not (len(words) % 2 or has_keypoints):
         raise BadRow(f"its line {number} is not a class's number, and then a box's centre and size or a polygon.")
