@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlm_finetune.data.batch import Labels, MicroBatch
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.data.encoding.image_tokens import cast_pixels, is_among_others
+from vlm_finetune.data.encoding.image_tokens import cast_pixels, is_among_others, processor_marker_ids
 from vlm_finetune.data.media.clips import load_frames, load_picture
 from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 from vlm_finetune.models.families.base import Features, Pixels, joined
@@ -114,6 +114,23 @@ class StockCollator:
             where = ", ".join(row.location for row in rows)
             raise RunError(f"The processor's tokens differ from those that the labels were made for, in: {where}.")
         return cast_pixels(inputs | padded, self.dtype)
+
+
+def skipped_token_ids(processor: Any) -> Tensor:
+    """Return the ids of the tokens that should carry no loss, for use in a `collate_fn` of your own.
+
+    These are the padding token, the image and video tokens, and the markers around them:
+
+        labels[torch.isin(labels, skipped_token_ids(processor))] = -100
+
+    If a tokenizer pads with its end token, this masks the end token too, and the model never learns to stop. For such
+    a model, give the end tokens their labels back where `attention_mask` is 1.
+    """
+    tokenizer = getattr(processor, "tokenizer", processor)
+    ids = set(processor_marker_ids(processor)) if hasattr(processor, "image_processor") else set()
+    if tokenizer.pad_token_id is not None:
+        ids.add(tokenizer.pad_token_id)
+    return torch.tensor(sorted(ids), dtype=torch.long)
 
 
 def padded_inputs(rows: Sequence[EncodedRow], encoder: RowEncoder, side: Side) -> dict[str, Tensor]:

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 Role = Literal["system", "user", "assistant", "tool", "document"]
 """A document is plain text: it stands alone, is rendered without a chat template, and all of it is trained.
 The tool turns after an answer hold the results of its calls, in their order."""
+MEDIA_KEY = "$media"
+"""Marks the place of an image or a video in `Row.record`."""
 
 
 class BadRow(Exception):
@@ -191,6 +193,11 @@ class Row:
     """Its dataset's name, in a mixed run."""
     group: str | None = None
     """Its value in --group-column, if it has one."""
+    record: dict[str, Any] | None = field(default=None, hash=False)
+    """The raw record that `data.collate_fn` gets, or None in a run without one.
+
+    An image in it is an `ImageReference` at first. `resolved` replaces that with `{MEDIA_KEY: [digest, ...]}`.
+    """
 
     @property
     def sides(self) -> tuple["Row", ...]:
@@ -267,7 +274,21 @@ class Row:
 
         turns = tuple(Turn(turn.role, parts(turn), turn.trained) for turn in self.turns)
         rejected = self.rejected and replace(self.rejected, location=self.location).resolved(resolve)
-        return replace(self, turns=turns, rejected=rejected)
+        record = self.record and _resolved_cells(self.record, resolve)
+        return replace(self, turns=turns, rejected=rejected, record=record)
+
+
+def _resolved_cells(value: Any, resolve: Callable[[ImageReference], Part | tuple[Part, ...]]) -> Any:
+    """Return a raw record's value with the digests of the files that `resolve` finds in place of their references."""
+    if isinstance(value, dict):
+        return {name: _resolved_cells(item, resolve) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_resolved_cells(item, resolve) for item in value]
+    if not isinstance(value, ImageReference):
+        return value
+    found = resolve(value)
+    digests = [file.digest for file in (found if isinstance(found, tuple) else (found,)) if isinstance(file, MediaFile)]
+    return {MEDIA_KEY: digests} if digests else value
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""What an image becomes in a row's tokens, learnt from the processor and the config."""
+"""Works out which tokens stand for an image in a row, by asking the model's processor and config."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from math import ceil
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from PIL import Image, ImageOps
@@ -15,114 +16,174 @@ from vlm_finetune.models.families import Pixels
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.errors import UserError, first_line
 
+PROBE_SIZES = ((2048, 2048), (2048, 1024), (1024, 2048))
+"""Sizes of large test images, which make a processor use all the tiles that it can."""
+
 _MARKER_ATTRIBUTE = re.compile(r"(image|video|vision|boi|eoi).*_token_(id|index)$")
-_REMEMBERED_SIZES = 4096
+_MAX_CACHED_SIZES = 4096
 _LONGEST_PAGE_SIDE = 8192
 _AMONG_OTHERS = "-among_others"
-PROBE_SIZES = ((2048, 2048), (2048, 1024), (1024, 2048))
+_marker_ids_by_processor: WeakKeyDictionary[Any, frozenset[int]] = WeakKeyDictionary()
 
 
 class ImageTokens:
+    """Turns an image's size into the text of its tokens, and an image into the processor's pixel tensors."""
+
     def __init__(self, spec: ModelSpec, chat: ChatFormat) -> None:
         self._spec = spec
         self._expansions: dict[Hashable, str] = {}
-        placeholder = getattr(spec.processor, "image_placeholder_token", None)  # where it is not the token that repeats
-        self.placeholder = str(placeholder or getattr(spec.processor, "image_token", None) or "")
+        self.placeholder = _placeholder(spec.processor)
+        """The text that the chat template writes for one image."""
         if not self.placeholder:
             raise UserError(f"The processor of {spec.name} names no image token, so images have no place in a chat.")
-        self.marker_ids = self._find_marker_ids(chat)
-        """Image tokens, and the control tokens that stand around them."""
+        without_image, with_image = chat.without_and_with_image()
+        with_image = with_image.replace(self.placeholder, self.expansion(*PROBE_SIZES[0]))
+        self.marker_ids = _marker_ids(spec.tokenizer, without_image, with_image, spec.config.to_dict())
+        """The image and video tokens, and the control tokens around them. They never carry loss."""
         markers = {self.placeholder, *spec.tokenizer.convert_ids_to_tokens(sorted(self.marker_ids))}
         self._typed_marker = re.compile("|".join(map(re.escape, sorted(filter(None, markers)))))
 
     def expansion(self, width: int, height: int, among_others: bool = False) -> str:
-        """The text that the processor puts in place of an image of this size. No image is decoded."""
+        """Return the text that the processor puts in place of an image of this size. No image is decoded.
+
+        `among_others` says that the processor shrinks the image because its row has several.
+        """
+        processor = self._spec.processor
         width, height = self.fitted_size(width, height)
         try:
-            key = among_others or (self._spec.family.size_class(self._spec.processor, width, height),)
+            key = among_others or (self._spec.family.size_class(processor, width, height),)
             if key not in self._expansions:
-                if len(self._expansions) >= _REMEMBERED_SIZES:
+                if len(self._expansions) >= _MAX_CACHED_SIZES:
                     self._expansions.clear()
-                self._expansions[key] = self._expand(Image.new("RGB", (width, height), "white"), among_others)
+                self._expansions[key] = _expand(processor, Image.new("RGB", (width, height), "white"), among_others)
         except (ValueError, ZeroDivisionError) as error:
             raise BadRow(f"the model cannot take an image of {width}x{height}: {first_line(error)}") from error
         return self._expansions[key]
 
     def at_budget(self, image: MediaFile) -> MediaFile:
-        """A PDF's page, at the size that the processor has use for. Any other image as it is."""
+        """Scale a PDF page to the largest size that the processor can use. Return any other image unchanged."""
         if not image.is_scalable:
             return image
         scale = self._spec.family.page_scale(self._spec.processor, image.width, image.height)
         return image.scaled(min(scale, _LONGEST_PAGE_SIDE / max(image.width, image.height)))
 
     def in_row(self, row: Row) -> Row:
-        """With each image as the model is to get it there."""
+        """Return the row with each image as the model gets it: pages scaled, and images to be shrunk marked."""
         row = row.with_images(self.at_budget)
         if self._spec.family.shrinks_several_images and len(row.images) > 1:
             return row.with_images(lambda image: replace(image, digest=image.digest + _AMONG_OTHERS))
         return row
 
     def most_per_image(self) -> int:
-        """The image tokens that a large image takes."""
-        counted = self._spec.image_token_id
-        in_text = max(self._ids(self.expansion(*size)).count(counted) for size in PROBE_SIZES)
-        return self._spec.family.tokens_outside_text(self._spec.config) or in_text
+        """Return the number of image tokens that a large image takes."""
+        spec = self._spec
+        in_text = max(_ids(spec.tokenizer, self.expansion(*size)).count(spec.image_token_id) for size in PROBE_SIZES)
+        return spec.family.tokens_outside_text(spec.config) or in_text
 
     def refuse_typed_markers(self, text: str) -> None:
-        if typed := self._typed_marker.search(text):
+        """Raise `BadRow` if the data's text contains an image token or a marker."""
+        typed = self._typed_marker.search(text)
+        if typed:
             raise BadRow(f"the text holds {typed[0]}, which this model reads as part of an image. Remove it.")
 
     def pixels(self, image: Image.Image, dtype: torch.dtype, among_others: bool = False) -> Pixels:
-        """The processor's tensors for one image, without those that describe the text."""
-        prepared = self._process(self.fitted(image), among_others, return_tensors="pt")
+        """Return the processor's tensors for one image, without the tensors that describe the text."""
+        processed = _process(self._spec.processor, self.fitted(image), among_others)
         per_token = {*self._spec.tokenizer.model_input_names, "token_type_ids", "mm_token_type_ids", "labels"}
-        pixels = {name: value for name, value in prepared.items() if name not in per_token}
-        return cast_pixels({name: value[:1] for name, value in pixels.items()} if among_others else pixels, dtype)
+        pixels = {name: value for name, value in processed.items() if name not in per_token}
+        if among_others:
+            pixels = {name: value[:1] for name, value in pixels.items()}
+        return cast_pixels(pixels, dtype)
 
     def fitted(self, image: Image.Image) -> Image.Image:
-        """The image, with a white margin if it is too thin or too small for the processor."""
+        """Return the image, with a white margin if it is too thin or too small for the processor."""
         size = self.fitted_size(*image.size)
         return image if size == image.size else ImageOps.pad(image, size, color="white")
 
     def fitted_size(self, width: int, height: int) -> tuple[int, int]:
+        """Return the size that an image of this size has after `fitted`."""
         family, processor = self._spec.family, self._spec.processor
         ratio = family.most_elongated(processor)
-        least = ceil(max(width, height) / ratio) if ratio else 0
-        return max(width, least, family.least_width(processor, height)), max(height, least)
-
-    def _process(self, image: Image.Image, among_others: bool, **options: Any) -> Any:
-        text, images = self.placeholder * (1 + among_others), [image] * (1 + among_others)
-        return self._spec.processor(text=[text], images=[images], add_special_tokens=False, **options)
-
-    def _expand(self, image: Image.Image, among_others: bool) -> str:
-        prepared = self._process(image, among_others, return_text_replacement_offsets=True, return_tensors="pt")
-        if offsets := prepared.get("text_replacement_offsets"):
-            return str(offsets[0][0]["replacement"])
-        tokenizer = self._spec.tokenizer
-        ids = prepared["input_ids"][0].tolist()
-        return str(tokenizer.decode([token for token in ids if token != tokenizer.bos_token_id]))
-
-    def _ids(self, text: str) -> list[Any]:
-        return list(self._spec.tokenizer(text, add_special_tokens=False)["input_ids"])
-
-    def _find_marker_ids(self, chat: ChatFormat) -> frozenset[int]:
-        tokenizer = self._spec.tokenizer
-        without_image, with_image = chat.without_and_with_image()
-        expanded = with_image.replace(self.placeholder, self.expansion(*PROBE_SIZES[0]))
-        control = {number for token, number in tokenizer.get_added_vocab().items() if token.strip()}
-        seen = (set(self._ids(expanded)) - set(self._ids(without_image))) & control
-        declared = {
-            value
-            for name, value in self._spec.config.to_dict().items()
-            if _MARKER_ATTRIBUTE.search(name) and isinstance(value, int) and value in control
-        }
-        return frozenset(seen | declared)
+        shortest_side = ceil(max(width, height) / ratio) if ratio else 0
+        return max(width, shortest_side, family.least_width(processor, height)), max(height, shortest_side)
 
 
 def is_among_others(image: MediaFile) -> bool:
-    """Whether the processor shrinks it for the other images of its row. It then has a digest of its own."""
+    """Return whether the processor shrinks this image because its row has others. Its digest then says so."""
     return image.digest.endswith(_AMONG_OTHERS)
 
 
 def cast_pixels(inputs: dict[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Cast the floating-point inputs, such as `pixel_values`, to the run's dtype. Integer inputs stay as they are."""
     return {name: value.to(dtype) if value.is_floating_point() else value for name, value in inputs.items()}
+
+
+def processor_marker_ids(processor: Any) -> frozenset[int]:
+    """Return what `ImageTokens.marker_ids` does, for a caller that has only a processor and no model config.
+
+    The result is cached, because a `collate_fn` may ask for it at every call.
+    """
+    if processor not in _marker_ids_by_processor:
+        _marker_ids_by_processor[processor] = _find_processor_marker_ids(processor)
+    return _marker_ids_by_processor[processor]
+
+
+def _find_processor_marker_ids(processor: Any) -> frozenset[int]:
+    tokenizer, placeholder = processor.tokenizer, _placeholder(processor)
+    without_image, with_image = "", placeholder
+    if processor.chat_template:
+        text = {"type": "text", "text": "question"}
+        without_image, with_image = (
+            processor.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+            for content in ([text], [{"type": "image"}, text])
+        )
+    with_image = with_image.replace(placeholder, _expand(processor, Image.new("RGB", PROBE_SIZES[0], "white")))
+
+    # The processor and the tokenizer name the same tokens as the config does, as `video_token` for `video_token_id`.
+    vocabulary = tokenizer.get_added_vocab()
+    attributes = {**tokenizer.special_tokens_map, **vars(processor)}
+    declared = attributes | {f"{name}_id": vocabulary.get(str(value)) for name, value in attributes.items()}
+    ids = _marker_ids(tokenizer, without_image, with_image, declared)
+
+    # Tiles have numbered markers, such as <row_1_col_2>. An image of another shape has other numbers.
+    patterns = {re.sub(r"\d+", "0", token) for token, token_id in vocabulary.items() if token_id in ids}
+    return frozenset(token_id for token, token_id in vocabulary.items() if re.sub(r"\d+", "0", token) in patterns)
+
+
+def _marker_ids(tokenizer: Any, without_image: str, with_image: str, declared: Mapping[str, Any]) -> frozenset[int]:
+    """Return the ids of the image and video tokens and of their markers. This is the one definition of that set.
+
+    They are the control tokens that a prompt has only when it shows an image, and the control tokens that `declared`
+    has under a name such as `image_token_id` or `vision_start_token_id`.
+    """
+    control_ids = {token_id for token, token_id in tokenizer.get_added_vocab().items() if token.strip()}
+    added_by_image = set(_ids(tokenizer, with_image)) - set(_ids(tokenizer, without_image))
+    named = {value for name, value in declared.items() if _MARKER_ATTRIBUTE.search(name) and isinstance(value, int)}
+    return frozenset((added_by_image | named) & control_ids)
+
+
+def _placeholder(processor: Any) -> str:
+    # Some processors have a placeholder that differs from the token that they repeat in its place.
+    return str(getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", None) or "")
+
+
+def _process(processor: Any, image: Image.Image, among_others: bool, **options: Any) -> Any:
+    """Run the processor on one image, or with `among_others` on two copies of it."""
+    copies = 2 if among_others else 1
+    text, images = _placeholder(processor) * copies, [image] * copies
+    return processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **options)
+
+
+def _expand(processor: Any, image: Image.Image, among_others: bool = False) -> str:
+    """Return the text that the processor puts in place of this image's placeholder."""
+    processed = _process(processor, image, among_others, return_text_replacement_offsets=True)
+    offsets = processed.get("text_replacement_offsets")
+    if offsets:
+        return str(offsets[0][0]["replacement"])
+    tokenizer = processor.tokenizer
+    ids = processed["input_ids"][0].tolist()
+    return str(tokenizer.decode([token for token in ids if token != tokenizer.bos_token_id]))
+
+
+def _ids(tokenizer: Any, text: str) -> list[Any]:
+    return list(tokenizer(text, add_special_tokens=False)["input_ids"])
