@@ -1,4 +1,4 @@
-"""The one form that every dataset is turned into: messages of typed parts."""
+"""`Row`, the one form that every dataset is turned into: a list of turns, each made of typed parts."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -7,44 +7,51 @@ from typing import Any, Literal, Self
 
 Role = Literal["system", "user", "assistant", "tool", "document"]
 """A document is plain text: it stands alone, is rendered without a chat template, and all of it is trained.
-The tool turns after an answer hold the results of its calls, in their order."""
+The tool turns after an answer contain the results of its calls, in the order of the calls."""
+
 MEDIA_KEY = "$media"
 """Marks the place of an image or a video in `Row.record`."""
 
 
 class BadRow(Exception):
-    """One row cannot be used. The message leaves out where the row is."""
+    """Raised when one row cannot be used. The message gives the cause, and the caller adds the row's location."""
 
 
 @dataclass(frozen=True)
 class Text:
+    """A piece of plain text in a turn."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """What the assistant thinks before it answers. It is no part of the turn's `text`."""
+    """What the assistant thinks before it answers. It is not included in the turn's `text`."""
 
     text: str
     key: str = field(default="reasoning_content", compare=False)
-    """What the data calls it, for messages."""
+    """The key under which the data has the reasoning. Error messages name it."""
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """An inline `<think>` block, which a prompt may have opened, and the answer after it."""
-    thought, closed, answer = text.rpartition("</think>")
-    if not closed:
-        thought, answer = (text, "") if text.lstrip().startswith("<think>") else ("", text)
-    return thought.strip().removeprefix("<think>").strip(), answer.strip() if closed else answer
+    """Split a text into its inline `<think>` block and the answer after it. The prompt may have opened the block."""
+    thought, closing_tag, answer = text.rpartition("</think>")
+    if closing_tag:
+        answer = answer.strip()
+    elif text.lstrip().startswith("<think>"):
+        thought, answer = text, ""
+    return thought.strip().removeprefix("<think>").strip(), answer
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call of a tool by the assistant."""
+
     name: str
     arguments: str
-    """A JSON object."""
+    """The arguments as the text of a JSON object."""
     id: str = field(default="", compare=False, repr=False)
-    """The data's own, which only serves to put results in order."""
+    """The call's id in the data. It is used only to put the results in order."""
 
     def as_json(self) -> dict[str, Any]:
         return {"name": self.name, "arguments": json.loads(self.arguments)}
@@ -52,10 +59,10 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Tools:
-    """Those that the model may call. They stand in the first user turn, and the template places them."""
+    """The tools that the model may call. A row keeps them in its first user turn, and the chat template places them."""
 
     text: str
-    """A JSON list in OpenAI's form."""
+    """The text of a JSON list in OpenAI's format."""
 
     @property
     def listed(self) -> list[dict[str, Any]]:
@@ -64,14 +71,14 @@ class Tools:
 
 @dataclass(frozen=True)
 class ImageReference:
-    """An image as the data names it. Reading a row turns each into an `MediaFile`."""
+    """An image as the data names it, before its file is found. `Row.resolved` turns it into an `ImageFile`."""
 
     source: str | bytes | None = None
-    """A path, a URL or a file's bytes. None until the layout has taken it from the row's image column."""
+    """A path, a URL or a file's bytes. It is None until the layout has taken it from the row's image column."""
     number: int | None = None
-    """Its place in that column, where it is not the next one."""
+    """The image's position in that column. None means the next image."""
     page: str | None = None
-    """Those of a PDF or a TIFF that are meant, such as `2` or `1,4-6`. None for all."""
+    """The chosen pages of a PDF or a TIFF, such as `2` or `1,4-6`. None means all pages."""
 
 
 @dataclass(frozen=True)
@@ -80,19 +87,19 @@ class MediaFile:
 
     path: str
     digest: str
-    """Of the file's content. It is the image's identity."""
+    """A hash of the file's content. Two files with the same digest count as the same image."""
     width: int
     height: int
-    """The size is the one after EXIF rotation."""
+    """The width and the height are measured after EXIF rotation."""
     page: int | None = None
-    """From 1, where it is a page of a PDF or of a multi-page TIFF. Each page has a digest of its own."""
+    """The page's number from 1, in a PDF or a multi-page TIFF. Each page has a digest of its own."""
     is_scalable: bool = False
-    """A PDF's page is drawn at whatever size this object has: in points, until it is encoded for a model."""
+    """True for a PDF page, which is drawn at whatever size this object has. That is in points until it is encoded."""
     document: str | None = field(default=None, compare=False)
     """For a page, the digest of the whole PDF or TIFF file."""
 
     def scaled(self, scale: float) -> Self:
-        """Any other image keeps its pixels."""
+        """Return a PDF page at another size. Any other image is returned unchanged."""
         width, height = (max(round(side * scale), 1) for side in (self.width, self.height))
         return replace(self, width=width, height=height) if self.is_scalable else self
 
@@ -104,41 +111,48 @@ class ImageFile(MediaFile):
 
 @dataclass(frozen=True, kw_only=True)
 class VideoReference(ImageReference):
-    """A video as the data names it. Reading a row turns each into a `VideoFile`."""
+    """A video as the data names it, before its file is found. `Row.resolved` turns it into a `VideoFile`."""
 
     frames: tuple[str | bytes, ...] = ()
-    """Where it is a list of images. `source` is then the first."""
+    """The frames, if the data gives the video as a list of images. `source` is then the first frame."""
     rate: float = 1.0
-    """Of a list or a folder of images, in frames a second."""
+    """The frames per second of a list or a folder of images."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoFile(MediaFile):
-    """The frames that were chosen of a clip. They travel as one image does, and the digest covers the choice."""
+    """The frames that were chosen from a video. They count as one image, and the digest depends on the choice."""
 
     times: tuple[float, ...]
+    """The time of each chosen frame, in seconds."""
     seconds: float
+    """The length of the whole video."""
     places: tuple[tuple[int, int], ...] = ()
-    """In a video file, the timestamps of each frame's keyframe and of the frame, in the file's own unit."""
+    """For a video file: the timestamps of each frame's keyframe and of the frame itself, in the file's own unit."""
     modified: int = 0
+    """For a video file: its modification time."""
     stills: tuple[MediaFile, ...] = ()
-    """In place of those two, for a list of images."""
+    """For a video that is a list of images: the chosen images."""
 
     def as_images(self) -> Iterator["Frame"]:
+        """Yield each chosen frame as a still image."""
         for number in range(len(self.times)):
             yield Frame(self.path, f"{self.digest}-{number}", self.width, self.height, clip=self, number=number)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Frame(ImageFile):
-    """Only in an encoded row, for a model that has no video processor."""
+    """One frame of a video. An encoded row has frames in place of a video if the model has no video processor."""
 
     clip: VideoFile
     number: int
 
 
 def origin_of(digest: str) -> str:
-    """That of a frame or of another view of an image begins with the one that the index and the sampler know."""
+    """Return the digest of the file that a frame, or another variant of an image, was made from.
+
+    A variant's digest is that digest, a hyphen and a suffix. The index and the sampler know only the file's digest.
+    """
     return digest.partition("-")[0]
 
 
@@ -147,15 +161,18 @@ Part = Text | Reasoning | ToolCall | Tools | ImageReference | MediaFile
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a conversation."""
+
     role: Role
     parts: tuple[Part, ...]
     trained: bool = True
-    """False for an assistant turn that is context only."""
+    """False for an assistant turn that is only context, and carries no loss."""
     call_id: str = field(default="", compare=False, repr=False)
-    """Of a tool turn while it is read: the data's id of its call."""
+    """For a tool turn, the data's id of the call that it answers. It is kept only while the row is read."""
 
     @classmethod
     def of(cls, role: Role, *parts: str | Part, trained: bool = True) -> Self:
+        """Make a turn from parts, where a plain string stands for `Text`."""
         return cls(role, tuple(Text(part) if isinstance(part, str) else part for part in parts), trained)
 
     @property
@@ -164,6 +181,7 @@ class Turn:
 
     @property
     def media(self) -> tuple[Part, ...]:
+        """The turn's images and videos, as references or as files."""
         return tuple(part for part in self.parts if not isinstance(part, ToolCall | Tools | Text | Reasoning))
 
     @property
@@ -176,23 +194,27 @@ class Turn:
 
 
 def uses_tools(turns: Sequence[Turn]) -> bool:
+    """Return whether any turn offers tools, calls one, or gives a tool's result."""
     return any(turn.role == "tool" or any(isinstance(part, ToolCall | Tools) for part in turn.parts) for turn in turns)
 
 
 @dataclass(frozen=True)
 class Row:
+    """One example of a dataset, as a conversation."""
+
     location: str
+    """Where the row stands in the user's data, such as `rows.jsonl:12`."""
     turns: tuple[Turn, ...]
     accepted: tuple[str, ...] = ()
-    """Where the data lists several right answers: all of them, with `answer` and any repeats. Otherwise empty."""
+    """All right answers, with `answer` and any repeats, if the data lists several. Otherwise it is empty."""
     rejected: "Row | None" = None
-    """The other side of a preference pair, with the prompt. Its images may be others."""
+    """The rejected side of a preference pair, with its prompt. It may show other images than the chosen side."""
     columns: dict[str, Any] | None = field(default=None, hash=False)
-    """The record's own, where a reward function needs them."""
+    """The record's columns, if a reward function needs them."""
     dataset: str | None = None
-    """Its dataset's name, in a mixed run."""
+    """The name of the row's dataset, in a run that mixes several."""
     group: str | None = None
-    """Its value in --group-column, if it has one."""
+    """The row's value in --group-column, if it has one."""
     record: dict[str, Any] | None = field(default=None, hash=False)
     """The raw record that `data.collate_fn` gets, or None in a run without one.
 
@@ -201,39 +223,43 @@ class Row:
 
     @property
     def sides(self) -> tuple["Row", ...]:
+        """The chosen and the rejected side of a preference pair, or else the row alone."""
         return (self, self.rejected) if self.rejected else (self,)
 
     @property
     def all_images(self) -> tuple[MediaFile, ...]:
-        """With those that only its rejected side shows."""
+        """The row's images, followed by the images that only its rejected side shows."""
         others = self.rejected.images if self.rejected else ()
         return (*self.images, *(image for image in others if image not in self.images))
 
     @property
     def images(self) -> tuple[MediaFile, ...]:
+        """The row's images and videos, in order."""
         return tuple(part for turn in self.turns for part in turn.parts if isinstance(part, MediaFile))
 
     @property
     def references(self) -> list[ImageReference]:
+        """The images and videos whose files have yet to be found."""
         return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageReference)]
 
     @property
     def answer(self) -> str | None:
-        """The text of the closing assistant turn, if the row ends with one."""
+        """The text of the last turn if that is the assistant's, or else None."""
         return self.turns[-1].text if self.turns[-1].role == "assistant" else None
 
     @property
     def prompt(self) -> tuple[Turn, ...]:
-        """All before that answer."""
+        """All turns before the final answer."""
         return self.turns if self.answer is None else self.turns[:-1]
 
     @property
     def has_reasoning(self) -> bool:
-        """Before that answer: as a part, or in the tags that templates take it out of."""
+        """Whether reasoning comes before the final answer, as a part of its own or in `<think>` tags."""
         return self.answer is not None and (self.turns[-1].reasoning is not None or "</think>" in self.answer)
 
     @property
     def question(self) -> str:
+        """The text of the last user turn."""
         return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), "")
 
     @property
@@ -241,77 +267,85 @@ class Row:
         return next((part for turn in self.turns for part in turn.parts if isinstance(part, Tools)), None)
 
     def with_tools(self, text: str | None) -> Self:
+        """Return the row with this JSON list of tools added to its first user turn."""
         first = next((turn for turn in self.turns if turn.role == "user"), None)
         if not (text and first):
             return self
-        turns, offering = list(self.turns), replace(first, parts=(*first.parts, Tools(text)))
-        turns[turns.index(first)] = offering
+        turns = list(self.turns)
+        turns[turns.index(first)] = replace(first, parts=(*first.parts, Tools(text)))
         return replace(self, turns=tuple(turns))
 
     def with_system(self, text: str | None) -> Self:
-        """For a chat that has no system turn of its own."""
+        """Return the row with this system turn in front, unless the row has one already or is a document."""
         if not text or self.turns[0].role in ("system", "document"):
             return self
         return replace(self, turns=(Turn.of("system", text), *self.turns))
 
     def with_images(self, change: Callable[[MediaFile], MediaFile]) -> Self:
+        """Return the row with `change` applied to each image and video of its turns."""
+
         def parts(turn: Turn) -> tuple[Part, ...]:
             return tuple(change(part) if isinstance(part, MediaFile) else part for part in turn.parts)
 
         return replace(self, turns=tuple(replace(turn, parts=parts(turn)) for turn in self.turns))
 
     def with_context(self, count: int) -> Self:
-        """No answer among that many first turns is trained."""
+        """Return the row with the answers among its first `count` turns marked as context, which is not trained."""
         context = (replace(turn, trained=turn.role != "assistant") for turn in self.turns[:count])
         return replace(self, turns=(*context, *self.turns[count:]))
 
     def resolved(self, resolve: Callable[[ImageReference], Part | tuple[Part, ...]]) -> Self:
-        """With each reference replaced, in order. A document may stand for several pages."""
+        """Return the row with each reference replaced by what `resolve` finds. A document may give several pages."""
 
-        def parts(turn: Turn) -> tuple[Part, ...]:
-            found = (resolve(part) if isinstance(part, ImageReference) else part for part in turn.parts)
-            return tuple(part for each in found for part in (each if isinstance(each, tuple) else (each,)))
+        def expanded(part: Part) -> tuple[Part, ...]:
+            found = resolve(part) if isinstance(part, ImageReference) else part
+            return found if isinstance(found, tuple) else (found,)
 
-        turns = tuple(Turn(turn.role, parts(turn), turn.trained) for turn in self.turns)
+        def in_record(value: Any) -> Any:
+            files = expanded(value) if isinstance(value, ImageReference) else ()
+            digests = [file.digest for file in files if isinstance(file, MediaFile)]
+            return {MEDIA_KEY: digests} if digests else value
+
+        turns = tuple(
+            Turn(turn.role, tuple(new for part in turn.parts for new in expanded(part)), turn.trained)
+            for turn in self.turns
+        )
         rejected = self.rejected and replace(self.rejected, location=self.location).resolved(resolve)
-        record = self.record and _resolved_cells(self.record, resolve)
-        return replace(self, turns=turns, rejected=rejected, record=record)
+        return replace(self, turns=turns, rejected=rejected, record=map_leaves(self.record, in_record))
 
 
-def _resolved_cells(value: Any, resolve: Callable[[ImageReference], Part | tuple[Part, ...]]) -> Any:
-    """Return a raw record's value with the digests of the files that `resolve` finds in place of their references."""
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of nested dicts and lists, with `change` applied to every other value in them."""
     if isinstance(value, dict):
-        return {name: _resolved_cells(item, resolve) for name, item in value.items()}
+        return {name: map_leaves(item, change) for name, item in value.items()}
     if isinstance(value, list):
-        return [_resolved_cells(item, resolve) for item in value]
-    if not isinstance(value, ImageReference):
-        return value
-    found = resolve(value)
-    digests = [file.digest for file in (found if isinstance(found, tuple) else (found,)) if isinstance(file, MediaFile)]
-    return {MEDIA_KEY: digests} if digests else value
+        return [map_leaves(item, change) for item in value]
+    return change(value)
 
 
 @dataclass(frozen=True)
 class Generation:
+    """An answer that a model has generated."""
+
     token_ids: list[int]
-    """Without the end token."""
+    """The generated tokens, without the end token."""
     text: str
-    """Without the reasoning, where the prompt opened it and the model closed it."""
+    """The decoded answer. Reasoning is left out if the prompt opened it and the model closed it."""
     finished: bool
-    """False where the token limit came before an end token."""
+    """False if the token limit came before an end token."""
     end_token: int | None = None
     prompt_tokens: int = 0
     confidence: float = 1.0
-    """The probability that the model, at temperature 1 and with no schema, writes just this answer and then ends.
+    """The probability that the model, at temperature 1 and with no schema, writes exactly this answer and then ends.
 
-    Where it reasons first, that is the probability given its reasoning.
+    If the model reasons first, this is the probability given its reasoning.
     """
     redrawn: int = 0
-    """How many draws hit an image or a video token, and were drawn again without those."""
+    """How many samples hit an image or a video token, and were sampled again without those tokens."""
     calls: tuple[ToolCall, ...] | None = None
-    """Once `replies.with_calls` has taken them out of the text.
+    """The tool calls, once `with_calls` has taken them out of the text.
 
-    None for a row that has no tools, and where the model's syntax for calls is unknown.
+    It is None for a row that has no tools, and if the model's syntax for calls is unknown.
     """
     cut_in_reasoning: bool = False
-    """The token limit came before the answer, so `text` is the reasoning."""
+    """True if the token limit came before the answer began, so that `text` is the reasoning."""
