@@ -12,9 +12,9 @@ from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import Generation, Row, Turn
 from vlm_finetune.metrics.display import show_scores
-from vlm_finetune.metrics.looping import loops
-from vlm_finetune.metrics.outputs import Comparison, Outputs
+from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.report import build_report, report_json
+from vlm_finetune.metrics.text import loops
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
 
@@ -29,7 +29,7 @@ def report_of(cases, trained_on=()):
         answers[place] = Generation([], case["answer"], not case.get("cut"), confidence=case.get("confidence", 0.5))
     base = dict.fromkeys(answers, Generation([], "maybe", True))
     sides = (Outputs(each, np.ones((len(rows), 2))) for each in (base, answers))
-    return build_report(Comparison(rows, *sides, 16), trained_on, with_confidence=True)
+    return build_report(PairedOutputs(rows, *sides, 16), trained_on, with_confidence=True)
 
 
 def show(tab, report, folder):
@@ -134,5 +134,5 @@ def test_a_dataset_of_prompts_that_nothing_scores_gets_no_table():
     asked, answered = Turn.of("user", "Is it?"), Turn.of("assistant", "yes")
     rows = [Row("a:1", (asked, answered), dataset="labelled"), Row("b:1", (asked,), dataset="prompts")]
     outputs = Outputs(dict.fromkeys(range(2), Generation([], "yes", True)), np.array([[1.0, 1.0], [0.0, 0.0]]))
-    show_scores(report := build_report(Comparison(rows, outputs, outputs, 16), ()))
+    show_scores(report := build_report(PairedOutputs(rows, outputs, outputs, 16), ()))
     assert (list(report.datasets), list(report.tuned.answered)) == (["labelled"], [0, 1])

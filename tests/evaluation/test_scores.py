@@ -10,7 +10,8 @@ from torchmetrics.functional.text import char_error_rate, chrf_score
 from tests.support.scoring import scores_for
 from vlm_finetune.data.row import ToolCall
 from vlm_finetune.metrics.intervals import percentile_interval, resampled_weights
-from vlm_finetune.metrics.tallies import anls, exact_match
+from vlm_finetune.metrics.score import exact_match
+from vlm_finetune.metrics.text import anls
 
 
 def scores(answers, references):

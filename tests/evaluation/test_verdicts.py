@@ -15,7 +15,7 @@ from vlm_finetune.data.boxes import Box, Boxes
 from vlm_finetune.data.row import ImageFile
 from vlm_finetune.metrics.display import CUT_MARK, show_answers, show_labels, show_scores
 from vlm_finetune.metrics.intervals import MIN_GROUPS
-from vlm_finetune.metrics.outputs import Comparison, Outputs
+from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.report import build_report, report_json
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
@@ -32,7 +32,7 @@ def report_of(rows, base, tuned, finished=True):
         answers = {place: generated(texts[place % len(texts)], finished) for place in range(len(rows))}
         return Outputs(answers, np.zeros((len(rows), 2)), doubts=dict.fromkeys(answers, 0.5))
 
-    return build_report(Comparison(rows, outputs(base), outputs(tuned), 16), ())
+    return build_report(PairedOutputs(rows, outputs(base), outputs(tuned), 16), ())
 
 
 def standings_of(report):

@@ -21,7 +21,7 @@ from vlm_finetune.data.groups import answer_passes
 from vlm_finetune.data.partition import PassLimits
 from vlm_finetune.data.row import Generation, Row, Turn
 from vlm_finetune.engine.tree.collate import tree_of
-from vlm_finetune.metrics.replies import Reply, reply_of
+from vlm_finetune.metrics.references import Reply, reply_of
 from vlm_finetune.metrics.rewards import Rewards
 
 

@@ -4,7 +4,7 @@ import json
 
 from vlm_finetune.data.boxes import Frame
 from vlm_finetune.data.row import Generation, Row, ToolCall, Tools, Turn
-from vlm_finetune.metrics.answers import score_answers
+from vlm_finetune.metrics.score import score_answers
 
 FRAME = Frame((999, 999), (999, 999), (999, 999), False)
 TOOLS = Tools(json.dumps([{"type": "function", "function": {"name": "f"}}]))

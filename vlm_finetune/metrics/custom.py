@@ -1,4 +1,4 @@
-"""Scores that the user's own functions compute."""
+"""Loads and calls the metrics that the user has written."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,11 +10,15 @@ from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.user_code import load_function
 
 Metric = Callable[[str, str], float]
-"""From an answer and its reference to a number."""
+"""A function that takes an answer and its reference, and returns a number."""
 
 
 def named_metrics(metrics: Any, references: Any) -> dict[str, Metric]:
-    """`references` is one `FILE.py:FUNCTION` or several, each named by its function."""
+    """Return the user's metrics by name, or raise a `UserError` if one cannot be used.
+
+    `metrics` maps names to functions. `references` is one `FILE.py:FUNCTION` or a list of them, and each of those is
+    named after its function.
+    """
     metrics = {} if metrics is None else metrics
     if not isinstance(metrics, Mapping) or not all(
         isinstance(name, str) and callable(metrics[name]) for name in metrics
@@ -22,7 +26,8 @@ def named_metrics(metrics: Any, references: Any) -> dict[str, Metric]:
         raise UserError('metrics must map names to functions, as in {"mine": lambda answer, reference: 0.0}.')
     found = dict(metrics)
     for reference in map(str, references if isinstance(references, list | tuple) else filter(None, [references])):
-        if (name := reference.rpartition(":")[2]) in found:
+        name = reference.rpartition(":")[2]
+        if name in found:
             raise UserError(f"Two metrics are named {name}. Give one of the functions another name.")
         found[name] = load_function(reference, "--metric")
     refuse_taken(filter(is_reserved, found))
@@ -31,12 +36,13 @@ def named_metrics(metrics: Any, references: Any) -> dict[str, Metric]:
             signature(metric).bind("answer", "reference")
         except TypeError as error:
             raise UserError(f"The metric {name} must take (answer, reference): {error}.") from error
-        except ValueError:  # a built-in function, which does not tell
+        except ValueError:  # a built-in function, which has no signature to check
             continue
     return found
 
 
 def refuse_taken(names: Iterable[str]) -> None:
+    """Raise a `UserError` if there is any name, since these are names that built-in scores already have."""
     for name in names:
         raise UserError(f"There is a built-in score named {name}. Give your metric another name.")
 

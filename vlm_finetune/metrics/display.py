@@ -1,4 +1,4 @@
-"""A report, in the terminal."""
+"""Prints a report in the terminal."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -6,10 +6,10 @@ from typing import TypeVar
 from rich.table import Column, Table
 from rich.text import Text
 
-from vlm_finetune.metrics.labels import suspect_labels
+from vlm_finetune.metrics.analysis import suspect_labels
+from vlm_finetune.metrics.outputs import Scored
 from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.report import Report
-from vlm_finetune.metrics.scoring import Scored
 from vlm_finetune.utils.terminal import console, counted, say, warn
 
 SHOWN_CHARACTERS = 120
@@ -19,27 +19,30 @@ Shown = TypeVar("Shown")
 
 
 def show_answers(report: Report, count: int) -> None:
+    """Print a table of the first `count` rows, with both models' answers."""
     table = Table("Question", "Reference", "Base model", "Tuned model")
-    for place, row in list(report.tuned.answered.items())[:count]:
+    for position, row in list(report.tuned.answered.items())[:count]:
         asked = map(printable, (row.question, " | ".join(right_answers(row))))
-        table.add_row(*asked, answer_cell(report.base, place), answer_cell(report.tuned, place))
+        table.add_row(*asked, answer_cell(report.base, position), answer_cell(report.tuned, position))
     if table.row_count:
         console.print(table)
 
 
 def show_scores(report: Report) -> None:
+    """Print the tables of scores, and the warnings about them."""
     show_by_dataset(_show_table, report, report.datasets)
     for warning in filter(None, [report.warning, report.unreadable_note]):
         warn(warning)
     for note, is_of_tuned in ((report.cut_note, report.tuned.cut), (report.loop_note, report.tuned.looping)):
-        if note:  # a base model that runs on is usual
+        if note:  # it is usual that a base model does not stop
             (warn if is_of_tuned else say)(note)
 
 
 def show_by_dataset(show: Callable[[Shown], None], whole: Shown, datasets: Mapping[str, Shown]) -> None:
-    for name, own in datasets.items():
+    """Call `show` for each dataset of a mix under its name, and then for all rows together."""
+    for name, part in datasets.items():
         say(f"\n{name}", "bold")
-        show(own)
+        show(part)
     if datasets:
         say("\nAll datasets together", "bold")
     show(whole)
@@ -60,6 +63,7 @@ def _show_table(report: Report) -> None:
 
 
 def show_confidence(report: Report) -> None:
+    """Print the table of the tuned model's accuracy at several confidence thresholds."""
     if report.kept:
         say("\nThe tuned model's answers, where only the most confident are kept:", "bold")
         table = Table(*(Column(title, justify="right") for title in report.kept[0].cells()))
@@ -69,33 +73,36 @@ def show_confidence(report: Report) -> None:
 
 
 def show_labels(report: Report) -> None:
-    """As lines and not as a table, so that a terminal can open each place."""
+    """Print the labels that may be wrong. They are lines and not a table, so that a terminal can open each location."""
     suspects = suspect_labels(report.tuned)[:SHOWN_LABELS] if report.is_of_training_rows else []
-    if suspects := [each for each in suspects if each["disagreement"]]:
+    suspects = [suspect for suspect in suspects if suspect["disagreement"]]
+    if suspects:
         say("\nThe labels that the model most disagrees with:", "bold")
-    for each in suspects:
-        label, answer = (str(printable(each[key])) for key in ("reference", "tuned"))
-        mark = f" {CUT_MARK}" if each["tuned_cut"] else ""
-        say(f'  {each["row"]}  {each["disagreement"]:#.2g}  labelled "{label}", answered "{answer}"{mark}')
+    for suspect in suspects:
+        label, answer = (str(printable(suspect[key])) for key in ("reference", "tuned"))
+        mark = f" {CUT_MARK}" if suspect["tuned_cut"] else ""
+        say(f'  {suspect["row"]}  {suspect["disagreement"]:#.2g}  labelled "{label}", answered "{answer}"{mark}')
     if report.conflicts:
-        first = f" (the first {SHOWN_LABELS} are shown)" * (len(report.conflicts) > SHOWN_LABELS)
+        first = f" (the first {SHOWN_LABELS} are shown)" if len(report.conflicts) > SHOWN_LABELS else ""
         say(
             f"\nRows with the same input and different answers, in {counted(len(report.conflicts), 'group')}{first}:",
             "bold",
         )
-    for places in report.conflicts[:SHOWN_LABELS]:
-        rows = {right_answers(row)[0]: row for row in (report.tuned.asked[place] for place in reversed(places))}
+    for positions in report.conflicts[:SHOWN_LABELS]:
+        rows = {
+            right_answers(row)[0]: row for row in (report.tuned.asked[position] for position in reversed(positions))
+        }
         shown = [f'{row.location} "{printable(answer or "")}"' for answer, row in rows.items()][::-1]
         say("  " + ", ".join(shown[:SHOWN_LABELS]))
 
 
-def answer_cell(model: Scored, place: int) -> Text:
+def answer_cell(model: Scored, position: int) -> Text:
     """Return one answer for a table, with a mark if the token limit cut it."""
-    cell = printable(model.replies[place].shown)
-    return cell.append(f" {CUT_MARK}", style="yellow") if model.is_cut(place) else cell
+    cell = printable(model.replies[position].shown)
+    return cell.append(f" {CUT_MARK}", style="yellow") if model.is_cut(position) else cell
 
 
 def printable(text: str) -> Text:
-    """Short, and without the control characters that a terminal would obey."""
+    """Return the text shortened, and without the control characters that a terminal would obey."""
     shown = "".join(character if character.isprintable() else " " for character in text[:SHOWN_CHARACTERS])
-    return Text(shown + "…" * (len(text) > SHOWN_CHARACTERS))
+    return Text(shown + "…" if len(text) > SHOWN_CHARACTERS else shown)

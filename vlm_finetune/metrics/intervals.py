@@ -1,4 +1,4 @@
-"""Confidence intervals, from resampling groups of rows."""
+"""Computes confidence intervals with the bootstrap, which resamples groups of rows."""
 
 from collections.abc import Iterator, Sequence
 

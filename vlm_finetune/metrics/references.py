@@ -1,20 +1,57 @@
-"""What a row asks, and which answers to it are right."""
+"""Decides which part of a row is its reference, and which part of an answer is scored."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-from vlm_finetune.data.row import Row
-from vlm_finetune.metrics.replies import Reply
+from vlm_finetune.data.row import Generation, Row, ToolCall, split_reasoning
+from vlm_finetune.metrics.tool_calls import calls_text
+
+_TAGGED_ANSWER = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The part of an answer or of a reference that is scored: its tool calls, or else its text without reasoning."""
+
+    text: str = ""
+    """The text, which is empty if there are calls, because text beside a call is not scored."""
+    calls: tuple[ToolCall, ...] = ()
+
+    @classmethod
+    def of(cls, text: str, calls: Sequence[ToolCall] = ()) -> Self:
+        """Keep the calls if there are any. Otherwise keep the text, without its reasoning and `<answer>` tags."""
+        if calls:
+            return cls(calls=tuple(calls))
+        answer = split_reasoning(text)[1]
+        tagged = _TAGGED_ANSWER.fullmatch(answer)
+        return cls(tagged[1] if tagged else answer)
+
+    @property
+    def shown(self) -> str:
+        """The text that reports show, and that users' metrics get."""
+        return calls_text(self.calls) if self.calls else self.text
+
+
+def reply_of(answer: Generation) -> Reply:
+    """Return what is scored of an answer that has passed `with_calls`. It is empty if the reasoning was cut off."""
+    return Reply() if answer.cut_in_reasoning else Reply.of(answer.text, answer.calls or ())
 
 
 def scorable(rows: Iterable[Row]) -> dict[int, Row]:
-    """By place, each row up to its last trained call, or else answer. One that is not trained may be wrong."""
+    """Return the rows that can be scored, by position, each cut off after the turn that is its reference.
+
+    The reference is the last trained turn with a tool call, or else the last trained answer. A turn that is not
+    trained may be wrong, so it is never a reference.
+    """
     found = {}
-    for place, row in enumerate(rows):
-        if ends := [end for end, turn in enumerate(row.turns, 1) if turn.role == "assistant" and turn.trained]:
+    for position, row in enumerate(rows):
+        ends = [end for end, turn in enumerate(row.turns, 1) if turn.role == "assistant" and turn.trained]
+        if ends:
             ends = [end for end in ends if row.turns[end - 1].calls] or ends
             is_whole = ends[-1] == len(row.turns)
-            found[place] = row if is_whole else replace(row, turns=row.turns[: ends[-1]], accepted=(), rejected=None)
+            found[position] = row if is_whole else replace(row, turns=row.turns[: ends[-1]], accepted=(), rejected=None)
     return found
 
 

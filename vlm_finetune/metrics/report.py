@@ -1,4 +1,4 @@
-"""What a comparison of the base and the tuned model comes to, and its JSON."""
+"""Builds the report that compares the base model with the tuned model, and its JSON form."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -6,15 +6,19 @@ from functools import cached_property
 from typing import Any
 
 from vlm_finetune.data.row import Row
-from vlm_finetune.metrics.answers import UNREADABLE_CALLS
-from vlm_finetune.metrics.confidence import Kept, kept_by_confidence
-from vlm_finetune.metrics.confusion import Confusion, confusion
-from vlm_finetune.metrics.datasets import by_dataset
+from vlm_finetune.metrics.analysis import Confusion, Kept, conflicts, confusion, kept_by_confidence, suspect_labels
 from vlm_finetune.metrics.intervals import MIN_GROUPS
-from vlm_finetune.metrics.labels import conflicts, suspect_labels
-from vlm_finetune.metrics.outputs import Comparison
+from vlm_finetune.metrics.outputs import (
+    PairedOutputs,
+    Score,
+    Scored,
+    by_dataset,
+    paired_scores,
+    row_json,
+    seen_in_training,
+)
 from vlm_finetune.metrics.references import right_answers
-from vlm_finetune.metrics.scoring import Score, Scored, paired_scores, row_json, seen_in_training
+from vlm_finetune.metrics.score import UNREADABLE_CALLS
 from vlm_finetune.metrics.tallies import label
 from vlm_finetune.utils.terminal import counted
 
@@ -24,16 +28,18 @@ _MOST_NAMED_SCORES = 5
 
 @dataclass(frozen=True)
 class Report:
-    comparison: Comparison
+    """The scores of the base and the tuned model on the same rows, with the notes that the user should read."""
+
+    comparison: PairedOutputs
     base: Scored
     tuned: Scored
     scores: list[Score]
-    """Those that suit the answers come first."""
+    """The scores of both models. The ones that suit the answers best come first."""
     seen: list[bool] | None
-    """As `seen_in_training` gives it."""
+    """Whether each row was in the training data. It is None if that is unknown."""
     with_confidence: bool
     datasets: dict[str, "Report"] = field(default_factory=dict)
-    """Of a mixed run's validation rows: the same for each dataset alone."""
+    """A report for each dataset alone, if the rows are the validation rows of a mix."""
 
     @property
     def leading(self) -> list[str]:
@@ -41,10 +47,12 @@ class Report:
 
     @property
     def images(self) -> int:
+        """The number of distinct images in the rows."""
         return count_images(self.comparison.rows)
 
     @property
     def is_of_training_rows(self) -> bool:
+        """Whether most of the rows were in the training data."""
         return self.seen is not None and 2 * sum(self.seen) > len(self.seen)
 
     @cached_property
@@ -57,10 +65,12 @@ class Report:
 
     @cached_property
     def kept(self) -> list[Kept]:
+        """The tuned model's accuracy when only its most confident answers are kept."""
         return kept_by_confidence(self.tuned) if self.with_confidence else []
 
     @property
     def headline(self) -> str:
+        """One line that gives the leading score of both models."""
         if not self.scores:
             return unscored_headline(self.tuned)
         score, rows = self.scores[0], counted(len(self.comparison.rows), "row" if self.warning else "unseen row")
@@ -70,14 +80,17 @@ class Report:
 
     @property
     def cut_note(self) -> str | None:
+        """Return a note on how many answers the token limit cut, or None if it cut none."""
         return cut_note({"base": self.base, "tuned": self.tuned}, self.comparison.max_new_tokens)
 
     @property
     def loop_note(self) -> str | None:
+        """Return a note on how many answers repeat themselves, or None if none does."""
         return loop_note({"base": self.base, "tuned": self.tuned})
 
     @property
     def unreadable_note(self) -> str | None:
+        """Return a note on how many answers have tool calls that cannot be parsed, or None if none has."""
         return unreadable_note({"base": self.base, "tuned": self.tuned})
 
     @property
@@ -90,15 +103,20 @@ class Report:
 
 
 def build_report(
-    comparison: Comparison, seen_locations: Collection[str] | None, with_confidence: bool = False
+    comparison: PairedOutputs, seen_locations: Collection[str] | None, with_confidence: bool = False
 ) -> Report:
-    def report_of(own: Comparison, datasets: dict[str, Report]) -> Report:
-        base, tuned = (Scored.of(own.rows, outputs) for outputs in (own.base, own.tuned))
-        seen = seen_in_training(own.rows, seen_locations)
-        return Report(own, base, tuned, paired_scores(base, tuned), seen, with_confidence, datasets)
+    """Score both models' outputs, over all rows and for each dataset of a mix.
 
-    datasets = {name: report_of(own, {}) for name, own in by_dataset(comparison).items()}
-    return report_of(comparison, {name: own for name, own in datasets.items() if own.scores})
+    `seen_locations` has the locations of the rows that were in the training data, or is None if that is unknown.
+    """
+
+    def report_of(paired: PairedOutputs, datasets: dict[str, Report]) -> Report:
+        base, tuned = (Scored.of(paired.rows, outputs) for outputs in (paired.base, paired.tuned))
+        seen = seen_in_training(paired.rows, seen_locations)
+        return Report(paired, base, tuned, paired_scores(base, tuned), seen, with_confidence, datasets)
+
+    datasets = {name: report_of(paired, {}) for name, paired in by_dataset(comparison).items()}
+    return report_of(comparison, {name: report for name, report in datasets.items() if report.scores})
 
 
 def count_images(rows: Sequence[Row]) -> int:
@@ -106,29 +124,33 @@ def count_images(rows: Sequence[Row]) -> int:
 
 
 def overlap_warning(rows: Sequence[Row], seen: list[bool] | None) -> str | None:
+    """Return a warning if some rows were in the training data or could not be checked, and otherwise None."""
     if seen is None:
         return "The run has no record of its training rows, so these rows were not checked against them."
     if not any(seen):
         return None
-    subject = "an image, a near copy, the document or the group" if count_images(rows) else "the prompt or the group"
+    shared = "an image, a near copy, the document or the group" if count_images(rows) else "the prompt or the group"
     return (
-        f"In {sum(seen):,} of {counted(len(seen), 'row')}, {subject} was in the training data, first at "
+        f"In {sum(seen):,} of {counted(len(seen), 'row')}, {shared} was in the training data, first at "
         f"{rows[seen.index(True)].location}. Expect lower scores on new ones."
     )
 
 
 def cut_note(models: Mapping[str, Scored], limit: int) -> str | None:
+    """Return a note on how many answers the token limit cut, or None if it cut none."""
     counts = _counts(models, [model.cut for model in models.values()])
-    mend = f"For longer ones, raise --max-new-tokens, now {limit}."
-    return counts and f"Answers cut at the token limit, and scored as they stood: {counts}. {mend}"
+    advice = f"For longer ones, raise --max-new-tokens, now {limit}."
+    return counts and f"Answers cut at the token limit, and scored as they stood: {counts}. {advice}"
 
 
 def loop_note(models: Mapping[str, Scored]) -> str | None:
+    """Return a note on how many answers repeat themselves, or None if none does."""
     counts = _counts(models, [len(model.looping) for model in models.values()])
     return counts and f"Answers that loop: {counts}."
 
 
 def unreadable_note(models: Mapping[str, Scored]) -> str | None:
+    """Return a note on how many answers have tool calls that cannot be parsed, or None if none has."""
     counts = _counts(models, [len(model.built_in.unreadable) for model in models.values()])
     return counts and f"Answers that are not scored: {counts}. {UNREADABLE_CALLS}"
 
@@ -151,16 +173,19 @@ def interval_note(scores: Sequence[Score]) -> str | None:
 
 
 def unscored_headline(model: Scored) -> str:
+    """Return the headline for rows that have no reference to score against."""
     return f"Answers to {counted(len(model.answered), 'row')}, with no score"
 
 
 def _counts(models: Mapping[str, Scored], counts: list[int]) -> str | None:
+    """Return a text such as "base 3 and tuned 1 of 40", or None if all counts are zero."""
     *others, last = (f"{name} {count:,}" for name, count in zip(models, counts, strict=True))
     total = len(next(iter(models.values())).answered)
     return f"{', '.join(others)} and {last} of {total:,}" if any(counts) else None
 
 
 def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of `evaluation.json`. `facts` has its entries about the run and the dataset."""
     comparison, asked, matrix = report.comparison, report.tuned.asked, report.confusion
     return {
         "format_version": FORMAT_VERSION,
@@ -173,16 +198,19 @@ def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
         "rows_with_unreadable_calls": len(report.tuned.built_in.unreadable),
         **_scores_json(report),
         "datasets": {
-            name: {"rows": len(own.comparison.rows)} | _scores_json(own) for name, own in report.datasets.items()
+            name: {"rows": len(part.comparison.rows)} | _scores_json(part) for name, part in report.datasets.items()
         },
         "confusion": matrix and {"labels": matrix.labels, "counts": matrix.counts},
         "kept_by_confidence": list(map(asdict, report.kept)),
         "conflicting_labels": [
-            [{"row": asked[place].location, "reference": right_answers(asked[place])[0]} for place in places]
-            for places in report.conflicts
+            [
+                {"row": asked[position].location, "reference": right_answers(asked[position])[0]}
+                for position in positions
+            ]
+            for positions in report.conflicts
         ],
         "suspect_labels": suspect_labels(report.tuned) if report.is_of_training_rows else [],
-        "answers": [_answer_json(report, place) for place in report.tuned.answered],
+        "answers": [_answer_json(report, position) for position in report.tuned.answered],
     }
 
 
@@ -194,10 +222,15 @@ def _scores_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _answer_json(report: Report, place: int) -> dict[str, Any]:
-    base, tuned = (model.answer_json(place, report.with_confidence) for model in (report.base, report.tuned))
+def _answer_json(report: Report, position: int) -> dict[str, Any]:
+    """Return one row's entry in `evaluation.json`, with both models' answers and scores."""
+    base, tuned = (model.answer_json(position, report.with_confidence) for model in (report.base, report.tuned))
     texts = {"base": base.pop("answer"), "tuned": tuned.pop("answer")}
     marks = {f"tuned_{name}": tuned.pop(name) for name in ("cut", "loops")}
     return (
-        row_json(report.tuned.answered[place]) | texts | tuned | marks | {f"base_{name}": base[name] for name in base}
+        row_json(report.tuned.answered[position])
+        | texts
+        | tuned
+        | marks
+        | {f"base_{name}": base[name] for name in base}
     )

@@ -1,25 +1,19 @@
-"""The scores' names and formats, and the scores of one answer. A score is a ratio of two sums over rows."""
-
-from collections.abc import Sequence
-from statistics import fmean
+"""Defines the scores' names and formats, and the tally. Most scores are the ratio of two sums over the rows."""
 
 import numpy as np
 from numpy.typing import NDArray
-from rapidfuzz.distance import Levenshtein
 
-from vlm_finetune.config.evaluation import LOWER_IS_BETTER
-from vlm_finetune.metrics.normalising import composed, lower_case, normalised
-from vlm_finetune.metrics.replies import Reply
-from vlm_finetune.metrics.structures import canonical, fields_of, leaf_f1, parse_structure, structure_in
-from vlm_finetune.metrics.tool_calls import CALL_LABELS, call_shares, same_calls
+from vlm_finetune.metrics.tool_calls import CALL_LABELS
 
 Tally = NDArray[np.float64]
-"""For each row, what it adds to a score's numerator and to its denominator."""
+"""An array of shape [rows, 2], with what each row adds to a score's numerator and to its denominator.
+
+A row to which the score does not apply has two zeros.
+"""
 Share = tuple[float, float]
-"""One row of a tally."""
+"""One row of a tally: a numerator and a denominator."""
 
 FIELD = "field:"
-ANLS_THRESHOLD = 0.5
 _USUAL_LABELS = {
     "loss": "Loss",
     "exact_match": "Exact match",
@@ -43,32 +37,40 @@ LABELS = {
 
 
 def is_built_in(name: str) -> bool:
+    """Tell whether a score is one of ours, and not a user's metric or the reward."""
     return name in LABELS or name.startswith(FIELD)
 
 
 def is_reserved(name: str) -> bool:
-    """The scores of boxes, calls, pairs and annotators leave their names to a user's metric on other rows."""
+    """Tell whether a user's metric may never have this name.
+
+    The names of the scores for boxes, calls, pairs and annotators are free on rows that do not get those scores.
+    """
     return name in _USUAL_LABELS or name.startswith(FIELD)
 
 
 def label(name: str) -> str:
+    """Return the name under which reports show a score."""
     return f"Field {name.removeprefix(FIELD)}" if name.startswith(FIELD) else LABELS.get(name, name)
 
 
 def is_share(name: str) -> bool:
+    """Tell whether a score is shown as a percentage."""
     return is_built_in(name) and name != "loss"
 
 
 def formatted(name: str, value: float) -> str:
+    """Return a score's value as reports show it."""
     return format(value, ".1%" if is_share(name) else ".3f")
 
 
 def formatted_difference(name: str, value: float) -> str:
-    """Between shares, in percentage points."""
+    """Return the difference between two values of a score, with its sign. Percentages differ by points."""
     return f"{100 * value:+.1f}" if is_share(name) else f"{value:+.3f}"
 
 
 def ratio(tally: Tally) -> float:
+    """Return a score over all rows: the sum of the numerators divided by the sum of the denominators."""
     numerator, denominator = tally.sum(axis=0)
     return float(numerator / denominator)
 
@@ -76,70 +78,3 @@ def ratio(tally: Tally) -> float:
 def values_by_row(tally: Tally) -> list[float | None]:
     """Return each row's own value of a score, or None where the score does not apply to it."""
     return [numerator / denominator if denominator else None for numerator, denominator in tally.tolist()]
-
-
-def same_reply(first: Reply, second: Reply) -> bool:
-    """Return whether two replies are an exact match. Text never matches a call, even if it spells one."""
-    if first.calls or second.calls:
-        return same_calls(first.calls, second.calls)
-    return exact_match(first.text, second.text)
-
-
-def exact_match(answer: str, reference: str) -> bool:
-    if (expected := parse_structure(reference)) is not None:
-        return bool(canonical(structure_in(answer)) == canonical(expected))
-    return normalised(answer) == normalised(reference)
-
-
-def similarity(answer: str, reference: str) -> float:
-    """One minus the edit distance as a share of the longer text, without case."""
-    return Levenshtein.normalized_similarity(*(" ".join(lower_case(text).split()) for text in (answer, reference)))
-
-
-def anls(answer: str, reference: str) -> float:
-    found = similarity(answer, reference)
-    return found if found > ANLS_THRESHOLD else 0.0
-
-
-def is_json(text: str) -> bool:
-    return parse_structure(text) is not None
-
-
-def best_shares(answer: Reply, references: Sequence[Reply]) -> dict[str, Share]:
-    """Return the scores of one answer, each against the reference that gives it the best value.
-
-    Which scores there are depends on the references alone. A score's denominator is the mean over the references, so
-    that a row weighs the same whichever of them the answer comes near.
-    """
-    by_reference = [
-        call_shares(answer.calls, reference.calls) if reference.calls else _text_shares(answer.text, reference.text)
-        for reference in references
-    ]
-    best = {}
-    for name in dict.fromkeys(name for shares in by_reference for name in shares):
-        candidates = [shares[name] for shares in by_reference if name in shares]
-        weight = fmean(denominator for _, denominator in candidates)
-        numerators = [numerator * weight / denominator for numerator, denominator in candidates]
-        best[name] = min(numerators) if name in LOWER_IS_BETTER else max(numerators), weight
-    return best
-
-
-def _text_shares(answer: str, reference: str) -> dict[str, Share]:
-    """JSON scores count only where the reference is JSON, and a field only where the reference has it."""
-    from sacrebleu.metrics import CHRF  # here, since it is slow to import and most runs score nothing
-
-    answer, reference = composed(answer.strip()), composed(reference.strip())
-    shares: dict[str, Share] = {
-        "exact_match": (exact_match(answer, reference), 1),
-        "anls": (anls(answer, reference), 1),
-        "chrf": (CHRF().sentence_score(answer, [reference]).score / 100, 1),
-    }
-    if reference:
-        shares["cer"] = Levenshtein.distance(answer, reference), len(reference)
-    if (expected := parse_structure(reference)) is not None:
-        found = structure_in(answer)
-        shares |= {"json_valid": (is_json(answer), 1), "json_fields": leaf_f1(found, expected)}
-        found_fields = fields_of(found)
-        for name, value in fields_of(expected).items():
-            shares[FIELD + name] = name in found_fields and found_fields[name] == value, 1
-    return shares

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from vlm_finetune.data.row import ToolCall
-from vlm_finetune.metrics.normalising import composed
-from vlm_finetune.metrics.pairing import paired_agreement
+from vlm_finetune.metrics.json_fields import paired_agreement
+from vlm_finetune.metrics.text import composed
 
 CALL_LABELS = {"tool_name": "Right tools", "tool_arguments": "Arguments correct", "tool_choice": "Calls when it should"}
 
@@ -42,10 +42,13 @@ def call_shares(calls: Sequence[ToolCall], reference: Sequence[ToolCall]) -> dic
 
 
 def _equal_arguments(first: _Comparable, second: _Comparable) -> int:
+    """Count the arguments that two calls of the same tool have in common."""
     return len(set(first[1]) & set(second[1])) if first[0] == second[0] else 0
 
 
 def _comparable(calls: Sequence[ToolCall]) -> list[_Comparable]:
+    """Return the calls in a form in which the order of the calls and of their arguments makes no difference."""
+
     def arguments(call: ToolCall) -> list[tuple[str, str]]:
         values = json.loads(call.arguments, parse_float=_number)
         return sorted(
@@ -57,5 +60,6 @@ def _comparable(calls: Sequence[ToolCall]) -> list[_Comparable]:
 
 
 def _number(text: str) -> float:
+    """Parse a JSON number so that 7.0 becomes 7."""
     value = float(text)
     return int(value) if value.is_integer() else value

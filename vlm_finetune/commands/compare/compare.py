@@ -28,10 +28,8 @@ from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
 from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
-from vlm_finetune.metrics.datasets import outputs_at
-from vlm_finetune.metrics.outputs import Outputs
+from vlm_finetune.metrics.outputs import Outputs, Scored, outputs_at, seen_in_training
 from vlm_finetune.metrics.rewards import Rewards
-from vlm_finetune.metrics.scoring import Scored, seen_in_training
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.metrics.intervals import MIN_GROUPS
+from vlm_finetune.metrics.outputs import Score, Scored, has_changed, paired_scores, row_json
 from vlm_finetune.metrics.report import (
     count_images,
     cut_note,
@@ -16,7 +17,6 @@ from vlm_finetune.metrics.report import (
     unreadable_note,
     unscored_headline,
 )
-from vlm_finetune.metrics.scoring import Score, Scored, has_changed, paired_scores, row_json
 from vlm_finetune.metrics.tallies import formatted, label
 from vlm_finetune.utils.terminal import counted
 

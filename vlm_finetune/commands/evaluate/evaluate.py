@@ -20,7 +20,7 @@ from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
 from vlm_finetune.engine.setup import adapts_vision, speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
-from vlm_finetune.metrics.outputs import Comparison
+from vlm_finetune.metrics.outputs import PairedOutputs
 from vlm_finetune.metrics.report import Report, build_report, report_json
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_base_model
@@ -116,7 +116,7 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     limit = questions.token_limit(run.encoder)
     # The tuned model goes first, because the base model reuses the image features that it computes.
     tuned, base = collect_outputs([tuned_answerer, base_answerer], questions, run.encoder, limit, "Answering")
-    answers = Comparison(questions.rows, base, tuned, limit)
+    answers = PairedOutputs(questions.rows, base, tuned, limit)
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
@@ -127,7 +127,7 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
         "json_schema": questions.schema,
     }
 
-    def save(comparison: Comparison) -> Evaluation:
+    def save(comparison: PairedOutputs) -> Evaluation:
         report = build_report(comparison, seen, run.settings.evaluation.confidence)
         page = evaluation_page(report, facts, run.folder.read_metrics())
         return _as_saved(files.write(report_json(report, facts), page), page, report)

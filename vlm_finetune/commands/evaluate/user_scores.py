@@ -7,13 +7,11 @@ from pathlib import Path
 
 from vlm_finetune.commands.evaluate.outputs import Questions
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
-from vlm_finetune.metrics.answers import score_empty_answers
 from vlm_finetune.metrics.custom import Metric, metric_value, refuse_taken
-from vlm_finetune.metrics.outputs import Outputs
-from vlm_finetune.metrics.references import right_answers
-from vlm_finetune.metrics.replies import reply_of
+from vlm_finetune.metrics.outputs import PREFERENCE, REWARD, Outputs
+from vlm_finetune.metrics.references import reply_of, right_answers
 from vlm_finetune.metrics.rewards import Rewards
-from vlm_finetune.metrics.scoring import PREFERENCE, REWARD
+from vlm_finetune.metrics.score import score_empty_answers
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import warn

@@ -14,7 +14,7 @@ from vlm_finetune.commands.train.recorder import RunRecorder
 from vlm_finetune.commands.train.wandb_run import WandbRun
 from vlm_finetune.engine.generation.generator import answer_limit
 from vlm_finetune.metrics.display import show_answers, show_scores
-from vlm_finetune.metrics.outputs import Comparison, Outputs
+from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.references import scorable
 from vlm_finetune.metrics.report import build_report
 from vlm_finetune.metrics.tallies import formatted
@@ -133,7 +133,7 @@ def _compare(module: FinetuneModule) -> None:
     with module.network.model.disable_adapter():
         base = outputs()
     if module.trainer.is_global_zero:
-        report = build_report(Comparison(rows, base, tuned, limit), seen_validation_locations(module.data))
+        report = build_report(PairedOutputs(rows, base, tuned, limit), seen_validation_locations(module.data))
         show_answers(report, SHOWN_ANSWERS)
         show_scores(report)
 

@@ -19,10 +19,9 @@ from vlm_finetune.data.splits import Split
 from vlm_finetune.engine.generation.answerer import answer_rows
 from vlm_finetune.engine.generation.generator import Sampling, answer_limit
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
-from vlm_finetune.metrics.answers import UNREADABLE_CALLS, score_answers, score_empty_answers
-from vlm_finetune.metrics.references import references_of, scorable
-from vlm_finetune.metrics.replies import reply_of
-from vlm_finetune.metrics.tallies import FIELD, same_reply
+from vlm_finetune.metrics.references import references_of, reply_of, scorable
+from vlm_finetune.metrics.score import UNREADABLE_CALLS, same_reply, score_answers, score_empty_answers
+from vlm_finetune.metrics.tallies import FIELD
 
 if TYPE_CHECKING:
     from vlm_finetune.module import FinetuneModule

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vlm_finetune.metrics.confidence import Kept
+from vlm_finetune.metrics.analysis import Kept
 from vlm_finetune.metrics.tallies import is_share, label
 
 MOST_POINTS = 400

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vlm_finetune.commands.evaluate.pages.charts import kept_chart, loss_chart
 from vlm_finetune.commands.evaluate.pages.row_data import row_data
-from vlm_finetune.metrics.labels import disagreement
+from vlm_finetune.metrics.analysis import disagreement
 from vlm_finetune.metrics.report import Report
 from vlm_finetune.metrics.tallies import label
 

@@ -11,10 +11,10 @@ from typing import Any
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.media.thumbnails import thumbnail_address
 from vlm_finetune.data.row import MediaFile, Row
-from vlm_finetune.metrics.labels import disagreement
+from vlm_finetune.metrics.analysis import disagreement
+from vlm_finetune.metrics.json_fields import fields_of, parse_structure, structure_in
+from vlm_finetune.metrics.outputs import Scored, has_changed
 from vlm_finetune.metrics.references import right_answers
-from vlm_finetune.metrics.scoring import Scored, has_changed
-from vlm_finetune.metrics.structures import fields_of, parse_structure, structure_in
 from vlm_finetune.metrics.tallies import FIELD, is_share, label
 
 LARGE_IMAGES, LARGE_SIDE, LEAST_SIDE = 100, 1280, 96

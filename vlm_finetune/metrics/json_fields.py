@@ -1,11 +1,11 @@
-"""The JSON in an answer, and its fields."""
+"""Finds the JSON in an answer, and compares its fields with those of the reference."""
 
 import json
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from vlm_finetune.metrics.normalising import composed, normalised
-from vlm_finetune.metrics.pairing import paired_agreement
+from vlm_finetune.metrics.text import composed, normalised
 
 _CODE_FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 
@@ -13,7 +13,10 @@ Structure = dict[str, Any] | list[Any]
 
 
 def parse_structure(text: str) -> Structure | None:
-    """A JSON object or array. Its numbers stay as they were written, so 1.50 equals "1.50"."""
+    """Return the JSON object or array that the text is, or None.
+
+    Numbers stay strings, as they were written, so 1.50 equals "1.50".
+    """
     try:
         value = json.loads(text, parse_float=str, parse_int=str)
     except (ValueError, RecursionError):
@@ -22,14 +25,14 @@ def parse_structure(text: str) -> Structure | None:
 
 
 def structure_in(text: str) -> Structure | None:
-    """Also looks inside a Markdown code fence, where chat models like to put JSON."""
+    """Return the JSON object or array in an answer, or None. Chat models often put it in a Markdown code fence."""
     fenced = _CODE_FENCE.search(text)
     whole = parse_structure(text)
     return parse_structure(fenced[1]) if whole is None and fenced else whole
 
 
 def canonical(value: Any) -> Any:
-    """A JSON value with its strings normalised."""
+    """Return a copy of a JSON value in which all strings are normalised."""
     if isinstance(value, dict):
         return {composed(key): canonical(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -38,7 +41,10 @@ def canonical(value: Any) -> Any:
 
 
 def fields_of(value: Any, prefix: str = "", as_written: bool = False) -> dict[str, Any]:
-    """An object's values by dotted name. An array is one value."""
+    """Return the values of a JSON object by their dotted names, such as `address.city`.
+
+    An array counts as one value. The values are normalised, unless `as_written` is set.
+    """
     if not isinstance(value, dict):
         return {}
     fields: dict[str, Any] = {}
@@ -78,3 +84,27 @@ def _equal_leaves(found: Any, expected: Any) -> int:
     if expected and isinstance(expected, list) and isinstance(found, list):
         return paired_agreement(found, expected, _equal_leaves)
     return int(found == expected)
+
+
+def is_json(text: str) -> bool:
+    """Tell whether the whole text is a JSON object or array."""
+    return parse_structure(text) is not None
+
+
+Item = TypeVar("Item")
+
+
+def paired_agreement(found: Sequence[Item], expected: Sequence[Item], agreement: Callable[[Item, Item], int]) -> int:
+    """Pair the items that agree most first, use each item once, and return the total agreement of the pairs."""
+    candidates = [
+        (agreement(found_item, expected_item), found_position, expected_position)
+        for found_position, found_item in enumerate(found)
+        for expected_position, expected_item in enumerate(expected)
+    ]
+    total, used_found, used_expected = 0, set[int](), set[int]()
+    for count, found_position, expected_position in sorted(candidates, reverse=True):
+        if found_position not in used_found and expected_position not in used_expected:
+            total += count
+            used_found.add(found_position)
+            used_expected.add(expected_position)
+    return total
