@@ -315,3 +315,11 @@ def test_decoding_is_compared_where_a_run_may_answer(tiny_model, dataset, tmp_pa
         summary = json.loads((tmp_path / name / "summary.json").read_text())
         assert list(summary["shortcuts_off"]) == dropped
         assert summary["comparison_remembered"] is False
+
+
+def test_comparison_leaves_the_random_state_alone(tiny_model):
+    network, settings, _ = to_compare(tiny_model, torch.float32)
+    network.base.get_decoder().norm.register_forward_hook(lambda _, __, states: states + 0 * torch.rand(()))
+    before = torch.get_rng_state()
+    speed_up(network, settings, "scoring")
+    assert torch.equal(torch.get_rng_state(), before)

@@ -1,1 +1,1 @@
-"""Loading, LoRA, and what differs between model families."""
+"""Loads models, adds LoRA adapters to them, and describes what differs between model families."""

@@ -1,4 +1,4 @@
-"""The device that a run computes on."""
+"""Chooses the device that a run computes on, and checks that this machine has it."""
 
 import sys
 from collections.abc import Iterator
@@ -7,20 +7,29 @@ import torch
 
 from vlm_finetune.config.training import TrainerSettings
 
+USABLE_SHARE = 0.85
+"""The share of a GPU's memory that a run plans to use. The rest is for fragmentation and for passes with more labels."""
+
 
 def device_type(accelerator: str) -> str:
+    """Return torch's device type ("cpu", "cuda" or "mps") for a value of `--accelerator`."""
     if accelerator == "gpu":
         return "mps" if torch.backends.mps.is_available() else "cuda"
     if accelerator != "auto":
         return accelerator
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def first_device(accelerator: str) -> torch.device:
-    return torch.device(kind) if (kind := device_type(accelerator)) == "cpu" else torch.device(kind, 0)
+    """Return the device that a single process uses for a value of `--accelerator`."""
+    kind = device_type(accelerator)
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, 0)
 
 
 def device_problems(settings: TrainerSettings) -> Iterator[str]:
+    """Yield a message for each way in which the settings ask for devices that this machine lacks."""
     device = device_type(settings.accelerator)
     if device == "cuda" and torch.cuda.device_count() < settings.devices:
         yield (
@@ -33,6 +42,3 @@ def device_problems(settings: TrainerSettings) -> Iterator[str]:
         yield "--accelerator mps needs an Apple GPU, and torch sees none. Pass --accelerator cpu."
     elif device == "mps" and (settings.world_size > 1 or settings.strategy != "auto"):
         yield "An Apple GPU is one device. Drop --strategy and --devices, or pass --accelerator cpu."
-
-
-USABLE_SHARE = 0.85  # the rest is for fragmentation, and for passes of the same size with more labels

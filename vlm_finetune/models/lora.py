@@ -1,4 +1,8 @@
-"""LoRA through PEFT, with globs for its targets."""
+"""Adds a LoRA adapter with PEFT, and chooses the layers that it adapts.
+
+LoRA freezes a layer's weight W and trains two small matrices, so that the layer computes with `W + (alpha / rank) * B @
+A` (Hu et al. 2021, arXiv:2106.09685).
+"""
 
 from fnmatch import fnmatchcase
 
@@ -13,13 +17,18 @@ from vlm_finetune.models.families import Family
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
 from vlm_finetune.utils.terminal import warn_once
 
-_missing_by_build: dict[tuple[tuple[str, type], ...], list[str]] = {}
-"""A run builds its model twice, first as an outline, and the trial of loading is slow."""
+_missing_by_structure: dict[tuple[tuple[str, type], ...], list[str]] = {}
+"""The results of `_lost_on_loading`, by the model's structure. The check is slow, and a run builds its model twice."""
 
 
 def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> PeftModel:
+    """Wrap the model with a fresh adapter. Raise `UserError` if PEFT would not be able to load that adapter again.
+
+    Where the user has not chosen the targets, the layers that PEFT cannot load are left out instead.
+    """
     lora, train_vision = settings.lora, settings.model.train_vision
-    if lora.extra.get("init_lora_weights") == "mica" and (flag := settings.model.quantisation_flag):
+    flag = settings.model.quantisation_flag
+    if flag and lora.extra.get("init_lora_weights") == "mica":
         raise UserError(f"lora.init_lora_weights=mica decomposes weights that {flag} packs. Keep one.")
     if lora.modules:
         targets = lora.modules
@@ -28,10 +37,11 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
     else:
         targets = resolve_targets(model, lora.targets, train_vision)
     tuned = _with_adapter(model, targets, settings)
-    if not (lost := _lost_on_loading(tuned)):
+    lost = _lost_on_loading(tuned)
+    if not lost:
         return tuned
     loses = f"in a {model.config.model_type} it loses {len(lost)} of the layers, such as {lost[0]}"
-    if settings.model.family_table < 2:  # a saved run, whose checkpoints hold them
+    if settings.model.family_table < 2:  # a saved run, whose checkpoints include these layers
         warn_once(f"PEFT will not load this run's adapter whole: {loses}. A new run leaves them out.")
         return tuned
     rest = [name for name in targets if name not in lost]
@@ -43,16 +53,20 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
 
 
 def _lost_on_loading(tuned: PeftModel) -> list[str]:
-    """PEFT renames an adapter's weights by the rules for the model's old checkpoints, and some then fit no layer."""
-    build = tuple((name, type(module)) for name, module in tuned.named_modules())
-    if build not in _missing_by_build:
-        found = set_peft_model_state_dict(tuned, get_peft_model_state_dict(tuned, save_embedding_layers=False))
-        _missing_by_build[build] = found.missing_keys if found.unexpected_keys else []
-    layers = (name.partition(".lora_")[0] for name in _missing_by_build[build] if ".lora_" in name)
+    """Return the names of the adapted layers whose weights PEFT would drop when it loads the saved adapter.
+
+    PEFT renames an adapter's weights by the rules for the model's old checkpoints, and some then fit no layer.
+    """
+    structure = tuple((name, type(module)) for name, module in tuned.named_modules())
+    if structure not in _missing_by_structure:
+        result = set_peft_model_state_dict(tuned, get_peft_model_state_dict(tuned, save_embedding_layers=False))
+        _missing_by_structure[structure] = result.missing_keys if result.unexpected_keys else []
+    layers = (name.partition(".lora_")[0] for name in _missing_by_structure[structure] if ".lora_" in name)
     return list(dict.fromkeys(name.removeprefix("base_model.model.") for name in layers))
 
 
 def _with_adapter(model: PreTrainedModel, targets: list[str] | str, settings: Settings) -> PeftModel:
+    """Call PEFT to adapt these layers. `targets` is a list of module names or a regular expression."""
     lora = settings.lora
     try:
         config = LoraConfig(
@@ -69,12 +83,20 @@ def _with_adapter(model: PreTrainedModel, targets: list[str] | str, settings: Se
 
 
 def is_tuned(name: str, parameter: nn.Parameter) -> bool:
-    """Whether it must be saved. MiCA freezes its B, and another device or dtype would not find the same one again."""
+    """Return whether this parameter must be saved with the run.
+
+    That is every trained parameter, and also a frozen LoRA matrix. MiCA freezes its B, and another device or dtype
+    would not compute the same one again.
+    """
     return parameter.requires_grad or ".lora_" in name
 
 
 def default_targets(model: PreTrainedModel, family: Family, train_vision: bool) -> list[str]:
-    """`*_proj`, or every linear layer of a language model or a tower that has other names, as T5 and GPT-2 do."""
+    """Return the full names of the layers that LoRA adapts by default: the linear layers that match `*_proj`.
+
+    If those do not include the attention's queries, as in T5 and GPT-2, every linear layer is adapted. This is decided
+    separately for the language model and for the vision tower.
+    """
     in_language, in_tower = _linear_layers(model, train_vision)
     # Mamba's kernels read these weights directly, so PEFT refuses them.
     in_language = [name for name in in_language if not name.endswith(("mixer.out_proj", "mamba.out_proj"))]
@@ -87,7 +109,7 @@ def default_targets(model: PreTrainedModel, family: Family, train_vision: bool) 
 
 
 def resolve_targets(model: PreTrainedModel, globs: list[str], train_vision: bool) -> list[str]:
-    """The full names of the linear layers that the globs match. A glob may match any dotted tail of a name."""
+    """Return the full names of the linear layers that the globs match. Raise `UserError` if a glob matches none."""
     in_language, in_tower = _linear_layers(model, train_vision)
     candidates = in_language + in_tower
     where = "the language model or the vision tower" if train_vision else "the language model"
@@ -108,27 +130,37 @@ def resolve_targets(model: PreTrainedModel, globs: list[str], train_vision: bool
 
 
 def _linear_layers(model: PreTrainedModel, train_vision: bool) -> tuple[list[str], list[str]]:
-    """Their names in the language model, without its head, and in the tower if that is trained."""
+    """Return the names of the linear layers in the language model, except its head, and in the vision tower.
+
+    The second list is empty unless `train_vision` is set.
+    """
     language = language_modules(model) - {language_head(model)}
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
     in_language = [name for name, module in linear.items() if module in language]
     if not train_vision:
         return in_language, []
-    if (tower := vision_tower(model)) is None:
+    tower = vision_tower(model)
+    if tower is None:
         raise UserError("--train-vision needs a model with a vision tower. Drop the flag.")
     tower_modules = set(tower.modules())
     return in_language, [name for name, module in linear.items() if module in tower_modules]
 
 
 def _matches(name: str, glob: str) -> bool:
+    """Return whether the glob matches a module's full name, or the end of it after any dot."""
     return fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")
 
 
 def _kinds(names: list[str]) -> str:
+    """Return the distinct last parts of these module names as one text, such as "q_proj, k_proj"."""
     return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 
 def adapter_switches_off(settings: Settings) -> bool:
-    """Whether the base model is still whole beneath the adapter. PiSSA, for one, moves part of it into the adapter."""
-    bias, start = settings.lora.extra.get("bias", "none"), settings.lora.extra.get("init_lora_weights", True)
-    return bias == "none" and start in (True, False, "gaussian") and not settings.model.full
+    """Return whether disabling the adapter gives exactly the base model.
+
+    It does not after `--full`, with trained biases, or with a method such as PiSSA that moves part of the base weights
+    into the adapter.
+    """
+    bias, init = settings.lora.extra.get("bias", "none"), settings.lora.extra.get("init_lora_weights", True)
+    return bias == "none" and init in (True, False, "gaussian") and not settings.model.full

@@ -1,4 +1,4 @@
-"""The dtype that a run computes in."""
+"""Chooses the dtype that a run computes in."""
 
 import torch
 from transformers import PreTrainedConfig
@@ -13,7 +13,7 @@ _OVERFLOW_FP16 = ("gemma", "glm4", "gpt_oss", "qwen3_5", "qwen3_moe", "qwen3_nex
 
 
 def choose_precision(precision: Precision, device: str, config: PreTrainedConfig) -> tuple[torch.dtype, str]:
-    """The dtype that a model with this config computes in, and why, as a clause with no full stop."""
+    """Return the dtype to compute in, and the reason for it, as a clause without a full stop."""
     if device == "cuda" and torch.cuda.is_available():
         _require_driver()
     if precision == "bf16" and device == "cpu" and not bf16_is_fast(device):
@@ -32,14 +32,17 @@ def choose_precision(precision: Precision, device: str, config: PreTrainedConfig
 
 
 def compute_dtype(precision: Precision, device: str, config: PreTrainedConfig) -> torch.dtype:
+    """Return the dtype that `choose_precision` picks, without the reason."""
     return choose_precision(precision, device, config)[0]
 
 
 def precision_name(dtype: torch.dtype) -> str:
+    """Return the value of `--precision` that stands for this dtype, such as "bf16"."""
     return next(name for name, known in DTYPES.items() if known == dtype)
 
 
 def bf16_is_fast(device: str) -> bool:
+    """Return whether this type of device has hardware support for bf16 on this machine."""
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device == "cpu" and hasattr(torch.cpu, "get_capabilities"):
@@ -50,7 +53,10 @@ def bf16_is_fast(device: str) -> bool:
 
 
 def _require_driver() -> None:
-    """Lightning has torch count GPUs without starting CUDA, so a driver that is too old shows only here."""
+    """Start CUDA, and raise `UserError` if that fails.
+
+    Lightning has torch count GPUs without starting CUDA, so a driver that is too old would not show until later.
+    """
     try:
         torch.cuda.current_device()
     except RuntimeError as error:
@@ -62,8 +68,8 @@ def _require_driver() -> None:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Frozen weights have the compute dtype already; this brings the fp32 trainable ones down to it.
+    """Return a context in which the fp32 trainable weights are cast to `dtype`, which the frozen weights already have.
 
-    Its cache would keep a whole copy of every weight that was gathered from its shards.
+    Autocast's cache is off, since it would keep a whole copy of every weight that was gathered from its shards.
     """
     return torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32, cache_enabled=False)

@@ -1,4 +1,4 @@
-"""4-bit and int8 weights, through bitsandbytes."""
+"""Sets up 4-bit and int8 weights with bitsandbytes, for QLoRA (Dettmers et al. 2023, arXiv:2305.14314)."""
 
 from typing import Any
 
@@ -10,17 +10,20 @@ from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.anatomy import language_head, language_modules
 
 _BYTES_IN_4_BITS = 0.6
-"""For one weight, with its share of the scales and of the layers that stay whole."""
+"""The bytes that one weight takes in a 4-bit model, including its share of the scales and the unquantised layers."""
 
 
 def quantisation_config(outline: PreTrainedModel, settings: ModelSettings, dtype: torch.dtype) -> BitsAndBytesConfig:
-    """Only the language model's body is quantised, so vision features are the same with and without."""
+    """Return a config that quantises the language model except its head. Image features are then not affected.
+
+    `outline` is the model on the meta device.
+    """
     body = language_modules(outline) - {language_head(outline)}
-    whole = [name for name, module in outline.named_modules() if isinstance(module, nn.Linear) and module not in body]
+    skipped = [name for name, module in outline.named_modules() if isinstance(module, nn.Linear) and module not in body]
     return BitsAndBytesConfig(
         load_in_4bit=settings.use_4bit,
         load_in_8bit=settings.use_8bit,
-        llm_int8_skip_modules=whole,
+        llm_int8_skip_modules=skipped,
         bnb_4bit_quant_type=settings.quant_type,
         bnb_4bit_use_double_quant=settings.nested_quant,
         bnb_4bit_compute_dtype=dtype,
@@ -29,7 +32,11 @@ def quantisation_config(outline: PreTrainedModel, settings: ModelSettings, dtype
 
 
 def quantising_device(outline: PreTrainedModel, device: torch.device, will_be_sharded: bool) -> torch.device:
-    """Quantising is far quicker on a GPU, but a model that is about to be sharded need not fit on one."""
+    """Return the device on which to quantise the model.
+
+    That is `device`, since a GPU is far quicker. But a model that will be sharded may not fit on one GPU, and such a
+    model is quantised on the CPU.
+    """
     if will_be_sharded and device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         if outline.num_parameters() * _BYTES_IN_4_BITS > free / 2:
@@ -38,7 +45,10 @@ def quantising_device(outline: PreTrainedModel, device: torch.device, will_be_sh
 
 
 def forbid_repacking(model: nn.Module) -> None:
-    """On CPUs with AVX512-BF16, an eval pass would repack 4-bit weights into a layout that is for inference only."""
+    """Stop the CPU kernels of bitsandbytes from making changes that would break training.
+
+    On CPUs with AVX512-BF16, a pass in eval mode would repack 4-bit weights into a layout that has no backward pass.
+    """
     module: Any
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -49,4 +59,5 @@ def forbid_repacking(model: nn.Module) -> None:
 
 
 def is_prequantised(config: Any) -> bool:
-    return any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    """Return whether the model's weights were saved in a quantised form."""
+    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))

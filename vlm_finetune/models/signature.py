@@ -1,4 +1,4 @@
-"""Tells one set of pretrained weights from another without loading them."""
+"""Computes a signature that tells one set of pretrained weights from another, without loading them."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def weights_signature(spec: ModelSpec) -> str:
-    """A hash of a megabyte from each weight file, spread evenly over it. It downloads the files if need be."""
+    """Return a hash of a megabyte from each weight file, sampled evenly. This downloads the files if necessary."""
     signature = hashlib.sha256()
     for path in _weight_files(spec):
         size = path.stat().st_size
@@ -28,10 +28,11 @@ def weights_signature(spec: ModelSpec) -> str:
 
 
 def _weight_files(spec: ModelSpec) -> list[Path]:
+    """Return the local paths of the model's weight files. Raise `UserError` if they are missing or cannot be fetched."""
     try:
         files = _fetch_weights(spec)
     except Exception as error:  # the client's network errors share no base class with its HTTP errors
-        mend = "Download or save it again." if spec.commit is None else "Check the connection, and try again."
+        advice = "Download or save it again." if spec.commit is None else "Check the connection, and try again."
         raise UserError(
             f"Cannot get the weights of {spec.name}: {first_line(error)}\n{known_fix(error, spec.name) or mend}"
         ) from error
@@ -41,7 +42,7 @@ def _weight_files(spec: ModelSpec) -> list[Path]:
 
 
 def _fetch_weights(spec: ModelSpec) -> list[Path]:
-    """Empty if the model has none."""
+    """Download the weight files if necessary, and return their paths. The list is empty if the model has none."""
 
     def fetch(name: str) -> Path:
         if spec.commit is None:
@@ -59,7 +60,8 @@ def _fetch_weights(spec: ModelSpec) -> list[Path]:
         else:
             if not name.endswith(".index.json"):
                 return [path]
-            return [fetch(shard) for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+            shards = set(json.loads(path.read_bytes())["weight_map"].values())
+            return [fetch(shard) for shard in sorted(shards)]
     if unreachable:
         raise unreachable
     return []

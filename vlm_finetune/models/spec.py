@@ -1,4 +1,4 @@
-"""A model without its weights: config, processor and family."""
+"""Loads all that describes a model except its weights: its config, its processor and its family."""
 
 import errno
 import json
@@ -17,9 +17,10 @@ from transformers.utils import cached_file
 
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.models.families import Family, family_of
+from vlm_finetune.models.families import Family, family_of, is_builtin, users_family
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.files import fingerprint
+from vlm_finetune.utils.user_code import code_identity, pack, unpack
 
 Kind = Literal["vision", "causal", "seq2seq"]
 
@@ -39,20 +40,33 @@ _PLAIN_TEMPLATE = (
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Describes a model without its weights. `load_spec` makes one."""
+
     name: str
     kind: Kind
     config: PreTrainedConfig
     processor: Any
-    """The tokenizer itself, for a text model."""
+    """The model's processor. For a text model, this is the tokenizer."""
     family: Family
     commit: str | None = None
-    """Where the revision pointed when the config was read. None for a folder."""
+    """The Hub commit that the revision pointed to when the config was read. None for a local folder."""
     template_date: str | None = None
     """The ISO date that a chat template gets as today's. None for a template that writes no date."""
     declared_end_ids: tuple[int, ...] = ()
     """The tokens at which the model's own generation config ends an answer."""
     appends_eos: bool = False
     """Whether each answer ends with the EOS token even where the chat template puts a declared end token after it."""
+    family_identity: str | None = None
+    """The name and the digest of the code of `model.family`. None where the family comes from the built-in table."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Prepare the spec for a worker process. Pickle alone cannot send a class from the user's own file."""
+        return vars(self) | ({"family": pack(self.family)} if self.family_identity else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.family_identity:
+            vars(self)["family"] = unpack(state["family"])
 
     @property
     def reads_images(self) -> bool:
@@ -60,7 +74,11 @@ class ModelSpec:
 
     @property
     def has_own_family(self) -> bool:
-        return type(self.family) is not Family
+        """Whether a built-in family was written for this kind of model, or the user's family derives from one.
+
+        Other models get extra checks, which a user's direct subclass of `Family` does not switch off.
+        """
+        return any(is_builtin(parent) for parent in type(self.family).__mro__ if parent is not Family)
 
     @property
     def is_seq2seq(self) -> bool:
@@ -68,6 +86,7 @@ class ModelSpec:
 
     @property
     def auto_class(self) -> Any:
+        """The `AutoModelFor...` class of transformers that loads this model."""
         return getattr(transformers, AUTO_CLASSES[self.kind])
 
     @property
@@ -80,6 +99,7 @@ class ModelSpec:
 
     @property
     def context_length(self) -> int | None:
+        """The most tokens that the model takes in one row, if its config says so."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
@@ -92,12 +112,13 @@ class ModelSpec:
         return getattr(self.config, "image_token_id", None)
 
     def image_fingerprint(self) -> str:
-        """Changes with anything in the processor that shapes an image's pixels or tokens."""
-        settings = self.processor.to_dict() if self.kind == "vision" else None
-        return fingerprint(settings, transformers.__version__)
+        """Return a digest of all that decides an image's pixels and tokens. The feature store's key includes it."""
+        settings = self.processor.to_dict() if self.reads_images else None
+        users_code = [self.family_identity] if self.family_identity else []
+        return fingerprint(settings, transformers.__version__, *users_code)
 
     def token_fingerprint(self) -> str:
-        """Changes with anything that shapes a row's tokens."""
+        """Return a digest of all that decides a row's tokens. The row index's key includes it."""
         tokenizer, template = self.tokenizer, [self.processor.chat_template, self.template_date]
         ends = [self.declared_end_ids, self.appends_eos]
         tokens = [tokenizer.get_vocab(), tokenizer.special_tokens_map]
@@ -108,6 +129,7 @@ class ModelSpec:
 
 
 def load_spec(settings: ModelSettings) -> ModelSpec:
+    """Load the model's config and processor, pick its family, and set its image budget and chat template."""
     name = _locate(settings.name)
     with loading_errors(settings.name):
         commit = _resolve_commit(name, settings.revision)
@@ -117,23 +139,36 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
         loader = AutoProcessor if kind == "vision" else AutoTokenizer
         processor = loader.from_pretrained(name, **hub_options(settings))
         end_ids = _declared_end_ids(name, config, settings)
-    family = family_of(config.model_type, kind == "seq2seq", settings.family_table)
-    spec = ModelSpec(name, kind, config, processor, family, commit, None, end_ids, settings.always_append_eos)
-    if kind == "vision":
+    if settings.family is None:
+        family, identity = family_of(config.model_type, kind == "seq2seq", settings.family_table), None
+    else:
+        family, identity = users_family(settings.family), code_identity(settings.family)
+    spec = ModelSpec(name, kind, config, processor, family, commit, None, end_ids, settings.always_append_eos, identity)
+    if spec.reads_images:
         if not hasattr(processor, "image_processor"):
             raise UserError(f"The model {settings.name} has no image processor. Save its processor beside it.")
         family.apply_image_budget(processor, settings.max_image_tokens)
-        processor.chat_template = processor.chat_template or family.chat_template
+    _set_chat_template(spec, settings)
+    if spec.tokenizer.pad_token is None or spec.tokenizer.pad_token_id >= spec.vocabulary_size:
+        spec.tokenizer.pad_token = spec.tokenizer.eos_token  # a new token would have no embedding
+    return replace(spec, template_date=_template_date(processor.chat_template, settings.template_date))
+
+
+def _set_chat_template(spec: ModelSpec, settings: ModelSettings) -> None:
+    """Give the processor its chat template.
+
+    The order of preference is `--chat-template`, the template of `--init-from`, the model's own, and a default.
+    """
+    processor = spec.processor
+    if spec.reads_images:
+        processor.chat_template = processor.chat_template or spec.family.chat_template
     if settings.init_from:
         processor.chat_template = InitSource.find(settings.init_from).chat_template or processor.chat_template
     if settings.chat_template:
         processor.chat_template = _read_template(settings.chat_template)
-    if kind == "causal" and not processor.chat_template:
+    if spec.kind == "causal" and not processor.chat_template:
         adds_bos = processor("a")["input_ids"][0] == processor.bos_token_id
-        processor.chat_template = "{{ bos_token }}" * adds_bos + _PLAIN_TEMPLATE
-    if spec.tokenizer.pad_token is None or spec.tokenizer.pad_token_id >= spec.vocabulary_size:
-        spec.tokenizer.pad_token = spec.tokenizer.eos_token  # a new token would have no embedding
-    return replace(spec, template_date=_template_date(processor.chat_template, settings.template_date))
+        processor.chat_template = ("{{ bos_token }}" if adds_bos else "") + _PLAIN_TEMPLATE
 
 
 def _declared_end_ids(name: str, config: PreTrainedConfig, settings: ModelSettings) -> tuple[int, ...]:
@@ -157,36 +192,40 @@ def _template_date(template: Any, chosen: str | None) -> str | None:
 
 
 def _read_template(name: str) -> str:
+    """Return the text of the `--chat-template` file. Raise `UserError` if it is not a Jinja template."""
     try:
         template = Path(name).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read --chat-template {name}: {first_line(error)}. It takes a Jinja file.") from error
     if "messages" not in template or name.lower().endswith(".json"):
-        raise UserError(f"--chat-template {name} must hold nothing but a Jinja template over `messages`.")
+        raise UserError(f"--chat-template {name} must contain nothing but a Jinja template over `messages`.")
     return template
 
 
 def at_commit(settings: ModelSettings, commit: str | None) -> ModelSettings:
+    """Return a copy of the settings whose revision is this commit. With None, the revision stays as it is."""
     return replace(settings, revision=commit or settings.revision)
 
 
 def hub_options(settings: ModelSettings) -> dict[str, Any]:
+    """Return the keyword arguments that every `from_pretrained` call for this model needs."""
     return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
 
 
 @contextmanager
 def loading_errors(name: str) -> Iterator[None]:
+    """Turn a failure to download or load the model `name` into a `UserError` that says how to fix it."""
     try:
         yield
     except (OSError, ValueError, ImportError, HFValidationError) as error:
-        mend = "--model takes a folder or a Hub id; for a private or gated model, run `hf auth login` first."
-        raise UserError(
-            f"Cannot load the model {name}: {first_line(error)}\n{known_fix(error, name) or mend}"
-        ) from error
+        advice = known_fix(error, name) or (
+            "--model takes a folder or a Hub id; for a private or gated model, run `hf auth login` first."
+        )
+        raise UserError(f"Cannot load the model {name}: {first_line(error)}\n{advice}") from error
 
 
 def known_fix(error: BaseException, name: str) -> str | None:
-    """For a failure to download or load the model `name`."""
+    """Return advice for this failure to download or load the model `name`, or None if its cause is not recognised."""
     if "trust_remote_code" in str(error):
         return "If you trust it, pass --set model.trust_remote_code=true."
     if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
@@ -197,13 +236,16 @@ def known_fix(error: BaseException, name: str) -> str | None:
 
 
 def _resolve_commit(name: str, revision: str | None) -> str | None:
-    """The Hub's cache keeps each file in a folder that is named after its commit."""
+    """Return the Hub commit that `revision` points to, or None for a local folder.
+
+    The Hub's cache keeps each file in a folder that is named after its commit.
+    """
     config = None if Path(name).is_dir() else cached_file(name, "config.json", revision=revision)
     return Path(config).parent.name if config else None
 
 
 def _locate(name: str) -> str:
-    """A folder's absolute path, so that the saved adapter finds its base from anywhere. A Hub id as it is."""
+    """Return a folder's absolute path, so that the saved adapter finds its base from anywhere. Return a Hub id as is."""
     path = Path(name).expanduser()
     if path.is_dir():
         if not (path / "config.json").is_file():
@@ -216,11 +258,16 @@ def _locate(name: str) -> str:
 
 
 def _refuse_tuned(path: Path, name: str) -> None:
+    """Raise a `UserError` that points to `--init-from`, if `path` is an adapter, a run, or a part of a run."""
     run = next((folder for folder in (path, *path.resolve().parents[:2]) if (folder / "recipe.json").is_file()), None)
     is_adapter = (path / "adapter_config.json").is_file()
     if run and (is_adapter or run == path or "checkpoints" in path.resolve().parts[-2:]):
-        of_run = "a run, with its adapter or weights inside" if run == path else "part of a run"
-        what = "an adapter" if is_adapter else of_run
+        if is_adapter:
+            what = "an adapter"
+        elif run == path:
+            what = "a run, with its adapter or weights inside"
+        else:
+            what = "part of a run"
         raise UserError(
             f"{name} is {what}, and --model takes a whole model. To train on from it, pass "
             f"--init-from {shlex.quote(str(run))}. For a new adapter on top of it, run "
@@ -234,6 +281,7 @@ def _refuse_tuned(path: Path, name: str) -> None:
 
 
 def _kind(config: PreTrainedConfig, name: str) -> Kind:
+    """Return whether this is a vision, a causal or a seq2seq model. Raise `UserError` for any other model."""
     remote = getattr(config, "auto_map", None) or {}
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or AUTO_CLASSES["vision"] in remote:
         if config.is_encoder_decoder:
@@ -248,7 +296,7 @@ def _kind(config: PreTrainedConfig, name: str) -> Kind:
                 "Choose another --model."
             )
         return "vision"
-    # Before causal, since the decoder of BART and its like also loads as a causal model.
+    # Seq2seq is tested before causal, since the decoder of BART and its like also loads as a causal model.
     listed = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING or AUTO_CLASSES["seq2seq"] in remote
     if listed and config.is_encoder_decoder:
         return "seq2seq"

@@ -1,4 +1,4 @@
-"""Which weights a run trains: an adapter, the connector beside it, or all of them."""
+"""Decides which weights a run trains: an adapter, an adapter and the connector, or the whole model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from vlm_finetune.utils.errors import UserError, raise_together
 
 
 def make_trainable(base: PreTrainedModel, family: Family, settings: Settings) -> nn.Module:
-    """A `PeftModel`, or with `--full` the model itself."""
+    """Return `base` wrapped in a `PeftModel`. With `--full`, return `base` itself, with the right weights unfrozen."""
     connector = connector_names(base) if settings.model.train_connector else []
     if settings.model.train_connector and not connector:
         raise UserError("--train-connector needs a model with a connector after a vision tower. Drop the flag.")
@@ -24,16 +24,19 @@ def make_trainable(base: PreTrainedModel, family: Family, settings: Settings) ->
         for name in connector:
             base.get_submodule(name).requires_grad_(True)
         return base
-    whole = list(settings.lora.extra.get("modules_to_save") or [])
-    raise_together(_whole_module_problems(base, whole))
+    modules_to_save = list(settings.lora.extra.get("modules_to_save") or [])
+    raise_together(_unknown_modules(base, modules_to_save))
     if connector:
-        extra = settings.lora.extra | {"modules_to_save": whole + connector}
+        extra = settings.lora.extra | {"modules_to_save": modules_to_save + connector}
         settings = replace(settings, lora=replace(settings.lora, extra=extra))
     return add_lora(base, family, settings)
 
 
 def connector_names(model: PreTrainedModel) -> list[str]:
-    """The modules between the tower and the language model. Qwen keeps them inside its tower, as mergers."""
+    """Return the names of the modules between the vision tower and the language model.
+
+    Qwen keeps these modules inside its tower, and calls them mergers.
+    """
     tower = vision_tower(model)
     if tower is None:
         return []
@@ -55,12 +58,12 @@ def connector_names(model: PreTrainedModel) -> list[str]:
 
 
 def _is_audio(name: str) -> bool:
-    """No row reaches the audio side of a model that has one."""
+    """Return whether this name belongs to a model's audio side. No row uses that side, so it is never trained."""
     return "audio" in name
 
 
-def _whole_module_problems(base: PreTrainedModel, names: list[str]) -> Iterator[str]:
-    """PEFT passes over a name that matches nothing."""
+def _unknown_modules(base: PreTrainedModel, names: list[str]) -> Iterator[str]:
+    """Yield a message for each name in `lora.modules_to_save` that matches no module. PEFT would silently ignore it."""
     for wanted in names:
         if not any(f".{name}".endswith(f".{wanted}") for name, _ in base.named_modules()):
             yield f"lora.modules_to_save: the model has no module {wanted!r}. Give the end of a name, such as lm_head."

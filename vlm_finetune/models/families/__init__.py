@@ -1,4 +1,11 @@
-"""What differs by `config.model_type`. A new family is one file and a line in this table."""
+"""The table of model families. A family describes what is special about the models of one `config.model_type`.
+
+To add a family, write one file in this folder and add a line to `FAMILIES`. A user's own family needs neither: it is
+passed as `model.family`.
+"""
+
+import copy
+from typing import Any
 
 from vlm_finetune.config.model import FAMILY_TABLE
 from vlm_finetune.models.families.base import Family, Features, Pixels
@@ -13,8 +20,10 @@ from vlm_finetune.models.families.mllama import Mllama
 from vlm_finetune.models.families.paligemma import PaliGemma
 from vlm_finetune.models.families.qwen import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
 from vlm_finetune.models.families.seq2seq import Seq2Seq
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.user_code import UserFunction, code_name, user_errors
 
-__all__ = ["Family", "Features", "Pixels", "family_of"]
+__all__ = ["Family", "Features", "Pixels", "family_of", "is_builtin", "users_family"]
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
@@ -39,6 +48,8 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 class _UnlistedQwen(Family):
+    """Stands for Qwen's mixture-of-experts models in runs that began before those had a family."""
+
     box_convention = "qwen3"
 
 
@@ -46,9 +57,41 @@ _BEFORE_TABLE_2: dict[str, type[Family]] = {
     **dict.fromkeys(("internvl", "lfm2_vl", "llava_next", "llava_onevision", "mistral3"), Family),
     **dict.fromkeys(("qwen3_5_moe", "qwen3_vl_moe"), _UnlistedQwen),
 }
-"""A run keeps the images, clips, boxes and LoRA targets that it began with, though its family has since been listed."""
+"""The entries in which edition 1 of the table differs from `FAMILIES`.
+
+A saved run keeps its edition, so that its images, clips, boxes and LoRA targets stay as they began.
+"""
 
 
 def family_of(model_type: str, is_seq2seq: bool = False, table: int = FAMILY_TABLE) -> Family:
+    """Return the built-in family for a model type, from this edition of the table. An unlisted type gets a default."""
     families = FAMILIES | _BEFORE_TABLE_2 if table < 2 else FAMILIES
     return families.get(model_type, Seq2Seq if is_seq2seq else Family)()
+
+
+def is_builtin(family_class: type) -> bool:
+    """Return whether this package defines the class."""
+    return family_class.__module__.startswith(__name__)
+
+
+def users_family(given: Any) -> Family:
+    """Return the family that `model.family` gives as a class or as an instance.
+
+    An exception in one of the user's methods becomes a `UserError` that names its file and line.
+    """
+    family_class = given if isinstance(given, type) else type(given)
+    if not issubclass(family_class, Family):
+        raise UserError(
+            f"model.family must be a subclass of vlm_finetune.Family or an instance of one, not {code_name(given)}."
+        )
+    with user_errors("model.family"):
+        # The user's instance is copied, so that nothing here changes the digest of its attributes.
+        family = family_class() if given is family_class else copy.copy(given)
+    guarded: Family = copy.copy(family)
+    for parent in family_class.__mro__:
+        if is_builtin(parent):
+            continue
+        for name in vars(parent):
+            if not name.startswith("_") and callable(getattr(Family, name, None)):
+                vars(guarded)[name] = UserFunction(getattr(family, name), "model.family")
+    return guarded

@@ -1,4 +1,4 @@
-"""What the rest of the package needs to know about a kind of model."""
+"""Defines `Family`, which tells the rest of the package how one kind of model treats images, positions and logits."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,69 +12,89 @@ from vlm_finetune.models.families.masks import why_mask_is_unknown
 from vlm_finetune.models.families.video import VideoFormat
 
 Pixels = dict[str, Tensor]
-"""One image, as the processor prepares it."""
+"""The tensors that the processor makes for one image, by name, such as `pixel_values`."""
 
 Features = dict[str, Tensor]
-"""One image, as the tower and the connector encode it. Integer tensors stay on the CPU.
+"""The tensors that the vision tower and the connector compute for one image. Integer tensors stay on the CPU.
 
-The names say how the model laid its output out, which differs by family and by version of transformers.
+Their names record how the model laid out its output, which differs by family and by version of transformers.
+`embeds` is (image tokens, hidden size), and `batched` is (tiles, tokens of a tile, hidden size).
 """
 
 
 def joined(images: Sequence[Pixels]) -> Pixels:
+    """Concatenate several images' tensors along their first axis, name by name."""
     return {name: torch.cat([image[name] for image in images]) for name in images[0]}
 
 
 class Family:
-    """The conventions of transformers, which a family that we have never seen is assumed to follow.
+    """Describes what is special about one kind of model. The defaults follow the conventions of transformers.
 
-    A wrong assumption costs speed and nothing else: each part of the fast path is compared with the stock
-    forward pass before it is used. Instances hold no state.
+    To support a model of your own, write a subclass and pass it, or an instance, as `model.family`. It replaces the
+    built-in family of that model. A family must not change its own attributes after it is made.
+
+    These members are public, and keep their meaning in later versions:
+
+    - `apply_image_budget` makes the processor obey `--max-image-tokens`.
+    - `page_scale` sets the resolution at which PDF pages are drawn.
+    - `least_width` and `most_elongated` give the limits of the images that the model takes.
+    - `config_changes` overrides values of the model's config when the weights are loaded.
+    - `chat_template` is for a model that is published without one.
+    - `tower_targets` names the layers of the vision tower that `--train-vision` adapts.
+    - `box_convention` names the format of bounding boxes.
+    - `mixes_image_and_text_rows` allows rows with different numbers of images in one padded batch.
+
+    The other members may change between versions. Most of them serve the fast path. A mistake in those costs only
+    speed, because the start-up comparison switches off whatever disagrees with the stock forward pass.
     """
 
     mixes_image_and_text_rows = False
     """Whether the rows of one padded batch may differ in their number of images."""
     generates_from_features = True
+    """Whether stock `generate` can take stored image features in place of pixels."""
     only_embeds_images = False
     """Whether all that the model does with an image's features is to put them in place of its tokens' embeddings."""
     batches_images = False
     """Whether `encode_images` is known to work."""
     token_types: str | None = None
-    """The argument that marks image tokens, for a model whose mask or positions depend on it."""
+    """The name of the input that marks image tokens, for a model whose mask or positions depend on it."""
     video: VideoFormat | None = None
-    """None where a clip's frames are shown as images."""
+    """How the model's video processor takes a clip. With None, a clip's frames are shown as images."""
     tower_targets: tuple[str, ...] = ()
     """Globs for the tower's attention projections, where they are not called `*_proj`."""
     box_convention = "plain"
-    """Its name in `CONVENTIONS`."""
+    """The format in which the model writes bounding boxes: a key of `data.encoding.box_format.CONVENTIONS`."""
     shrinks_several_images = False
     """Whether the processor gives an image fewer tokens in a row that has others."""
     has_prefix = False
-    """Whether all that comes before the answer attends to itself both ways."""
+    """Whether all tokens before the answer attend to each other in both directions, as in a prefix language model."""
     chat_template: str | None = None
-    """For a model that is published without one."""
+    """A Jinja chat template, which is used if the model is published without one."""
 
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
-        """Set the processor to spend at most `max_tokens` on an image, or as few as it can."""
+        """Change the processor so that an image takes at most `max_tokens` tokens, or as few as it can.
+
+        This is called once, after the processor is loaded. The default leaves the processor as it is.
+        """
 
     def config_changes(self, processor: Any, config: PreTrainedConfig) -> dict[str, Any]:
-        """What `from_pretrained` must be told, for the model to take this processor's images."""
+        """Return the config values that `from_pretrained` must override, so that the model fits this processor."""
         return {}
 
     def least_width(self, processor: Any, height: int) -> int:
-        """Of an image of this height, if the model is to take it."""
+        """Return the smallest width, in pixels, that the model takes for an image of this height."""
         return 0
 
     def most_elongated(self, processor: Any) -> int | None:
-        """The greatest ratio of an image's sides that the processor takes within its budget, if there is one."""
+        """Return the largest ratio of an image's sides that the processor takes within its budget, or None for any."""
         return None
 
     def page_scale(self, processor: Any, width: int, height: int) -> float:
-        """By how much a page of this size is enlarged when it is drawn, so that it fills the budget."""
+        """Return the factor by which to enlarge a PDF page of this size when drawing it, so that it fills the budget."""
         return 2048 / max(width, height)
 
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
-        """A value that is equal for image sizes that expand to the same tokens."""
+        """Return a key that is equal for all image sizes that give the same tokens. The processor runs once per key."""
         return width, height
 
     def visible_size(self, processor: Any, width: int, height: int) -> tuple[int, int]:
@@ -85,89 +105,110 @@ class Family:
         return width, height
 
     def box_frame(self, processor: Any, width: int, height: int) -> tuple[int, int] | None:
-        """The size of the image that the model's boxes are pixels of. None where they are relative."""
+        """Return the width and height of the resized image, if the model writes boxes in its pixels.
+
+        Return None if the model's coordinates are relative to the image's size.
+        """
         return None
 
     def pictures(self, processor: Any, pixels: Pixels, size: tuple[int, int]) -> list[Tensor]:
-        """The pixels of an image of this size, each picture by channel, row and column. Empty where unknown."""
+        """Turn an image's processed pixels back into pictures of shape (3, height, width), for `check` to show.
+
+        `size` is the original image's width and height. The list is empty if the layout of the pixels is unknown.
+        """
         values = pixels.get("pixel_values", torch.empty(0))
         return list(values.flatten(0, -4)) if values.ndim > 3 and values.shape[-3] == 3 else []
 
     def tokens_outside_text(self, config: PreTrainedConfig) -> int:
-        """The states of one image that the model attends to without their being in the row."""
+        """Return how many states of one image the model reads through cross-attention, outside the row's tokens."""
         return 0
 
     def why_no_features(self, processor: Any) -> str | None:
+        """Return why the model cannot be given image features in place of pixels, or None if it can."""
         # Without its token types, a model takes another mask or other positions. In 16 bits, that can pass for noise.
-        own = set(processor.model_input_names) - {*processor.tokenizer.model_input_names, self.token_types}
-        unknown = {name for name in own if name.endswith("token_type_ids")}
+        other_inputs = set(processor.model_input_names) - {*processor.tokenizer.model_input_names, self.token_types}
+        unknown = {name for name in other_inputs if name.endswith("token_type_ids")}
         return f"it is not known how the model uses {min(unknown)}" if unknown else None
 
     def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
+        """Run one image through the vision tower and the connector."""
         embeds = model.get_image_features(**pixels, return_dict=True).pooler_output
         return {"batched": embeds} if isinstance(embeds, Tensor) else {"embeds": torch.cat(list(embeds))}
 
     def encode_images(self, model: PreTrainedModel, images: Sequence[Pixels]) -> list[Features]:
-        """In one pass of the tower. The images' tensors differ in their first axis at most."""
+        """Encode several images in one pass of the tower. Their tensors may differ only in the first axis."""
         embeds = model.get_image_features(**joined(images), return_dict=True).pooler_output
         if isinstance(embeds, Tensor):
             tiles = [image["pixel_values"].shape[:-3].numel() for image in images]
-            return [{"batched": own} for own in embeds.split(tiles)]
-        return [{"embeds": own} for own in embeds]
+            return [{"batched": image_embeds} for image_embeds in embeds.split(tiles)]
+        return [{"embeds": image_embeds} for image_embeds in embeds]
 
     def merged_inputs(
-        self, model: PreTrainedModel, input_ids: Tensor, places: Tensor, images: Sequence[Features]
+        self, model: PreTrainedModel, input_ids: Tensor, image_positions: Tensor, images: Sequence[Features]
     ) -> dict[str, Any]:
-        """In place of `input_ids` and `feature_inputs`, with which the model would wait for the device to count tokens.
+        """Return model inputs in which the image features already stand among the text's embeddings.
 
-        `input_ids` is one sequence, and `places` are those of its image tokens.
+        They replace `input_ids` and `feature_inputs`, with which the model would wait for the GPU to count image
+        tokens. `input_ids` is (1, tokens), and `image_positions` has the index of each image token in it.
         """
         features = torch.cat([image["embeds" if "embeds" in image else "batched"].flatten(0, -2) for image in images])
         # The image token may lie outside the vocabulary.
-        embeds = model.get_input_embeddings()(input_ids.index_fill(1, places, 0))
-        merged = embeds.index_copy(1, places.to(embeds.device), features[None].to(embeds))
+        embeds = model.get_input_embeddings()(input_ids.index_fill(1, image_positions, 0))
+        merged = embeds.index_copy(1, image_positions.to(embeds.device), features[None].to(embeds))
         return {"inputs_embeds": merged, **self._token_type_inputs(model, input_ids)}
 
     def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
-        """The arguments that go with `image_output`. `images` is not empty, and in the order of `input_ids`."""
+        """Return the inputs that the model needs beside `input_ids`, when it gets its features from `image_output`.
+
+        `images` is not empty, and is in the order in which the images stand in `input_ids`.
+        """
         # Any pixels will do: they only make the model ask for its image features.
         return {"pixel_values": input_ids.new_zeros(1), **self._token_type_inputs(model, input_ids)}
 
     def image_output(self, images: Sequence[Features]) -> Any:
-        """What `get_image_features` would return for these images. None where `feature_inputs` holds them."""
+        """Return what the model's `get_image_features` would return for these images.
+
+        Return None if `feature_inputs` passes the features to the model directly.
+        """
         if "batched" in images[0]:
             return BaseModelOutputWithPooling(pooler_output=torch.cat([image["batched"] for image in images]))
         return BaseModelOutputWithPooling(pooler_output=[image["embeds"] for image in images])
 
     def _token_type_inputs(self, model: PreTrainedModel, input_ids: Tensor) -> dict[str, Tensor]:
+        """Return the input that is 1 at image tokens and 0 elsewhere, if the model takes one."""
         return {self.token_types: (input_ids == model.config.image_token_id).long()} if self.token_types else {}
 
     def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:
-        """The `position_ids` of one row, given as a batch of one on the CPU. Tokens are on the last axis."""
+        """Return the `position_ids` of one row, of shape (..., 1, tokens). `input_ids` is (1, tokens), on the CPU."""
         return torch.arange(input_ids.shape[1])[None]
 
     def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
-        """Whether an image's tokens attend to each other both ways, in a sliding or in a full layer."""
+        """Return whether an image's tokens attend to each other in both directions.
+
+        `sliding` says whether the question is about a layer with a sliding window or one with full attention.
+        """
         return False
 
     def why_no_packing(self, config: PreTrainedConfig) -> str | None:
+        """Return why several rows cannot be packed into one sequence for this model, or None if they can."""
         return why_mask_is_unknown(config.get_text_config())
 
     def final_states(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
-        """What the model gives to its head."""
+        """Run the model without its head, and return the last hidden states: (batch, tokens, hidden size)."""
         return model.base_model(**inputs, use_cache=False).last_hidden_state
 
     def finish_logits(self, config: PreTrainedConfig, logits: Tensor) -> Tensor:
-        """What the model does to the output of its head."""
+        """Apply the scaling and the soft cap that the model applies to its head's output: (..., vocabulary)."""
         text = config.get_text_config()
-        if scale := getattr(text, "logit_scale", None):
-            logits = logits * scale
-        if divisor := getattr(text, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(text, "final_logit_softcapping", None):
+        if getattr(text, "logit_scale", None):
+            logits = logits * text.logit_scale
+        if getattr(text, "logits_scaling", None):
+            logits = logits / text.logits_scaling
+        cap = getattr(text, "final_logit_softcapping", None)
+        if cap:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
     def image_only_layers(self, model: PreTrainedModel) -> list[nn.Module]:
-        """Layers of the language model that a text-only batch skips. They are never sharded."""
+        """Return the layers of the language model that a batch without images skips. They are never sharded."""
         return []

@@ -1,4 +1,4 @@
-"""Gemma 3 and Gemma 4: the tokens of an image may attend to each other both ways."""
+"""The Gemma 3 and Gemma 4 families, in which the tokens of an image may attend to each other in both directions."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -13,6 +13,8 @@ _GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)
 
 
 class Gemma3(Family):
+    """Gemma 3 resizes an image to one square. With "pan and scan", it adds crops of a long image."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True
@@ -35,6 +37,8 @@ class Gemma3(Family):
 
 
 class Gemma4(Family):
+    """Gemma 4 keeps an image's aspect ratio, and resizes it to one of a few fixed budgets of tokens."""
+
     mixes_image_and_text_rows = True
     token_types = "mm_token_type_ids"
     tower_targets = ("*_proj.linear",)
@@ -42,8 +46,10 @@ class Gemma4(Family):
 
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
         images = processor.image_processor
-        most = min(max_tokens, images.max_soft_tokens)
-        images.max_soft_tokens = max((each for each in _GEMMA4_BUDGETS if each <= most), default=_GEMMA4_BUDGETS[0])
+        limit = min(max_tokens, images.max_soft_tokens)
+        images.max_soft_tokens = max(
+            (budget for budget in _GEMMA4_BUDGETS if budget <= limit), default=_GEMMA4_BUDGETS[0]
+        )
 
     def page_scale(self, processor: Any, width: int, height: int) -> float:
         images = processor.image_processor

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: an image is a grid of tiles and one overview tile."""
+"""The Idefics3 and SmolVLM families."""
 
 from collections.abc import Hashable
 from math import isqrt
@@ -12,6 +12,8 @@ from vlm_finetune.models.families.video import VideoFormat
 
 
 class Idefics(Family):
+    """Idefics3 and SmolVLM show an image as a grid of tiles, followed by one tile with an overview of it."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True
@@ -35,11 +37,14 @@ class Idefics(Family):
         _, rows, columns = processor.image_processor.get_number_of_image_patches(size[1], size[0], {})
         if not tiles or len(tiles) != rows * columns:
             return [*tiles, overview]
-        return [torch.cat([torch.cat(tiles[row * columns :][:columns], 2) for row in range(rows)], 1), overview]
+        strips = [torch.cat(tiles[row * columns : (row + 1) * columns], 2) for row in range(rows)]
+        return [torch.cat(strips, 1), overview]
 
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
         return tuple(processor.image_processor.get_number_of_image_patches(height, width, {}))
 
 
 class SmolVLM2(Idefics):
+    """SmolVLM2 is SmolVLM with a video processor."""
+
     video = VideoFormat()

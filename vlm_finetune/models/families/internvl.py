@@ -1,4 +1,4 @@
-"""InternVL: an image is stretched to a grid of tiles, and an overview tile follows where there are several."""
+"""The InternVL family."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -7,6 +7,8 @@ from vlm_finetune.models.families.base import Family
 
 
 class InternVL(Family):
+    """InternVL stretches an image to a grid of tiles. If there are several, a tile with an overview follows them."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True

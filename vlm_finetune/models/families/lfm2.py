@@ -1,4 +1,4 @@
-"""LFM2-VL: a small image keeps its shape. A large one is a grid of tiles, and then itself as a thumbnail."""
+"""The LFM2-VL family."""
 
 from collections.abc import Hashable
 from functools import cache
@@ -10,6 +10,8 @@ from vlm_finetune.models.families.base import Family, Pixels
 
 
 class Lfm2VL(Family):
+    """LFM2-VL keeps a small image's aspect ratio. It shows a large image as a grid of tiles, and then as a thumbnail."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     box_convention = "lfm2"
@@ -19,7 +21,8 @@ class Lfm2VL(Family):
         if max_tokens < images.max_image_tokens:
             # A small image is enlarged with both sides rounded up, which can take four times the least area.
             images.max_image_tokens, images.min_image_tokens = max_tokens, min(images.min_image_tokens, max_tokens // 4)
-        tiles = (max_tokens - images.max_image_tokens * images.use_thumbnail) // _tile_tokens(images)
+        thumbnail_tokens = images.max_image_tokens if images.use_thumbnail else 0
+        tiles = (max_tokens - thumbnail_tokens) // _tile_tokens(images)
         if tiles < max(images.min_tiles, 2):
             images.do_image_splitting = False
         else:
@@ -47,22 +50,24 @@ class Lfm2VL(Family):
         return thumbnail[0] * thumbnail[1], grid
 
     def pictures(self, processor: Any, pixels: Pixels, size: tuple[int, int]) -> list[Tensor]:
-        patch, found = processor.image_processor.encoder_patch_size, []
+        patch, pictures = processor.image_processor.encoder_patch_size, []
         for values, (rows, columns) in zip(pixels["pixel_values"], pixels["spatial_shapes"].tolist(), strict=True):
             patches = values[: rows * columns].reshape(rows, columns, patch, patch, 3)
-            found.append(patches.permute(4, 0, 2, 1, 3).reshape(3, rows * patch, columns * patch))
-        return found
+            pictures.append(patches.permute(4, 0, 2, 1, 3).reshape(3, rows * patch, columns * patch))
+        return pictures
 
 
 def _token_side(images: Any) -> int:
+    """Return the side, in pixels, of the square that one image token covers."""
     return int(images.encoder_patch_size * images.downsample_factor)
 
 
 def _tile_tokens(images: Any) -> int:
+    """Return the number of tokens in one tile."""
     return int(images.tile_size // _token_side(images)) ** 2
 
 
 @cache
 def _grids(least: int, most: int) -> list[tuple[int, int]]:
-    """Columns and rows, the fewest tiles first."""
+    """Return every grid of `least` to `most` tiles as (columns, rows), starting with the fewest tiles."""
     return [(n, tiles // n) for tiles in range(least, most + 1) for n in range(1, tiles + 1) if tiles % n == 0]

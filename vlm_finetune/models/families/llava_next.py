@@ -1,4 +1,4 @@
-"""LLaVA-NeXT and LLaVA-OneVision: an overview tile, then the image in the best of a list of grids, less its margins."""
+"""The LLaVA-NeXT and LLaVA-OneVision families."""
 
 from collections.abc import Hashable, Sequence
 from math import inf, isqrt
@@ -12,6 +12,8 @@ from vlm_finetune.models.families.base import Family, Features
 
 
 class LlavaNext(Family):
+    """LLaVA-NeXT shows an overview tile, and then the image in the grid of tiles that fits best, without the padding."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     box_convention = "llava"
@@ -46,16 +48,20 @@ class LlavaNext(Family):
         return super().feature_inputs(model, input_ids, images) | {"image_sizes": input_ids.new_zeros(1)}
 
     def _tile(self, processor: Any) -> tuple[int, int]:
-        """Its side in pixels, and in tokens."""
+        """Return the side of a tile, in pixels and in tokens."""
         pixels = processor.image_processor.crop_size["height"]
         return pixels, pixels // processor.patch_size
 
     def _most_tiles(self, processor: Any) -> float:
-        """The features of a larger grid are shrunk to the area of so many."""
+        """Return the largest area, in tiles, that a grid's features may have. The model shrinks larger ones to it."""
         return inf
 
 
 class LlavaOneVision(LlavaNext):
+    """LLaVA-OneVision is like LLaVA-NeXT, but it limits an image's features, and uses no grid in a row of several
+    images.
+    """
+
     shrinks_several_images = True
 
     def _tile(self, processor: Any) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Mistral 3: an image keeps its shape, and a marker ends each row of its tokens."""
+"""The Mistral 3 family."""
 
 from collections.abc import Hashable
 from math import isqrt
@@ -10,6 +10,8 @@ from vlm_finetune.models.families.base import Family
 
 
 class Mistral3(Family):
+    """Mistral 3 keeps an image's aspect ratio, and ends each row of the image's tokens with a marker."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
 
@@ -35,4 +37,5 @@ class Mistral3(Family):
 
 
 def _token_side(processor: Any) -> int:
+    """Return the side, in pixels, of the square that one image token covers."""
     return int(processor.patch_size * processor.spatial_merge_size)

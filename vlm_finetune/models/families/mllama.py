@@ -1,4 +1,4 @@
-"""Mllama (Llama 3.2 Vision): an image is one token in the text, and its tiles are read through cross-attention."""
+"""The Mllama (Llama 3.2 Vision) family."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,6 +11,8 @@ from vlm_finetune.models.families.base import Family, Features, Pixels
 
 
 class Mllama(Family):
+    """Mllama has one token in the text for each image, and reads the image's tiles through cross-attention."""
+
     # The text before a row's first image attends to all of the batch's image slots, empty ones too.
     mixes_image_and_text_rows = False
     # `generate` would add the features to its cache again for each new token.

@@ -1,4 +1,4 @@
-"""PaliGemma and PaliGemma 2: the images and the question are a prefix, whose tokens attend to each other both ways."""
+"""The family of PaliGemma and PaliGemma 2."""
 
 import inspect
 from collections.abc import Hashable, Sequence
@@ -13,6 +13,8 @@ from vlm_finetune.models.families.base import Family, Features
 
 
 class PaliGemma(Family):
+    """PaliGemma reads the images and the question as a prefix, whose tokens attend to each other in both directions."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True
@@ -46,5 +48,5 @@ class PaliGemma(Family):
 
 @cache
 def _caps_logits() -> bool:
-    """Older releases of transformers pass over the cap in Gemma 2's config."""
+    """Return whether the installed transformers soft-caps PaliGemma's logits. Older releases ignore Gemma 2's cap."""
     return "final_logit_softcapping" in inspect.getsource(transformers.PaliGemmaForConditionalGeneration.forward)

@@ -1,4 +1,8 @@
-"""Qwen2-VL to Qwen3.5: an image keeps its shape, and its tokens have a row and a column as positions (M-RoPE)."""
+"""The families from Qwen2-VL to Qwen3.5.
+
+An image keeps its aspect ratio. Each of its tokens has a time, a row and a column as its position, which is called
+M-RoPE (Wang et al. 2024, arXiv:2409.12191).
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,6 +18,8 @@ _PROCESSOR_RATIO_LIMIT = 200
 
 
 class Qwen2VL(Family):
+    """Qwen2-VL cuts an image into patches, and merges each square of neighbouring patches into one token."""
+
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True
@@ -24,14 +30,14 @@ class Qwen2VL(Family):
 
     def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
         images = processor.image_processor
-        most = min(max_tokens * (images.patch_size * images.merge_size) ** 2, images.size["longest_edge"])
+        max_pixels = min(max_tokens * (images.patch_size * images.merge_size) ** 2, images.size["longest_edge"])
         # A small image is enlarged with both sides rounded up, which can take four times the least area.
-        images.size = {"shortest_edge": min(images.size["shortest_edge"], most // 4), "longest_edge": most}
+        images.size = {"shortest_edge": min(images.size["shortest_edge"], max_pixels // 4), "longest_edge": max_pixels}
 
     def most_elongated(self, processor: Any) -> int | None:
         images = processor.image_processor
-        in_one_line = images.size["longest_edge"] // (images.patch_size * images.merge_size) ** 2
-        return int(min(in_one_line, _PROCESSOR_RATIO_LIMIT))
+        max_tokens = images.size["longest_edge"] // (images.patch_size * images.merge_size) ** 2
+        return int(min(max_tokens, _PROCESSOR_RATIO_LIMIT))
 
     def page_scale(self, processor: Any, width: int, height: int) -> float:
         return (processor.image_processor.size["longest_edge"] / (width * height)) ** 0.5
@@ -49,43 +55,52 @@ class Qwen2VL(Family):
         return self.encode_images(model, [pixels])[0]
 
     def encode_images(self, model: PreTrainedModel, images: Sequence[Pixels]) -> list[Features]:
-        """Clips too: the tower tells them from images by their grids alone."""
-        pixels = joined([{name: each for name, each in image.items() if name != CLIP_STEP} for image in images])
+        """Encode images and clips in one pass. The tower tells them apart by their grids alone."""
+        pixels = joined([{name: value for name, value in image.items() if name != CLIP_STEP} for image in images])
         grids = pixels["image_grid_thw"].cpu().split(1)
         output = model.get_image_features(**pixels, return_dict=True)
-        steps = [{CLIP_STEP: image[CLIP_STEP].cpu()} if CLIP_STEP in image else {} for image in images]
-        return [{**self._from_output(output, number), "grid": grids[number], **own} for number, own in enumerate(steps)]
+        encoded = []
+        for number, image in enumerate(images):
+            features = {**self._from_output(output, number), "grid": grids[number]}
+            if CLIP_STEP in image:
+                features[CLIP_STEP] = image[CLIP_STEP].cpu()
+            encoded.append(features)
+        return encoded
 
     def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
         return super().feature_inputs(model, input_ids, images) | self._rope_inputs(model, input_ids, images)
 
     def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:
-        """The place in the text, then the three axes of M-RoPE."""
+        """Return positions of shape (4, 1, tokens): the index in the text, and then the three axes of M-RoPE."""
         axes, _ = model.base_model.get_rope_index(input_ids, **self._rope_inputs(model, input_ids, images))
         return torch.cat([super().positions(model, input_ids, images)[None], axes])
 
     def _rope_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Tensor]:
-        """What the model takes its positions from. A clip stands at image tokens, and has a video's type."""
+        """Return the grids and the token types from which the model computes its M-RoPE positions.
+
+        In `input_ids`, a clip consists of image tokens. Its token type is 2 (video), where an image's is 1.
+        """
         inputs = self._token_type_inputs(model, input_ids)
-        stills, clips = ([each for each in images if (CLIP_STEP in each) == is_clip] for is_clip in (False, True))
-        for kind, own in (("image", stills), ("video", clips)):
-            if own:
-                inputs[f"{kind}_grid_thw"] = torch.cat([each["grid"] for each in own])
+        stills = [image for image in images if CLIP_STEP not in image]
+        clips = [image for image in images if CLIP_STEP in image]
+        if stills:
+            inputs["image_grid_thw"] = torch.cat([still["grid"] for still in stills])
         if clips:
-            tokens = (
-                torch.cat([each["grid"] for each in images]).prod(1) // model.base_model.visual.spatial_merge_size**2
-            )
-            kinds = torch.tensor([1 + (CLIP_STEP in each) for each in images]).repeat_interleave(tokens)
+            inputs["video_grid_thw"] = torch.cat([clip["grid"] for clip in clips])
+            patch_counts = torch.cat([image["grid"] for image in images]).prod(1)
+            token_counts = patch_counts // model.base_model.visual.spatial_merge_size**2
+            kinds = torch.tensor([2 if CLIP_STEP in image else 1 for image in images]).repeat_interleave(token_counts)
             types = inputs["mm_token_type_ids"]
             inputs |= {"mm_token_type_ids": types.masked_scatter(types.bool(), kinds.to(types)), **clip_steps(clips)}
         return {name: value.to(input_ids.device) for name, value in inputs.items()}
 
     def _from_output(self, output: Any, number: int) -> Features:
+        """Return the features of the image with this index, from the tower's output for a batch."""
         return {"embeds": output.pooler_output[number]}
 
 
 class Qwen25VL(Qwen2VL):
-    """Alone in its line, it writes boxes in pixels of the resized image."""
+    """Qwen2.5-VL is the only Qwen that writes boxes in pixels of the resized image."""
 
     box_convention = "qwen2.5"
 
@@ -93,18 +108,20 @@ class Qwen25VL(Qwen2VL):
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
         images = processor.image_processor
-        least, most = images.size["shortest_edge"], images.size["longest_edge"]
-        height, width = smart_resize(height, width, images.patch_size * images.merge_size, least, most)
+        min_pixels, max_pixels = images.size["shortest_edge"], images.size["longest_edge"]
+        height, width = smart_resize(height, width, images.patch_size * images.merge_size, min_pixels, max_pixels)
         return width, height
 
 
 class Qwen35(Qwen2VL):
+    """Qwen3.5 treats images as Qwen2-VL does, and clips and boxes as Qwen3-VL does."""
+
     video = TimestampedQwenVideo()
     box_convention = "qwen3"
 
 
 class Qwen3VL(Qwen2VL):
-    """Adds DeepStack: features from inside the tower, which are added to the first layers' states."""
+    """Qwen3-VL adds DeepStack: features from inside the tower are added to the states of the first language layers."""
 
     only_embeds_images = False
     video = TimestampedQwenVideo()
@@ -119,7 +136,11 @@ class Qwen3VL(Qwen2VL):
         return BaseModelOutputWithDeepstackFeatures(pooler_output=embeds, deepstack_features=deepstack)
 
     def _from_output(self, output: Any, number: int) -> Features:
+        """Return one image's final and DeepStack features, stacked: (1 + DeepStack layers, tokens, hidden size)."""
         embeds, layers = output.pooler_output, output.deepstack_features
-        if is_batched := any(isinstance(layer, Tensor) for layer in layers):
+        # Some versions of transformers give a layer's features as one tensor, and others as one for each image.
+        is_batched = any(isinstance(layer, Tensor) for layer in layers)
+        if is_batched:
             layers = [layer.split(list(map(len, embeds))) for layer in layers]
-        return {"batched_layers" if is_batched else "layers": torch.stack([each[number] for each in (embeds, *layers)])}
+        stacked = torch.stack([by_image[number] for by_image in (embeds, *layers)])
+        return {"batched_layers" if is_batched else "layers": stacked}

@@ -1,4 +1,4 @@
-"""Text models with an encoder and a decoder, such as T5 and BART."""
+"""The family of text models with an encoder and a decoder, such as T5 and BART."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from vlm_finetune.models.families.base import Family
 
 
 class Seq2Seq(Family):
+    """A seq2seq model reads the prompt with its encoder and writes the answer with its decoder, so it cannot pack."""
+
     def why_no_packing(self, config: PreTrainedConfig) -> str | None:
         return "the model has an encoder and a decoder"
 

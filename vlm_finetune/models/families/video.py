@@ -1,4 +1,4 @@
-"""How the families that have a video processor of their own take a clip. All others get its frames as images."""
+"""Describes how each family with a video processor takes a clip. All other families get a clip's frames as images."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,60 +10,67 @@ from torch.nn.utils.rnn import pad_sequence
 Tensors = dict[str, Tensor]
 
 CLIP_STEP = "clip_step"
-"""Marks a Qwen clip's pixels and features. It holds the seconds between its pairs of frames.
+"""The key that marks a Qwen clip's pixels and features. Its value is the seconds between the clip's pairs of frames.
 
-They are the bits of a float32, in an integer: a float would be cast to the model's dtype, and the positions with it.
+The value is stored as the bits of a float32 in an integer tensor. A float tensor would be cast to the model's dtype,
+which would round the positions that are computed from it.
 """
 
 
 class VideoFormat:
-    """SmolVLM2's: each frame is one tile, after its time in words."""
+    """Describes how a model takes a clip. The defaults are SmolVLM2's: each frame is one tile, after its time in words."""
 
     def placeholder(self, processor: Any) -> str:
-        """The part of the template's text that a clip replaces."""
+        """Return the text that the chat template writes for a clip, which the clip's tokens replace."""
         return str(processor.video_token)
 
     def frames_together(self, processor: Any) -> int:
-        """The frames that the tower takes as one."""
+        """Return how many consecutive frames the vision tower encodes as one."""
         return 1
 
     def options(self, processor: Any, frames: int) -> dict[str, Any]:
-        """Those that hold the processor to the image budget."""
+        """Return the video processor's options that keep a clip of this many frames within the image budget."""
         return {}
 
     def as_image(self, prepared: Tensors) -> Tensors:
-        """The processor's tensors, as `Family.encode_image` takes them."""
+        """Convert the video processor's tensors to the form that `Family.encode_image` takes."""
         return prepared
 
     def pictures(self, processor: Any, pixels: Tensors) -> list[Tensor]:
-        """Those tensors as frames again, each by channel, row and column."""
+        """Turn the result of `as_image` back into frames of shape (3, height, width), for `check` to show."""
         return list(pixels["pixel_values"][0])
 
     def stock_inputs(
         self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
     ) -> Tensors:
-        """What the processor gives for a batch with these images and clips. `in_clip` marks the clips' tokens."""
-        names = next(media[0] for media in rows if media)
-        tiles = {
-            name: [torch.cat([each[name][0] for each in media]) if media else like[0, :0] for media in rows]
-            for name, like in names.items()
-        }
-        return {name: pad_sequence(values, batch_first=True) for name, values in tiles.items()}
+        """Return the image and video inputs that the stock processor would make for a padded batch.
+
+        `input_ids` and `in_clip` are (batch, tokens), and `in_clip` is true at the clips' tokens. `rows` has the
+        tensors of each row's images and clips, in order.
+        """
+        example = next(media[0] for media in rows if media)
+        inputs = {}
+        for name, like in example.items():
+            no_tiles = like[0, :0]
+            tiles = [torch.cat([item[name][0] for item in media]) if media else no_tiles for media in rows]
+            inputs[name] = pad_sequence(tiles, batch_first=True)
+        return inputs
 
 
 class QwenVideo(VideoFormat):
-    """Qwen2-VL's and Qwen2.5-VL's: pairs of frames, with time as an axis of the positions."""
+    """Qwen2-VL and Qwen2.5-VL encode pairs of frames, and have time as one axis of their positions."""
 
     def frames_together(self, processor: Any) -> int:
         return int(processor.video_processor.temporal_patch_size)
 
     def options(self, processor: Any, frames: int) -> dict[str, Any]:
-        own = processor.video_processor.size
-        most = min(processor.image_processor.size["longest_edge"] * self._sharing_size(frames), own["longest_edge"])
-        return {"size": {"shortest_edge": min(own["shortest_edge"], most // 4), "longest_edge": most}}
+        size = processor.video_processor.size
+        budget = processor.image_processor.size["longest_edge"] * self._sharing_size(frames)
+        max_pixels = min(budget, size["longest_edge"])
+        return {"size": {"shortest_edge": min(size["shortest_edge"], max_pixels // 4), "longest_edge": max_pixels}}
 
     def _sharing_size(self, frames: int) -> int:
-        """The frames whose pixels count together against the processor's `size`."""
+        """Return how many of a clip's frames count together against the video processor's limit on pixels."""
         return 1
 
     def as_image(self, prepared: Tensors) -> Tensors:
@@ -82,21 +89,23 @@ class QwenVideo(VideoFormat):
     def stock_inputs(
         self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
     ) -> Tensors:
-        is_seen, media = input_ids == processor.image_token_id, [each for row in rows for each in row]
+        is_media = input_ids == processor.image_token_id
+        is_video = is_media & in_clip
         inputs = {
-            "input_ids": input_ids.masked_fill(is_seen & in_clip, processor.video_token_id),
-            "mm_token_type_ids": is_seen * (1 + in_clip.long()),
+            "input_ids": input_ids.masked_fill(is_video, processor.video_token_id),
+            "mm_token_type_ids": is_media.long().masked_fill(is_video, 2),  # text is 0, an image 1 and a video 2
         }
-        images, clips = ([each for each in media if (CLIP_STEP in each) == is_clip] for is_clip in (False, True))
-        for own, pixels, kind in ((images, "pixel_values", "image"), (clips, "pixel_values_videos", "video")):
-            if own:
-                inputs[pixels] = torch.cat([each["pixel_values"] for each in own])
-                inputs[f"{kind}_grid_thw"] = torch.cat([each["image_grid_thw"] for each in own])
+        images = [item for row in rows for item in row if CLIP_STEP not in item]
+        clips = [item for row in rows for item in row if CLIP_STEP in item]
+        for items, pixels_name, kind in ((images, "pixel_values", "image"), (clips, "pixel_values_videos", "video")):
+            if items:
+                inputs[pixels_name] = torch.cat([item["pixel_values"] for item in items])
+                inputs[f"{kind}_grid_thw"] = torch.cat([item["image_grid_thw"] for item in items])
         return inputs | clip_steps(clips)
 
 
 class TimestampedQwenVideo(QwenVideo):
-    """Qwen3-VL's and Qwen3.5's: each pair of frames follows its time in words, between markers of its own."""
+    """Qwen3-VL and Qwen3.5 write the time in words before each pair of frames, which has its own start and end markers."""
 
     def placeholder(self, processor: Any) -> str:
         return str(processor.vision_start_token + processor.video_token + processor.vision_end_token)
@@ -106,6 +115,6 @@ class TimestampedQwenVideo(QwenVideo):
 
 
 def clip_steps(clips: Sequence[Tensors]) -> Tensors:
-    """The argument by which Qwen2.5-VL spaces these clips' positions. The other models have none."""
+    """Return the input by which Qwen2.5-VL spaces these clips' positions in time. For the other models it is empty."""
     steps = torch.cat([clip[CLIP_STEP] for clip in clips]).view(torch.float32)
     return {"second_per_grid_ts": steps} if steps.any() else {}

@@ -1,0 +1,71 @@
+"""`model.family`: a family from the user's own file replaces the built-in one."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import own_family
+from tests.support.runs import make_settings
+from tests.support.steps import one_step
+from vlm_finetune.engine.vision.encoder import feature_fingerprint
+from vlm_finetune.models.families import Family
+from vlm_finetune.models.families.idefics import Idefics
+from vlm_finetune.models.loading import load_base_model
+from vlm_finetune.models.spec import load_spec
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.user_code import load_object
+
+SOURCE = Path(own_family.__file__).read_text(encoding="utf-8")
+
+
+def family_from(file, more=""):
+    """Load the example as the command line does, with more members at the end of its class."""
+    file.write_text(SOURCE + more, encoding="utf-8")
+    return load_object(f"{file}:OneTile", "--family")
+
+
+def spec_with(model, family):
+    return load_spec(make_settings(model, "unused", model__family=family, model__max_image_tokens=8).model)
+
+
+def test_budget_applies_and_a_wrong_method_is_caught_by_the_comparison(tiny_model, dataset, tmp_path):
+    family = family_from(tmp_path / "wrong.py", "\n    def finish_logits(self, config, logits): return 1.01 * logits\n")
+    module, _ = one_step(make_settings(tiny_model, dataset, model__family=family, model__max_image_tokens=8))
+    expected, _ = one_step(make_settings(tiny_model, dataset, fast__plain=True, model__max_image_tokens=8))
+    assert module.network.path.on == ["vision_cache", "packing", "shared_prefix"]
+    assert module.latest_metrics["tokens"] == expected.latest_metrics["tokens"]
+    assert module.latest_metrics["loss"] == pytest.approx(expected.latest_metrics["loss"], rel=1e-4)
+    assert spec_with(tiny_model, Family).processor.image_processor.do_image_splitting  # so the budget was the user's
+
+
+def test_code_enters_the_keys_of_the_index_and_of_the_feature_store(tiny_model, tmp_path):
+    model = load_base_model(spec_with(tiny_model, None), make_settings(tiny_model, "unused").model, torch.float32)
+
+    def keys(more):
+        spec = spec_with(tiny_model, family_from(tmp_path / "family.py", more))
+        return spec.token_fingerprint(), feature_fingerprint(model, spec, torch.float32)
+
+    assert keys("") == keys("# only a comment\n")
+    assert not set(keys("")) & set(keys("\n    def least_width(self, processor, height): return 9\n"))
+
+
+def test_error_names_its_line_in_a_worker_too(tiny_model, tmp_path):
+    family = family_from(tmp_path / "broken.py", "    def least_width(self, processor, height): return 1 / 0\n")
+    spec = spec_with(tiny_model, family())
+    sent = pickle.loads(pickle.dumps(spec))
+    assert sent.token_fingerprint() == spec.token_fingerprint()
+    for copy in (spec, sent):
+        with pytest.raises(UserError, match=rf"broken\.py:{len(SOURCE.splitlines()) + 1}: ZeroDivisionError"):
+            copy.family.least_width(copy.processor, 10)
+
+
+def test_anything_but_a_family_is_refused(tiny_model):
+    with pytest.raises(UserError, match=r"must be a subclass of vlm_finetune\.Family .* not builtins\.dict"):
+        spec_with(tiny_model, dict)
+
+
+def test_checks_for_unknown_models_stay_on_unless_a_builtin_family_is_extended(tiny_model):
+    assert not spec_with(tiny_model, own_family.OneTile).has_own_family
+    assert spec_with(tiny_model, type("Extended", (Idefics,), {})).has_own_family
