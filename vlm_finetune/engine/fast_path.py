@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING, PreTrainedModel
 
-from vlm_finetune.config.fast import FastSettings
+from vlm_finetune.config import Settings
 from vlm_finetune.models.families.masks import mixer_type
 from vlm_finetune.models.spec import ModelSpec
 
@@ -93,10 +93,12 @@ STOCK = FastPath(dict.fromkeys(PARTS, "--plain"))
 """The path with every optimization off, which runs the model as transformers does."""
 
 
-def candidate_parts(spec: ModelSpec, settings: FastSettings, trains_vision: bool) -> FastPath:
+def candidate_parts(spec: ModelSpec, settings: Settings, trains_vision: bool) -> FastPath:
     """Return the parts that the settings ask for and that can be exact for this model. They are not checked yet."""
-    if settings.plain:
+    if settings.fast.plain:
         return STOCK
+    if settings.data.collate_fn is not None:
+        return FastPath(dict.fromkeys(PARTS, "data.collate_fn makes the batches"))
     path = FastPath()
     if not spec.reads_images:
         path = path.without("vision_cache", "the model reads no images")
@@ -110,7 +112,7 @@ def candidate_parts(spec: ModelSpec, settings: FastSettings, trains_vision: bool
     if reason:
         path = path.without("packing", reason)
     for part in PARTS:
-        if not getattr(settings, part):
+        if not getattr(settings.fast, part):
             path = path.without(part, f"fast.{part} is false")
     mixer = mixer_type(spec.config.get_text_config()) if path.decodes else None
     if mixer:

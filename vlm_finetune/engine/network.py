@@ -1,4 +1,4 @@
-"""The model with its forward pass, stock or fast."""
+"""Defines `Network`, which wraps the model and runs its forward pass, either the stock one or the fast path."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -31,24 +31,35 @@ from vlm_finetune.utils.ranks import to_device
 
 
 class Network(nn.Module):
-    """Under FSDP2 this is the root, and `ENTRY_POINTS` are the other methods that gather its weights."""
+    """Computes log-probabilities and generates tokens with a transformers model.
+
+    `path` says which optimizations are on. Make batches with `collator()`, and run them inside `with
+    network.passes():`.
+
+    Under FSDP2 this is the root module. `ENTRY_POINTS` names the methods other than `forward` that must gather its
+    weights.
+    """
 
     ENTRY_POINTS = ("label_logits", "generate", "prefill", "decode")
     model: Any
 
     def __init__(self, model: nn.Module, encoder: RowEncoder, dtype: torch.dtype, attention: str | None = None) -> None:
         super().__init__()
-        self.model, self.encoder, self.dtype = model, encoder, dtype
+        self.model = model
+        self.encoder = encoder
+        self.dtype = dtype
         self.path: FastPath = STOCK
         self.liger: Liger | None = None
-        self._forwards_of = self.path
+        self._forwards_path = self.path
         self._forwards: Forwards = {}
+        """The replacement forward functions of the path `_forwards_path`. They are built again when `path` changes."""
         self._in_passes = False
         self.images = ImageEncoder(self.base, encoder.spec.family)
         self._stock_attention = self.base.get_decoder().get_correct_attn_implementation(attention)
 
     @property
     def base(self) -> PreTrainedModel:
+        """The transformers model without PEFT's wrapper. The adapter's layers are still inside it."""
         return unwrap(self.model)
 
     @property
@@ -56,11 +67,11 @@ class Network(nn.Module):
         return self.base.get_input_embeddings().weight.device
 
     def collator(self) -> Collator:
-        """Makes the batches that `forward` takes on the current path."""
+        """Return the collator whose batches `forward` takes on the current path."""
         return self._collator(self.path, "right")
 
     def prompt_collator(self) -> Collator:
-        """Makes the batches that `generate` takes."""
+        """Return the collator whose batches `generate` takes. It pads on the left, and never packs."""
         from_features = self.encoder.spec.family.generates_from_features
         return self._collator(self.path.without("packing", "generation") if from_features else STOCK, "left")
 
@@ -71,12 +82,16 @@ class Network(nn.Module):
 
     @contextmanager
     def passes(self) -> Iterator[None]:
-        """Wraps forward and backward passes alike, since checkpointed layers run again during backward."""
+        """Install the path's kernels and tree attention in the model inside the block. Blocks may be nested.
+
+        Run backward passes inside the block too, since checkpointed layers run their forward pass again then.
+        """
         if self._in_passes:
             yield
             return
-        if self._forwards_of is not self.path:
-            self._forwards_of, self._forwards = self.path, shortcut_forwards(self.base, self.path)
+        if self._forwards_path is not self.path:
+            self._forwards_path = self.path
+            self._forwards = shortcut_forwards(self.base, self.path)
             if "packing" in self.path:
                 self._forwards = {**self._forwards, **TreeMixers().forwards(self.base)}
         with ExitStack() as stack:
@@ -92,9 +107,12 @@ class Network(nn.Module):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode. Afterwards each module has its own mode back, so a frozen tower stays in eval."""
+        """Switch to eval mode inside the block.
+
+        Afterwards each module gets its own mode back, so a frozen tower stays in eval mode.
+        """
         modes = {module: module.training for module in self.modules()}
-        if any(modes.values()):  # a server comes here for each token
+        if any(modes.values()):  # usually false in a server, which calls this for each token
             self.eval()
         try:
             yield
@@ -104,30 +122,27 @@ class Network(nn.Module):
                     module.training = training
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """The log-probability of each label of each row, in order. It is the same on every path."""
+        """Return the log-probability of every label in the batch, row after row, with shape (labels,).
+
+        The result is the same on every path. Labels that several rows share in the prefix tree are computed once, and
+        `spread` repeats them for each of those rows.
+        """
         with self._autocast():
-            if "sparse_logits" not in self.path:
-                logits = _tempered(self._dense_logits(batch), batch.temperature)
-                return batch.labels.spread(log_probs_of(logits, batch.labels.targets))
-            states, head = self._label_states(batch), self.base.get_output_embeddings()
-            # Liger's kernel takes no temperature.
-            if self.liger and "cross-entropy" in self.liger.kernels and batch.temperature == 1:
-                return batch.labels.spread(self.liger.log_probs(states, head, batch.labels.targets, self.dtype))
-            chunk_rows = max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
-            frozen = not any(parameter.requires_grad for parameter in head.parameters())
-            logits_of = partial(self._head, temperature=batch.temperature)
-            return batch.labels.spread(chunked_log_probs(states, logits_of, batch.labels.targets, chunk_rows, frozen))
+            return batch.labels.spread(self._distinct_log_probs(batch))
 
     @torch.no_grad()
     def label_and_top_log_probs(self, batch: MicroBatch) -> Tensor:
-        """Two columns: what `forward` gives, and the log-probability of the likeliest token in each label's place."""
+        """Return a tensor of shape (labels, 2), without gradients.
+
+        Column 0 is what `forward` returns. Column 1 is the log-probability of the likeliest token at that position.
+        """
         with self._autocast():
             if "sparse_logits" in self.path:
                 return self._label_and_top(self._label_states(batch), self._head, batch)
             return self._label_and_top(self._dense_logits(batch), lambda logits: logits, batch)
 
     def label_logits(self, batch: MicroBatch) -> Tensor:
-        """The logits behind `forward`, in the same order."""
+        """Return the logits at every label, with shape (labels, vocabulary), in the order of `forward`."""
         with self._autocast():
             is_sparse = "sparse_logits" in self.path
             logits = self._head(self._label_states(batch)) if is_sparse else self._dense_logits(batch)
@@ -135,21 +150,31 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def generate(self, batch: MicroBatch, **options: Any) -> Tensor:
-        """Return the tokens that stock `generate` writes after each prompt. The adapter is added as in training."""
+        """Return the tokens that stock `generate` writes after each prompt, with shape (prompts, new tokens).
+
+        The adapter's output is added in the same way as in training.
+        """
         adapters = lora_forwards(self.base.modules(), self.path)
         with self._autocast(), without_cudnn_attention(), overridden(adapters), self._inputs(batch) as inputs:
             tokens: Tensor = self.base.generate(**inputs, **options)
-        return tokens[:, 1 if self.encoder.spec.is_seq2seq else inputs["input_ids"].shape[1] :]
+        # A seq2seq model's output begins with the decoder's start token, and any other model's with the prompt.
+        start = 1 if self.encoder.spec.is_seq2seq else inputs["input_ids"].shape[1]
+        return tokens[:, start:]
 
     @torch.no_grad()
     def prefill(
         self, prompts: Sequence[EncodedRow], scored: Sequence[EncodedRow] = ()
     ) -> tuple[Tensor, Sequence[Tensor], Prefixes]:
-        """The logits after each prompt, `label_and_top_log_probs` of each scored row, and what `decode` needs."""
-        batch, count = self.collator()([*map(_with_open_label, prompts), *scored]), len(prompts)
+        """Run the prompts as one prefix tree, to begin generating. The `scored` rows are computed in the same pass.
+
+        Return three things: the logits of each prompt's next token, with shape (prompts, vocabulary); what
+        `label_and_top_log_probs` gives for each scored row; and the keys and values that `decode` needs.
+        """
+        batch = self.collator()([*map(_with_placeholder_label, prompts), *scored])
+        count = len(prompts)
         with self._autocast(), self._inputs(batch) as inputs:
             layout = inputs["tree_layout"]
-            layout.kept = []
+            layout.kept = []  # each attention layer appends its keys and values
             states = self.encoder.spec.family.final_states(self.base, inputs)[0]
             states = states[batch.labels.positions.to(states.device)]
             logits = self._head(states[batch.labels.shared[:count].to(states.device)])
@@ -158,18 +183,38 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def decode(self, tokens: Sequence[int], step: Step) -> Tensor:
-        """The logits after each of these tokens, of which each continues one of the step's cursors."""
-        input_ids, positions = (to_device(each, self.device) for each in (torch.tensor([tokens]), step.positions))
+        """Run one decoding step, with one new token for each cursor of `step`. Return logits: (tokens, vocabulary)."""
+        input_ids = to_device(torch.tensor([tokens]), self.device)
+        positions = to_device(step.positions, self.device)
         inputs = {"input_ids": input_ids, "position_ids": positions, "tree_layout": step}
         with self._autocast():
             return self._head(self.encoder.spec.family.final_states(self.base, inputs)[0])
 
+    def _distinct_log_probs(self, batch: MicroBatch) -> Tensor:
+        """Return the log-probability of each distinct label in the batch, with shape (distinct labels,)."""
+        targets = batch.labels.targets
+        if "sparse_logits" not in self.path:
+            return log_probs_of(_apply_temperature(self._dense_logits(batch), batch.temperature), targets)
+        states, head = self._label_states(batch), self.base.get_output_embeddings()
+        if self.liger and "cross-entropy" in self.liger.kernels and batch.temperature == 1:  # it takes no temperature
+            return self.liger.log_probs(states, head, targets, self.dtype)
+        is_frozen = not any(parameter.requires_grad for parameter in head.parameters())
+        logits_of = partial(self._head, temperature=batch.temperature)
+        return chunked_log_probs(states, logits_of, targets, self._chunk_rows(), is_frozen)
+
     def _label_and_top(self, states: Tensor, head: Head, batch: MicroBatch) -> Tensor:
-        size, found = max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1), []
+        """Compute `label_and_top_log_probs` from the states at the distinct labels, one chunk at a time."""
+        size = self._chunk_rows()
+        chunks = []
         for chunk, targets in zip(states.split(size), batch.labels.targets.split(size), strict=True):
-            probs = head(chunk).log_softmax(-1, dtype=torch.float32)
-            found.append(torch.cat([probs.gather(1, targets.to(probs.device)[:, None]), probs.amax(1, True)], 1))
-        return batch.labels.spread(torch.cat(found))
+            log_probs = head(chunk).log_softmax(-1, dtype=torch.float32)
+            at_label = log_probs.gather(1, targets.to(log_probs.device)[:, None])
+            chunks.append(torch.cat([at_label, log_probs.amax(1, keepdim=True)], 1))
+        return batch.labels.spread(torch.cat(chunks))
+
+    def _chunk_rows(self) -> int:
+        """Return for how many positions the logits are computed at a time."""
+        return max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
 
     def _autocast(self) -> torch.autocast:
         # T5 overflows fp16 unless some layers stay in fp32, as transformers loads them. Autocast would undo that.
@@ -177,29 +222,32 @@ class Network(nn.Module):
         return autocast(self.device, torch.float32 if as_loaded else self.dtype)
 
     def _dense_logits(self, batch: MicroBatch) -> Tensor:
+        """Compute logits at every position, and return those at the labels: (distinct labels, vocabulary)."""
         with self._inputs(batch) as inputs:
             logits: Tensor = self.base(**inputs, use_cache=False).logits
         return logits.flatten(0, 1)[batch.labels.positions.to(logits.device)]
 
     def _label_states(self, batch: MicroBatch) -> Tensor:
+        """Return the last hidden states at the positions that predict a label: (distinct labels, hidden size)."""
         with self._inputs(batch) as inputs:
             states = self.encoder.spec.family.final_states(self.base, inputs)
         return states.flatten(0, 1)[batch.labels.positions.to(states.device)]
 
     def _head(self, states: Tensor, temperature: float = 1.0) -> Tensor:
+        """Turn hidden states of shape (..., hidden size) into logits of shape (..., vocabulary)."""
         logits = self.encoder.spec.family.finish_logits(self.base.config, self.base.get_output_embeddings()(states))
-        return _tempered(logits, temperature)
+        return _apply_temperature(logits, temperature)
 
     def _inputs(self, batch: MicroBatch) -> AbstractContextManager[dict[str, Any]]:
         return model_inputs(batch, self.base, self.encoder.spec, self.path, self.images)
 
 
-def _tempered(logits: Tensor, temperature: float) -> Tensor:
+def _apply_temperature(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits.float() / temperature
 
 
-def _with_open_label(prompt: EncodedRow) -> EncodedRow:
-    """Its one label is the token that is still to be chosen."""
+def _with_placeholder_label(prompt: EncodedRow) -> EncodedRow:
+    """Return the prompt with one dummy label at its end, so that a pass computes the logits of the next token."""
     return replace(
         prompt, input_ids=np.append(prompt.input_ids, 0), supervised=np.arange(len(prompt) + 1) == len(prompt)
     )

@@ -1,4 +1,4 @@
-"""Gives some modules of one model another forward pass, for a while."""
+"""Replaces methods of one model's modules for a while. No class is patched, so other models are not affected."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,28 +8,33 @@ from typing import Any
 from torch import nn
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
+"""For each module, the function that replaces its `forward`."""
 
 
 @contextmanager
 def overridden(forwards: Forwards, method: str = "forward") -> Iterator[None]:
-    """Hooks still run around the new pass. Afterwards each module has what it had, even a method of its own."""
+    """Replace each module's method with the given function inside the block. The module's hooks still run.
+
+    Afterwards each module has its earlier method again, even one that was set on the instance.
+    """
     earlier = {module: vars(module).get(method) for module in forwards}
     for module, forward in forwards.items():
         vars(module)[method] = forward
     try:
         yield
     finally:
-        for module, own in earlier.items():
-            if own is None:
+        for module, earlier_method in earlier.items():
+            if earlier_method is None:
                 del vars(module)[method]
             else:
-                vars(module)[method] = own
+                vars(module)[method] = earlier_method
 
 
 def given_features(model: Any, output: Any) -> AbstractContextManager[None]:
-    """The model finds `output` where it would run its tower.
+    """Return a context in which the model gets `output` where it would run its vision tower. None changes nothing.
 
-    Its arguments for ready features have changed names, and a wrong name is ignored without a word.
+    This replaces `get_image_features`. Passing the features as an argument would be unsafe: that argument's name
+    differs between versions of transformers, and a wrong name is silently ignored.
     """
     if output is None:
         return nullcontext()
@@ -38,5 +43,5 @@ def given_features(model: Any, output: Any) -> AbstractContextManager[None]:
 
 
 def is_stock(module: nn.Module) -> bool:
-    """False where Liger or a device map has given the module a forward pass of its own."""
+    """Return whether the module still uses its class's `forward`. Liger and device maps replace it."""
     return "forward" not in vars(module)

@@ -33,7 +33,7 @@ def vision_tower(model: PreTrainedModel) -> nn.Module | None:
 
 
 def tower_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Return the transformer blocks of the vision tower, taken to be its longest `ModuleList`. The list may be empty."""
+    """Return the vision tower's transformer blocks, taken to be its longest `ModuleList`. The list may be empty."""
     tower = vision_tower(model)
     if tower is None:
         return []

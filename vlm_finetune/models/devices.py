@@ -8,7 +8,7 @@ import torch
 from vlm_finetune.config.training import TrainerSettings
 
 USABLE_SHARE = 0.85
-"""The share of a GPU's memory that a run plans to use. The rest is for fragmentation and for passes with more labels."""
+"""The share of a GPU's memory that a run plans to use. The rest is for fragmentation and passes with more labels."""
 
 
 def device_type(accelerator: str) -> str:

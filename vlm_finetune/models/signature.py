@@ -28,13 +28,13 @@ def weights_signature(spec: ModelSpec) -> str:
 
 
 def _weight_files(spec: ModelSpec) -> list[Path]:
-    """Return the local paths of the model's weight files. Raise `UserError` if they are missing or cannot be fetched."""
+    """Return the local paths of the model's weight files. Raise `UserError` if they cannot be found or fetched."""
     try:
         files = _fetch_weights(spec)
     except Exception as error:  # the client's network errors share no base class with its HTTP errors
         advice = "Download or save it again." if spec.commit is None else "Check the connection, and try again."
         raise UserError(
-            f"Cannot get the weights of {spec.name}: {first_line(error)}\n{known_fix(error, spec.name) or mend}"
+            f"Cannot get the weights of {spec.name}: {first_line(error)}\n{known_fix(error, spec.name) or advice}"
         ) from error
     if not files:
         raise UserError(f"Cannot find the weights of {spec.name}: there is no {_WEIGHT_FILES[0]}.")

@@ -245,7 +245,7 @@ def _resolve_commit(name: str, revision: str | None) -> str | None:
 
 
 def _locate(name: str) -> str:
-    """Return a folder's absolute path, so that the saved adapter finds its base from anywhere. Return a Hub id as is."""
+    """Return a Hub id unchanged, and a folder as an absolute path, so that an adapter finds its base anywhere."""
     path = Path(name).expanduser()
     if path.is_dir():
         if not (path / "config.json").is_file():

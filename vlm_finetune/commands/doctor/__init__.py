@@ -1,1 +1,1 @@
-"""`doctor`: what a run would get on this machine, found by trying it."""
+"""The `doctor` command, which finds out what a run would get on this machine by trying it."""

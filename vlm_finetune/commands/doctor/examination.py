@@ -1,4 +1,4 @@
-"""Runs the trials in turn, and shows each finding as it comes."""
+"""Runs the trials of `doctor` one after another, and prints each result as soon as it is known."""
 
 import copy
 import gc
@@ -29,7 +29,10 @@ _MODES = {"4bit": "4-bit", "liger": "Liger", "two_processes": "2 ranks"}
 
 
 def examine(settings: Settings, model: str | None, report: dict[str, Any]) -> None:
-    """Fills `report`, which keeps the earlier findings if a trial raises. `right` comes last."""
+    """Run all trials, and write their results into `report`. `model` is the user's model, or None for the built-in one.
+
+    If a trial raises, `report` keeps the earlier results. Its key `right` is set last, and says whether all is well.
+    """
     report["devices"] = list(_devices())
     show_facts(("Device", device) for device in report["devices"])
     raise_together(device_problems(settings.trainer))
@@ -64,6 +67,7 @@ def _try_model(built_in: Settings, model: str | None, report: dict[str, Any]) ->
 
 
 def _devices() -> Iterator[str]:
+    """Yield a line that describes the machine, and then one for each GPU."""
     yield f"{platform.system()} on {platform.machine()}, {counted(core_count(), 'CPU core')}"
     for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu, runtime = torch.cuda.get_device_properties(number), torch.version.cuda or torch.version.hip
@@ -73,6 +77,7 @@ def _devices() -> Iterator[str]:
 
 
 def _with_built_in_model(settings: Settings, folder: Path) -> Settings:
+    """Save a small random model and some rows for it in `folder`, and return a copy of the settings that uses them."""
     settings, on_cpu = copy.deepcopy(settings), device_type(settings.trainer.accelerator) == "cpu"
     settings.model.name = str(random_qwen.save_model(folder / "model", random_qwen.SMALL))
     settings.model.max_image_tokens = CPU_IMAGE_TOKENS if on_cpu else GPU_IMAGE_TOKENS
@@ -82,23 +87,27 @@ def _with_built_in_model(settings: Settings, folder: Path) -> Settings:
 
 
 def _examine_model(loaded: TrialModel, model: str | None, report: dict[str, Any]) -> FastPath:
+    """Make the start-up comparison, report each part and shortcut, and return the fast path that has passed."""
     network = loaded.network
     report["model"] = f"{model or 'built in, small and random'} ({network.encoder.spec.config.model_type})"
     report["precision"], report["precision_reason"] = precision_name(network.dtype), loaded.why_precision
     precision = f"{report['precision']} on {network.device.type}: {loaded.why_precision}"
     show_facts([("Model", report["model"]), ("Precision", precision)])
     path = loaded.verified_path()
-    report |= {"fast_path": path.on, "shortcuts": path.taken, "verdicts": loaded.verdicts(path)}
+    report |= {"fast_path": path.on, "shortcuts": path.taken, "verdicts": loaded.check_results(path)}
     errors = (Column(f"{name} error", justify="right") for name in ("Logit", "Loss", "Gradient"))
     table = Table("Part or shortcut", "Verdict", *errors)
-    for name, verdict in report["verdicts"].items():
-        measured = ("" if error is None else f"{error:.1e}" for error in (verdict["errors"] or {}).values())
-        table.add_row(name, "on" if verdict["on"] else "off", *measured)
+    reasons = []
+    for name, result in report["verdicts"].items():
+        measured = ("" if error is None else f"{error:.1e}" for error in (result["errors"] or {}).values())
+        table.add_row(name, "on" if result["on"] else "off", *measured)
+        if not result["on"]:
+            reasons.append(("Off", f"{name}: {result['reason']}. {result['mend']}"))
     console.print(table)
-    off = {name: verdict for name, verdict in report["verdicts"].items() if not verdict["on"]}
-    show_facts(("Off", f"{name}: {verdict['reason']}. {verdict['mend']}") for name, verdict in off.items())
+    show_facts(reasons)
     return path
 
 
 def _images(loaded: TrialModel) -> set[str]:
+    """Return the digests of the distinct images in the trial's rows."""
     return {image.digest for row in loaded.rows for image in row.images}

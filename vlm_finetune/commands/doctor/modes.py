@@ -1,4 +1,4 @@
-"""Tries 4-bit weights, Liger and two processes, each against a stock step of the built-in model."""
+"""Tries 4-bit weights, Liger and two processes, and compares each with a stock step of the built-in model."""
 
 import copy
 import json
@@ -28,17 +28,20 @@ FOUR_BIT_TOLERANCE = 0.5
 TWO_PROCESS_TOLERANCE = 1e-3
 TWO_PROCESS_SECONDS = 180
 _CAUSE = re.compile(r"\w*(?<!ChildFailed)Error: .+|Signal \d+ \(\w+\)")
-"""In torchrun's log: what a rank raised, or what killed it."""
+"""Finds, in torchrun's log, the exception that a rank raised or the signal that killed it."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of trying one mode. Its fields are keys of the JSON that `doctor` writes."""
+
     verdict: Literal["works", "off", "fails", "wrong"]
-    """What is `off` cannot be tried here. What `fails` would stop a run. What is `wrong` would not, and is worse."""
+    """`off`: it cannot be tried here. `fails`: it would stop a run. `wrong`: a run would go on with wrong results."""
     detail: str
 
 
 def four_bits(settings: Settings) -> Finding:
+    """Try a step with 4-bit weights, and compare its gradient with that of unquantised weights."""
     if not find_spec("bitsandbytes"):
         return Finding("off", "bitsandbytes is missing: pip install bitsandbytes")
 
@@ -50,6 +53,7 @@ def four_bits(settings: Settings) -> Finding:
 
 
 def liger(settings: Settings) -> Finding:
+    """Try a step with Liger's kernels, and compare its gradient with the stock one."""
     if device_type(settings.trainer.accelerator) != "cuda":
         return Finding("off", "it needs an NVIDIA or AMD GPU")
     if not find_spec("liger_kernel"):
@@ -68,7 +72,10 @@ def liger(settings: Settings) -> Finding:
 
 @contextmanager
 def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Finding]]:
-    """Start a step on two ranks with each strategy, in the background. Yield a function that waits and judges it."""
+    """Start a step on two ranks with each strategy, in the background.
+
+    Yield a function that waits for the ranks, and compares their loss and gradient norm with those of one device.
+    """
     settings = copy.deepcopy(settings)
     has_two_gpus = device_type(settings.trainer.accelerator) == "cuda" and torch.cuda.device_count() > 1
     settings.trainer.accelerator, settings.model.precision = "gpu" if has_two_gpus else "cpu", "fp32"
@@ -112,22 +119,27 @@ def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Fin
 
 
 def _model_with(settings: Settings, mode: str) -> TrialModel:
+    """Load the model with one switch of `settings.model` turned on, such as `use_4bit`."""
     changed = copy.deepcopy(settings)
     setattr(changed.model, mode, True)
     return TrialModel(changed)
 
 
 def _gradient_error(settings: Settings, loaded: TrialModel) -> float:
-    expected, found = TrialModel(settings).step(STOCK)[1], loaded.step(loaded.verified_path())[1]
+    """Return the relative error of `loaded`'s gradient on its fast path, against a stock step with `settings`."""
+    _, expected = TrialModel(settings).step(STOCK)
+    _, found = loaded.step(loaded.verified_path())
     return ((found - expected).norm() / expected.norm()).item()
 
 
 def _judged(error: float, tolerance: float, detail: str) -> Finding:
+    """Return "works" if the error is within the tolerance, and else "wrong". `detail` is formatted with the error."""
     return Finding("works" if error <= tolerance else "wrong", detail.format(error))
 
 
-def _tried(attempt: Callable[[], Finding], mend: str) -> Finding:
+def _tried(attempt: Callable[[], Finding], advice: str) -> Finding:
+    """Call `attempt`, and turn any exception into the finding "fails", with this advice."""
     try:
         return attempt()
     except Exception as failure:  # finding out what fails is the point
-        return Finding("fails", f"{type(failure).__name__}: {first_line(failure)}. Try: {mend}")
+        return Finding("fails", f"{type(failure).__name__}: {first_line(failure)}. Try: {advice}")

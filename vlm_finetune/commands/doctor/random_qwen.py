@@ -1,4 +1,4 @@
-"""A Qwen2-VL with random weights and its real processor, and rows for it. Nothing is downloaded."""
+"""Makes a Qwen2-VL with random weights and a real processor, and rows to train it on. Nothing is downloaded."""
 
 import json
 import random
@@ -26,6 +26,7 @@ _TEMPLATE = (
 
 
 def save_model(folder: Path, shape: dict[str, dict[str, Any]], device: str = "cpu") -> Path:
+    """Save a random model and its processor in `folder`, and return it. `shape` has the sizes, as in `SMALL`."""
     tokenizer = make_tokenizer()
     hf.Qwen2VLProcessor(
         hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=_TEMPLATE
@@ -38,6 +39,7 @@ def save_model(folder: Path, shape: dict[str, dict[str, Any]], device: str = "cp
 
 
 def model_config(tokenizer: hf.PreTrainedTokenizerFast, shape: dict[str, dict[str, Any]]) -> hf.Qwen2VLConfig:
+    """Return a Qwen2-VL config with the sizes in `shape` and with this tokenizer's special tokens."""
     return hf.Qwen2VLConfig(
         text_config={
             "vocab_size": len(tokenizer),
@@ -53,6 +55,7 @@ def model_config(tokenizer: hf.PreTrainedTokenizerFast, shape: dict[str, dict[st
 
 
 def write_rows(folder: Path, images: int) -> Path:
+    """Write random images, with several random questions about each, into `folder`. Return the JSONL file's path."""
     rng = random.Random(0)
     folder.mkdir(parents=True)
     with (folder / "rows.jsonl").open("w") as file:
@@ -60,13 +63,14 @@ def write_rows(folder: Path, images: int) -> Path:
             picture = Image.frombytes("RGB", (16, 16), rng.randbytes(768))
             picture.resize((_IMAGE_SIDE, _IMAGE_SIDE)).save(folder / f"{number}.jpg")
             for _ in range(QUESTIONS_AN_IMAGE):
-                question, answer = (" ".join(rng.choices(_WORDS, k=rng.randint(*n))) for n in ((8, 20), (2, 12)))
+                question = " ".join(rng.choices(_WORDS, k=rng.randint(8, 20)))
+                answer = " ".join(rng.choices(_WORDS, k=rng.randint(2, 12)))
                 file.write(json.dumps({"image": f"{number}.jpg", "question": question, "answer": answer}) + "\n")
     return folder / "rows.jsonl"
 
 
 def make_tokenizer() -> hf.PreTrainedTokenizerFast:
-    """Each word is one token."""
+    """Train a tiny tokenizer that has Qwen's special tokens, and one token for each of the made-up words."""
     control = [f"<|{name}|>" for name in ("endoftext", "im_start", "im_end", *_MARKS.values())]
     trained = ByteLevelBPETokenizer()
     corpus = [prefix + word for word in (*_WORDS, "user", "assistant") for prefix in ("", " ")]

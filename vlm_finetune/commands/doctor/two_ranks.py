@@ -1,4 +1,4 @@
-"""What each of the two processes of `doctor` runs under torchrun: one training step with each strategy."""
+"""The script that `doctor` starts on two processes with torchrun. It runs one training step with each strategy."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ STRATEGIES = {"ddp": "DDP", "fsdp2": "FSDP2"}
 
 
 def main(folder: Path, keywords: str) -> None:
-    """Train into a folder for each strategy. `keywords` holds the other arguments of `train`, as JSON."""
+    """Train into one subfolder for each strategy. `keywords` has the other arguments of `train`, as JSON."""
     for strategy in STRATEGIES:
         train(**json.loads(keywords), strategy=strategy, output_dir=folder / strategy)
 

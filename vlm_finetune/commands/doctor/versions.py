@@ -1,4 +1,4 @@
-"""What is installed, read without importing it, so that it can be shown even where an import fails."""
+"""Reads the installed packages' versions without importing them, so that they can be shown even if an import fails."""
 
 import platform
 from collections.abc import Iterator
@@ -16,14 +16,20 @@ _SHOWN = (
 
 
 def installed_versions() -> dict[str, str | None]:
+    """Return the versions of Python and of the packages that matter to a run. A missing package has None."""
     found = {name: _version(name) for name in _SHOWN}
     return {"vlm-finetune": __version__, "python": platform.python_version(), **found}
 
 
 def unmet_requirements() -> Iterator[str]:
-    """A checkout that is run without being installed declares none."""
-    own = next(iter(distributions(name="vlm-finetune")), None)
-    for requirement in map(Requirement, own.requires or () if own else ()):
+    """Yield each requirement of this package that is missing or has a wrong version, such as "torch>=2.11".
+
+    A checkout that is run without being installed declares no requirements.
+    """
+    package = next(iter(distributions(name="vlm-finetune")), None)
+    if package is None:
+        return
+    for requirement in map(Requirement, package.requires or ()):
         if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
             found = _version(requirement.name)
             if found is None or not requirement.specifier.contains(found, prereleases=True):
@@ -31,4 +37,4 @@ def unmet_requirements() -> Iterator[str]:
 
 
 def _version(name: str) -> str | None:
-    return next((each.version for each in distributions(name=canonicalize_name(name))), None)
+    return next((package.version for package in distributions(name=canonicalize_name(name))), None)

@@ -1,1 +1,1 @@
-"""Optional faster layers."""
+"""Faster implementations of single layers. Each is optional, and is checked against the stock layer before use."""

@@ -1,4 +1,7 @@
-"""A Llama-like layer with far fewer operations, each of which would be a pass over memory."""
+"""The `fused_layers` shortcut: the norms, the attention and the MLP of a Llama-like layer, in fewer operations.
+
+Each operation that is saved would have been one more pass over the activations in memory.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +14,8 @@ from vlm_finetune.engine.kernels.fused_lora import project, shared_adapter
 from vlm_finetune.engine.overrides import Forwards, is_stock
 from vlm_finetune.engine.tree.attention import tree_attention
 
-# By name, since a short comparison would miss a layer that differs only in training, or far into a long row.
+# The layers are recognised by name, since a short comparison would miss a layer that differs only in training, or
+# only far into a long row.
 _SOURCES = {
     f"transformers.models.{name}.modeling_{name}"
     for name in ("llama", "mistral", "qwen2", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_vl")
@@ -22,21 +26,25 @@ _Projections = Callable[[Tensor], list[Tensor]]
 
 
 def fused_layer_forwards(layers: Sequence[Any]) -> Forwards:
+    """Return new forward functions for the norms, MLPs and attention modules of the Llama-like layers in `layers`."""
     forwards: dict[nn.Module, Any] = {}
     for layer in filter(_is_llama_like, layers):
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
             if not norm.weight.requires_grad:
                 forwards[norm] = partial(_norm, norm)
         mlp, attention = layer.mlp, layer.self_attn
-        if name := shared_adapter(inputs := [mlp.gate_proj, mlp.up_proj]):
-            forwards[mlp] = partial(_mlp, mlp, partial(project, inputs, name))
-        inputs = [attention.q_proj, attention.k_proj, attention.v_proj]
-        if name := shared_adapter(inputs):
-            forwards[attention] = partial(_attention, attention, partial(project, inputs, name))
+        for module, forward, projections in (
+            (mlp, _mlp, [mlp.gate_proj, mlp.up_proj]),
+            (attention, _attention, [attention.q_proj, attention.k_proj, attention.v_proj]),
+        ):
+            adapter = shared_adapter(projections)
+            if adapter:
+                forwards[module] = partial(forward, module, partial(project, projections, adapter))
     return {module: forward for module, forward in forwards.items() if is_stock(module)}
 
 
 def _is_llama_like(layer: nn.Module) -> bool:
+    """Return whether the layer has exactly Llama's four parts, and all of them come from a model in `_SOURCES`."""
     parts = dict(layer.named_children())
     return parts.keys() == _PARTS and all(type(part).__module__ in _SOURCES for part in parts.values())
 
@@ -46,6 +54,7 @@ def _norm(norm: Any, states: Tensor) -> Any:
 
 
 def _mlp(mlp: Any, projections: _Projections, states: Tensor) -> Any:
+    """Compute a gated MLP, with the gate and up projections as one operation."""
     gate, up = projections(states)
     return mlp.down_proj(mlp.act_fn(gate) * up)
 
@@ -58,10 +67,15 @@ def _attention(
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """Compute self-attention over the prefix tree, with the query, key and value projections as one operation.
+
+    `hidden_states` and the result are (1, nodes, hidden size). This has the signature of the module's own `forward`.
+    """
     query, key, value = (states.unflatten(2, (-1, attention.head_dim)) for states in projections(hidden_states))
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = _Rotation.apply(*(_one_axis(attention, each) for each in position_embeddings), query, key)
+    cos, sin = (_one_axis(attention, angles) for angles in position_embeddings)
+    query, key = _Rotation.apply(cos, sin, query, key)
     output, _ = tree_attention(
         attention,
         query.transpose(1, 2),
@@ -78,7 +92,10 @@ def _attention(
 
 
 def _one_axis(attention: Any, angles: Tensor) -> Tensor:
-    """Under M-RoPE, the layer may be handed all three axes, of which each section of a head takes one."""
+    """Return the rotary cosines or sines with shape (1, nodes, head size).
+
+    Under M-RoPE they may come as (3, 1, nodes, head size). Each section of a head then takes one of the three axes.
+    """
     if angles.ndim == 3:
         return angles
     sections = angles.split(2 * attention.config.rope_parameters["mrope_section"], -1)
@@ -86,25 +103,30 @@ def _one_axis(attention: Any, angles: Tensor) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
+    """Computes `weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, for a frozen weight."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = states.float()
-        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        states_fp32 = states.float()
+        length = torch.linalg.vector_norm(states_fp32, dim=-1, keepdim=True)
         factor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
-        normed = (wide * factor).to(states.dtype)
+        normed = (states_fp32 * factor).to(states.dtype)
         ctx.save_for_backward(normed, factor, weight)
         return normed * weight
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
         normed, factor, weight = ctx.saved_tensors
-        normed, of_normed = normed.float(), (upstream * weight).float()
-        along = torch.linalg.vecdot(of_normed, normed)[..., None]
-        return of_normed.addcmul_(normed, along, value=-1 / normed.shape[-1]).mul_(factor), None, None
+        normed, grad_normed = normed.float(), (grad_output * weight).float()
+        projection = torch.linalg.vecdot(grad_normed, normed)[..., None]
+        return grad_normed.addcmul_(normed, projection, value=-1 / normed.shape[-1]).mul_(factor), None, None
 
 
 class _Rotation(torch.autograd.Function):
-    """The rotary embedding, for tensors of (1, nodes, heads, head size). Its gradient is the opposite rotation."""
+    """Applies the rotary position embedding to tensors of shape (1, nodes, heads, head size).
+
+    The gradient of a rotation is the opposite rotation, so the backward pass needs only the angles.
+    """
 
     @staticmethod
     def forward(ctx: Any, cos: Tensor, sin: Tensor, *heads: Tensor) -> tuple[Tensor, ...]:
@@ -112,12 +134,13 @@ class _Rotation(torch.autograd.Function):
         return _rotated(heads, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return None, None, *_rotated(upstreams, cos, sin, -1)
+        return None, None, *_rotated(grad_outputs, cos, sin, -1)
 
 
 def _rotated(heads: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, ...]:
+    """Rotate each tensor by the angles if `direction` is 1, and back if it is -1."""
     half = cos.shape[-1] // 2
     cos, sin = cos[:, :, None], sin[:, :, None, :half]  # both halves hold the same angles
     outputs = tuple(states * cos for states in heads)

@@ -39,7 +39,7 @@ def candidate_shortcuts(
     model: PreTrainedModel, family: Family, settings: Settings, dtype: torch.dtype
 ) -> tuple[str, ...]:
     """Return the names of the shortcuts that suit this model, device and dtype. They are not checked yet."""
-    if settings.fast.plain or not settings.fast.shortcuts:
+    if settings.fast.plain or settings.data.collate_fn is not None or not settings.fast.shortcuts:
         return ()
     # ZeRO-3 gathers a weight only when its own module is called, and the fused kernels skip those calls.
     calls_every_module = settings.trainer.strategy == "deepspeed"

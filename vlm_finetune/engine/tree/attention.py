@@ -1,4 +1,8 @@
-"""Attention in which each token sees its ancestors in the prefix tree, and nothing else."""
+"""Computes attention over a prefix tree, where each token attends to itself and its ancestors, and to nothing else.
+
+The tree is cut into blocks of neighbouring branches, and each block is one call of `scaled_dot_product_attention`
+(SDPA) with a mask. So the cost grows with the square of a block's length, and not with that of the whole batch.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,22 +31,30 @@ _ACCELERATOR_CALL_COST = 768**2
 
 @dataclass(frozen=True)
 class Block(Branch):
-    """Neighbouring branches. All of their ancestors are in the block, or are ancestors of its first node."""
+    """Neighbouring branches whose attention is computed in one kernel call.
+
+    Every ancestor of a node in the block is either in the block, or an ancestor of the block's first node.
+    """
 
     is_one_branch: bool = False
 
     @property
     def is_nearly_a_row(self) -> bool:
-        """Plain causal attention, which skips half of the pairs, is then cheaper even with idle queries in front."""
+        """Whether the block is one branch with few ancestors.
+
+        Plain causal attention, which skips half of the pairs, is then cheaper, even with dummy queries for the
+        ancestors.
+        """
         return self.is_one_branch and 4 * len(self.ancestors) <= self.stop - self.start
 
     @property
     def cost(self) -> int:
+        """The number of query-key pairs in the block."""
         return (self.stop - self.start) * (len(self.ancestors) + self.stop - self.start)
 
 
 def plan_blocks(branches: list[Branch], call_cost: int) -> list[Block]:
-    """Join neighbouring branches while that wastes less than another call would."""
+    """Group the branches into blocks. Neighbours are joined while that wastes less than another call would cost."""
     blocks: list[Block] = []
     for branch in branches:
         alone = Block(branch.start, branch.stop, branch.ancestors, is_one_branch=True)
@@ -56,7 +68,11 @@ def plan_blocks(branches: list[Branch], call_cost: int) -> list[Block]:
 
 
 class TreeLayout:
-    """One micro-batch's blocks and masks, shared by all layers. Its cost grows with each tree, not with their sum."""
+    """The blocks and masks of one micro-batch's tree. All layers share it, and get it as the argument `tree_layout`.
+
+    `is_image` marks the nodes that are image tokens. `sees_whole_image(sliding)` says whether those attend to each
+    other in both directions. `prefers_varlen` and `block_kernel` turn on the shortcuts that replace SDPA.
+    """
 
     def __init__(
         self,
@@ -76,27 +92,29 @@ class TreeLayout:
         self.key_counts = [len(nodes) for nodes in keys]
         self.keys = to_device(torch.from_numpy(np.concatenate(keys)), device)
         self.uses = 0
-        """How many layers have attended by this layout."""
+        """How many layers have used this layout. The start-up comparison checks that all of them do."""
         self.kept: States | None = None
-        """Where it is a list, each layer adds its keys and values."""
+        """Set this to a list to have each layer append its keys and values, as generation needs."""
         self._image_end = _run_ends(is_image)
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
 
     @cached_property
     def sequences(self) -> Sequences:
+        """The tree's branches in the form that the variable-length kernel takes."""
         return Sequences.of(self.tree.branches, self._device)
 
     def is_causal(self, window: int | None) -> bool:
-        """Whether no token sees a later one, in a layer with this window."""
+        """Return whether no token attends to a later one, in a layer with this sliding window."""
         return self.tree.two_way_end is None and not (self._has_image and self._sees_whole_image(window is not None))
 
     def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        """An additive mask for each block."""
+        """Return an additive mask of shape (queries, keys) for each block, for a layer with this sliding window."""
         if (window, dtype) not in self._masks:
             whole_image = self._sees_whole_image(window is not None)
             last_seen = self._image_end if whole_image else np.arange(len(self.tree))
             reach = self.tree.depth
-            if (ends := self.tree.two_way_end) is not None:  # no window holds inside such a prefix
+            ends = self.tree.two_way_end
+            if ends is not None:  # the window does not apply inside a bidirectional prefix
                 last_seen, reach = np.maximum(last_seen, ends), np.where(ends < 0, reach, 0)
             columns = np.stack([last_seen, self.tree.subtree_end, self.tree.depth, reach])
             nodes = to_device(torch.from_numpy(columns), self._device)
@@ -107,6 +125,11 @@ class TreeLayout:
         return self._masks[window, dtype]
 
     def _mask(self, block: Block, keys: Tensor, nodes: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Return one block's mask, which is 0 where a query may attend to a key and -inf elsewhere.
+
+        `nodes` has shape (4, nodes). For each node it gives the last node that it may attend to, the end of its
+        subtree, its depth, and the depth from which its sliding window is counted.
+        """
         last_seen, end, depth, reach = nodes
         queries = torch.arange(block.start, block.stop, device=self._device)[:, None]
         seen = (keys <= last_seen[queries]) & (queries < end[keys])
@@ -116,7 +139,7 @@ class TreeLayout:
 
 
 def _run_ends(is_image: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """For an image token, the last node of its run of image tokens. For any other node, the node itself."""
+    """Return the last node of its run of image tokens for each image token, and the node itself for any other."""
     nodes = np.arange(len(is_image))
     ends = nodes[~(is_image & np.append(is_image[1:], False))]
     return ends[np.searchsorted(ends, nodes)]
@@ -124,7 +147,10 @@ def _run_ends(is_image: NDArray[np.bool_]) -> NDArray[np.int64]:
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """From Hopper on, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly all of ours are new."""
+    """Keep SDPA from using cuDNN inside the block.
+
+    From Hopper GPUs on, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly all of our shapes are new.
+    """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -146,51 +172,73 @@ def tree_attention(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Has the signature of transformers' attention functions. Tensors are (1, heads, nodes, head size)."""
+    """Compute one layer's attention over a prefix tree, or for one decoding step.
+
+    This has the signature of transformers' attention functions. `query` is (1, heads, nodes, head size), and `key` and
+    `value` are (1, key heads, nodes, head size). The result is (1, nodes, heads, head size).
+    """
     if attention_mask is not None or any(options.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("the model's attention has a mask, sinks or a bias of its own")
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
-    cap = partial(_capped_attention, dropout=dropout, scaling=scaling or query.shape[-1] ** -0.5, cap=softcap)
+    scale = scaling or query.shape[-1] ** -0.5
+    capped_attention = partial(_capped_attention, dropout=dropout, scaling=scale, cap=softcap)
     if isinstance(tree_layout, Step):
-        kernel = partial(scaled_dot_product_attention, scale=scaling) if softcap is None else cap
+        kernel = partial(scaled_dot_product_attention, scale=scaling) if softcap is None else capped_attention
         return tree_layout.attend(kernel, query, key, value, window), None
+
     tree_layout.uses += 1
     if tree_layout.kept is not None:
         tree_layout.kept.append((key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)))
     is_causal = tree_layout.is_causal(window)
     if tree_layout.prefers_varlen and is_causal and softcap is None and takes_heads(query, value) and not dropout:
         return varlen_attention(query, key, value, tree_layout.sequences, scaling, window), None
-    # Otherwise one kernel call for each block. A model may be spread over several devices.
-    nodes = tree_layout.keys.to(query.device)
-    masks = [mask.to(query.device) for mask in tree_layout.masks(window, value.dtype)]
+
+    # On a GPU, no fast kernel takes grouped key heads together with a mask.
+    grouped_heads = query.device.type == "cpu" and softcap is None
+    sdpa = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scaling, enable_gqa=grouped_heads)
+    outputs = []
+    for block, queries, keys, values, mask in _split_into_blocks(tree_layout, query, key, value, window, grouped_heads):
+        if softcap is not None:
+            output = capped_attention(queries, keys, values, mask)
+        elif tree_layout.block_kernel and grouped_heads and value.dtype == torch.bfloat16 and not dropout:
+            output = tree_layout.block_kernel(queries, keys, values, mask, scale, is_causal)
+        elif window is None and is_causal and block.is_nearly_a_row:
+            output = _causal_attention(sdpa, queries, keys, values)
+        else:
+            output = sdpa(queries, keys, values, mask)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1), None
+
+
+def _split_into_blocks(
+    layout: TreeLayout, query: Tensor, key: Tensor, value: Tensor, window: int | None, grouped_heads: bool
+) -> Iterator[tuple[Block, Tensor, Tensor, Tensor, Tensor]]:
+    """Return each block with its queries, keys, values and mask.
+
+    Unless `grouped_heads` is set, the keys and values are repeated to have as many heads as the queries.
+    """
+    # A model may be spread over several devices.
+    nodes = layout.keys.to(query.device)
+    masks = [mask.to(query.device) for mask in layout.masks(window, value.dtype)]
     key, value = key.index_select(2, nodes), value.index_select(2, nodes)
-    takes_groups = query.device.type == "cpu" and softcap is None  # on a GPU, no fast kernel takes them with a mask
-    if not takes_groups:
+    if not grouped_heads:
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
-    keys, values = (states.split(tree_layout.key_counts, dim=2) for states in (key, value))
-    blocks = zip(query.split(tree_layout.query_counts, 2), keys, values, masks, strict=True)
-    if tree_layout.block_kernel and takes_groups and value.dtype == torch.bfloat16 and not dropout:
-        outputs = [tree_layout.block_kernel(*block, scaling or query.shape[-1] ** -0.5, is_causal) for block in blocks]
-    elif softcap is None:
-        attend = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scaling, enable_gqa=takes_groups)
-        is_plain = window is None and is_causal
-        outputs = [
-            _causal_attention(attend, *states[:3]) if is_plain and block.is_nearly_a_row else attend(*states)
-            for block, states in zip(tree_layout.blocks, blocks, strict=True)
-        ]
-    else:
-        outputs = [cap(*block) for block in blocks]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+    queries = query.split(layout.query_counts, dim=2)
+    keys, values = key.split(layout.key_counts, dim=2), value.split(layout.key_counts, dim=2)
+    return zip(layout.blocks, queries, keys, values, masks, strict=True)
 
 
 def _causal_attention(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """torch aligns its causal mask to the first key, so each ancestor gets a query, whose output is dropped."""
+    """Compute one branch's attention with SDPA's own causal mask.
+
+    That mask is aligned to the first key, so each ancestor gets a dummy query, whose output is dropped.
+    """
     ancestors = key.shape[2] - query.shape[2]
     return attend(nn.functional.pad(query, (0, 0, ancestors, 0)), key, value, is_causal=True)[:, :, ancestors:]
 
 
 def _configured_window(module: Any) -> int | None:
-    """Some models leave the window to their mask, and do not tell the attention function."""
+    """Return a layer's sliding window from its config. Some models do not pass it to the attention function."""
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != "sliding_attention":
         return None
@@ -200,6 +248,7 @@ def _configured_window(module: Any) -> int | None:
 def _capped_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scaling: float, cap: Any
 ) -> Tensor:
+    """Compute attention whose scores are soft-capped to `cap * tanh(score / cap)`, as in Gemma 2. SDPA cannot."""
     scores = torch.tanh(query @ key.transpose(2, 3) * scaling / cap) * cap + mask
     return nn.functional.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
 

@@ -1,4 +1,4 @@
-"""The fast batch: a prefix tree in place of padding, and stored features in place of pixels."""
+"""The collator of the fast path. Its batches have a prefix tree in place of padding, and stored image features."""
 
 from dataclasses import dataclass, field, replace
 
@@ -18,15 +18,18 @@ from vlm_finetune.models.families import Features, Pixels
 
 @dataclass
 class FastBatch(MicroBatch):
+    """A micro-batch for the fast path. Its images are kept apart from `inputs`, once each, by their digests."""
+
     tree: PrefixTree | None = None
-    """None where the rows are padded."""
+    """The rows' prefix tree, or None if the rows are padded."""
     layout: TreeLayout | None = None
-    """Of the tree, once the batch has been through the model."""
+    """The tree's blocks and masks. It is set when the batch goes through the model."""
     image_order: list[str] = field(default_factory=list)
     """The digest of each image in `input_ids`, in order."""
     features: dict[str, Features] = field(default_factory=dict)
+    """The features of the images that were found in the store."""
     pixels: dict[str, Pixels] = field(default_factory=dict)
-    """Of the images whose features are not stored."""
+    """The pixels of the other images."""
 
     def pin_memory(self) -> None:
         super().pin_memory()
@@ -36,6 +39,8 @@ class FastBatch(MicroBatch):
 
 @dataclass
 class FastCollator:
+    """Turns encoded rows into a `FastBatch`. It decodes only the images whose features are not in the store."""
+
     encoder: RowEncoder
     dtype: torch.dtype
     path: FastPath
@@ -46,7 +51,8 @@ class FastCollator:
         batch = self._packed(rows) if "packing" in self.path else self._padded(rows)
         images = {image.digest: (image, row) for row in batch.rows for image in row.images}
         for digest, (image, row) in images.items():
-            if self.store and (features := self.store.get(digest)):
+            features = self.store.get(digest) if self.store else None
+            if features:
                 batch.features[digest] = features
             else:
                 batch.pixels[digest] = read_pixels(image, row, self.encoder, self.dtype)
@@ -58,37 +64,52 @@ class FastCollator:
         return FastBatch(rows, inputs, Labels.of_padded(rows, inputs["input_ids"].shape[1]), image_order=order)
 
     def _packed(self, rows: list[EncodedRow]) -> FastBatch:
+        """Return a batch whose `input_ids`, of shape (1, nodes), are the rows' prefix tree. It has no images yet."""
         image_token = self.encoder.spec.image_token_id
-        needed, tree = tree_of(rows, image_token, "shared_prefix" in self.path)
-        placed = {
+        trimmed, tree = tree_of(rows, image_token, "shared_prefix" in self.path)
+        digest_by_last_node = {
             int(path[_image_positions(row, span, image_token)[-1]]): image.digest
-            for row, path in zip(needed, tree.paths, strict=True)
+            for row, path in zip(trimmed, tree.paths, strict=True)
             for image, span in zip(row.images, row.image_spans, strict=True)
         }
-        inputs = {"input_ids": torch.from_numpy(tree.flatten([row.input_ids for row in needed]))[None]}
-        order = [placed[node] for node in sorted(placed)]
+        inputs = {"input_ids": torch.from_numpy(tree.flatten([row.input_ids for row in trimmed]))[None]}
+        order = [digest_by_last_node[node] for node in sorted(digest_by_last_node)]
         labels = Labels.of(rows, tree.paths)
-        return FastBatch(needed, inputs, labels, tree=tree, image_order=order)
+        return FastBatch(trimmed, inputs, labels, tree=tree, image_order=order)
 
 
 def tree_of(rows: list[EncodedRow], image_token: int | None, shares: bool) -> tuple[list[EncodedRow], PrefixTree]:
-    """The rows up to their last labels, after which no token affects the loss, and their tree."""
-    needed, numbers = [row.head(int(row.labels()[0][-1]) + 1) for row in rows], dict[str | bytes, int]()
-    keys = [row.input_ids.copy() for row in needed]
-    for row, own in zip(needed, keys, strict=True):  # an image token is identified by its image
+    """Return the rows cut off at their last labels, since later tokens do not affect the loss, and their tree.
+
+    `shares` says whether rows share the nodes of a common prefix.
+    """
+    trimmed = [row.head(int(row.labels()[0][-1]) + 1) for row in rows]
+    made_up_ids: dict[str | bytes, int] = {}
+
+    def made_up_id(content: str | bytes) -> int:
+        """Return a negative token id that stands for this content, and so equals no real token's."""
+        return made_up_ids.setdefault(content, -1 - len(made_up_ids))
+
+    keys = []
+    for row in trimmed:
+        key = row.input_ids.copy()
+        # All images have the same token, but rows may share those nodes only if they have the same image.
         for image, span in zip(row.images, row.image_spans, strict=True):
-            own[_image_positions(row, span, image_token)] = -1 - numbers.setdefault(image.digest, len(numbers))
-        if row.prefix_length:  # each of its tokens sees all the others, so it is shared whole or not at all
-            own[: row.prefix_length] = -1 - numbers.setdefault(own[: row.prefix_length].tobytes(), len(numbers))
+            key[_image_positions(row, span, image_token)] = made_up_id(image.digest)
+        # In a bidirectional prefix each token depends on all the others, so it is shared whole or not at all.
+        if row.prefix_length:
+            key[: row.prefix_length] = made_up_id(key[: row.prefix_length].tobytes())
+        keys.append(key)
     tree = build_tree(keys, shares)
-    if any(row.prefix_length for row in needed):
+    if any(row.prefix_length for row in trimmed):
         ends = [
             np.where(np.arange(len(path)) < row.prefix_length, path[row.prefix_length - 1], -1)
-            for row, path in zip(needed, tree.paths, strict=True)
+            for row, path in zip(trimmed, tree.paths, strict=True)
         ]
         tree = replace(tree, two_way_end=tree.flatten(ends))
-    return needed, tree
+    return trimmed, tree
 
 
 def _image_positions(row: EncodedRow, span: tuple[int, int], image_token: int | None) -> Numbers:
+    """Return the positions of the image tokens within one image's span of the row. The span also has markers."""
     return span[0] + np.flatnonzero(row.input_ids[slice(*span)] == image_token)

@@ -1,4 +1,8 @@
-"""Keys and values for decoding. Answers whose prompts have much in common read one copy of what they share."""
+"""The key-value cache for generation. Answers whose prompts have a long common prefix read one copy of it.
+
+The cache is a stack of blocks of equal size, and each slot of a block has one token's key and value. A block serves up
+to `BLOCK_ANSWERS` answers. It has their prompts' nodes first, and then their new tokens in the order of arrival.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,59 +16,79 @@ from vlm_finetune.data.index.row_index import Numbers
 from vlm_finetune.utils.ranks import to_device
 
 BLOCK_ANSWERS = 8
-"""The most that share a block. Each computes scores against the others' tokens too, which the mask then drops."""
+"""The most answers that share a block. Each also computes scores for the others' tokens, which the mask drops."""
 _SPARE_SLOTS = 128
 
 States = list[tuple[Tensor, Tensor]]
-"""Each layer's keys and values, with tokens on the first axis."""
+"""Each layer's keys and values.
+
+After a prefill they are (nodes, key heads, head size). In the cache they are (blocks, slots, key heads, head size).
+"""
 
 
+@dataclass(eq=False)
 class Prefixes:
-    """What a pass over a tree of prompts leaves behind."""
+    """The result of a prefill: the keys and values of a prefix tree of prompts."""
 
-    def __init__(self, paths: list[Numbers], positions: Numbers, states: States) -> None:
-        self.paths, self.positions, self.states = paths, positions, states
+    paths: list[Numbers]
+    """For each prompt, the node of each of its tokens."""
+    positions: Numbers
+    """The `position_ids` of the nodes: (..., 1, nodes)."""
+    states: States
 
 
 @dataclass(eq=False)
 class Cursor:
-    """Where one answer stands."""
+    """Records where the tokens of one answer and of its prompt are in the cache."""
 
     block: int
     slots: Numbers
-    """Of its prompt's tokens and then its own, in the block."""
+    """The block's slots that have the prompt's tokens, and then the answer's."""
     position: Numbers
-    """Of its last token, on each of the model's axes."""
+    """The position of the last token, on each of the model's position axes."""
 
 
 class DecodingCache:
-    """Blocks of equal size. Each holds a part of a tree of prompts, and then its answers' tokens as they come."""
+    """Stores the keys and values of the answers that are being generated.
+
+    Call `admit` for new prompts, `step` before each new token, and `release` when an answer ends.
+    """
 
     def __init__(self) -> None:
         self._states: States = []
         self._shape = 0, 0
+        """The numbers of blocks, and of slots in a block, that are allocated."""
         self._used: dict[int, int] = {}
+        """For each block in use, how many of its slots are filled."""
         self._readers: dict[int, int] = {}
+        """For each block in use, how many answers read it."""
 
     def admit(self, prefixes: Prefixes, rows: Sequence[int]) -> list[Cursor]:
-        """A cursor at the end of each of these prompts. Those with much in common should be neighbours."""
+        """Copy these prompts of `prefixes` into free blocks, and return a cursor at the end of each.
+
+        Only neighbours in `rows` can share a block, so put prompts with a common prefix next to each other.
+        """
         cursors, copies = [], []
-        for paths in _sharing([prefixes.paths[row] for row in rows]):
-            block, nodes = next(n for n in count() if n not in self._used), np.unique(np.concatenate(paths))
+        for paths in _group_by_prefix([prefixes.paths[row] for row in rows]):
+            block = next(number for number in count() if number not in self._used)
+            nodes = np.unique(np.concatenate(paths))
             self._used[block], self._readers[block] = len(nodes), len(paths)
             cursors += [Cursor(block, nodes.searchsorted(path), prefixes.positions[..., path[-1]]) for path in paths]
             copies.append(np.stack([np.full_like(nodes, block), np.arange(len(nodes)), nodes]))
         self._make_room(prefixes.states)
-        places = torch.from_numpy(np.concatenate(copies, axis=1))
-        taken = torch.tensor(sorted({cursor.block for cursor in cursors}))
-        for own, given in zip(self._states, prefixes.states, strict=True):
-            (blocks, slots, sources), fresh = (to_device(each, own[0].device) for each in (places, taken))
-            for target, source in zip(own, given, strict=True):
-                target.index_fill_(0, fresh, 0)  # a NaN that an earlier answer left would get through the mask
+        indices = torch.from_numpy(np.concatenate(copies, axis=1))
+        new_blocks = torch.tensor(sorted({cursor.block for cursor in cursors}))
+        for cached, prefilled in zip(self._states, prefixes.states, strict=True):
+            device = cached[0].device
+            blocks, slots, sources = to_device(indices, device)
+            to_clear = to_device(new_blocks, device)
+            for target, source in zip(cached, prefilled, strict=True):
+                target.index_fill_(0, to_clear, 0)  # a NaN that an earlier answer left would get through the mask
                 target[blocks, slots] = source[sources]
         return cursors
 
     def release(self, cursor: Cursor) -> None:
+        """End an answer. A block is free when its last answer ends, and the memory is freed with the last block."""
         self._readers[cursor.block] -= 1
         if not self._readers[cursor.block]:
             del self._readers[cursor.block], self._used[cursor.block]
@@ -72,7 +96,7 @@ class DecodingCache:
             self._states, self._shape = [], (0, 0)
 
     def step(self, cursors: Sequence[Cursor]) -> "Step":
-        """Moves each cursor on by one token."""
+        """Give each cursor a slot for one more token, and return the `Step` that the model needs to compute it."""
         for cursor in cursors:
             cursor.slots, cursor.position = np.append(cursor.slots, self._used[cursor.block]), cursor.position + 1
             self._used[cursor.block] += 1
@@ -80,6 +104,7 @@ class DecodingCache:
         return Step(self._states, cursors)
 
     def _make_room(self, like: States) -> None:
+        """Grow the cache if the slots in use do not fit. A new cache takes its heads and dtype from `like`."""
         blocks, slots = max(self._used) + 1, max(self._used.values())
         if blocks <= self._shape[0] and slots <= self._shape[1]:
             return
@@ -97,19 +122,19 @@ class DecodingCache:
             self._states[layer] = resized(keys), resized(values)
 
 
-def _sharing(paths: list[Numbers]) -> list[list[Numbers]]:
-    """Runs of neighbours, each of which shares half of its nodes or more with the one before."""
-    runs: list[list[Numbers]] = []
+def _group_by_prefix(paths: list[Numbers]) -> list[list[Numbers]]:
+    """Split the prompts into groups of neighbours. Each shares half of its nodes or more with the one before it."""
+    groups: list[list[Numbers]] = []
     for path in paths:
-        if runs and len(runs[-1]) < BLOCK_ANSWERS and path[len(path) // 2] in runs[-1][-1]:
-            runs[-1].append(path)
+        if groups and len(groups[-1]) < BLOCK_ANSWERS and path[len(path) // 2] in groups[-1][-1]:
+            groups[-1].append(path)
         else:
-            runs.append([path])
-    return runs
+            groups.append([path])
+    return groups
 
 
 class Step:
-    """One new token for each cursor. The model takes it as its `tree_layout`."""
+    """Describes one decoding step, with one new token for each cursor. The model takes it as its `tree_layout`."""
 
     def __init__(self, states: States, cursors: Sequence[Cursor]) -> None:
         self._states, self._seen = states, [cursor.slots for cursor in cursors]
@@ -117,31 +142,41 @@ class Step:
         self.uses = 0
         blocks = np.array([cursor.block for cursor in cursors])
         self._span = slice(int(blocks.min()), int(blocks.max()) + 1)
+        # A cursor's rank is its number among the cursors of its block. `_indices` has its block, rank and new slot.
         ranks = np.tril(blocks[:, None] == blocks, -1).sum(1)
-        self._places = np.stack([blocks - blocks.min(), ranks, [slots[-1] for slots in self._seen]])
-        self._shape: list[int] = (self._places.max(1) + 1).tolist()
+        self._indices = np.stack([blocks - blocks.min(), ranks, [slots[-1] for slots in self._seen]])
+        self._shape: list[int] = (self._indices.max(1) + 1).tolist()
         self._prepared: dict[tuple[int | None, int, torch.device], tuple[Tensor, ...]] = {}
 
     def attend(
         self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, window: int | None
     ) -> Tensor:
-        """From (1, heads, cursors, head size) to (1, cursors, heads, head size), in one call of `kernel`."""
+        """Write the next layer's new keys and values into the cache, and compute its attention in one call of `kernel`.
+
+        The inputs are (1, heads, cursors, head size), and the result is (1, cursors, heads, head size).
+        """
         keys, values = (states[self._span, : self._shape[2]] for states in self._states[self.uses])
         self.uses += 1
         heads, group = key.shape[1], query.shape[1] // key.shape[1]
         blocks, ranks, slots, mask = self._prepare(window, group, values)
         keys[blocks, slots], values[blocks, slots] = key[0].transpose(0, 1).to(keys.dtype), value[0].transpose(0, 1)
-        # The heads that share their keys stand as further queries, so that no key is repeated.
+        # The query heads that share a key head are treated as more queries, so that no key is repeated.
         queries = keys.new_zeros((self._shape[0], heads, self._shape[1], group, query.shape[-1]))
         queries[blocks, :, ranks] = query[0].transpose(0, 1).unflatten(1, (heads, group)).to(keys.dtype)
         output = kernel(queries.flatten(2, 3), keys.transpose(1, 2), values.transpose(1, 2), mask)
         return output.unflatten(2, (-1, group))[blocks, :, ranks].flatten(1, 2)[None]
 
     def _prepare(self, window: int | None, group: int, like: Tensor) -> tuple[Tensor, ...]:
-        if (kind := (window, group, like.device)) not in self._prepared:
+        """Return the cursors' blocks, ranks and new slots, and the mask: (blocks, 1, ranks * group, slots).
+
+        The results are on the device of `like`, and are cached for the other layers.
+        """
+        kind = window, group, like.device
+        if kind not in self._prepared:
             mask = np.full(self._shape, -np.inf, dtype=np.float32)
-            for block, rank, slots in zip(*self._places[:2], self._seen, strict=True):
+            for block, rank, slots in zip(*self._indices[:2], self._seen, strict=True):
                 mask[block, rank, slots[-window:] if window else slots] = 0
-            places, on_device = (to_device(torch.from_numpy(each), like.device) for each in (self._places, mask))
-            self._prepared[kind] = *places, on_device.to(like.dtype).repeat_interleave(group, 1)[:, None]
+            indices = to_device(torch.from_numpy(self._indices), like.device)
+            device_mask = to_device(torch.from_numpy(mask), like.device).to(like.dtype)
+            self._prepared[kind] = *indices, device_mask.repeat_interleave(group, 1)[:, None]
         return self._prepared[kind]

@@ -1,6 +1,8 @@
-"""The modules that mix tokens in place of attention, on the tree: Qwen's gated delta rule and LFM2's convolution.
+"""Runs "mixers" on the prefix tree. These are the modules that some layers have in place of attention.
 
-Each calls every module inside it once, whatever the tree, since ZeRO-3 needs the same calls on all ranks.
+Two are supported: Qwen's gated delta rule (Yang et al. 2024, arXiv:2412.06464) and LFM2's short convolution. Each
+function calls every module inside the mixer exactly once, whatever the tree, since ZeRO-3 needs the same calls on all
+ranks.
 """
 
 from collections.abc import Callable
@@ -22,10 +24,11 @@ _LOST_GRADIENT = 0.1  # a relative error: bf16 rounds by a tenth of it, and a lo
 
 
 def _gated_delta_rule(mixer: Any, states: Tensor, scan: TreeScan) -> Tensor:
+    """Compute Qwen's linear-attention module on the tree. `states` and the result are (1, nodes, hidden size)."""
     if hasattr(mixer, "in_proj_qkvz"):  # Qwen3-Next interleaves the projections, head by head
         projected = mixer.in_proj_qkvz(states), mixer.in_proj_ba(states)
         *heads, gate, strength, decay = mixer.fix_query_key_value_ordering(*projected)
-        mixed = torch.cat([each.flatten(2) for each in heads], -1)
+        mixed = torch.cat([head.flatten(2) for head in heads], -1)
     else:
         projections = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a
         mixed, gate, strength, decay = (projection(states) for projection in projections)
@@ -37,40 +40,54 @@ def _gated_delta_rule(mixer: Any, states: Tensor, scan: TreeScan) -> Tensor:
 
 
 def _delta_kernel(mixer: Any, mixed: Tensor, log_decay: Tensor, beta: Tensor, **state: Any) -> Any:
+    """Run the model's own delta-rule kernel on a batch of plain sequences, and return its output and final state.
+
+    `mixed` has the queries, keys and values side by side: (sequences, tokens, width). `log_decay` and `beta` are
+    (sequences, tokens, value heads).
+    """
     query, key, value = mixed.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], -1)
-    query, key = (each.unflatten(-1, (-1, mixer.head_k_dim)) for each in (query, key))
-    if (repeats := mixer.num_v_heads // mixer.num_k_heads) > 1:
-        query, key = (each.repeat_interleave(repeats, 2) for each in (query, key))
+    query, key = (states.unflatten(-1, (-1, mixer.head_k_dim)) for states in (query, key))
+    repeats = mixer.num_v_heads // mixer.num_k_heads
+    if repeats > 1:
+        query, key = (states.repeat_interleave(repeats, 2) for states in (query, key))
     value = value.unflatten(-1, (-1, mixer.head_v_dim))
-    # Despite its name, this is flash-linear-attention's kernel where the stock pass takes that.
+    # Despite its name, this is flash-linear-attention's kernel whenever the stock pass uses that one.
     rule = import_module(type(mixer).__module__).torch_chunk_gated_delta_rule
     return rule(query, key, value, g=log_decay, beta=beta, use_qk_l2norm_in_kernel=True, **state)
 
 
 def _short_convolution(mixer: Any, states: Tensor, scan: TreeScan) -> Tensor:
+    """Compute LFM2's gated convolution on the tree. `states` and the result are (1, nodes, hidden size)."""
     gate_in, gate_out, values = mixer.in_proj(states).chunk(3, -1)
     return mixer.out_proj(gate_out * scan.convolve(mixer.conv, (gate_in * values)[0]))
 
 
 _MIXERS = {"linear_attention": ("linear_attn", _gated_delta_rule), "conv": ("conv", _short_convolution)}
-"""For each type of layer, its module's name and forward pass."""
+"""For each type of layer, the attribute that has its mixer, and the mixer's forward pass on the tree."""
 
 
 class TreeMixers:
+    """Makes a model's mixers follow the prefix tree. All layers of one pass share one `TreeScan`."""
+
     def __init__(self) -> None:
         self._scan: TreeScan | None = None
 
     def forwards(self, model: PreTrainedModel) -> Forwards:
+        """Return new forward functions for the model's mixers and their layers. Most models have none."""
+        kind = mixer_type(model.config.get_text_config())
+        if not kind:
+            return {}
+        name, forward = _MIXERS[kind]
         forwards: dict[nn.Module, Any] = {}
-        if kind := mixer_type(model.config.get_text_config()):
-            name, forward = _MIXERS[kind]
-            for layer in (layer for layer in language_layers(model) if hasattr(layer, name)):
+        for layer in language_layers(model):
+            if hasattr(layer, name):
+                mixer = getattr(layer, name)
                 forwards[layer] = partial(self._noting_layout, layer.forward)
-                forwards[getattr(layer, name)] = partial(self._mix, forward, getattr(layer, name))
+                forwards[mixer] = partial(self._mix, forward, mixer)
         return forwards
 
     def _noting_layout(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Not every layer hands it on to its mixer."""
+        """Record the `tree_layout` argument and run the layer. Not every layer passes that argument on to its mixer."""
         self._layout = kwargs["tree_layout"]
         return forward(*args, **kwargs)
 
@@ -82,7 +99,11 @@ class TreeMixers:
 
 
 def check_state_gradient(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
-    """Stock training sends no gradient through a handed-on state, and 16 bits could hide its loss among the others."""
+    """Raise `NotImplementedError` if the linear-attention kernel sends no gradient back through its initial state.
+
+    A shared prefix gets its gradient that way. Stock training never needs it, so a kernel may lack it, and in 16 bits
+    the start-up comparison could miss that.
+    """
     if mixer_type(model.config.get_text_config()) != "linear_attention":
         return
     mixer: Any = next(layer.linear_attn for layer in language_layers(model) if hasattr(layer, "linear_attn"))
@@ -95,8 +116,9 @@ def check_state_gradient(model: PreTrainedModel, device: torch.device, dtype: to
 
     whole = kernel(torch.cat([first, second], 1))[0][:, first.shape[1] :]
     handed_on = kernel(second, initial_state=kernel(first, output_final_state=True)[1])[0]
+    # The zero term gives `first` a gradient of zero, and not an error, if the kernel has cut it off.
     expected, found = (
-        torch.autograd.grad(each.sum() + 0 * first.sum(), first)[0].float() for each in (whole, handed_on)
+        torch.autograd.grad(output.sum() + 0 * first.sum(), first)[0].float() for output in (whole, handed_on)
     )
     if not (found - expected).norm() < _LOST_GRADIENT * expected.norm():  # this fails for zero and NaN too
         raise NotImplementedError("its linear-attention kernel loses the gradient of a state that it hands on")

@@ -1,4 +1,8 @@
-"""Rows as a trie over their tokens, flattened depth first into one sequence."""
+"""Builds a prefix tree (a trie) over the rows' tokens, and flattens it depth first into one sequence.
+
+A node is one token. Rows that begin with the same tokens share those nodes, so the model computes them once. For the
+rows `A B C` and `A B D`, the sequence is `A B C D`, and `D` attends to `A`, `B` and itself.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from vlm_finetune.data.index.row_index import Numbers
 
 @dataclass(frozen=True)
 class Branch:
-    """The run of nodes that one row adds to the tree."""
+    """The consecutive nodes from `start` to `stop` that one row adds to the tree, with the nodes that precede them."""
 
     start: int
     stop: int
@@ -18,13 +22,16 @@ class Branch:
 
     @property
     def keys(self) -> Numbers:
-        """The nodes that its own may attend to."""
+        """The nodes that this branch's nodes may attend to: its ancestors, and then its own nodes."""
         return np.concatenate([self.ancestors, np.arange(self.start, self.stop)])
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Node `k` is node `q` or an ancestor of it exactly when `k <= q < subtree_end[k]`."""
+    """A prefix tree whose nodes are numbered in depth-first order. `subtree_end` and `depth` have shape (nodes,).
+
+    Node `k` is node `q` or an ancestor of it exactly when `k <= q < subtree_end[k]`.
+    """
 
     paths: list[Numbers]
     """For each row, the node of each of its tokens."""
@@ -32,13 +39,13 @@ class PrefixTree:
     depth: Numbers
     branches: list[Branch]
     two_way_end: Numbers | None = None
-    """Where rows have a two-way prefix: for each of its nodes the last one, and -1 for any other node."""
+    """For a node in a bidirectional prefix, the prefix's last node, and else -1. None if no row has such a prefix."""
 
     def __len__(self) -> int:
         return len(self.depth)
 
     def flatten(self, values: Sequence[Numbers]) -> Numbers:
-        """Lay out a value for each row's tokens (on the last axis) in the order of the nodes."""
+        """Arrange per-token values in the order of the nodes: from (..., tokens) for each row to (..., nodes)."""
         flat = np.empty((*values[0].shape[:-1], len(self)), dtype=np.int64)
         for path, row_values in zip(self.paths, values, strict=True):
             flat[..., path] = row_values
@@ -46,7 +53,7 @@ class PrefixTree:
 
 
 def build_tree(rows: Sequence[Numbers], share_prefixes: bool = True) -> PrefixTree:
-    """Without sharing, each row is a tree of its own, which is plain packing."""
+    """Build the tree of these rows of tokens. Without `share_prefixes`, each row is its own tree: plain packing."""
     # Sorted, rows with a common prefix are neighbours, and each adds its nodes in depth-first order.
     order = sorted(range(len(rows)), key=lambda number: rows[number].tobytes())
     subtree_end = np.empty(sum(map(len, rows)), dtype=np.int64)
@@ -69,6 +76,7 @@ def build_tree(rows: Sequence[Numbers], share_prefixes: bool = True) -> PrefixTr
 
 
 def _common_length(first: Numbers, second: Numbers) -> int:
+    """Return the length of the longest common prefix of two rows."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

@@ -1,6 +1,10 @@
-"""Convolutions and recurrences along a prefix tree, by kernels that know only plain sequences.
+"""Runs convolutions and recurrences along a prefix tree, with kernels that know only plain sequences.
 
-Their own arguments for packed rows (`seq_idx`, `cu_seqlens`) cannot fork, and transformers' torch versions lack them.
+The tree is cut into runs, which are chains of nodes without a fork. The runs that start at a root are level 0, their
+children are level 1, and so on. Each run starts from its parent's final state.
+
+The kernels' own arguments for packed rows (`seq_idx`, `cu_seqlens`) cannot express a fork, and transformers' torch
+versions lack them.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,53 +22,61 @@ from vlm_finetune.utils.ranks import to_device
 
 _CHUNK = 64  # the kernels pad each sequence to a multiple of it
 _MOST_PADDING = 1.25
-_BLANK = -1  # in place of a node: zeros
+_BLANK = -1  # stands for padding in a list of nodes, and is read as zeros
 
 Kernel = Callable[..., tuple[Tensor, Tensor]]
-"""From batches of sequences, `initial_state` and `output_final_state`, to the outputs and the final states."""
+"""Takes batches of sequences, `initial_state` and `output_final_state`. Returns the outputs and the final states."""
 
 
 @dataclass(frozen=True)
 class _Run:
-    """Nodes in a line, which a kernel takes as one sequence."""
+    """A chain of nodes without a fork, which a kernel takes as one sequence."""
 
     nodes: Numbers
     parent: int
-    """The run of the level before whose final state it starts from."""
+    """The index, in the previous level, of the run from whose final state this one starts."""
     onward: list[Numbers]
-    """The paths from its end to the leaves."""
+    """The paths from this run's end to the leaves."""
 
 
 @dataclass(frozen=True)
 class _Gathering:
+    """Copies values from the tree's order into a kernel's order, with repeats and padding, and back again."""
+
     nodes: Tensor
-    places: Tensor
+    output_indices: Tensor
 
     @classmethod
-    def of(cls, nodes: Numbers, own: Numbers, device: torch.device) -> "_Gathering":
-        """`own` are the places in `nodes` whose output counts. They hold each node at least once."""
-        places = own[np.unique(nodes[own], return_index=True)[1]]
-        return cls(*(to_device(torch.from_numpy(each), device) for each in (nodes - _BLANK, places)))
+    def of(cls, nodes: Numbers, wanted: Numbers, device: torch.device) -> "_Gathering":
+        """Return the gathering for `nodes`, which lists the tree's nodes in the kernel's order.
+
+        `wanted` has the indices into `nodes` whose output is valid. They must cover every node at least once.
+        """
+        _, first_of_each_node = np.unique(nodes[wanted], return_index=True)
+        sources = to_device(torch.from_numpy(nodes - _BLANK), device)  # `from_tree` puts a row of zeros at index 0
+        return cls(sources, to_device(torch.from_numpy(wanted[first_of_each_node]), device))
 
     def from_tree(self, values: Tensor) -> Tensor:
+        """Rearrange values of shape (nodes, ...) into the kernel's order."""
         return torch.cat([torch.zeros_like(values[:1]), values]).index_select(0, self.nodes.to(values.device))
 
     def to_tree(self, values: Tensor) -> Tensor:
-        return values.index_select(0, self.places.to(values.device))
+        """Pick each node's value from the kernel's output, to get the shape (nodes, ...)."""
+        return values.index_select(0, self.output_indices.to(values.device))
 
 
 class TreeScan:
-    """One micro-batch's plan, shared by all layers. Tensors have the nodes on their first axis."""
+    """The plan for convolutions and recurrences over one micro-batch's tree. All layers share it."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.tree, self._device = tree, device
         self._windows: dict[int, _Gathering] = {}
         self._levels: list[list[tuple[Tensor, int]]] = []
-        """For each call of each level, the parents of its runs and their padded length."""
+        """For each kernel call of each level, the parents of the call's runs and the runs' padded length."""
         padded = []
         for runs in _levels(tree):
             self._levels.append([])
-            for call in _calls(runs):
+            for call in _group_into_calls(runs):
                 parents, length = torch.tensor([run.parent for run in call]), len(call[0].nodes)
                 self._levels[-1].append((to_device(parents, device), length))
                 padded += [np.pad(run.nodes, (0, length - len(run.nodes)), constant_values=_BLANK) for run in call]
@@ -72,37 +84,47 @@ class TreeScan:
         self._runs = _Gathering.of(nodes, np.flatnonzero(nodes != _BLANK), device)
 
     def convolve(self, convolution: nn.Conv1d, states: Tensor) -> Tensor:
-        """Causally, in one call: each branch follows as many of its ancestors as the convolution reaches."""
-        if (reach := convolution.kernel_size[0] - 1) not in self._windows:
-            branches, blanks = self.tree.branches, np.full(reach, _BLANK)
-            nodes = np.concatenate([np.append(blanks, each.keys)[len(each.ancestors) :] for each in branches])
-            own = np.concatenate([np.arange(each.start, each.stop) + reach * n for n, each in enumerate(branches, 1)])
-            self._windows[reach] = _Gathering.of(nodes, own, self._device)
+        """Apply a causal convolution along the tree, in one call. `states` and the result are (nodes, channels).
+
+        The branches are laid end to end, each after as many of its ancestors as the convolution reaches.
+        """
+        reach = convolution.kernel_size[0] - 1
+        if reach not in self._windows:
+            blanks = np.full(reach, _BLANK)
+            nodes, wanted = [], []
+            for number, branch in enumerate(self.tree.branches, 1):
+                nodes.append(np.append(blanks, branch.keys)[len(branch.ancestors) :])
+                wanted.append(np.arange(branch.start, branch.stop) + reach * number)
+            self._windows[reach] = _Gathering.of(np.concatenate(nodes), np.concatenate(wanted), self._device)
         windows = self._windows[reach]
         return windows.to_tree(convolution(windows.from_tree(states).T[None])[0].T)
 
     def recur(self, kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
-        """A root starts from no state, and any other run from its parent's. Zeros must leave a state as it is."""
+        """Run a recurrent kernel along the tree, level by level. The inputs and the result are (nodes, ...).
+
+        A root starts from no state, and any other run from its parent's final state. Runs are padded with zeros, so an
+        input of zeros must leave the kernel's state unchanged.
+        """
         sizes = [len(parents) * length for calls in self._levels for parents, length in calls]
-        pieces = zip(*(self._runs.from_tree(each).split(sizes) for each in inputs), strict=True)
+        pieces = zip(*(self._runs.from_tree(values).split(sizes) for values in inputs), strict=True)
         outputs: list[Tensor] = []
         states: Tensor | None = None
         for calls in self._levels:
-            goes_on, finals = calls is not self._levels[-1], []
+            has_next_level, finals = calls is not self._levels[-1], []
             for parents, length in calls:
                 initial = None if states is None else states.index_select(0, parents.to(states.device))
-                sequences = (each.unflatten(0, (-1, length)) for each in next(pieces))
-                output, final = kernel(*sequences, initial_state=initial, output_final_state=goes_on)
+                sequences = (values.unflatten(0, (-1, length)) for values in next(pieces))
+                output, final = kernel(*sequences, initial_state=initial, output_final_state=has_next_level)
                 outputs.append(output.flatten(0, 1))
                 finals.append(final)
-            states = torch.cat(finals) if goes_on else None
+            states = torch.cat(finals) if has_next_level else None
         return self._runs.to_tree(torch.cat(outputs))
 
 
 def _levels(tree: PrefixTree) -> list[list[_Run]]:
-    """Each has its longest run first."""
-    # A shorter common stretch is not worth a level, and each of its rows repeats it. Beside short rows less will do,
-    # so that the start-up comparison's rows hand a state on too.
+    """Cut the tree into runs, and return them level by level. In each level, the longest run comes first."""
+    # A common stretch shorter than this is not worth a level, so each of its rows repeats it. The limit is lower for
+    # short rows, so that the start-up comparison's rows also pass a state from one run to the next.
     least = min(_CHUNK, int(tree.depth.max()) // 8 + 1)
     leaves = [branch.keys for branch in tree.branches if tree.subtree_end[branch.stop - 1] == branch.stop]
     levels, forks = [], {0: leaves}
@@ -118,8 +140,8 @@ def _levels(tree: PrefixTree) -> list[list[_Run]]:
     return levels
 
 
-def _calls(runs: list[_Run]) -> list[list[_Run]]:
-    """Neighbours of like length, so that one long row does not pad all the others."""
+def _group_into_calls(runs: list[_Run]) -> list[list[_Run]]:
+    """Split a level's runs into batches of similar length, so that one long row does not pad all the others."""
     calls: list[list[_Run]] = []
     chunks: list[int] = []
     for run in runs:

@@ -1,7 +1,8 @@
-"""Tree attention as one call to FlashAttention's variable-length kernel, which needs no mask and no compiling.
+"""The `varlen_attention` shortcut: tree attention as one call of FlashAttention's variable-length kernel.
 
-Each branch is a sequence whose queries are its own nodes, and whose keys are its ancestors and then those nodes. The
-kernel aligns its causal mask to a sequence's last key, which gives exactly the tree's mask.
+It needs no mask and no compiling. Each branch is a sequence whose queries are its own nodes, and whose keys are its
+ancestors and then those nodes. The kernel aligns its causal mask to a sequence's last key, which gives exactly the
+tree's mask.
 """
 
 import inspect
@@ -21,6 +22,12 @@ _TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 @dataclass(frozen=True)
 class Sequences:
+    """Describes a tree's branches as the kernel's sequences.
+
+    `keys` lists the nodes of every branch's keys, branch after branch. The two `bounds` are the cumulative numbers of
+    queries and of keys, with shape (branches + 1,).
+    """
+
     keys: Tensor
     query_bounds: Tensor
     key_bounds: Tensor
@@ -29,18 +36,25 @@ class Sequences:
 
     @classmethod
     def of(cls, branches: list[Branch], device: torch.device) -> "Sequences":
+        """Return the sequences of these branches, with their tensors on `device`."""
         keys = [branch.keys for branch in branches]
-        counts = [branch.stop - branch.start for branch in branches], [len(nodes) for nodes in keys]
-        arrays = np.concatenate(keys), *(np.cumsum([0, *each], dtype=np.int32) for each in counts)
-        nodes, query_bounds, key_bounds = (to_device(torch.from_numpy(array), device) for array in arrays)
-        return cls(nodes, query_bounds, key_bounds, max(counts[0]), max(counts[1]))
+        query_counts = [branch.stop - branch.start for branch in branches]
+        key_counts = [len(nodes) for nodes in keys]
+
+        def bounds(counts: list[int]) -> Tensor:
+            return to_device(torch.from_numpy(np.cumsum([0, *counts], dtype=np.int32)), device)
+
+        nodes = to_device(torch.from_numpy(np.concatenate(keys)), device)
+        return cls(nodes, bounds(query_counts), bounds(key_counts), max(query_counts), max(key_counts))
 
 
 def has_varlen_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the kernel runs on this device in this dtype. It needs 16 bits, and an Ampere or newer GPU."""
     return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def takes_heads(query: Tensor, value: Tensor) -> bool:
+    """Return whether the kernel supports the head sizes of these tensors."""
     size = query.shape[-1]
     return size == value.shape[-1] and size % 8 == 0 and size <= _LARGEST_HEAD
 
@@ -48,7 +62,7 @@ def takes_heads(query: Tensor, value: Tensor) -> bool:
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scaling: float | None, window: int | None
 ) -> Tensor:
-    """From (1, heads, nodes, head size) to (1, nodes, heads, head size)."""
+    """Compute tree attention, from inputs of (1, heads, nodes, head size) to (1, nodes, heads, head size)."""
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     key, value = (states.index_select(0, sequences.keys.to(query.device)) for states in (key, value))
     if not _TAKES_GROUPED_HEADS:

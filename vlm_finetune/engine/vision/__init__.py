@@ -1,1 +1,1 @@
-"""Image features, computed once and stored."""
+"""Computes each image's features once, and stores them on disk for later steps and runs."""

@@ -1,4 +1,4 @@
-"""Encodes each distinct image once."""
+"""Runs the vision tower, so that each distinct image is encoded only once."""
 
 import hashlib
 import time
@@ -23,35 +23,49 @@ from vlm_finetune.utils.ranks import to_device
 from vlm_finetune.utils.terminal import warn
 
 BATCH_PIXEL_VALUES = 2**25
+"""The most pixel values that the tower takes in one batch."""
 
 
 class ImageEncoder:
-    """Looks in this step's features, then in the store, and runs the tower last."""
+    """Provides the features of images, which are identified by the digest of their content.
+
+    It looks first among the features of the current step, then in the feature store, and runs the tower only if both
+    miss. `encoded` and `reused` count the images that went through the tower and those that came from the store.
+    """
 
     def __init__(self, model: PreTrainedModel, family: Family) -> None:
         self._model, self._family = model, family
         self.store: FeatureStore | None = None
         self.encoded = self.reused = 0
         self.encoding_seconds = 0.0
-        """All time so far that went into encoding and storing the images of a frozen tower."""
+        """The total time spent on encoding and storing images with a frozen tower."""
         self._this_step: dict[str, Features] = {}
         self._worth_storing: Collection[str] | None = ()
 
     def begin_step(self, worth_storing: Collection[str] | None) -> None:
-        """`worth_storing` holds digests. None stands for every image."""
+        """Forget the last step's features, and set which new images are written to the store.
+
+        `worth_storing` has the digests of those images. None means every image.
+        """
         self._this_step.clear()
         self._worth_storing = worth_storing
 
     def frozen_features(
         self, read_ahead: dict[str, Features], pixels: dict[str, Pixels], device: torch.device, in_batches: bool
     ) -> dict[str, Features]:
-        """By digest. Each image is in one of `read_ahead` and `pixels`."""
+        """Return the features of a batch's images by digest, on `device` and without gradients.
+
+        `read_ahead` has the features that the data loader found in the store, and `pixels` has the other images.
+        """
         wanted = [*read_ahead, *pixels]
         found, missing = {}, {}
-        for digest in (digest for digest in wanted if digest not in self._this_step):
+        for digest in wanted:
+            if digest in self._this_step:
+                continue
             # The loader runs ahead, so an image that it missed may have been stored since.
-            if features := read_ahead.get(digest) or (self.store.get(digest) if self.store else None):
-                found[digest] = features
+            stored = read_ahead.get(digest) or (self.store.get(digest) if self.store else None)
+            if stored:
+                found[digest] = stored
             else:
                 missing[digest] = pixels[digest]
         self.reused += len(found)
@@ -59,8 +73,8 @@ class ImageEncoder:
         with torch.no_grad():
             found |= self.encode(missing, device, in_batches)
         for digest, features in found.items():
-            is_worth_it = self._worth_storing is None or origin_of(digest) in self._worth_storing
-            if self.store and digest in missing and is_worth_it:
+            is_worth_storing = self._worth_storing is None or origin_of(digest) in self._worth_storing
+            if self.store and digest in missing and is_worth_storing:
                 self.store.put(digest, features)
             self._this_step[digest] = {
                 name: to_device(value, device) if value.is_floating_point() else value
@@ -71,10 +85,11 @@ class ImageEncoder:
         return {digest: self._this_step[digest] for digest in wanted}
 
     def encode(self, pixels: dict[str, Pixels], device: torch.device, in_batches: bool) -> dict[str, Features]:
+        """Run the tower on these images, one by one unless `in_batches`, and return their features by digest."""
         self.encoded += len(pixels)
         features: dict[str, Features] = {}
         for digests in _batches(pixels) if in_batches else [[digest] for digest in pixels]:
-            images = [{name: to_device(value, device) for name, value in pixels[each].items()} for each in digests]
+            images = [{name: to_device(value, device) for name, value in pixels[digest].items()} for digest in digests]
             if len(images) == 1:
                 features[digests[0]] = self._family.encode_image(self._model, images[0])
             else:
@@ -83,19 +98,20 @@ class ImageEncoder:
 
 
 def _batches(pixels: dict[str, Pixels]) -> list[list[str]]:
-    """The digests of images whose tensors can be joined, up to `BATCH_PIXEL_VALUES` at a time."""
-    batches: dict[Hashable, list[list[str]]] = {}
+    """Group the images' digests into batches whose tensors can be concatenated, within `BATCH_PIXEL_VALUES`."""
+    by_shape: dict[Hashable, list[list[str]]] = {}
     for digest, image in pixels.items():
-        alike = batches.setdefault(tuple(tensor.shape[1:] for tensor in image.values()), [])
-        if alike and sum(pixels[each]["pixel_values"].numel() for each in [*alike[-1], digest]) <= BATCH_PIXEL_VALUES:
-            alike[-1].append(digest)
-        else:
-            alike.append([digest])
-    return [batch for alike in batches.values() for batch in alike]
+        shapes = tuple(tensor.shape[1:] for tensor in image.values())
+        batches = by_shape.setdefault(shapes, [[]])
+        size = sum(pixels[member]["pixel_values"].numel() for member in [*batches[-1], digest]) if batches[-1] else 0
+        if size > BATCH_PIXEL_VALUES:
+            batches.append([])
+        batches[-1].append(digest)
+    return [batch for batches in by_shape.values() for batch in batches]
 
 
 def open_store(model: PreTrainedModel, spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> FeatureStore | None:
-    """The store of this model's features, or None where none can be kept."""
+    """Return the store for this model's image features. Warn and return None if the cache cannot be written."""
     cache, cap = cache_root(settings.fast.cache_dir), cap_in_bytes(settings.fast.cache_gb)
     root = cache / FEATURES
     try:
@@ -106,7 +122,10 @@ def open_store(model: PreTrainedModel, spec: ModelSpec, settings: Settings, dtyp
 
 
 def feature_fingerprint(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype) -> str:
-    """Taken from the weights themselves, since a name or a revision can stay while they change."""
+    """Return the key of a feature store: a digest of all that decides an image's features, except the image.
+
+    The vision weights themselves are hashed, since a model's name or revision can stay the same while they change.
+    """
     parameters = vision_parameters(model)
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         weights = dict(zip(parameters, threads.map(tensor_digest, parameters.values()), strict=True))
@@ -118,11 +137,15 @@ def feature_fingerprint(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dt
 
 
 def _without_dtypes(config: Any) -> Any:
-    """Saving a model writes them into its config, and a fully tuned one with the same tower has the same features."""
+    """Return a config dict without its `dtype` entries.
+
+    Saving a model writes them into its config, yet a fully tuned model with the same tower has the same features.
+    """
     if not isinstance(config, dict):
         return config
     return {key: _without_dtypes(value) for key, value in config.items() if key != "dtype"}
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
+    """Return the SHA-256 of a tensor's bytes."""
     return hashlib.sha256(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data).hexdigest()

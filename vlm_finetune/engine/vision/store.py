@@ -1,4 +1,4 @@
-"""Vision features on disk, one file an image, shared by processes and runs."""
+"""Keeps image features on disk, in one file for each image. Processes and runs share the files."""
 
 import zlib
 from pathlib import Path
@@ -13,17 +13,21 @@ _CHECKSUM_BYTES = 4
 
 
 class FeatureStore:
-    """Entries are named by image content, in a folder named by all else that shapes them."""
+    """Reads and writes the image features of one model.
+
+    A file is named after the image's content, and its folder after the `fingerprint` of all else that decides the
+    features. A file is a CRC-32 checksum followed by safetensors data.
+    """
 
     def __init__(self, root: Path, fingerprint: str, cap_bytes: int | None = None, cache: Path | None = None) -> None:
-        """The indexes and the copied images in `cache` share the cap."""
+        """Create the store's folder. The row indexes and the copied images under `cache` count towards the cap too."""
         self.root, self.folder = root, root / fingerprint
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._budget = CacheQuota(root, cache, cap_bytes)
-        self.cap_bytes, self.is_full = self._budget.cap_bytes, False
+        self._quota = CacheQuota(root, cache, cap_bytes)
+        self.cap_bytes, self.is_full = self._quota.cap_bytes, False
 
     def get(self, digest: str) -> Features | None:
-        """None for an entry that is missing or damaged, which `put` then replaces."""
+        """Return an image's features, or None if its file is missing or damaged. `put` replaces a damaged file."""
         path = self._path(digest)
         try:
             content = path.read_bytes()
@@ -36,18 +40,18 @@ class FeatureStore:
         return load(body)
 
     def put(self, digest: str, features: Features) -> None:
-        """Stores nothing once the cap or the disk is full."""
+        """Write an image's features. Once the cap is reached or the disk is full, this does nothing."""
         if self.is_full:
             return
         body = save({name: tensor.detach().cpu().contiguous() for name, tensor in features.items()})
         content, path = self._checksum(digest, body) + body, self._path(digest)
         try:
-            with self._budget.lock():
+            with self._quota.lock():
                 growth = len(content) - (path.stat().st_size if path.exists() else 0)
-                used = self._budget.make_room(growth, last=self.folder)
+                used = self._quota.make_room(growth, last=self.folder)
                 self.is_full = used + growth > self.cap_bytes
                 if not self.is_full:
-                    self._budget.record(used + growth)  # first, so that a kill can only overcount
+                    self._quota.record(used + growth)  # first, so that a kill can only overcount
                     write_atomically(path, content)
                     mark_used(path)
         except OSError:
@@ -57,4 +61,5 @@ class FeatureStore:
         return self.folder / f"{digest}{FEATURES_SUFFIX}"
 
     def _checksum(self, digest: str, body: bytes) -> bytes:
+        """Return the checksum of an entry. It covers the entry's name too, so a file that was moved fails it."""
         return zlib.crc32(body, zlib.crc32(f"{self.folder.name}/{digest}".encode())).to_bytes(_CHECKSUM_BYTES)

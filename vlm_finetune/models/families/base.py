@@ -86,15 +86,15 @@ class Family:
         return 0
 
     def most_elongated(self, processor: Any) -> int | None:
-        """Return the largest ratio of an image's sides that the processor takes within its budget, or None for any."""
+        """Return the largest ratio of an image's sides that the processor takes within its budget, or None."""
         return None
 
     def page_scale(self, processor: Any, width: int, height: int) -> float:
-        """Return the factor by which to enlarge a PDF page of this size when drawing it, so that it fills the budget."""
+        """Return the factor by which to enlarge a PDF page of this size, so that it fills the image budget."""
         return 2048 / max(width, height)
 
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
-        """Return a key that is equal for all image sizes that give the same tokens. The processor runs once per key."""
+        """Return a key that is equal for all image sizes that give the same tokens, so that these can be cached."""
         return width, height
 
     def visible_size(self, processor: Any, width: int, height: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from vlm_finetune.models.families.base import Family, Pixels
 
 
 class Lfm2VL(Family):
-    """LFM2-VL keeps a small image's aspect ratio. It shows a large image as a grid of tiles, and then as a thumbnail."""
+    """LFM2-VL keeps a small image's aspect ratio. It shows a large image as a grid of tiles and a thumbnail."""
 
     mixes_image_and_text_rows = True
     only_embeds_images = True

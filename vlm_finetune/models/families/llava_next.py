@@ -12,7 +12,7 @@ from vlm_finetune.models.families.base import Family, Features
 
 
 class LlavaNext(Family):
-    """LLaVA-NeXT shows an overview tile, and then the image in the grid of tiles that fits best, without the padding."""
+    """LLaVA-NeXT shows an overview tile, and then the image in the grid of tiles that fits best, unpadded."""
 
     mixes_image_and_text_rows = True
     only_embeds_images = True
@@ -58,9 +58,7 @@ class LlavaNext(Family):
 
 
 class LlavaOneVision(LlavaNext):
-    """LLaVA-OneVision is like LLaVA-NeXT, but it limits an image's features, and uses no grid in a row of several
-    images.
-    """
+    """LLaVA-OneVision is like LLaVA-NeXT, but caps an image's features, and uses no grid for several images."""
 
     shrinks_several_images = True
 

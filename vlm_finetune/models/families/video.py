@@ -18,7 +18,7 @@ which would round the positions that are computed from it.
 
 
 class VideoFormat:
-    """Describes how a model takes a clip. The defaults are SmolVLM2's: each frame is one tile, after its time in words."""
+    """Describes how a model takes a clip. The defaults are SmolVLM2's: a frame is one tile, after its time."""
 
     def placeholder(self, processor: Any) -> str:
         """Return the text that the chat template writes for a clip, which the clip's tokens replace."""
@@ -105,7 +105,7 @@ class QwenVideo(VideoFormat):
 
 
 class TimestampedQwenVideo(QwenVideo):
-    """Qwen3-VL and Qwen3.5 write the time in words before each pair of frames, which has its own start and end markers."""
+    """Qwen3-VL and Qwen3.5 write the time before each pair of frames, which has its own start and end markers."""
 
     def placeholder(self, processor: Any) -> str:
         return str(processor.vision_start_token + processor.video_token + processor.vision_end_token)
