@@ -152,7 +152,7 @@ def test_loss_depends_on_the_image(model_of, folder, name):
     """The two images have one size, and so the same tokens."""
     settings, encoder = make_settings(model_of(name), "unused"), encoder_of(model_of(name))
     network = Network(load_trainable_model(encoder.spec, settings, torch.float32), encoder, torch.float32)
-    network.path = candidate_parts(encoder.spec, settings.fast, trains_vision=False)
+    network.path = candidate_parts(encoder.spec, settings, trains_vision=False)
     rows = [network.encoder.encode(as_row(IMAGE_ROWS[0] | {"images": [image]}, folder)) for image in ("0.png", "4.png")]
     with network.passes():
         first, second = (network(network.collator()([row])).sum().item() for row in rows)

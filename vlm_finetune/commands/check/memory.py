@@ -20,7 +20,7 @@ def estimate_memory(data: FinetuneDataModule, shapes: Shapes, device: str, least
     """Bytes, by what they hold: where there is room, or at the `least` to which the run would lower its budget."""
     settings, spec = data.settings, data.encoder.spec
     itemsize = compute_dtype(settings.model.precision, device, spec.config).itemsize
-    path = candidate_parts(spec, settings.fast, shapes.trains_vision)
+    path = candidate_parts(spec, settings, shapes.trains_vision)
     limits = data.pass_limits(device, "packing" in path, "shared_prefix" in path)
     is_open = settings.data.rehearse is not False and not (settings.data.mbs or settings.data.micro_batch_tokens)
     if least and device == "cuda" and is_open:

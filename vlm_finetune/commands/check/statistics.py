@@ -30,7 +30,7 @@ def gather_statistics(
     settings, (train, validation) = data.settings, data.splits
     dtype = compute_dtype(settings.model.precision, device, data.encoder.spec.config)
     shapes = Shapes(outline, data.encoder)
-    path = candidate_parts(data.encoder.spec, settings.fast, shapes.trains_vision)
+    path = candidate_parts(data.encoder.spec, settings, shapes.trains_vision)
     work = estimate_workload(data, shapes, path, device, dtype.itemsize)
     splits = [split for split in data.splits if split is not None]
     parts = [part for split in splits for part in split.parts.values() or [split]]
