@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.architectures import building, checking, table
+from tests.architectures import building, checking, refusals, table
 from tests.architectures.__main__ import main
 from tests.architectures.checking import ARCHITECTURES, check
 from tests.architectures.quirks import QUIRKS, Quirks
@@ -36,6 +36,16 @@ def test_table_has_every_architecture():
 def test_outcome_is_that_of_the_table(model_type, tmp_path):
     outcome = check(model_type, tmp_path)
     assert table.label(outcome) == LISTED[model_type], outcome.trace or outcome.detail
+
+
+@pytest.mark.parametrize("model_type", REFUSED)
+def test_stock_libraries_confirm_each_refusal(model_type, tmp_path):
+    assert LISTED[model_type] == f"Refused: {refusals.obstacle(model_type, tmp_path)}"
+
+
+@pytest.mark.parametrize("model_type", ["glm4v", "llava_onevision1_5"])
+def test_stock_libraries_find_no_obstacle_in_a_model_that_trains(model_type, tmp_path):
+    assert refusals.obstacle(model_type, tmp_path) is None
 
 
 def test_undeclared_mrope_is_ruled_out_without_a_comparison(tmp_path):

@@ -10,7 +10,6 @@ from tests.support import own_family
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from vlm_finetune.engine.vision.encoder import feature_fingerprint
-from vlm_finetune.models.families import Family
 from vlm_finetune.models.families.idefics import Idefics
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.spec import load_spec
@@ -32,12 +31,15 @@ def spec_with(model, family):
 
 def test_budget_applies_and_a_wrong_method_is_caught_by_the_comparison(tiny_model, dataset, tmp_path):
     family = family_from(tmp_path / "wrong.py", "\n    def finish_logits(self, config, logits): return 1.01 * logits\n")
-    module, _ = one_step(make_settings(tiny_model, dataset, model__family=family, model__max_image_tokens=8))
-    expected, _ = one_step(make_settings(tiny_model, dataset, fast__plain=True, model__max_image_tokens=8))
+    values = {"model__family": family, "model__max_image_tokens": 8}
+    module, _ = one_step(make_settings(tiny_model, dataset, **values))
+    stock, _ = one_step(make_settings(tiny_model, dataset, fast__plain=True, **values))
     assert module.network.path.on == ["vision_cache", "packing", "shared_prefix"]
-    assert module.latest_metrics["tokens"] == expected.latest_metrics["tokens"]
-    assert module.latest_metrics["loss"] == pytest.approx(expected.latest_metrics["loss"], rel=1e-4)
-    assert spec_with(tiny_model, Family).processor.image_processor.do_image_splitting  # so the budget was the user's
+    assert module.latest_metrics["loss"] == pytest.approx(stock.latest_metrics["loss"], rel=1e-4)
+    encoder = module.network.encoder
+    rows = [encoder.encode(row) for row in module.data.splits[0].rows()]
+    image_tokens = sum(int((row.input_ids == encoder.spec.image_token_id).sum()) for row in rows)
+    assert image_tokens == 4 * sum(len(row.images) for row in rows) > 0  # one tile for each image
 
 
 def test_code_enters_the_keys_of_the_index_and_of_the_feature_store(tiny_model, tmp_path):

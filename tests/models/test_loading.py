@@ -34,7 +34,7 @@ def test_one_base_is_adapted_several_times_and_stays_unchanged(tiny_model):
             if parameter.requires_grad:
                 parameter.data.add_(1)
         torch.testing.assert_close(base.state_dict(), before, rtol=0, atol=0)
-    assert not base.is_gradient_checkpointing
+    assert not any(getattr(module, "gradient_checkpointing", False) for module in base.modules())
 
 
 @pytest.fixture(scope="module")
