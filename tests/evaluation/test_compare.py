@@ -9,7 +9,7 @@ import pytest
 import vlm_finetune as vf
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import run_here, train_flags
-from vlm_finetune.commands.compare.display import show_standings
+from vlm_finetune.commands.compare.display import show_comparison
 from vlm_finetune.engine.vision.encoder import ImageEncoder
 
 
@@ -30,7 +30,7 @@ def test_each_run_scores_as_in_evaluate_and_each_image_is_encoded_once(barely, t
         ImageEncoder, "encode", lambda own, pixels, *more: encoded.update(list(pixels)) or encode(own, pixels, *more)
     )
     found = vf.compare([barely, trained], output=tmp_path / "both.json", max_new_tokens=4, cache_dir=tmp_path / "cold")
-    assert {encoded[image.digest] for row in found.standings.first.rows for image in row.images} == {1}
+    assert {encoded[image.digest] for row in found.comparison.first.rows for image in row.images} == {1}
     assert [each["run"] for each in found.runs] == [str(barely), str(trained)]
     for name, score in alone.scores.items():
         own = found.runs[1]["scores"][name]
@@ -86,7 +86,7 @@ def test_runs_that_held_out_different_rows_keep_their_own_prompts(tiny_model, tm
     held = [json.loads((tmp_path / name / "sources.json").read_text())["trained_on"] for name in "ab"]
     assert [each["rows_seen_in_training"] for each in found.runs] == [0, len(set(held[1]) - set(held[0]))] != [0, 0]
     assert "b: In " in repr(found) and "a: In " not in repr(found)
-    rows = [read_jsonl(tmp_path / "rows.jsonl")[int(row.location[-1]) - 1] for row in found.standings.first.rows]
+    rows = [read_jsonl(tmp_path / "rows.jsonl")[int(row.location[-1]) - 1] for row in found.comparison.first.rows]
     alone = vf.evaluate("b", rows, max_new_tokens=1).scores["loss"]["tuned"]
     assert found.runs[1]["scores"]["loss"]["value"] == pytest.approx(alone, rel=1e-4)
 
@@ -96,7 +96,7 @@ def test_all_runs_are_scored_on_a_mixs_validation_rows(barely, tiny_model, datas
     flags += ["--val-scores", "--set", "evaluation.max_new_tokens=1"]
     assert run_here(*train_flags(tiny_model, dataset, tmp_path / "mixed", *flags)) == 0
     found = vf.compare(barely, tmp_path / "mixed", output=tmp_path / "a.json", max_new_tokens=1)
-    rows, alone = found.standings.first.rows, vf.evaluate(tmp_path / "mixed", max_new_tokens=1).datasets
+    rows, alone = found.comparison.first.rows, vf.evaluate(tmp_path / "mixed", max_new_tokens=1).datasets
     assert len(rows) == len(json.loads((tmp_path / "mixed/sources.json").read_text())["held_out"])
     assert {row.location.rpartition(":")[0] for row in rows} == {str(dataset), str(unseen)}
     assert found.datasets.keys() == alone.keys() and len(alone) == 2
@@ -104,7 +104,7 @@ def test_all_runs_are_scored_on_a_mixs_validation_rows(barely, tiny_model, datas
     cut = {name: own["runs"][1]["answers_cut"] for name, own in found.datasets.items()}
     assert cut == {name: last[f"val_answers_cut/{name}"] for name in alone} and all(cut.values())
     capsys.readouterr()
-    show_standings(found.standings)
+    show_comparison(found.comparison)
     assert capsys.readouterr().out.count("Exact match ") == 4  # three tables, and the headline
     for name, own in found.datasets.items():
         before, after = (run["scores"]["loss"]["value"] for run in own["runs"])

@@ -8,13 +8,14 @@ import pytest
 
 from tests.support.data import draw
 from vlm_finetune.commands.evaluate.pages import row_data
-from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
+from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import Generation, Row, Turn
 from vlm_finetune.metrics.display import show_scores
 from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.report import build_report, report_json
 from vlm_finetune.metrics.text import loops
+from vlm_finetune.utils.html import in_iframe
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
 
@@ -120,7 +121,7 @@ def test_json_answers_show_and_filter_the_fields_that_differ(tab):
     reference = {"shop": {"name": "Aldi"}, "total": "1.50"}
     answers = [{"shop": {"name": "ALDI"}, "total": 1.5}, {"total": "1.50", "tax": "<b>"}, reference]
     report = report_of([{"reference": json.dumps(reference), "answer": json.dumps(each)} for each in answers])
-    tab.set_content(framed(evaluation_page(report, FACTS, []), "Evaluation"))  # as in a notebook
+    tab.set_content(in_iframe(evaluation_page(report, FACTS, []), "Evaluation"))  # as in a notebook
     frame = tab.frame_locator("iframe")
     for field, line, cells in [
         ("total", 1, ["total", "1.50", "1.5"]),

@@ -28,7 +28,7 @@ from tests.support.data import draw, read_jsonl
 from tests.support.runs import COMMAND, environment, run_here, train_flags
 from vlm_finetune.commands.serve import completions, models
 from vlm_finetune.commands.serve import server as serving
-from vlm_finetune.commands.serve.recent_features import RecentFeatures
+from vlm_finetune.commands.serve.models import RecentFeatures
 from vlm_finetune.engine.generation.generator import Event, Generator
 
 PROMPT = "What is it?"

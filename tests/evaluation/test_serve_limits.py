@@ -26,9 +26,9 @@ from tests.support.clients import asker, client, connect, health, image, post, t
 from tests.support.clips import write_clip
 from tests.support.data import draw
 from tests.support.runs import environment, run_here
-from vlm_finetune.commands.serve import connections, limits, preparation
-from vlm_finetune.commands.serve.catalogue import Catalogue
-from vlm_finetune.commands.serve.part_order import in_training_order, trained_with_images_first
+from vlm_finetune.commands.serve import app, limits, preparation
+from vlm_finetune.commands.serve.chat_request import in_training_order, trained_with_images_first
+from vlm_finetune.commands.serve.models import Catalogue
 from vlm_finetune.commands.serve.replies import Refusal
 from vlm_finetune.commands.serve.worker import Worker, WorkerEnded
 from vlm_finetune.data.row import BadRow, ImageReference, Row, Tools, Turn
@@ -204,7 +204,7 @@ def test_the_stock_path_and_the_fast_one_resize_outside_the_model_thread(trained
 @pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"], ids=["new", "used"])
 @pytest.mark.parametrize("half", [b"", b"POST /v1/chat/completions HTTP/1.1\r\nHo"], ids=["idle", "half"])
 def test_a_connection_without_a_request_is_closed(server, monkeypatch, before, half):
-    monkeypatch.setattr(connections, "IDLE_SECONDS" if before else "HEADER_SECONDS", 0.2)
+    monkeypatch.setattr(app, "IDLE_SECONDS" if before else "HEADER_SECONDS", 0.2)
     with socket.create_connection(("127.0.0.1", connect(server).port), timeout=20) as connection:
         connection.sendall(before + half)
         received = connection.makefile("rb").read()
@@ -212,7 +212,7 @@ def test_a_connection_without_a_request_is_closed(server, monkeypatch, before, h
 
 
 def test_a_slow_request_keeps_its_connection(server, monkeypatch):
-    monkeypatch.setattr(connections, "HEADER_SECONDS", 1)
+    monkeypatch.setattr(app, "HEADER_SECONDS", 1)
     body = json.dumps({"messages": user("Hi")}).encode()
     connection = post(server, body[:9], **{"Content-Length": str(len(body))})
     time.sleep(1.2)

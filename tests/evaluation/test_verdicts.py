@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.support.scoring import FRAME, generated, row_with
-from vlm_finetune.commands.compare.display import show_standings
-from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, standings_json
+from vlm_finetune.commands.compare.display import show_comparison
+from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, comparison_json
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.data.boxes import Box, Boxes
 from vlm_finetune.data.row import ImageFile
@@ -29,15 +29,15 @@ def report_of(rows, base, tuned, finished=True):
     """`base` and `tuned` are the answers, which repeat until each row has one."""
 
     def outputs(texts):
-        answers = {place: generated(texts[place % len(texts)], finished) for place in range(len(rows))}
+        answers = {position: generated(texts[position % len(texts)], finished) for position in range(len(rows))}
         return Outputs(answers, np.zeros((len(rows), 2)), doubts=dict.fromkeys(answers, 0.5))
 
     return build_report(PairedOutputs(rows, outputs(base), outputs(tuned), 16), ())
 
 
-def standings_of(report):
-    entrants = [ComparedRun(name, FACTS, model, None, []) for name, model in (("a", report.base), ("b", report.tuned))]
-    return RunComparison(entrants, {}, "rows.jsonl", 16, False)
+def comparison_of(report):
+    runs = [ComparedRun(name, FACTS, model, None, []) for name, model in (("a", report.base), ("b", report.tuned))]
+    return RunComparison(runs, {}, "rows.jsonl", 16, False)
 
 
 def printed(capsys):
@@ -49,12 +49,12 @@ def test_few_groups_get_no_interval_and_no_verdict_in_any_output(count, capsys):
     report = report_of(questions(count) * 30, ["no"], ["yes"])
     score = report_json(report, {})["scores"]["exact_match"]
     assert score == {"base": 0, "tuned": 1, "difference": 1, "interval": None, "tuned_interval": None, "groups": count}
-    assert standings_json(standings_of(report))["pairs"][0]["scores"]["exact_match"]["verdict"] == "no interval"
+    assert comparison_json(comparison_of(report))["pairs"][0]["scores"]["exact_match"]["verdict"] == "no interval"
     page = evaluation_page(report, FACTS, [])
     assert set(re.findall(r'<td class="([^"]+)">', page)) == {"no interval"}
     show_scores(report)
     of_evaluate = printed(capsys)
-    show_standings(standings_of(report))
+    show_comparison(comparison_of(report))
     of_compare = printed(capsys)
     for text in (page, of_evaluate, of_compare):
         assert f"only {count} independent groups, and {MIN_GROUPS} are needed" in text
@@ -68,9 +68,9 @@ def test_enough_groups_get_a_verdict(tuned, verdict):
     report = report_of(questions(MIN_GROUPS), ["yes", "no"], tuned)
     low, high = report.scores[0].interval
     assert low < report.scores[0].difference < high and report.interval_note is None
-    standings = standings_of(report)
-    assert standings_json(standings)["pairs"][0]["scores"]["exact_match"]["verdict"] == verdict
-    assert f"which is {verdict}." in standings.verdicts[0]
+    comparison = comparison_of(report)
+    assert comparison_json(comparison)["pairs"][0]["scores"]["exact_match"]["verdict"] == verdict
+    assert f"which is {verdict}." in comparison.conclusions[0]
 
 
 def test_rows_are_grouped_by_all_their_images_or_by_their_group():
@@ -95,9 +95,9 @@ def test_compare_counts_the_rows_whose_leading_score_moved():
     reference = {"a": 1, "b": 2, "c": 3}
     one_right, two_right = (json.dumps(reference | wrong) for wrong in ({"b": 0, "c": 0}, {"c": 0}))
     report = report_of(questions(MIN_GROUPS, json.dumps(reference)), [one_right], [two_right] * 19 + ["{}"])
-    standings = standings_of(report)
-    assert standings.verdicts[0].endswith("which is better. By Field F1, 19 rows got better, and 1 worse.")
-    (pair,) = standings_json(standings)["pairs"]
+    comparison = comparison_of(report)
+    assert comparison.conclusions[0].endswith("which is better. By Field F1, 19 rows got better, and 1 worse.")
+    (pair,) = comparison_json(comparison)["pairs"]
     assert [pair[key] for key in ("became_right", "got_better", "got_worse")] == [0, 19, 1]
 
 
@@ -108,7 +108,7 @@ def test_a_cut_answer_is_marked_wherever_it_is_shown(capsys, monkeypatch):
     for show, answers in [
         (lambda: show_answers(report, 1), ["ye", "no"]),
         (lambda: show_labels(report), ['"no"']),
-        (lambda: show_standings(standings_of(report)), ["ye", "no"]),
+        (lambda: show_comparison(comparison_of(report)), ["ye", "no"]),
     ]:
         show()
         text = printed(capsys)

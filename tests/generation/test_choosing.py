@@ -11,7 +11,7 @@ from tests.support.generating import asking, encoder_of
 from vlm_finetune import UserError
 from vlm_finetune.engine.generation.decode_state import DecodeState, Vocabulary, extend
 from vlm_finetune.engine.generation.generator import Generator, Sampling
-from vlm_finetune.engine.generation.sampling import draw, noise_of
+from vlm_finetune.engine.generation.sampling import draw, rng_for_answer
 from vlm_finetune.engine.generation.schema import load_schema
 
 DRAWS = 4000
@@ -34,8 +34,8 @@ def assert_drawn_from(tokens, weights):
 )
 def test_draws_follow_the_temperature_and_the_nucleus(temperature, top_p, kept):
     probs = torch.tensor([0.05, 0.4, 0.02, 0.1, 0.03, 0.15, 0.25])
-    noises = [noise_of(-1, number) for number in range(DRAWS)]
-    tokens = draw(probs.log().expand(DRAWS, -1), [Sampling(1, temperature, top_p)] * DRAWS, noises)
+    rngs = [rng_for_answer(-1, number) for number in range(DRAWS)]
+    tokens = draw(probs.log().expand(DRAWS, -1), [Sampling(1, temperature, top_p)] * DRAWS, rngs)
     assert_drawn_from(tokens, probs ** (1 / max(temperature, 0.1)) * (probs >= probs.topk(kept).values[-1]))
 
 
@@ -43,7 +43,7 @@ def test_rounding_moves_no_draw_in_a_large_flat_vocabulary():
     rng = torch.Generator().manual_seed(0)
     logits = torch.randn(100, 50_000, generator=rng)
     first, second = (
-        draw(each, [Sampling(1, 1.0)] * 100, [noise_of(0, number) for number in range(100)])
+        draw(each, [Sampling(1, 1.0)] * 100, [rng_for_answer(0, number) for number in range(100)])
         for each in (logits, logits + 1e-5 * torch.randn(logits.shape, generator=rng))
     )
     assert first.tolist() == second.tolist()
@@ -51,12 +51,12 @@ def test_rounding_moves_no_draw_in_a_large_flat_vocabulary():
 
 def test_image_tokens_are_counted_and_never_drawn(fast, rows):
     vocabulary, prompt = Vocabulary(fast.encoder, False), fast.encoder.encode_prompt(rows[2])
-    drafts = [DecodeState(prompt, Sampling(1, 1.0), vocabulary, number) for number in range(1000)]
+    states = [DecodeState(prompt, Sampling(1, 1.0), vocabulary, number) for number in range(1000)]
     probs = torch.zeros(len(fast.encoder.spec.tokenizer))
     probs[[100, 200, image := fast.encoder.spec.image_token_id]] = torch.tensor([0.1, 0.3, 0.6])
-    extend(drafts, probs.log().expand(1000, -1))
-    assert_drawn_from([draft.redrawn for draft in drafts], torch.tensor([0.4, 0.6]))
-    assert_drawn_from([draft.tokens[0] for draft in drafts], probs.index_fill(0, torch.tensor(image), 0))
+    extend(states, probs.log().expand(1000, -1))
+    assert_drawn_from([state.redrawn for state in states], torch.tensor([0.4, 0.6]))
+    assert_drawn_from([state.tokens[0] for state in states], probs.index_fill(0, torch.tensor(image), 0))
 
 
 @pytest.mark.parametrize("values", [(0,), (1, -1.0), (1, float("nan")), (1, 1.0, 1.5)])
@@ -84,11 +84,11 @@ def test_string_ends_at_its_greatest_length(fast, rows):
 def written(encoder, wanted, reasons=False):
     """By a model that would like to write `wanted` and end, and gives each of those tokens a chance of a half."""
     vocabulary, size = Vocabulary(encoder, reasons), len(encoder.spec.tokenizer)
-    draft, pieces = DecodeState(encoder.encode_prompt(asking("one")), Sampling(99, schema=SCHEMA), vocabulary), []
+    state, pieces = DecodeState(encoder.encode_prompt(asking("one")), Sampling(99, schema=SCHEMA), vocabulary), []
     for token in [*encoder.spec.tokenizer.encode(wanted, add_special_tokens=False), vocabulary.ends[0]]:
-        extend([draft], torch.zeros(1, size).index_fill(1, torch.tensor(token), torch.tensor(size - 1).log()))
-        pieces.append(draft.text_delta())
-    return draft.generation(), "".join(pieces)
+        extend([state], torch.zeros(1, size).index_fill(1, torch.tensor(token), torch.tensor(size - 1).log()))
+        pieces.append(state.text_delta())
+    return state.generation(), "".join(pieces)
 
 
 @pytest.mark.parametrize("layout", [{}, {"indent": 4}, {"separators": (",", ":")}])

@@ -21,12 +21,12 @@ def run(arguments: argparse.Namespace) -> int:
     load_libraries(arguments.verbose)
     from vlm_finetune.commands.cli.allocator import suit_allocator_to_answering
     from vlm_finetune.commands.compare.compare import compare
-    from vlm_finetune.commands.compare.display import show_standings
+    from vlm_finetune.commands.compare.display import show_comparison
     from vlm_finetune.utils.terminal import say
 
     suit_allocator_to_answering(flags)
     flags |= {name: getattr(arguments, name) for name in ("dataset", "metric", "output", "verbose")}
     found = compare(arguments.run, *arguments.others, **flags)
-    show_standings(found.standings)
+    show_comparison(found.comparison)
     say(f"Scores and changed rows: {found.path}\nPage with every row: {found.path.with_suffix('.html')}")
     return 0

@@ -1,1 +1,1 @@
-"""Several runs against each other."""
+"""The `compare` command, which scores several runs on the same rows."""

@@ -1,27 +1,29 @@
-"""Scores saved runs against each other."""
+"""The `compare` command, which scores saved runs against each other."""
 
 import gc
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from vlm_finetune.commands.compare.differences import differing_settings
-from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, standings_json
+from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, comparison_json
 from vlm_finetune.commands.compare.same_rows import owner_of_rows, same_rows
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.charts import loss_chart
-from vlm_finetune.commands.evaluate.pages.page import framed, render
+from vlm_finetune.commands.evaluate.pages.page import render
 from vlm_finetune.commands.evaluate.pages.row_data import row_data
 from vlm_finetune.commands.evaluate.report_files import COMPARISON, ReportFiles, inputs_digest, name_parts
 from vlm_finetune.commands.evaluate.rows import seen_locations
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
+from vlm_finetune.config import Settings
 from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.objective import reward_list
+from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.linked_rows import positions_by_dataset
 from vlm_finetune.data.sources.memory import as_dataset
@@ -34,40 +36,42 @@ from vlm_finetune.models.precision import precision_name
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network
 from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.html import in_iframe
 from vlm_finetune.utils.isolation import isolated
 from vlm_finetune.utils.terminal import counted, say
 
 RunPath = str | PathLike[str]
 _RUNS_IN_FILE_NAME = 3
+_UNKNOWN = "(unknown)"
 
 
 @dataclass(frozen=True, repr=False)
 class Compared:
-    """What `compare` found, as in the JSON file. Jupyter shows it as the page."""
+    """The result of `compare`, with the same values as the JSON file. Jupyter shows it as the HTML page."""
 
     runs: list[dict[str, Any]]
-    """In the given order: `run`, and `scores[NAME]["value"]`."""
+    """One entry for each run, in the given order, with `run` and `scores[NAME]["value"]`."""
     pairs: list[dict[str, Any]]
     """Each run against each earlier one: `scores[NAME]` has `difference`, `interval` and `verdict`."""
     datasets: dict[str, dict[str, Any]]
-    """On a mixed run's validation rows, by dataset: its `rows`, and its own `runs` and `pairs`."""
+    """For each dataset of a mixed run's validation rows: its number of `rows`, and its objective `runs` and `pairs`."""
     settings: dict[str, list[Any]]
-    """Those in which the runs differ, each with every run's value."""
+    """The settings in which the runs differ, each with the value of every run."""
     changed: list[dict[str, Any]]
     """The rows on which the runs' `answers` differ."""
     answers: list[dict[str, Any]]
-    """All rows, in the same form."""
+    """All rows, in the same form as in `changed`."""
     path: Path
-    """Of the JSON file. The page is beside it."""
+    """The path of the JSON file. The HTML page is beside it."""
     page: str
-    standings: RunComparison
+    comparison: RunComparison
 
     def __repr__(self) -> str:
-        standings = self.standings
-        return "\n".join([standings.headline, *standings.verdicts, *standings.warnings, *standings.notes])
+        comparison = self.comparison
+        return "\n".join([comparison.headline, *comparison.conclusions, *comparison.warnings, *comparison.notes])
 
     def _repr_html_(self) -> str:
-        return framed(self.page, "Comparison")
+        return in_iframe(self.page, "Comparison")
 
 
 def compare(
@@ -88,21 +92,23 @@ def compare(
         metric: As for `evaluate`.
         output: The JSON file; an earlier comparison there is replaced. By default it is `comparison.json`.
             If that is of other runs or rows, the runs, the dataset and the checkpoint are added to the name.
-        verbose: Show the libraries' own logs and warnings.
-        **flags: Any other flag of the `compare` command. It holds for every run.
+        verbose: Show the libraries' objective logs and warnings.
+        **flags: Any other flag of the `compare` command. It applies to every run.
 
     Raises:
         UserError: An argument or a row is wrong. The message names the fix. If a metric or a reward fails, the
             answers are saved first.
     """
-    paths: list[Any] = [path for each in runs for path in (each if isinstance(each, list | tuple) else [each])]
+    paths: list[Any] = []
+    for given in runs:
+        paths += given if isinstance(given, list | tuple) else [given]
     if len(paths) < 2:
         raise UserError("compare needs two runs or more. For one run against its base model, use evaluate.")
     with isolated(verbose):
-        own = named_metrics(metrics, metric)
+        user_metrics = named_metrics(metrics, metric)
         flags["reward"] = reward_list(flags.get("reward"))
         saved = [SavedRun.open(path, flags, WEIGHTS + EVALUATING) for path in paths]
-        # With one store, the first run that needs an image's features leaves them for the others.
+        # All runs use one feature store, so the first run that encodes an image leaves its features for the others.
         first = saved[0].settings.fast
         for run in saved:
             run.settings.fast = FastSettings(
@@ -110,73 +116,88 @@ def compare(
             )
         name = None if dataset is None else as_dataset(dataset, first.cache_dir)
         words = [*_names(saved)[:_RUNS_IN_FILE_NAME], *name_parts(saved, name)]
-        return _compare(saved, name, own, ReportFiles(COMPARISON, output, Path(), words))
+        return _compare(saved, name, user_metrics, ReportFiles(COMPARISON, output, Path(), words))
 
 
 def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles) -> Compared:
+    """Check the rows and the user's metrics for every run, answer with one run after another, and save the report."""
     user_scores = UserScores(metrics, _shared_rewards(runs, dataset))
     say("Reading the rows.")
     splits, description = same_rows(runs, dataset)
-    asked, limit = [], 0
+    questions_by_run, limit = [], 0
     for run, split in zip(runs, splits, strict=True):
         questions = Questions(split, run.settings, has_rewards=user_scores.rewards is not None)
         user_scores.check(questions, run.encoder.chat)
-        asked.append(questions)
+        questions_by_run.append(questions)
         limit = max(limit, questions.token_limit(run.encoder))
-    seen = list(map(seen_locations, runs, splits))  # before a model loads, since it may start processes
-    settings, entrants = differing_settings(runs), []
-    for run, name, questions, locations in zip(runs, _names(runs), asked, seen, strict=True):
-        entrants.append(_entrant(run, name, questions, limit, locations))
-        gc.collect()  # one model is in memory at a time
+    seen = list(map(seen_locations, runs, splits))  # this may start processes, so it comes before a model is loaded
+    settings = differing_settings(runs)
+
+    compared = []
+    for run, name, questions, locations in zip(runs, _names(runs), questions_by_run, seen, strict=True):
+        compared.append(_answer_with(run, name, questions, limit, locations))
+        gc.collect()  # only one model is in memory at a time
         torch.cuda.empty_cache()
-    if len(set(precisions := [each.facts["precision"] for each in entrants])) > 1:
-        settings["precision when scored"] = precisions  # `auto` may have come out as either
-    standings = RunComparison(entrants, settings, description, limit, any(own.settings.confidence for own in asked))
+    precisions = [run.facts["precision"] for run in compared]
+    if len(set(precisions)) > 1:  # `auto` may have chosen differently for different runs
+        settings["precision when scored"] = precisions
+
+    with_confidence = any(questions.settings.confidence for questions in questions_by_run)
+    comparison = RunComparison(compared, settings, description, limit, with_confidence)
     digest = inputs_digest(runs, splits)
-    with answers_saved_on_failure(lambda: _save(standings, digest, files).path):
-        outputs = [user_scores.added_to(each.scored.outputs, own) for each, own in zip(entrants, asked, strict=True)]
-    return _save(replace(standings, entrants=list(map(_with_outputs, entrants, outputs))), digest, files)
+    with answers_saved_on_failure(lambda: _save(comparison, digest, files).path):
+        outputs = [
+            user_scores.added_to(run.scored.outputs, questions)
+            for run, questions in zip(compared, questions_by_run, strict=True)
+        ]
+    return _save(replace(comparison, runs=list(map(_with_outputs, compared, outputs))), digest, files)
 
 
 def _shared_rewards(runs: list[SavedRun], dataset: str | None) -> Rewards | None:
     """Give every run the rewards of the first run that has any, since scores under different rewards do not compare."""
-    judge = next((run for run in runs if run.settings.objective.rewards), None)
-    if judge is None:
+    reward_run = next((run for run in runs if run.settings.objective.rewards), None)
+    if reward_run is None:
         return None
-    judging = judge.settings.objective
-    are_pairs = not dataset and owner_of_rows(runs, dataset).settings.objective.needs.row_kind == "pair"
+    reward_objective = reward_run.settings.objective
+    rows_are_pairs = not dataset and owner_of_rows(runs, dataset).settings.objective.needs.row_kind == "pair"
     for run in runs:  # the objective decides how rows are read, and the rewards may need their columns
-        own = run.settings.objective
+        objective = run.settings.objective
         run.settings.objective = replace(
-            own if are_pairs else judging, rewards=judging.rewards, reasoning=own.reasoning
+            objective if rows_are_pairs else reward_objective,
+            rewards=reward_objective.rewards,
+            reasoning=objective.reasoning,
         )
-    return allowed_rewards(judge)
+    return allowed_rewards(reward_run)
 
 
-def _save(standings: RunComparison, digest: str, files: ReportFiles) -> Compared:
+def _save(comparison: RunComparison, digest: str, files: ReportFiles) -> Compared:
+    """Add the comparison on each dataset, write the JSON file and the page, and return the result."""
     parts = {
-        name: replace(standings, entrants=[_on_rows(each, places) for each in standings.entrants])
-        for name, places in positions_by_dataset(standings.first.rows).items()
+        name: replace(comparison, runs=[_on_rows(run, positions) for run in comparison.runs])
+        for name, positions in positions_by_dataset(comparison.first.rows).items()
     }
-    standings = replace(standings, datasets=parts)
-    page = _page(standings)
-    path = files.write(standings_json(standings) | {"inputs_digest": digest}, page)
+    comparison = replace(comparison, datasets=parts)
+    page = _page(comparison)
+    path = files.write(comparison_json(comparison) | {"inputs_digest": digest}, page)
     written = json.loads(path.read_bytes())
     public = {key: written[key] for key in ("runs", "pairs", "settings", "changed", "answers", "datasets")}
-    return Compared(**public, path=path, page=page, standings=standings)
+    return Compared(**public, path=path, page=page, comparison=comparison)
 
 
-def _with_outputs(entrant: ComparedRun, outputs: Outputs) -> ComparedRun:
-    return replace(entrant, scored=Scored.of(entrant.scored.rows, outputs))
+def _with_outputs(run: ComparedRun, outputs: Outputs) -> ComparedRun:
+    """Return the run, scored again on new outputs."""
+    return replace(run, scored=Scored.of(run.scored.rows, outputs))
 
 
-def _on_rows(entrant: ComparedRun, places: list[int]) -> ComparedRun:
-    rows, seen = [entrant.scored.rows[place] for place in places], entrant.seen
-    scored = Scored.of(rows, outputs_at(entrant.scored.outputs, places))
-    return replace(entrant, scored=scored, seen=seen and [seen[place] for place in places])
+def _on_rows(run: ComparedRun, positions: list[int]) -> ComparedRun:
+    """Return the run, scored only on the rows at these positions."""
+    rows, seen = [run.scored.rows[position] for position in positions], run.seen
+    scored = Scored.of(rows, outputs_at(run.scored.outputs, positions))
+    return replace(run, scored=scored, seen=seen and [seen[position] for position in positions])
 
 
-def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at: set[str] | None) -> ComparedRun:
+def _answer_with(run: SavedRun, name: str, questions: Questions, limit: int, seen_at: set[str] | None) -> ComparedRun:
+    """Load one run, answer the questions with it, and score the answers with the built-in metrics."""
     say(f"Loading {name}.")
     network = open_network(run)
     speed_up(network, run.settings, "scoring")
@@ -195,17 +216,46 @@ def _entrant(run: SavedRun, name: str, questions: Questions, limit: int, seen_at
 
 
 def _names(runs: Sequence[SavedRun]) -> list[str]:
-    """The folders' own names, or as much more as tells them apart."""
+    """Return a different name for each run: its folder's name if that is enough, else its path, else also a number."""
     for names in ([run.folder.path.resolve().name for run in runs], [str(run.folder.path) for run in runs]):
         if len(set(names)) == len(names):
             return names
     return [f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
-def _page(standings: RunComparison) -> str:
-    entrants = standings.entrants
-    seen = [each.seen for each in entrants]
-    data = row_data(standings.models, seen, standings.best or len(entrants) - 1, standings.with_confidence)
-    data["start"] = {"kind": "changed", "order": "drop"} if standings.changed else {}
-    losses = loss_chart({each.name: each.metrics for each in entrants})
-    return render("comparison.html.jinja", standings=standings, data=data, losses=losses)
+def _page(comparison: RunComparison) -> str:
+    """Return the HTML page of a comparison."""
+    runs = comparison.runs
+    seen = [run.seen for run in runs]
+    data = row_data(comparison.models, seen, comparison.best or len(runs) - 1, comparison.with_confidence)
+    data["start"] = {"kind": "changed", "order": "drop"} if comparison.changed else {}
+    losses = loss_chart({run.name: run.metrics for run in runs})
+    return render("comparison.html.jinja", comparison=comparison, data=data, losses=losses)
+
+
+def differing_settings(runs: Sequence[SavedRun]) -> dict[str, list[Any]]:
+    """Return the training settings in which the runs differ, as a map from a setting's path to each run's value."""
+    settings_by_run = list(map(_trained_with, runs))
+    differing = {}
+    for path in dict.fromkeys(path for settings in settings_by_run for path in settings):
+        values = [
+            settings.get(path, _UNKNOWN if run.is_bare else None)
+            for run, settings in zip(runs, settings_by_run, strict=True)
+        ]
+        known = [value for value in values if value is not _UNKNOWN]
+        if any(value != known[0] for value in known):
+            differing[path] = values
+    return differing
+
+
+def _trained_with(run: SavedRun) -> dict[str, Any]:
+    """Return the settings that a run was trained with, by path. An adapter alone tells only its base model."""
+    if run.is_bare:
+        return {} if run.is_full else {"model.name": run.settings.model.name}
+    settings = saved_settings(run.folder.recipe)  # without this command's flags
+    paths = [declared.path for declared in Settings.all_declared() if declared.path != "output_dir"]
+    values = {path: attrgetter(path)(settings) for path in paths}
+    for section in Settings.subsections():
+        extra = getattr(getattr(settings, section), "extra", {})
+        values |= {f"{section}.{name}": value for name, value in extra.items()}
+    return values | {"optimizer.lr": settings.learning_rate}

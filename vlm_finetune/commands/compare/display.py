@@ -1,4 +1,4 @@
-"""Standings, in the terminal."""
+"""Prints a comparison of runs in the terminal."""
 
 from rich.table import Column, Table
 from rich.text import Text
@@ -12,39 +12,47 @@ from vlm_finetune.utils.terminal import console, say, warn
 SHOWN_ROWS = 5
 
 
-def show_standings(standings: RunComparison) -> None:
-    settings, changed = _table(standings, "Setting"), _table(standings, "Question", "Reference")
-    for path, values in standings.settings.items():
-        settings.add_row(*(printable(str(each)) for each in (path, *values)))
-    models = standings.models.values()
-    turned_first = sorted(standings.changed, key=lambda place: len({model.is_right(place) for model in models}) == 1)
-    for place in turned_first[:SHOWN_ROWS]:
-        row = standings.first.answered[place]
+def show_comparison(comparison: RunComparison) -> None:
+    """Print the settings that differ, some rows whose answers differ, the scores and the conclusions."""
+    settings, changed = _table(comparison, "Setting"), _table(comparison, "Question", "Reference")
+    for path, values in comparison.settings.items():
+        settings.add_row(*(printable(str(value)) for value in (path, *values)))
+    models = comparison.models.values()
+
+    def is_equally_right(position: int) -> bool:
+        return len({model.is_right(position) for model in models}) == 1
+
+    # The rows that are right in one run and wrong in another come first.
+    for position in sorted(comparison.changed, key=is_equally_right)[:SHOWN_ROWS]:
+        row = comparison.first.answered[position]
         asked = map(printable, (row.question, " | ".join(right_answers(row))))
-        changed.add_row(*asked, *(answer_cell(model, place) for model in models))
+        changed.add_row(*asked, *(answer_cell(model, position) for model in models))
     console.print(settings if settings.row_count else "No setting is known to differ.")
-    if answered := standings.first.answered:
-        say(f"The answers differ in {len(standings.changed):,} of {len(answered):,} rows.")
+    answered = comparison.first.answered
+    if answered:
+        say(f"The answers differ in {len(comparison.changed):,} of {len(answered):,} rows.")
     if changed.row_count:
         console.print(changed)
-    show_by_dataset(_show_scores, standings, standings.datasets)
-    say(f"Below a score: its difference from {standings.entrants[0].name}, with the 95% interval.")
-    say(standings.headline, "bold")
-    for verdict in standings.verdicts:
-        say(verdict)
-    for warning in standings.warnings + standings.notes:
+    show_by_dataset(_show_scores, comparison, comparison.datasets)
+    say(f"Below a score: its difference from {comparison.runs[0].name}, with the 95% interval.")
+    say(comparison.headline, "bold")
+    for conclusion in comparison.conclusions:
+        say(conclusion)
+    for warning in comparison.warnings + comparison.notes:
         warn(warning)
 
 
-def _show_scores(standings: RunComparison) -> None:
-    scores = _table(standings, "Score")
-    for name in standings.names:
-        cells = (Text("\n".join(filter(None, cell))) for cell in standings.cells(name))
-        scores.add_row(printable(label(name)), *cells, style="bold" if name in standings.first.leading else None)
+def _show_scores(comparison: RunComparison) -> None:
+    """Print the table of scores, with the leading scores in bold."""
+    scores = _table(comparison, "Score")
+    for name in comparison.score_names:
+        cells = (Text("\n".join(filter(None, cell))) for cell in comparison.cells(name))
+        scores.add_row(printable(label(name)), *cells, style="bold" if name in comparison.first.leading else None)
     console.print(scores)
-    if standings.interval_note:
-        say(standings.interval_note)
+    if comparison.interval_note:
+        say(comparison.interval_note)
 
 
-def _table(standings: RunComparison, *titles: str) -> Table:
-    return Table(*(Column(printable(title), overflow="fold") for title in (*titles, *standings.models)))
+def _table(comparison: RunComparison, *titles: str) -> Table:
+    """Return an empty table that has these columns, and then one column for each run."""
+    return Table(*(Column(printable(title), overflow="fold") for title in (*titles, *comparison.models)))

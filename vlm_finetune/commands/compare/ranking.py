@@ -1,4 +1,4 @@
-"""How runs stand against each other on the same rows, in words and as JSON."""
+"""Ranks runs that were scored on the same rows, and describes the result in sentences and as JSON."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,169 +26,194 @@ WITHIN_NOISE = "within noise"
 
 @dataclass(frozen=True)
 class ComparedRun:
+    """One run in a comparison, with its scored answers."""
+
     name: str
-    """Short, and no other's."""
+    """A short name that no other run in the comparison has."""
     facts: dict[str, Any]
+    """The run's folder, checkpoint, model, precision and schema, as the JSON file has them."""
     scored: Scored
     seen: list[bool] | None
+    """For each row, whether the run has seen it in training. None if the run has no record of that."""
     metrics: list[dict[str, Any]]
-    """The lines of its `metrics.jsonl`."""
+    """The lines of the run's `metrics.jsonl`."""
 
     @cached_property
     def scores(self) -> dict[str, Score]:
-        """Against itself, which leaves its value and its own interval."""
+        """The run's scores by name, each with its value and its own interval. They come from pairing it with itself."""
         return {score.name: score for score in paired_scores(self.scored, self.scored)}
 
 
 @dataclass(frozen=True)
 class RunComparison:
-    entrants: list[ComparedRun]
+    """Several runs that were scored on the same rows. A run's number is its position in `runs`."""
+
+    runs: list[ComparedRun]
     settings: dict[str, list[Any]]
-    """Those that differ."""
+    """The settings in which the runs differ, each with the value of every run."""
     dataset: str
     max_new_tokens: int
     with_confidence: bool
     datasets: dict[str, "RunComparison"] = field(default_factory=dict)
-    """Of a mixed run's validation rows: the same for each dataset alone."""
+    """If the rows come from several datasets: the comparison on each dataset alone."""
 
     @property
     def models(self) -> dict[str, Scored]:
-        return {each.name: each.scored for each in self.entrants}
+        """The scored answers of each run, by the run's name."""
+        return {run.name: run.scored for run in self.runs}
 
     @property
     def first(self) -> Scored:
-        return self.entrants[0].scored
+        """The scored answers of the first run, with which the other runs are compared."""
+        return self.runs[0].scored
 
     @cached_property
-    def names(self) -> list[str]:
-        """Of the scores that every run has, the most telling first."""
-        return [name for name in self.entrants[0].scores if all(name in each.scores for each in self.entrants)]
+    def score_names(self) -> list[str]:
+        """The names of the scores that every run has. The first is the leading score, which ranks the runs."""
+        return [name for name in self.runs[0].scores if all(name in run.scores for run in self.runs)]
 
     @cached_property
     def pairs(self) -> dict[tuple[int, int], dict[str, Score]]:
-        """Each run against each earlier one."""
+        """The paired scores of each run against each earlier run, by the numbers of the earlier and the later run."""
         return {
             (one, other): {score.name: score for score in paired_scores(earlier.scored, later.scored)}
-            for (one, earlier), (other, later) in combinations(enumerate(self.entrants), 2)
+            for (one, earlier), (other, later) in combinations(enumerate(self.runs), 2)
         }
 
     @cached_property
     def best(self) -> int:
-        if not self.names:
+        """The number of the run with the best leading score."""
+        if not self.score_names:
             return 0
-        sign = -1 if self.names[0] in LOWER_IS_BETTER else 1
-        return max(range(len(self.entrants)), key=lambda run: sign * self.entrants[run].scores[self.names[0]].tuned)
+        sign = -1 if self.score_names[0] in LOWER_IS_BETTER else 1
+        values = [sign * run.scores[self.score_names[0]].tuned for run in self.runs]
+        return max(range(len(values)), key=values.__getitem__)
 
     @cached_property
     def changed(self) -> list[int]:
-        return [place for place in self.first.answered if has_changed(list(self.models.values()), place)]
+        """The positions of the rows on which the runs' answers differ."""
+        return [position for position in self.first.answered if has_changed(list(self.models.values()), position)]
 
-    def turned(self, one: int, other: int) -> tuple[int, int]:
-        """How many rows the other run has right and the one wrong, and the reverse."""
-        models = self.entrants[one].scored, self.entrants[other].scored
+    def became_right_and_wrong(self, one: int, other: int) -> tuple[int, int]:
+        """Count the rows that are wrong in run `one` and right in run `other`, and the rows where it is the reverse."""
+        models = self.runs[one].scored, self.runs[other].scored
         rights = [set(filter(model.is_right, models[0].asked.keys() & models[1].asked.keys())) for model in models]
         return len(rights[1] - rights[0]), len(rights[0] - rights[1])
 
-    def moved(self, one: int, other: int) -> tuple[int, int]:
+    def got_better_and_worse(self, one: int, other: int) -> tuple[int, int]:
         """Count the rows whose leading score is better in run `other` than in run `one`, and those that are worse."""
-        if not self.names:
+        if not self.score_names:
             return 0, 0
-        name = self.first.row_score_name(self.names[0])
+        name = self.first.row_score_name(self.score_names[0])
         sign = -1 if name in LOWER_IS_BETTER else 1
-        rows = zip(self.entrants[one].scored.by_row, self.entrants[other].scored.by_row, strict=True)
-        gains = [sign * (after[name] - before[name]) for before, after in rows if name in before and name in after]
-        return sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+        rows = zip(self.runs[one].scored.by_row, self.runs[other].scored.by_row, strict=True)
+        changes = [sign * (after[name] - before[name]) for before, after in rows if name in before and name in after]
+        return sum(change > 0 for change in changes), sum(change < 0 for change in changes)
 
     @property
     def headline(self) -> str:
-        if not self.names:
+        """One line with the leading score of every run."""
+        if not self.score_names:
             return unscored_headline(self.first)
-        name = self.names[0]
-        values = ", ".join(f"{each.name} {formatted(name, each.scores[name].tuned)}" for each in self.entrants)
-        return f"{label(name)} on {counted(len(self.first.rows), 'row' if self.warnings else 'unseen row')}: {values}"
+        name = self.score_names[0]
+        values = ", ".join(f"{run.name} {formatted(name, run.scores[name].tuned)}" for run in self.runs)
+        rows = counted(len(self.first.rows), "row" if self.warnings else "unseen row")
+        return f"{label(name)} on {rows}: {values}"
 
     @property
-    def verdicts(self) -> list[str]:
-        """By the leading score, of the best run and each other."""
+    def conclusions(self) -> list[str]:
+        """One sentence for each other run, which says how it compares with the best run by the leading score."""
+        if not self.score_names:
+            return []
+        name = self.score_names[0]
         found = []
         for (one, other), scores in self.pairs.items():
-            names = f"{self.entrants[other].name} against {self.entrants[one].name}"
-            if not self.names or self.best not in (one, other):
+            names = f"{self.runs[other].name} against {self.runs[one].name}"
+            if self.best not in (one, other):
                 continue
-            if not (score := scores.get(self.names[0])):
-                reason = "count different tokens" if self.names[0] == "loss" else "are scored on different rows"
-                found.append(f"{names}: they {reason}, so they cannot be compared by {label(self.names[0])}.")
+            score = scores.get(name)
+            if not score:
+                reason = "count different tokens" if name == "loss" else "are scored on different rows"
+                found.append(f"{names}: they {reason}, so they cannot be compared by {label(name)}.")
                 continue
             *_, difference, interval = score.cells()
             if score.interval:
-                outcome = f"{difference} (95% interval {interval}), which is {verdict(score)}"
+                outcome = f"{difference} (95% interval {interval}), which is {conclusion_of(score)}"
             else:
                 groups = counted(score.groups, "independent group")
                 outcome = f"{difference}, with no interval and no verdict: {groups}, where {MIN_GROUPS} are needed"
-            found.append(f"{names}: {outcome}. {self._rows_moved(one, other)}")
+            found.append(f"{names}: {outcome}. {self._describe_changed_rows(one, other)}")
         return found
 
-    def _rows_moved(self, one: int, other: int) -> str:
-        better, worse = self.moved(one, other)
-        if self.names[0] == "exact_match":
+    def _describe_changed_rows(self, one: int, other: int) -> str:
+        better, worse = self.got_better_and_worse(one, other)
+        if self.score_names[0] == "exact_match":
             return f"{counted(better, 'row')} became right, and {worse:,} wrong."
-        by = label(self.first.row_score_name(self.names[0]))
+        by = label(self.first.row_score_name(self.score_names[0]))
         return f"By {by}, {counted(better, 'row')} got better, and {worse:,} worse."
 
     def cells(self, name: str) -> list[tuple[str, str, str]]:
-        """For each run: its value, its difference from the first run, and the verdict on that."""
-        found = [(formatted(name, self.entrants[0].scores[name].tuned), "", "")]
-        for run, each in enumerate(self.entrants[1:], 1):
-            value = formatted(name, each.scores[name].tuned)
-            if score := self.pairs[0, run].get(name):
+        """Return a table cell for each run: its value of this score, its difference from run 0, and the conclusion."""
+        found = [(formatted(name, self.runs[0].scores[name].tuned), "", "")]
+        for number, run in enumerate(self.runs[1:], 1):
+            value = formatted(name, run.scores[name].tuned)
+            score = self.pairs[0, number].get(name)
+            if score:
                 *_, difference, interval = score.cells()
                 change = difference.removesuffix(" points") + (f" ({interval})" if score.interval else "")
-                found.append((value, change, verdict(score)))
+                found.append((value, change, conclusion_of(score)))
             else:
                 found.append((value, "", "not comparable"))
         return found
 
     @property
     def warnings(self) -> list[str]:
-        found = {each.name: overlap_warning(each.scored.rows, each.seen) for each in self.entrants}
+        """A warning for each run that has seen some of the rows in training."""
+        found = {run.name: overlap_warning(run.scored.rows, run.seen) for run in self.runs}
         return [f"{name}: {warning}" for name, warning in found.items() if warning]
 
     @property
     def notes(self) -> list[str]:
+        """Notes on answers that were cut, that repeat themselves, or whose tool calls could not be read."""
         models = self.models
         return list(filter(None, [unreadable_note(models), cut_note(models, self.max_new_tokens), loop_note(models)]))
 
     @property
     def interval_note(self) -> str | None:
-        return interval_note([self.entrants[0].scores[name] for name in self.names])
+        """A note that says why some scores have no confidence interval, or None if all have one."""
+        return interval_note([self.runs[0].scores[name] for name in self.score_names])
 
 
-def verdict(score: Score) -> str:
+def conclusion_of(score: Score) -> str:
+    """Return what a difference shows: "better", "worse", "within noise" or "no interval"."""
     return WITHIN_NOISE if score.verdict == "unclear" else score.verdict
 
 
-def standings_json(standings: RunComparison) -> dict[str, Any]:
-    def row_with_answers(place: int) -> dict[str, Any]:
-        answers = [each.scored.answer_json(place, standings.with_confidence) for each in standings.entrants]
-        return row_json(standings.first.answered[place]) | {"answers": answers}
+def comparison_json(comparison: RunComparison) -> dict[str, Any]:
+    """Return the contents of the comparison's JSON file."""
+
+    def row_with_answers(position: int) -> dict[str, Any]:
+        answers = [run.scored.answer_json(position, comparison.with_confidence) for run in comparison.runs]
+        return row_json(comparison.first.answered[position]) | {"answers": answers}
 
     return {
         "format_version": FORMAT_VERSION,
-        "dataset": standings.dataset,
-        "max_new_tokens": standings.max_new_tokens,
-        **_scores_json(standings),
-        "datasets": {name: _scores_json(own) for name, own in standings.datasets.items()},
-        "settings": standings.settings,
-        "changed": list(map(row_with_answers, standings.changed)),
-        "answers": list(map(row_with_answers, standings.first.answered)),
+        "dataset": comparison.dataset,
+        "max_new_tokens": comparison.max_new_tokens,
+        **_scores_json(comparison),
+        "datasets": {name: _scores_json(part) for name, part in comparison.datasets.items()},
+        "settings": comparison.settings,
+        "changed": list(map(row_with_answers, comparison.changed)),
+        "answers": list(map(row_with_answers, comparison.first.answered)),
     }
 
 
-def _scores_json(standings: RunComparison) -> dict[str, Any]:
-    first, entrants = standings.first, standings.entrants
+def _scores_json(comparison: RunComparison) -> dict[str, Any]:
+    """Return the part of the JSON file that is repeated for each dataset: the scores of the runs and of the pairs."""
+    first, runs = comparison.first, comparison.runs
 
     def difference(score: Score) -> dict[str, Any]:
-        return {"difference": score.difference, "interval": score.interval, "verdict": verdict(score)}
+        return {"difference": score.difference, "interval": score.interval, "verdict": conclusion_of(score)}
 
     return {
         "rows": len(first.rows),
@@ -196,24 +221,24 @@ def _scores_json(standings: RunComparison) -> dict[str, Any]:
         "leading": first.leading,
         "runs": [
             {
-                **each.facts,
-                "rows_seen_in_training": None if each.seen is None else sum(each.seen),
-                "answers_cut": each.scored.cut,
-                "rows_with_unreadable_calls": len(each.scored.built_in.unreadable),
+                **run.facts,
+                "rows_seen_in_training": None if run.seen is None else sum(run.seen),
+                "answers_cut": run.scored.cut,
+                "rows_with_unreadable_calls": len(run.scored.built_in.unreadable),
                 "scores": {
-                    name: {"value": own.tuned, "interval": own.tuned_interval, "groups": own.groups}
-                    for name, own in each.scores.items()
+                    name: {"value": score.tuned, "interval": score.tuned_interval, "groups": score.groups}
+                    for name, score in run.scores.items()
                 },
             }
-            for each in entrants
+            for run in runs
         ],
         "pairs": [
             {
                 "runs": pair,
-                **dict(zip(("became_right", "became_wrong"), standings.turned(*pair), strict=True)),
-                **dict(zip(("got_better", "got_worse"), standings.moved(*pair), strict=True)),
+                **dict(zip(("became_right", "became_wrong"), comparison.became_right_and_wrong(*pair), strict=True)),
+                **dict(zip(("got_better", "got_worse"), comparison.got_better_and_worse(*pair), strict=True)),
                 "scores": {name: difference(score) for name, score in scores.items()},
             }
-            for pair, scores in standings.pairs.items()
+            for pair, scores in comparison.pairs.items()
         ],
     }

@@ -1,1 +1,1 @@
-"""The base model against the tuned one."""
+"""The `evaluate` command, which compares a tuned model with its base model."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
-from vlm_finetune.commands.evaluate.pages.page import evaluation_page, framed
+from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.commands.evaluate.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
 from vlm_finetune.commands.evaluate.rows import rows_to_score, seen_locations
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
@@ -29,6 +29,7 @@ from vlm_finetune.models.precision import precision_name
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import answering_network, check_base, open_network
 from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.html import in_iframe
 from vlm_finetune.utils.isolation import isolated
 from vlm_finetune.utils.terminal import counted, say
 
@@ -62,7 +63,7 @@ class Evaluation:
         return "\n".join([report.headline, *filter(None, notes)])
 
     def _repr_html_(self) -> str:
-        return framed(self.page, "Evaluation")
+        return in_iframe(self.page, "Evaluation")
 
 
 def evaluate(

@@ -23,11 +23,13 @@ _LONGEST_NAME_PART = 60
 
 @dataclass(frozen=True)
 class ReportKind:
+    """Describes the files of one kind of report: an evaluation or a comparison."""
+
     name: str
     """The stem of the default file, and in title case the start of the page's title."""
     keys: tuple[str, ...]
     """The keys by which its JSON file is recognised."""
-    subject: Callable[[Document], Any]
+    topic: Callable[[Document], Any]
     """Returns what a JSON file is about: the names of its dataset and its checkpoints."""
 
 
@@ -59,7 +61,10 @@ def name_parts(runs: Sequence[SavedRun], dataset: str | None) -> list[str]:
 
 
 class ReportFiles:
-    """The place of one report. Making it refuses a place that cannot be written, before any answer is generated."""
+    """The JSON file and the page of one report.
+
+    The constructor refuses a path that cannot be written, so that no answers are generated in vain.
+    """
 
     def __init__(self, kind: ReportKind, output: str | PathLike[str] | None, folder: Path, words: list[str]) -> None:
         """Without `output`, the report goes to `folder`. `words` tell its name from those of other reports there."""
@@ -75,16 +80,17 @@ class ReportFiles:
         """Write both files, and return the path of the JSON file."""
         # The default name is chosen only now, because another command may have taken one while this one answered.
         path = self._output or self._default_path_for(document)
-        write_atomically(path.with_suffix(".html"), page.encode())  # first, so that no JSON file lacks its page
+        write_atomically(path.with_suffix(".html"), page.encode())  # the page is first, so that no JSON file lacks one
         write_json(path, document)
         return path
 
     def _default_paths(self) -> Iterator[Path]:
+        """Yield the default names in order of preference: the plain name, then names with the suffix and a number."""
         yield self._folder / f"{self._kind.name}.json"
         yield from _numbered(self._folder / f"{self._kind.name}-{self._suffix}.json")
 
     def _default_path_for(self, document: Document) -> Path:
-        """Return the file of an earlier report on the same subject, or else the first unused name."""
+        """Return the file of an earlier report on the same dataset and checkpoints, or else the first unused name."""
         for path in self._default_paths():
             has_users_file = not may_replace(path, json_with(*self._kind.keys))
             if has_users_file or not may_replace(path.with_suffix(".html"), self._is_our_page):
@@ -92,7 +98,7 @@ class ReportFiles:
             earlier = read_object(path) if path.exists() and path.stat().st_size else None
             if earlier is None or earlier.get("inputs_digest") == document["inputs_digest"]:
                 break
-            if self._kind.subject(earlier) == self._kind.subject(document):
+            if self._kind.topic(earlier) == self._kind.topic(document):
                 _set_aside(path)
                 break
         return path
@@ -108,10 +114,12 @@ def _set_aside(path: Path) -> None:
 
 
 def _numbered(path: Path) -> Iterator[Path]:
+    """Yield the path, and then the path with -2, -3 and so on after its stem."""
     yield path
     for number in count(2):
         yield path.with_stem(f"{path.stem}-{number}")
 
 
 def _first_unused(paths: Iterator[Path]) -> Path:
+    """Return the first path at which there is neither a JSON file nor a page."""
     return next(path for path in paths if not os.path.lexists(path) and not os.path.lexists(path.with_suffix(".html")))

@@ -1,4 +1,4 @@
-"""The scores that a user asks for by name: metrics and rewards. They are computed after all answers are generated."""
+"""The metrics and rewards that a user names. They are computed only after all answers have been generated."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,11 +19,13 @@ from vlm_finetune.utils.terminal import warn
 
 @dataclass(frozen=True)
 class UserScores:
+    """The user's metric functions by name, and the rewards if there are any."""
+
     metrics: Mapping[str, Metric]
     rewards: Rewards | None
 
     def check(self, questions: Questions, chat: ToolChatFormat) -> None:
-        """Refuse what does not suit these rows, before any answer is generated. No function is called."""
+        """Raise `UserError` if a reward does not suit the rows, or a metric's name is taken. No user's code runs."""
         if self.rewards:
             self.rewards.check(questions.rows, chat)
         if self.metrics:
@@ -35,15 +37,15 @@ class UserScores:
     def added_to(self, outputs: Outputs, questions: Questions) -> Outputs:
         """Return one model's outputs with the values of the metrics and rewards. This runs the user's code."""
         metrics, rewards = {}, {}
-        for place, answer in outputs.answers.items():
-            row = questions.to_answer[place]
-            if place in questions.asked:
+        for position, answer in outputs.answers.items():
+            row = questions.to_answer[position]
+            if position in questions.asked:
                 text, references = reply_of(answer).shown, right_answers(row)
-                metrics[place] = {
+                metrics[position] = {
                     name: metric_value(name, metric, text, references) for name, metric in self.metrics.items()
                 }
             if self.rewards:
-                rewards[place] = self.rewards(row, [answer])[0].total
+                rewards[position] = self.rewards(row, [answer])[0].total
         return replace(outputs, metrics=metrics, rewards=rewards)
 
 
@@ -61,7 +63,10 @@ def answers_saved_on_failure(save: Callable[[], Path]) -> Iterator[None]:
 
 
 def allowed_rewards(run: SavedRun) -> Rewards | None:
-    """Those that the command names, or else the run's own. A function is code, and needs the command's word."""
+    """Return the rewards that the command names, or else those of the run.
+
+    A reward function in a saved run is code. It runs only if the user names it again or trusts the run.
+    """
     named = run.settings.objective.named_rewards
     code = [reward.source for reward in named if reward.is_code]
     if code and "reward" not in run.flags and not run.settings.model.trust_remote_code:

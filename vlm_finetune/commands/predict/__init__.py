@@ -1,1 +1,1 @@
-"""A saved run, answering."""
+"""The `predict` command and the `Predictor` class, which answer new questions with a saved run."""

@@ -1,4 +1,4 @@
-"""The output of `predict`: written a batch at a time, continued after an interruption, and never overwritten."""
+"""The output file of `predict`. It is written a batch at a time, can be continued, and is never overwritten."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -21,31 +21,39 @@ from vlm_finetune.utils.files import fingerprint, write_atomically
 from vlm_finetune.utils.terminal import warn
 
 COLUMN, CONFIDENCE, CUT = "prediction", "confidence", "prediction_cut"
-_OF_A_PREDICTION = (CONFIDENCE, CUT, PREDICTED_CALLS)
+_PREDICTION_DETAILS = (CONFIDENCE, CUT, PREDICTED_CALLS)
 SUFFIXES = (".jsonl", *tables.SUFFIXES)
 _FIRST_RELEASE_JOB = ("weights", "--prompt", "--max-new-tokens")
-"""Its job file holds one digest of these."""
+"""The job file of version 0.1.0 has a single digest, which covers these three values."""
 
 
 class PredictionFile:
-    """Call `check_next` with each input record, then `continue_after`, then `append`."""
+    """A file of predictions, which an earlier command may have begun.
+
+    Open it with `opened`. Call `check_next` with each input record, then `continue_after` once, and then `append` with
+    each batch of new answers.
+    """
 
     def __init__(self, path: Path, job: dict[str, Any], existing: BinaryIO | None, table: tables.Table | None) -> None:
         self._path, self._job, self._table = path, job, table
-        self._added = [COLUMN] + [CONFIDENCE] * job["--confidence"] + [CUT]
+        self._added = [COLUMN, CONFIDENCE, CUT] if job["--confidence"] else [COLUMN, CUT]
         self._lines = (line for line in existing or () if self._count_bytes(line))
         self._answered: list[tuple[str, str]] = []
-        """For each line that is there, the place of its row and a digest of what the row asks now."""
+        """For each line that the file already has: the location of its row, and a digest of that row's prompt."""
         self._read_bytes = self._kept_bytes = 0
-        self._ends_its_line = True
+        self._ends_with_newline = True
         self._job_file = path.with_name(f".{path.name}.job")
-        """What the lines cannot say: first the weights and settings that answered, then a digest of each prompt."""
+        """A hidden file with digests of the weights and settings that answered, and then of each row's prompt."""
         self._saved_prompts: list[str] = []
         self._is_accepted = self._is_appending = self._has_warned = False
 
     @classmethod
     @contextmanager
     def opened(cls, path: Path, job: dict[str, Any]) -> Iterator[Self]:
+        """Lock the file at `path` for the block, and yield it. `job` comes from `prediction_job`.
+
+        A CSV or Parquet table is written when the block ends, even after an error.
+        """
         table = tables.Table(path) if path.suffix.lower() in tables.SUFFIXES else None
         with ExitStack() as stack:
             try:
@@ -68,23 +76,29 @@ class PredictionFile:
     def check_next(self, record: Record, row: Row) -> None:
         """Compare the next line that is already there, if any, with the record that it should answer."""
         self._check_confidence(record)
-        if (line := next(self._lines, None)) is None:
+        line = next(self._lines, None)
+        if line is None:
             return
         if not self._answered:
             self._saved_prompts = self._checked_job()
         expected = self._line(record, Generation([], "", True))
         if self._columns(line) == self._columns(expected):
             self._answered.append((record.location, _prompt_digest(row)))
-            self._kept_bytes, self._ends_its_line = self._read_bytes, line.endswith(b"\n")
+            self._kept_bytes, self._ends_with_newline = self._read_bytes, line.endswith(b"\n")
             return
+        # A kill may have left the last line incomplete. Such a line is answered again.
         head = expected[: expected.rindex(f'"{COLUMN}"'.encode())]
         was_cut_short = not line.endswith(b"\n") and not self._columns(line) and line[: len(head)] == head[: len(line)]
         if not was_cut_short:
             self._refuse(f"its row {len(self._answered) + 1} is not a prediction for {record.location}")
 
     def _check_confidence(self, record: Record) -> None:
-        """Beside a prediction, a confidence may be ours or the user's."""
-        if CONFIDENCE not in (fields := _fields(record)):
+        """Refuse to replace the user's own `confidence` column, and warn if an old one will be kept.
+
+        Beside a `prediction` column, a `confidence` column may come from us or from the user.
+        """
+        fields = _fields(record)
+        if CONFIDENCE not in fields:
             return
         column, is_asked_for = f"{record.location} has a column {CONFIDENCE}", CONFIDENCE in self._added
         if is_asked_for and COLUMN not in fields:
@@ -94,7 +108,10 @@ class PredictionFile:
             warn(f"{column}, which is kept and says nothing of the new {COLUMN}. --confidence would replace it.")
 
     def continue_after(self) -> int:
-        """How many rows are answered already. Their predictions stay, with any corrections."""
+        """Return how many rows are already answered. Their predictions stay, with any corrections by the user.
+
+        Raise `UserError` if the file has too many rows, or if a row's prompt has changed since it was answered.
+        """
         if next(self._lines, None) is not None:
             self._refuse("it has more rows than the dataset")
         if self._answered and not self._saved_prompts:
@@ -106,7 +123,7 @@ class PredictionFile:
         return len(self._answered)
 
     def _checked_job(self) -> list[str]:
-        """Refuses other weights or settings. Returns the digests of the prompts, where they were recorded."""
+        """Refuse a file that other weights or settings wrote. Return the digests of its prompts, if it has them."""
         if not self._job_file.exists():
             return []
         head, *prompts = self._job_file.read_text(errors="replace").split("\n")
@@ -122,6 +139,7 @@ class PredictionFile:
         return prompts
 
     def append(self, rows: Sequence[tuple[Record, Row]], answers: Sequence[Generation]) -> None:
+        """Add these rows and their answers to the file."""
         lines = b"".join(self._line(record, answer) for (record, _), answer in zip(rows, answers, strict=True))
         if not self._is_appending:
             head = json.dumps({label: fingerprint(value) for label, value in self._job.items()})
@@ -130,28 +148,30 @@ class PredictionFile:
             job.writelines(f"\n{_prompt_digest(row)}" for _, row in rows)
         with (self._table.lines if self._table else self._path).open("ab") as file:
             file.truncate(self._kept_bytes)
-            self._kept_bytes += file.write(lines if self._ends_its_line else b"\n" + lines)
-        if not self._is_appending:  # from here on the table exists, so deleting it means to start again
+            self._kept_bytes += file.write(lines if self._ends_with_newline else b"\n" + lines)
+        if not self._is_appending:  # the table must exist early, so that deleting it means to start again
             self.write_table()
-        self._ends_its_line = self._is_appending = True
+        self._ends_with_newline = self._is_appending = True
 
     def write_table(self) -> None:
+        """Write the CSV or Parquet table from the answers so far. For a .jsonl file there is nothing to do."""
         if self._table and self._is_accepted and self._kept_bytes:
             try:
                 self._table.write(self._added)
             except OSError as error:
-                mend = "The answers are kept, and the same command writes them."
-                raise UserError(f"Cannot write to {self._path}: {error.strerror}. {mend}") from error
+                advice = "The answers are kept, and the same command writes them."
+                raise UserError(f"Cannot write to {self._path}: {error.strerror}. {advice}") from error
 
     def _line(self, record: Record, answer: Generation) -> bytes:
+        """Return the JSON line of a record with its answer. The columns of an earlier prediction are replaced."""
         values = {COLUMN: answer.text, CONFIDENCE: answer.confidence, CUT: not answer.finished}
         added = {name: values[name] for name in self._added}
         if answer.calls is not None:
             added[PREDICTED_CALLS] = [call.as_json() for call in answer.calls]
         fields = _fields(record)
         stale = {PREDICTED_CALLS, *self._added} - {COLUMN} if COLUMN in fields else set()
-        own = {name: value for name, value in fields.items() if name not in stale}
-        return json_line(replace(record, fields=own), self._path, **added).encode()
+        kept = {name: value for name, value in fields.items() if name not in stale}
+        return json_line(replace(record, fields=kept), self._path, **added).encode()
 
     def _columns(self, line: bytes) -> dict[str, Any] | None:
         """Return a line's columns, with those that we add blanked, or None if the line is no prediction."""
@@ -159,14 +179,14 @@ class PredictionFile:
             fields = json.loads(line, parse_constant=str)
         except ValueError:
             return None
-        blanks = dict.fromkeys(name for name in self._added if name != CUT)  # a line of 0.1.0 may lack that one
+        blanks = dict.fromkeys(name for name in self._added if name != CUT)  # version 0.1.0 may not have written CUT
         if not (isinstance(fields, dict) and blanks.keys() <= fields.keys()):
             return None
         # Versions differ in whether they copy an input's columns of these names.
-        return {name: value for name, value in fields.items() if name not in _OF_A_PREDICTION} | blanks
+        return {name: value for name, value in fields.items() if name not in _PREDICTION_DETAILS} | blanks
 
     def _count_bytes(self, line: bytes) -> bool:
-        """False for a blank line."""
+        """Count the bytes of a line that was read, and return False if it is blank."""
         self._read_bytes += len(line)
         return bool(line.strip())
 
@@ -194,6 +214,6 @@ def prediction_job(answerer: Answerer, sampling: Sampling, with_confidence: bool
 
 
 def _prompt_digest(row: Row) -> str:
-    """Images count by content, wherever they lie."""
+    """Return a digest of a row's prompt. An image counts by its content, so moving its file changes nothing."""
     parts = [(turn.role, part) for turn in row.prompt for part in turn.parts]
     return fingerprint([(role, part.digest if isinstance(part, MediaFile) else astuple(part)) for role, part in parts])

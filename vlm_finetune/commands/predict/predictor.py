@@ -1,4 +1,4 @@
-"""A saved run that is loaded once, and then answers."""
+"""The `Predictor` class, which loads a saved run once and then answers questions or whole datasets."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -41,7 +41,7 @@ RecordAndRow = tuple[Record, Row]
 
 
 class Answer(str):
-    """The text of an answer, as a `str` that also says how it came about."""
+    """The text of an answer. It is a `str` with a few more attributes."""
 
     row: int
     """The position of its row among those given to `predict`, from 0. Skipped rows are counted too."""
@@ -54,7 +54,9 @@ class Answer(str):
 
 
 class Predictor:
-    """Answers greedily, from the same tokens and pixels as training. For one thread at a time.
+    """Loads a saved run once, and answers questions with it. Use it from one thread at a time.
+
+    Decoding is greedy, and the model gets the same tokens and pixels as in training.
 
     Args:
         run: What `train` returned, a run folder, or the folder of an adapter or a model.
@@ -64,7 +66,7 @@ class Predictor:
         **flags: Any other flag of the `predict` command, such as `max_new_tokens=32` or `question_column="q"`.
 
     Raises:
-        UserError: Here and in each method, where an argument or a row is wrong. The message names the mend.
+        UserError: Here and in each method, where an argument or a row is wrong. The message names the fix.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Predictor:
             self._sampling = sampling_of(saved)
             if not lazy:
                 _ = self._answerer.network
-        # Not inherited from the run: unless it is asked for, every row gets its answer.
+        # This setting is not taken from the run, so that no row goes without an answer unless the user allows it.
         saved.settings.data.skip_bad_rows = saved.flags.get("skip_bad_rows", False)
 
     def __call__(
@@ -93,7 +95,7 @@ class Predictor:
         *,
         video: AnyImage | Sequence[AnyImage] | None = None,
     ) -> Answer:
-        """The answer to one question.
+        """Return the answer to one question.
 
         Args:
             question: By default the run's `prompt`.
@@ -102,14 +104,15 @@ class Predictor:
             video: A path or a file's bytes; a list of them; or one clip's frames, as a folder or a list of images.
         """
         data = self._run.settings.data
-        if (question := data.prompt if question is None else question) is None:
+        if question is None:
+            question = data.prompt
+        if question is None:
             raise UserError("The run has no instruction of its own. Pass --prompt with the question.")
         if not isinstance(question, str):
             raise UserError(f"The question must be text, not {type(question).__name__}. The image comes second.")
-        images = image if isinstance(image, list | tuple) else [] if image is None else [image]
         with isolated(self._verbose), TemporaryDirectory() as folder:
             try:
-                files = [file for each in images for file in _image_files(each, Path(folder), data)]
+                files = [file for item in _as_list(image) for file in _image_files(item, Path(folder), data)]
                 files += _clips(video, Path(folder), data)
                 row = Row("--image", (asking_about(files, question, data.prompt_first),)).with_system(data.system)
                 row = row.with_tools(read_tools(data.tools, "--tools"))
@@ -165,6 +168,7 @@ class Predictor:
         return total
 
     def _reader(self, dataset: str) -> Callable[..., Iterator[RecordAndRow]]:
+        """Return a function that reads and checks the dataset's rows, from the start at each call."""
         run, name = self._run, self._run.name_of(dataset)
         split, settings = run.flags.get("split"), run.settings_for(name)
         return partial(
@@ -201,45 +205,63 @@ class Predictor:
         self._warn_of_cuts(cut, cut_hint)
 
     def _warn_of_cuts(self, answers: int, hint: str) -> None:
+        """Warn that this many answers reached the token limit, unless the number is 0."""
         if answers:
             advice = f"Raise --max-new-tokens, now {self._sampling.max_new_tokens}."
             warn(f"{counted(answers, 'answer')} had not ended at the token limit. {hint} {advice}")
 
 
 def _as_answer(generation: Generation, row: int) -> Answer:
+    """Convert a generation to the `Answer` that users get. `row` is the position of its row."""
     answer = Answer(calls_text(generation.calls) if generation.calls else generation.text)
     answer.calls = [call.as_json() for call in generation.calls or ()]
     answer.row, answer.confidence, answer.cut = row, generation.confidence, not generation.finished
     return answer
 
 
-def _survey(entries: Iterable[RecordAndRow], see: Callable[[Record, Row], None] | None = None) -> tuple[int, set[str]]:
-    """How many rows there are, and the digests of the images that recur."""
+def _survey(
+    entries: Iterable[RecordAndRow], on_row_read: Callable[[Record, Row], None] | None = None
+) -> tuple[int, set[str]]:
+    """Count the rows, and return that number with the digests of the images that appear more than once."""
     total, seen, recurring = 0, set[str](), set[str]()
     for record, row in entries:
-        if see:
-            see(record, row)
+        if on_row_read:
+            on_row_read(record, row)
         total += 1
         for image in row.images:
-            (recurring if image.digest in seen else seen).add(image.digest)
+            if image.digest in seen:
+                recurring.add(image.digest)
+            seen.add(image.digest)
     return total, recurring
 
 
+def _as_list(given: Any) -> list[Any]:
+    """Return the items of an argument that may be one item, several items or None."""
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [] if given is None else [given]
+
+
 def _clips(video: Any, folder: Path, settings: DataSettings) -> list[MediaFile]:
+    """Return the clips of the `video` argument. A clip that is in memory is written to `folder`."""
+
     def source(item: Any) -> str | bytes:
         if not isinstance(item, str | PathLike | bytes | Image.Image):
             raise UserError(f"A video is a path, a file's bytes or a list of frames, not {type(item).__name__}.")
-        return (
-            image_content(item) if isinstance(item, Image.Image) else item if isinstance(item, bytes) else fspath(item)
-        )
+        if isinstance(item, Image.Image):
+            return image_content(item)
+        return item if isinstance(item, bytes) else fspath(item)
 
-    cell = list(map(source, video if isinstance(video, list | tuple) else [] if video is None else [video]))
+    cell = [source(item) for item in _as_list(video)]
     finder = MediaFinder(settings, folder, decodes=True)
-    return [finder.find_video(each, Path.cwd()) for each in videos_in(Cells({"videos": cell}, settings), "videos")]
+    return [finder.find_video(clip, Path.cwd()) for clip in videos_in(Cells({"videos": cell}, settings), "videos")]
 
 
 def _image_files(image: Any, folder: Path, settings: DataSettings) -> tuple[MediaFile, ...]:
-    """One that is in memory is written to `folder`."""
+    """Return the pages of one image or document, after checking that they can be decoded.
+
+    An image that is in memory is written to `folder`.
+    """
     if isinstance(image, Image.Image):
         try:
             image = image_content(image)
@@ -250,11 +272,13 @@ def _image_files(image: Any, folder: Path, settings: DataSettings) -> tuple[Medi
     if not isinstance(image, str | PathLike):
         raise UserError(f"An image is a path, a file's bytes or a PIL image, not {type(image).__name__}.")
     name, page = without_fragment(fspath(image))
-    if not (path := Path(str(name)).expanduser()).is_file():
+    path = Path(str(name)).expanduser()
+    if not path.is_file():
         problem = "is a folder. Pass it as --dataset." if path.is_dir() else "does not exist."
         raise UserError(f"--image {image} {problem}")
     if is_video_name(path.name):
         raise UserError(f"--image {image} is a video. Pass it as --video.")
-    for file in (files := inspect_pages(path, page or settings.page, settings.max_pages)):
+    files = inspect_pages(path, page or settings.page, settings.max_pages)
+    for file in files:
         load_image(file)
     return files

@@ -1,1 +1,5 @@
-"""A saved run, behind OpenAI's chat API."""
+"""The `serve` command, which offers a saved run through OpenAI's chat API.
+
+A request passes through `app.py` (routes and access), `completions.py` (its life cycle), `chat_request.py` (parsing),
+`preparation.py` (tokens and pixels) and `model_thread.py` (generation). `replies.py` writes the response.
+"""

@@ -1,9 +1,12 @@
-"""A request to `/v1/chat/completions`, read as `predict` reads a row of `messages`."""
+"""Parses and checks a request to `/v1/chat/completions`, and turns it into a row as `predict` would read it."""
 
 import json
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby, islice
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -11,39 +14,48 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from vlm_finetune.commands.serve import limits
 from vlm_finetune.commands.serve.replies import Refusal
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.layouts import Unrecognised, read_example
-from vlm_finetune.data.row import BadRow, Row
+from vlm_finetune.config.mix import mix_components
+from vlm_finetune.data.index.reading import open_reader
+from vlm_finetune.data.layouts import PLAIN_LAYOUTS, Reading, Unrecognised, read_example
+from vlm_finetune.data.row import BadRow, Row, Text, Tools, Turn
 from vlm_finetune.engine.generation.generator import Sampling
+from vlm_finetune.runs.provenance import images_come_first
+from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import warn
 
-_WITHOUT_EFFECT = (
+_IGNORED_KEYS = (
     *("user", "name", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation", "cache_control"),
 )
-_ONLY_AS = {
+"""Keys of OpenAI's API that cannot change an answer."""
+_NEUTRAL_VALUES = {
     **{"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False, "top_logprobs": 0},
     **{"modalities": ["text"], "tool_choice": "auto", "parallel_tool_calls": True, "strict": False},
 }
-"""Parameters that we lack, each with the value that asks for nothing."""
+"""Parameters that we do not support. Each is accepted only with this value, at which it has no effect."""
 _NOT_A_PATH = re.compile(r"data:[\w/+.-]*[;,]|https?://")
+_SAMPLED_RECORDS = 200
 
 
 class _Object(BaseModel):
-    """A key that could change the answer is honoured or refused."""
+    """The base of every JSON object in a request. A key that could change the answer is either used or refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_keys(cls, given: Any) -> Any:
+    def _drop_keys_without_effect(cls, given: Any) -> Any:
+        """Remove nulls, and the unsupported keys that have no effect. Validation refuses other unknown keys."""
         if not isinstance(given, dict):
             return given
-        own = {field.alias or name for name, field in cls.model_fields.items()}
-        return {
-            key: value
-            for key, value in given.items()
-            if value is not None
-            and (key in own or not (key in _WITHOUT_EFFECT or value in ([], {}, _ONLY_AS.get(key))))
-        }
+        supported = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {}
+        for key, value in given.items():
+            has_no_effect = key in _IGNORED_KEYS or value in ([], {}, _NEUTRAL_VALUES.get(key))
+            if value is not None and (key in supported or not has_no_effect):
+                kept[key] = value
+        return kept
 
 
 class _TextPart(_Object):
@@ -54,7 +66,7 @@ class _TextPart(_Object):
 class _Address(_Object):
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
-    """All mean the run's image budget."""
+    """Ignored: the run's image budget always decides the size."""
 
 
 _AddressOrUrl = Annotated[_Address, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
@@ -102,7 +114,7 @@ class _Format(_Object):
     json_schema: _Schema | None = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_schema_is_given(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError("the type json_schema and the key json_schema go together")
         return self
@@ -113,6 +125,8 @@ class _StreamOptions(_Object):
 
 
 class ChatRequest(_Object):
+    """The body of a request, with the parameters of OpenAI's API that this server supports."""
+
     messages: list[_Message] = Field(min_length=1, fail_fast=True)
     model: str = ""
     max_tokens: int | None = Field(None, ge=1)
@@ -143,6 +157,7 @@ class ChatRequest(_Object):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        """Parse a request's JSON body. Raise a `Refusal` that names the first wrong parameter."""
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
@@ -154,16 +169,18 @@ class ChatRequest(_Object):
             raise Refusal(400, f"{param or 'The body'}: {problem['msg'][:500]}.", param=param) from error
 
     def sampling(self, default: Sampling) -> Sampling:
-        limit, schema = self.max_completion_tokens or self.max_tokens or default.max_new_tokens, default.schema
-        if form := self.response_format:
+        """Return the request's sampling. The token limit and the schema come from `default` unless it has its own."""
+        limit = self.max_completion_tokens or self.max_tokens or default.max_new_tokens
+        schema, form = default.schema, self.response_format
+        if form:
             any_object = {"type": "object"} if form.type == "json_object" else None
             schema = form.json_schema.content if form.json_schema else any_object
         if self.tools and schema is not None:
-            raise Refusal(400, "An answer that is held to a schema cannot call tools. Keep one.", param="tools")
+            raise Refusal(400, "An answer with a JSON schema cannot call tools. Send only one of them.", param="tools")
         return Sampling(limit, self.temperature, self.top_p, self.seed, schema)
 
     def row(self, settings: DataSettings) -> Row:
-        """The request as a row, whose images are still data URIs or URLs."""
+        """Return the request as a row, whose images are still data URIs or URLs. Raise `BadRow` if it names a file."""
         if self.messages[-1].role in ("system", "developer", "assistant"):
             raise BadRow("its last message is not a user's or a tool's, and an answer cannot be continued.")
         fields = self.model_dump(include={"messages", "tools"}, exclude_defaults=True)
@@ -171,7 +188,7 @@ class ChatRequest(_Object):
             reading = read_example(fields, replace(settings, layout="messages"), for_training=False)
         except Unrecognised as problem:
             raise BadRow("it has no question, and the run has no --prompt to take its place.") from problem
-        # Checked in the row and not in the request, since a tag in the text can name a file too.
+        # The row is checked and not the request, because a tag in the text can name a file too.
         images = reading.row.references
         _require_at_most(limits.MAX_IMAGES, len(images), "images and videos", "messages")
         if not all(isinstance(image.source, str) and _NOT_A_PATH.match(image.source) for image in images):
@@ -180,11 +197,74 @@ class ChatRequest(_Object):
 
 
 def _listed(messages: list[Any], key: str) -> list[Any]:
-    """The items of all the lists that the messages have under this key."""
+    """Return the items of all the lists that the messages have under this key."""
     values = (message.get(key) for message in messages if isinstance(message, dict))
     return [item for value in values if isinstance(value, list) for item in value]
 
 
 def _require_at_most(limit: int, count: int, what: str, param: str) -> None:
+    """Raise a `Refusal` if `count` is over `limit`. `what` names the things that were counted."""
     if count > limit:
         raise Refusal(400, f"The request has {count:,} {what}, and the limit is {limit:,}. Send fewer.", param=param)
+
+
+def trained_with_images_first(run: SavedRun) -> bool | None:
+    """Return whether the run's training rows had the image before the question.
+
+    Return None if requests should keep their own order, because the run was not trained on plain columns that all had
+    one order.
+    """
+    if run.is_bare or not run.spec.reads_images:
+        return None
+    if run.provenance and run.provenance.layouts is not None:
+        return run.provenance.images_first if _has_plain(run.provenance.layouts) else None
+    # Runs of version 0.1 did not record the order, so it is read from their rows.
+    readings = _sample_of_training_rows(run)
+    if readings:
+        is_plain = _has_plain(reading.layout for reading in readings)
+        return images_come_first(reading.row for reading in readings) if is_plain else None
+    warn(
+        "The run does not record whether its rows had the image or the text first, and its dataset is not on this "
+        "machine. Requests keep their order, so send the parts as they were in training."
+    )
+    return None
+
+
+def in_training_order(row: Row, images_first: bool | None) -> Row:
+    """Return the row with the text and the images of each user turn in the order that the run was trained on."""
+    if images_first is None:
+        return row
+    return replace(row, turns=tuple(_reordered(turn, images_first) for turn in row.turns))
+
+
+def _reordered(turn: Turn, images_first: bool) -> Turn:
+    """Swap a user turn's text and images if they are in the wrong order. Interleaved parts stay as they are."""
+    tools = tuple(part for part in turn.parts if isinstance(part, Tools))
+    shown = (part for part in turn.parts if not isinstance(part, Tools) and part != Text(""))
+    groups = [tuple(parts) for _, parts in groupby(shown, lambda part: isinstance(part, Text))]
+    if turn.role != "user" or len(groups) != 2 or isinstance(groups[0][0], Text) != images_first:
+        return turn
+    return replace(turn, parts=(*groups[1], *groups[0], *tools))
+
+
+def _has_plain(layouts: Iterable[str]) -> bool:
+    """Return True if any layout consists of plain columns, where our code chose the order of image and question."""
+    return any(layout in PLAIN_LAYOUTS for layout in layouts)
+
+
+def _sample_of_training_rows(run: SavedRun) -> list[Reading]:
+    """Return the first rows of each training dataset.
+
+    The list is empty unless all datasets are local, because starting a server must not download data.
+    """
+    readings = []
+    for data in (component.data for component in mix_components(run.settings.data)):
+        try:
+            if not (data.dataset and Path(data.dataset).expanduser().exists()):
+                return []
+            reader = open_reader(data.dataset, data.split, replace(run.settings, data=data))
+            for record in islice(reader.source.records(), _SAMPLED_RECORDS):
+                readings += [reading for _, reading in reader.entries(record) if isinstance(reading, Reading)]
+        except (UserError, OSError):
+            return []
+    return readings

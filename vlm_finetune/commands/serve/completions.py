@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`: one request, from its admission to its last byte."""
+"""Handles each request to `/v1/chat/completions`, from its admission to the last byte of its response."""
 
 import asyncio
 import logging
@@ -11,11 +11,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from vlm_finetune.commands.serve.catalogue import Catalogue
-from vlm_finetune.commands.serve.chat_request import ChatRequest
+from vlm_finetune.commands.serve.chat_request import ChatRequest, in_training_order, trained_with_images_first
 from vlm_finetune.commands.serve.model_thread import Job, ModelThread
-from vlm_finetune.commands.serve.models import TunedModel
-from vlm_finetune.commands.serve.part_order import in_training_order, trained_with_images_first
+from vlm_finetune.commands.serve.models import Catalogue, TunedModel
 from vlm_finetune.commands.serve.preparation import MEDIA_AT_A_TIME, TEXTS_AT_A_TIME, PreparerPool
 from vlm_finetune.commands.serve.replies import Refusal, Reply, event
 from vlm_finetune.data.row import Row
@@ -25,10 +23,16 @@ from vlm_finetune.runs.weights import check_base
 Result = TypeVar("Result")
 
 BODY_SECONDS = 60
-"""A client that stalls must not keep its place."""
+"""The time that a client has to send a request's body. A client that stalls must not keep its slot."""
 
 
 class Completions:
+    """The ASGI endpoint for chat completions.
+
+    Each request has one queue of events. The model's output arrives there, and so does an error if the client leaves or
+    the server stops.
+    """
+
     def __init__(
         self, models: Catalogue, default_sampling: Sampling, max_queue: int, max_body_mb: float, max_megapixels: float
     ) -> None:
@@ -36,7 +40,8 @@ class Completions:
         self.models, self._settings, self._max_body_mb = models, run.settings, max_body_mb
         self._default_sampling = default_sampling
         self.admitted: set[asyncio.Queue[Event]] = set()
-        self._places = run.settings.evaluation.batch_size + max_queue
+        """The event queue of each request that is under way."""
+        self._max_requests = run.settings.evaluation.batch_size + max_queue
         self._images_first = trained_with_images_first(run)
         self._model_names = {run.spec.name, run.settings.model.name}
         self._thread, encoder = ModelThread(), pickle.dumps(run.encoder)
@@ -46,28 +51,32 @@ class Completions:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._place() as events:
+            with self._admit() as events:
                 response = await self._answer(Request(scope, receive), send, events)
         except Exception as error:
             response = self._refusal(error).response()
-        if response:  # only now, so that the client's next request finds the place free
+        if response:  # it is sent only now, so that the client's next request finds the slot free
             await response(scope, receive, send)
 
     def abandon(self) -> None:
+        """End every request that is under way with the error 503, because the server is stopping."""
         for events in self.admitted:
             events.put_nowait(Event(-1, error=Refusal(503, "The server is shutting down.")))
 
     def close(self) -> None:
+        """End the threads and the child processes."""
         self._for_media.close()
         self._for_text.close()
         self._thread.executor.shutdown()
 
     @contextmanager
-    def _place(self) -> Iterator[asyncio.Queue[Event]]:
-        if len(self.admitted) >= self._places:
-            message = f"The server is busy with {self._places} requests. Try again, or raise its --max-queue."
+    def _admit(self) -> Iterator[asyncio.Queue[Event]]:
+        """Take one of the server's slots for the block, and yield the request's queue. Raise 429 if none is free."""
+        if len(self.admitted) >= self._max_requests:
+            message = f"The server is busy with {self._max_requests} requests. Try again, or raise its --max-queue."
             raise Refusal(429, message, "rate_limit_exceeded")
-        self.admitted.add(events := asyncio.Queue[Event]())
+        events = asyncio.Queue[Event]()
+        self.admitted.add(events)
         try:
             yield events
         finally:
@@ -76,24 +85,25 @@ class Completions:
     async def _answer(self, http: Request, send: Send, events: asyncio.Queue[Event]) -> Response | None:
         """Return the response to a request, or None after sending it as a stream."""
         body = await _unless_interrupted(self._body(http), events)
-        watch = asyncio.create_task(_watch(http.receive, events))
+        watch = asyncio.create_task(_watch_for_disconnect(http.receive, events))
         try:
             request, job = await _unless_interrupted(self._prepare(body, events), events)
             reply = Reply(job.model.name, self._settings.evaluation.confidence)
             async with self._thread.answering(job):
-                latest = await _next(events)  # before a stream's headers, so that an early failure has its status
+                latest = await _next_event(events)  # before a stream's headers, so that an early failure has its status
                 if request.stream:
-                    pieces = self._pieces(latest, events, reply, request.stream_options.include_usage)
+                    pieces = self._stream(latest, events, reply, request.stream_options.include_usage)
                     stream = StreamingResponse(pieces, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
                     await stream.stream_response(send)
                     return None
                 while not latest.generation:
-                    latest = await _next(events)
+                    latest = await _next_event(events)
                 return JSONResponse(reply.whole(latest.generation))
         finally:
             watch.cancel()
 
     async def _prepare(self, body: bytes, events: asyncio.Queue[Event]) -> tuple[ChatRequest, Job]:
+        """Parse the request, load the base model if it is needed, and encode the prompt and the media."""
         request, row = await asyncio.to_thread(self._read, body)
         model = self.models.find(request.model)
         sampling = request.sampling(self._default_sampling)
@@ -103,14 +113,17 @@ class Completions:
             await asyncio.shield(self._base_loading)
             if not model.is_loaded:
                 raise Refusal(500, "The base model could not be loaded. The server's log has the cause.", param="model")
-        row, prompt = await (self._for_media if row.references else self._for_text).prepare(row, model)
+        pool = self._for_media if row.references else self._for_text
+        row, prompt = await pool.prepare(row, model)
         return request, Job(model, row, prompt, sampling, events)
 
     def _read(self, body: bytes) -> tuple[ChatRequest, Row]:
+        """Parse a request's body, and return the request and its row."""
         request = ChatRequest.parse(body)
         return request, in_training_order(request.row(self._settings.data), self._images_first)
 
     async def _load_base(self, base: TunedModel) -> None:
+        """Load the base model in the model's thread. A failure is logged, and leaves the model unloaded."""
         try:
             await asyncio.to_thread(check_base, base.answerer.run)  # it downloads the weights if need be
             # transformers changes the default dtype of the whole process while it loads, so no other work may run.
@@ -120,6 +133,7 @@ class Completions:
             logging.getLogger(__name__).exception("The base model could not be loaded.")
 
     async def _body(self, http: Request) -> bytes:
+        """Read a request's body. Raise a `Refusal` if it is too large or arrives too slowly."""
         limit, body = self._max_body_mb * 10**6, bytearray()
         message = f"The request is over the limit of {self._max_body_mb:g} MB. Scale its images down."
         too_large = Refusal(413, f"{message} The server's --max-body-mb sets the limit.", "request_too_large")
@@ -135,21 +149,24 @@ class Completions:
             raise Refusal(408, f"The request did not arrive within {BODY_SECONDS} seconds.") from error
         return bytes(body)
 
-    async def _pieces(
+    async def _stream(
         self, latest: Event, events: asyncio.Queue[Event], reply: Reply, with_usage: bool
     ) -> AsyncIterator[str]:
+        """Yield the server-sent events of a streamed answer. `latest` is its first event, which has already arrived."""
         yield reply.piece(role="assistant", content="")
         while True:
             if latest.text:
                 yield reply.piece(content=latest.text)
             if latest.generation:
                 break
-            if (latest := await events.get()).error:
+            latest = await events.get()
+            if latest.error:
                 yield event(self._refusal(latest.error).body())
                 return
         yield reply.ending(latest.generation, with_usage)
 
     def _refusal(self, error: Exception) -> Refusal:
+        """Return the response for an error, and log the error if it is the server's own fault."""
         if isinstance(error, ClientDisconnect):
             return Refusal(400, "The client has left.")
         refusal = Refusal.of(error, self._model_names)
@@ -163,7 +180,8 @@ async def _unless_interrupted(work: Awaitable[Result], events: asyncio.Queue[Eve
     working, interruption = asyncio.ensure_future(work), asyncio.create_task(events.get())
     try:
         await asyncio.wait([working, interruption], return_when=asyncio.FIRST_COMPLETED)
-        if interruption.done() and (error := interruption.result().error):
+        error = interruption.result().error if interruption.done() else None
+        if error:
             raise error
         return working.result()
     finally:
@@ -171,12 +189,15 @@ async def _unless_interrupted(work: Awaitable[Result], events: asyncio.Queue[Eve
         interruption.cancel()
 
 
-async def _watch(receive: Receive, events: asyncio.Queue[Event]) -> None:
+async def _watch_for_disconnect(receive: Receive, events: asyncio.Queue[Event]) -> None:
+    """Wait until the client disconnects, and then put that into the request's queue as an error."""
     await receive()  # after the body, all that can come is the disconnection
     events.put_nowait(Event(-1, error=ClientDisconnect()))
 
 
-async def _next(events: asyncio.Queue[Event]) -> Event:
-    if (latest := await events.get()).error:
+async def _next_event(events: asyncio.Queue[Event]) -> Event:
+    """Return the request's next event, or raise its error."""
+    latest = await events.get()
+    if latest.error:
         raise latest.error
     return latest

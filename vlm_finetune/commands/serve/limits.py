@@ -1,4 +1,4 @@
-"""What one request may hold, so that it cannot stall the server. docs/serving.md lists these limits."""
+"""The limits on one request, which keep it from stalling the server. docs/serving.md lists them."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,24 @@ from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 
 MAX_MESSAGES = 1000
 MAX_PARTS = 10_000
-"""The content parts and tool calls of all messages together."""
+"""The most content parts and tool calls in all messages together."""
 MAX_IMAGES = 64
-"""Images, documents and videos, however many pages or frames each one has."""
+"""The most images, documents and videos, however many pages or frames each one has."""
 MAX_FRAMES = 512
-"""Images, pages and the frames that are taken from videos, all together."""
+"""The most images, pages and frames that are taken from videos, all together."""
 MAX_IMAGE_MEGAPIXELS = 80
-"""For one image, page or frame. Phones take photos of 12 to 64 megapixels."""
+"""The largest size of one image, page or frame. Phones take photos of 12 to 64 megapixels."""
 MAX_SCHEMA_CHARACTERS = 100_000
 MAX_TOOL_CHARACTERS = 1_000_000
-"""The tool definitions and tool calls together."""
+"""The most characters in the tool definitions and tool calls together."""
 PAGE_SECONDS = 10
-"""To open a document or an image, and to draw one page of a PDF."""
+"""The time allowed to open a document or an image, or to draw one page of a PDF."""
 MEDIA_SECONDS = 60
-"""To download and decode all the media of one request."""
+"""The time allowed to download and decode all the media of one request."""
 
 
 def image_too_large() -> BadRow:
+    """Return the error for an image that has more than `MAX_IMAGE_MEGAPIXELS`."""
     return BadRow(f"it has an image over the limit of {MAX_IMAGE_MEGAPIXELS * 10**6:,} pixels. Scale it down.")
 
 

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 
 class Abandoned(Exception):
-    """Nobody waits for the request any more."""
+    """Raised when nobody waits for the request any more."""
 
 
 class RequestMedia(MediaFinder):
@@ -46,18 +46,19 @@ class RequestMedia(MediaFinder):
     def opened(
         cls, settings: DataSettings, worker: Worker, max_megapixels: float, abandoned: threading.Event
     ) -> Iterator["RequestMedia"]:
-        """The files are in a temporary folder until the block ends. No error names that folder."""
+        """Yield a finder whose files are in a temporary folder until the block ends. No error names that folder."""
         with TemporaryDirectory(prefix="vlm-finetune-") as folder:
             try:
                 yield cls(settings, Path(folder), worker, max_megapixels, abandoned)
-            except TooManyPixels as problem:  # the limit for datasets, which is higher than the server's
+            except TooManyPixels as problem:  # its message names the limit for datasets, which is higher than ours
                 raise limits.image_too_large() from problem
             except BadRow as problem:
                 raise BadRow(_without_paths(str(problem), folder)) from problem
 
     def find(self, image: str | bytes, root: Path, page: str | None = None) -> tuple[MediaFile, ...]:
-        source, own_page = without_fragment(image)
-        choice = own_page or page or self._settings.page
+        """Save one image or document of the request, and return its chosen pages. `root` is not used."""
+        source, page_in_url = without_fragment(image)
+        choice = page_in_url or page or self._settings.page
         files = self._call(inspect_pages, self._save(source), choice, MAX_FILE_PAGES, is_page=True)
         if len(files) > self._settings.max_pages:
             raise BadRow(
@@ -69,6 +70,7 @@ class RequestMedia(MediaFinder):
         return files
 
     def find_video(self, video: VideoReference, root: Path) -> VideoFile:
+        """Save one video of the request, and return it with the times of the frames that the model will see."""
         if video.frames:
             return super().find_video(video, root)
         clip = self._call(inspect_video, self._save(video.source or ""), self._settings.video_frames)
@@ -76,23 +78,29 @@ class RequestMedia(MediaFinder):
         return clip
 
     def picture(self, image: MediaFile) -> Image.Image:
+        """Decode an image, or draw a page of a PDF, in the worker process."""
         return self._call(load_picture, image, is_page=image.is_scalable)
 
     def frames(self, clip: VideoFile) -> list[Image.Image]:
+        """Decode the chosen frames of a clip in the worker process."""
         return self._call(load_frames, clip)
 
     def _save(self, source: str | bytes) -> Path:
+        """Write bytes, a data URI or the contents of a URL to the temporary folder, and return the file's path."""
         if isinstance(source, bytes) or source.startswith("data:"):
             return save_embedded(source, self._folder)
         return self._call(fetch, source.strip(), self._settings, self._folder)
 
     def _count(self, *files: MediaFile) -> None:
+        """Add files to those of the request, and raise `BadRow` if they are now over the limits."""
         self._found += files
         limits.check_media(self._found, self._max_megapixels)
 
     def _call(self, function: Callable[..., Result], *arguments: Any, is_page: bool = False) -> Result:
+        """Run a function in the worker process. Raise `BadRow` if it crashes or takes more time than is left."""
         self._worker.start()
-        if self._abandoned.is_set():  # checked after the start, so that whoever abandons it later kills this process
+        # This is checked after the start, so that abandoning the request any later kills the new process.
+        if self._abandoned.is_set():
             raise Abandoned
         seconds = max(self._deadline - time.monotonic(), 0)
         too_slow = (

@@ -1,4 +1,4 @@
-"""The one thread that touches the models, as the event loop sees it."""
+"""Runs the models in one thread of their own, and passes requests and answers between it and the event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -20,7 +20,7 @@ _RELEASE_SECONDS = 0.25
 
 @dataclass(eq=False)
 class Job:
-    """A prepared request, and the queue that gets its answer."""
+    """A prepared request, with the queue that gets its answer."""
 
     model: TunedModel
     row: Row
@@ -33,7 +33,10 @@ class Job:
 
 
 class ModelThread:
-    """Jobs come and go between two decoding steps, so a request joins the batch that is being written."""
+    """The only thread that uses the models.
+
+    Jobs come and go between two decoding steps, so a new request joins the batch that is already running.
+    """
 
     def __init__(self) -> None:
         self.executor = ThreadPoolExecutor(1, "model")
@@ -58,11 +61,14 @@ class ModelThread:
                     await asyncio.wait_for(job.released.wait(), _RELEASE_SECONDS)
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a function in the model's thread, and return its result."""
         return await asyncio.get_running_loop().run_in_executor(self.executor, function, *arguments)
 
     async def _drive(self) -> None:
+        """Submit new jobs, cancel unwanted jobs and run a decoding step, until no job is left."""
         while self._waiting or self._running:
-            for _ in range(len(self._waiting)):  # not those that arrive meanwhile, or the batch would never advance
+            # Jobs that arrive meanwhile wait for the next turn. Otherwise the batch might never advance.
+            for _ in range(len(self._waiting)):
                 if self._waiting:
                     await self._submit(self._waiting.pop(0))
             for job in [job for job in self._running if not job.is_wanted]:
@@ -72,6 +78,7 @@ class ModelThread:
                 await self._advance(model)
 
     async def _submit(self, job: Job) -> None:
+        """Hand a job to its model. If the model refuses it, send the error to the job's queue."""
         self._running.append(job)
         try:
             job.ticket = await self.run(job.model.submit, job.row, job.sampling, job.prompt)
@@ -80,6 +87,7 @@ class ModelThread:
             self._release(job)
 
     async def _advance(self, model: TunedModel) -> None:
+        """Run one decoding step of a model, and send each event to the queue of its job."""
         jobs = {job.ticket: job for job in self._running if job.model is model and job.ticket is not None}
         try:
             events = await self.run(model.advance)
@@ -88,11 +96,13 @@ class ModelThread:
             for ticket in jobs:
                 self.executor.submit(model.cancel, ticket)
         for event in events:
-            if job := jobs.get(event.ticket):
+            job = jobs.get(event.ticket)
+            if job:
                 job.events.put_nowait(event)
                 if event.generation or event.error:
                     self._release(job)
 
     def _release(self, job: Job) -> None:
+        """Forget a job that has ended, and wake its request if that is waiting for this."""
         self._running.remove(job)
         job.released.set()

@@ -1,33 +1,51 @@
-"""The two models that a server offers: the tuned one, and the one that it was tuned from."""
+"""The two models that a server offers, the names by which a request chooses one, and their cache of image features."""
 
+import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from threading import RLock
+from typing import Any
+from weakref import WeakValueDictionary
 
-from vlm_finetune.commands.serve.recent_features import RecentFeatures
+from torch import Tensor
+
+from vlm_finetune.commands.serve.replies import Refusal
+from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.row import Row
 from vlm_finetune.engine.generation.generator import Event, Generator, Sampling
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import adapts_vision
+from vlm_finetune.engine.vision.store import FeatureStore
+from vlm_finetune.models.families import Features
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.runs.answerer import RunAnswerer
+from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import answering_network
 
 BASE = "base"
+_WORDS_FOR_BASE = {"base", "basemodel", "baseline", "untuned", "original", "pretrained"}
+_HUB_CACHE = re.compile(r"models--(?:.*--)?(.+)/snapshots/\w+$")
+CAP_BYTES = 2**30
+"""The most memory that the features of recent images may take."""
 
 
 class TunedModel:
+    """The tuned model, as the model thread drives it: `submit` a request, then `advance` until it is done."""
+
     def __init__(self, answerer: RunAnswerer, name: str) -> None:
         self.answerer, self.name = answerer, name
         self.is_loaded = False
         self.network: Network
         self._rewritten: dict[int, tuple[Row, Sampling]] = {}
-        """The tickets whose answers are given out only when they are whole."""
+        """The requests, by ticket, whose answers post-processing may change. They are sent only when complete."""
 
     def load(self) -> None:
-        self.answerer.run.encoder.meets_clips = True  # any request may bring one
+        """Load the weights, turn the fast path on, and keep image features in memory."""
+        self.answerer.run.encoder.meets_clips = True  # any request may bring a video clip
         self.answerer.speed_up()
         self.network = self.answerer.network
         self.network.images.store, self.network.images.encoded = RecentFeatures(), 0
@@ -38,20 +56,23 @@ class TunedModel:
         return Generator(self.network, batch_size=self.answerer.run.settings.evaluation.batch_size)
 
     def submit(self, row: Row, sampling: Sampling, prompt: EncodedRow) -> int:
+        """Queue a request whose prompt is already encoded, and return its ticket."""
         ticket = self.generator.submit(row, sampling, prompt)
         if self.answerer.postprocessor.rewrites(row, sampling):
             self._rewritten[ticket] = row, sampling
         return ticket
 
     def advance(self) -> list[Event]:
+        """Run one decoding step, and return the post-processed events of the requests."""
         with self._weights():
-            return list(map(self._for_user, self.generator.advance()))
+            return list(map(self._postprocess, self.generator.advance()))
 
     def cancel(self, ticket: int) -> None:
         self.generator.cancel(ticket)
         self._rewritten.pop(ticket, None)
 
-    def _for_user(self, event: Event) -> Event:
+    def _postprocess(self, event: Event) -> Event:
+        """Post-process a finished answer. If that may change an answer, its text is kept back until it is finished."""
         if event.ticket not in self._rewritten:
             return event
         if not (event.generation or event.error):
@@ -61,17 +82,19 @@ class TunedModel:
         return replace(event, text=answer.text if answer else "", generation=answer)
 
     def _weights(self) -> AbstractContextManager[object]:
+        """Return a context in which the network has this model's weights."""
         return nullcontext()
 
 
 class UntunedModel(TunedModel):
-    """The tuned model with its adapter switched off, or where that is not possible, a second set of weights."""
+    """The base model. It is the tuned model with its adapter switched off, or else a second set of weights."""
 
     def __init__(self, answerer: RunAnswerer) -> None:
         super().__init__(answerer, BASE)
         self.shares_weights = adapter_switches_off(answerer.run.settings)
 
     def load(self) -> None:
+        """Build the base model's network. The tuned model must be loaded first, because its fast path is reused."""
         run, tuned = self.answerer.run, self.answerer.network
         if self.shares_weights:
             network = Network(tuned.model, run.encoder, tuned.dtype, run.settings.model.attn_implementation)
@@ -85,3 +108,102 @@ class UntunedModel(TunedModel):
 
     def _weights(self) -> AbstractContextManager[object]:
         return self.answerer.network.model.disable_adapter() if self.shares_weights else nullcontext()
+
+
+class Catalogue:
+    """The models that a server offers: `tuned`, and `base` if the base model is known and wanted."""
+
+    def __init__(self, answerer: RunAnswerer, offers_base: bool) -> None:
+        run = answerer.run
+        knows_base = not (run.is_bare and run.is_full) or "model" in run.flags
+        self._base_ids = _base_ids(run) if knows_base else set()
+        self._base_names = _WORDS_FOR_BASE | set(filter(None, map(_simplified, self._base_ids)))
+        self._folder_name = run.folder.path.resolve().name
+        is_taken = self._folder_name.casefold() == BASE or self._folder_name in self._base_ids
+        self.tuned = TunedModel(answerer, "tuned" if is_taken else self._folder_name)
+        self.base = UntunedModel(answerer) if knows_base and offers_base else None
+        self._why_no_base = (
+            "This server does not offer the base model. Start it without --no-base."
+            if knows_base
+            else "The folder does not say which model it was tuned from. Start the server with that as --model."
+        )
+
+    def find(self, name: str) -> TunedModel:
+        """Return the model that a request names.
+
+        Any name for the base model gives that model or a `Refusal`, and never the tuned one. Every other name gives the
+        tuned model.
+        """
+        if name == self.tuned.name:
+            return self.tuned
+        if name == self._folder_name and name != BASE:
+            message = f"The name {name} could mean the run or its base model. Ask for tuned or for base."
+            raise Refusal(400, message, "model_not_found", "model")
+        if _simplified(name) not in self._base_names:
+            return self.tuned
+        if self.base is None:
+            raise Refusal(404, self._why_no_base, "model_not_found", "model")
+        return self.base
+
+    def described(self) -> dict[str, dict[str, Any]]:
+        """Return what `/v1/models` says about each model, by the model's name."""
+        data = self.tuned.answerer.run.settings.data
+        shared = {"prompt": data.prompt, "prompt_first": data.prompt_first}
+        models = (model for model in (self.tuned, self.base) if model)
+        return {model.name: {"id": model.name, "loaded": model.is_loaded, **shared} for model in models}
+
+
+def _base_ids(run: SavedRun) -> set[str]:
+    """Return the Hub ids and paths of the base model: where it is now, and where it was in training."""
+    names = {run.settings.model.name}
+    if not run.is_bare:
+        names.add(saved_settings(run.folder.recipe).model.name)
+    return names | {Path(name).resolve().as_posix() for name in names if Path(name).exists()}
+
+
+def _simplified(name: str) -> str:
+    """Return a model's name without its owner or folder, its revision or tag, its case and its punctuation."""
+    name = name[-1000:].strip().replace("\\", "/").rstrip("/")
+    in_cache = _HUB_CACHE.search(name)
+    last = in_cache[1] if in_cache else name.rpartition("/")[2]
+    return re.sub(r"[@:].*|[\W_]", "", last).casefold()
+
+
+class _Entry(dict[str, Tensor]):
+    """The features of one image. A subclass of `dict` is needed, because a plain one cannot have a weak reference."""
+
+
+class RecentFeatures(FeatureStore):
+    """A feature store in memory that keeps the most recently used images. Any thread may use it.
+
+    The store on disk does not suit a server: it would keep what clients send, and once full it takes nothing new.
+    Features that were evicted are still found while a waiting request refers to them.
+    """
+
+    def __init__(self, cap_bytes: int = CAP_BYTES) -> None:
+        self.cap_bytes, self.is_full = cap_bytes, False
+        self._recent: dict[str, _Entry] = {}
+        self._alive = WeakValueDictionary[str, _Entry]()
+        self._used = 0
+        self._lock = RLock()
+
+    def get(self, digest: str) -> Features | None:
+        with self._lock:
+            if digest in self._recent:
+                self._recent[digest] = self._recent.pop(digest)  # the most recently used entry is last
+            return self._alive.get(digest)
+
+    def put(self, digest: str, features: Features) -> None:
+        with self._lock:
+            if self.get(digest) is None:
+                # The tensors are copied, because a view would keep its whole batch in memory.
+                copied = _Entry({name: tensor.detach().to("cpu", copy=True) for name, tensor in features.items()})
+                self._recent[digest] = self._alive[digest] = copied
+                self._used += _size(features)
+            while self._used > self.cap_bytes:
+                self._used -= _size(self._recent.pop(next(iter(self._recent))))
+
+
+def _size(features: Features) -> int:
+    """Return the size of an image's features in bytes."""
+    return sum(tensor.nbytes for tensor in features.values())

@@ -1,4 +1,4 @@
-"""Turns a request into tokens and pixels, outside the model's thread, where it would keep other requests waiting."""
+"""Turns a request into tokens and pixels. This runs outside the model's thread, so that other requests do not wait."""
 
 import asyncio
 import pickle
@@ -24,7 +24,7 @@ from vlm_finetune.runs.answerer import checked_prompt
 
 MEDIA_AT_A_TIME = 8
 TEXTS_AT_A_TIME = 2
-"""Requests without media have preparers of their own, so they never wait behind a slow file."""
+"""Requests without media have their own preparers, so they never wait for another request's slow file."""
 SHARED_BATCH_PIXELS = 16_000_000
 """The stock path resizes a whole batch in the model's thread. A request with more pixels is a batch of its own."""
 
@@ -41,7 +41,7 @@ class Preparer:
         return pickle.loads(self._pickled_encoder)
 
     def prepare(self, row: Row, model: TunedModel, abandoned: threading.Event) -> tuple[Row, EncodedRow]:
-        """Return the row with its files found, and its prompt with all that the model needs of them."""
+        """Return the row with its files inspected, and its encoded prompt with the pixels or features of its media."""
         encoder = self._encoder
         if not row.references:
             return row, checked_prompt(row, encoder)
@@ -53,13 +53,15 @@ class Preparer:
             return row, self._with_media(checked_prompt(row, encoder), media, model.network)
 
     def _with_media(self, prompt: EncodedRow, media: RequestMedia, network: Network) -> PreparedRow:
+        """Add to the prompt, for each image or clip, its stored features or else what the model needs to encode it."""
         encoder, dtype = self._encoder, network.dtype
         assert encoder.image_tokens is not None
         is_stock = not network.path.decodes and isinstance(network.prompt_collator(), StockCollator)
         store = None if is_stock else network.images.store
         prepared = PreparedRow(**vars(prompt))
         for digest, image in {image.digest: image for image in prompt.images}.items():
-            if store and (features := store.get(digest)):
+            features = store.get(digest) if store else None
+            if features:
                 prepared.features[digest] = features
             elif isinstance(image, VideoFile):
                 assert encoder.video_tokens is not None
@@ -82,7 +84,7 @@ class PreparerPool:
     def __init__(self, size: int, pickled_encoder: bytes, max_megapixels: float) -> None:
         self._all = [Preparer(pickled_encoder, max_megapixels) for _ in range(size)]
         self._threads = ThreadPoolExecutor(size, "prepare")
-        # The one that was used last is used next, so the others start no process until requests overlap.
+        # The preparer that was used last is used next, so the others start no process until requests overlap.
         self._free = asyncio.LifoQueue[Preparer]()
         for preparer in self._all:
             self._free.put_nowait(preparer)
@@ -93,7 +95,7 @@ class PreparerPool:
         work = asyncio.get_running_loop().run_in_executor(self._threads, preparer.prepare, row, model, abandoned)
 
         def release(_: object) -> None:
-            work.exception()  # or asyncio would log the error of an abandoned request
+            work.exception()  # without this call, asyncio would log the error of an abandoned request
             if abandoned.is_set():
                 preparer.worker.close()  # the next request must not find a process that is dying
             self._free.put_nowait(preparer)
@@ -109,13 +111,14 @@ class PreparerPool:
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Wait until no request is being prepared, and keep it so during the block."""
+        """Wait until no request is being prepared, and let none start until the block ends."""
         async with AsyncExitStack() as stack:
             for _ in self._all:
                 stack.callback(self._free.put_nowait, await self._free.get())
             yield
 
     def close(self) -> None:
+        """End the threads and the preparers' child processes."""
         self._threads.shutdown()
         for preparer in self._all:
             preparer.worker.close()

@@ -25,19 +25,19 @@ if TYPE_CHECKING:
     from vlm_finetune.commands.serve.completions import Completions
 
 GRACE_SECONDS = 8
-"""For the answers that are under way at a stop. Docker kills a container after 10."""
+"""The time that running requests get to finish when the server stops. Docker kills a container after 10 seconds."""
 _LAST_SECONDS = 1
-"""For the replies that tell the remaining clients of the stop."""
+"""The time for sending the errors that tell the remaining clients of the stop."""
 _EXIT_SECONDS = 9.5
-"""After SIGTERM. By then only a thread that cannot be interrupted keeps the process, such as a model in a long pass."""
+"""The time after SIGTERM at which the process exits, even if a thread is stuck, such as the model in a long pass."""
 
 
 class _Terminated(BaseException):
-    """SIGTERM has arrived."""
+    """Raised in the main thread when SIGTERM arrives."""
 
 
 class Server:
-    """OpenAI's chat API for a run, served in the background from now until `stop` or the end of a `with` block.
+    """Serves a run through OpenAI's chat API, in the background, until `stop` or the end of a `with` block.
 
     Args:
         run: What `train` returned, a run folder, or the folder of an adapter or a model.
@@ -49,35 +49,35 @@ class Server:
     """
 
     url: str
-    """Of the page. OpenAI's clients take `url + "/v1"`."""
+    """The address of the page for trying the model. OpenAI's clients take `url + "/v1"`."""
 
     def __init__(self, run: str | PathLike[str], *, verbose: bool = False, **flags: Any) -> None:
         with isolated(verbose), ExitStack() as stack:
             *_, uvicorn = (require(name, "serve", "serve") for name in ("pydantic", "starlette", "uvicorn"))
-            from vlm_finetune.commands.serve.app import build_app
-            from vlm_finetune.commands.serve.catalogue import Catalogue
+            from vlm_finetune.commands.serve.app import IDLE_SECONDS, ClosingProtocol, build_app
             from vlm_finetune.commands.serve.completions import Completions
-            from vlm_finetune.commands.serve.connections import IDLE_SECONDS, ClosingProtocol
+            from vlm_finetune.commands.serve.models import Catalogue
 
             saved = SavedRun.open(run, flags, WEIGHTS + SERVING)
-            own = {each.keyword: saved.flags.get(each.keyword, each.default) for each in LISTENING}
-            # Not inherited from the run: trusting a dataset's URLs says nothing of a client's.
+            options = {flag.keyword: saved.flags.get(flag.keyword, flag.default) for flag in LISTENING}
+            # This setting is not taken from the run: trusting a dataset's URLs is not trusting a client's.
             saved.settings.data.fetch_urls = saved.flags.get("fetch_urls", False)
-            key = _checked_key(own["api_key"])
+            key = _checked_key(options["api_key"])
             default_sampling = sampling_of(saved)
-            models = Catalogue(RunAnswerer(saved), offers_base=not own["no_base"])
-            listener = stack.enter_context(_bound(own["host"], own["port"], key))  # before the weights, which take long
+            models = Catalogue(RunAnswerer(saved), offers_base=not options["no_base"])
+            # The port is taken before the weights are loaded, so that a mistake shows at once.
+            listener = stack.enter_context(_bound(options["host"], options["port"], key))
             host, port = listener.getsockname()[:2]
             self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             models.tuned.load()
             if models.base and models.base.shares_weights:
                 models.base.load()
             completions = Completions(
-                models, default_sampling, own["max_queue"], own["max_body_mb"], own["max_megapixels"]
+                models, default_sampling, options["max_queue"], options["max_body_mb"], options["max_megapixels"]
             )
             stack.callback(completions.close)
             config = uvicorn.Config(
-                build_app(completions, key, own["host"]),
+                build_app(completions, key, options["host"]),
                 http=ClosingProtocol,
                 log_config=None,
                 lifespan="off",
@@ -97,7 +97,7 @@ class Server:
             self._stack = stack.pop_all()
 
     def stop(self) -> None:
-        """Takes no new request, gives those under way a few seconds to finish, and returns when all have ended."""
+        """Take no new request, give running requests a few seconds to finish, and return when all have ended."""
         self._stack.close()
 
     def __enter__(self) -> Self:
@@ -107,6 +107,7 @@ class Server:
         self.stop()
 
     async def _serve(self, listener: socket.socket, completions: "Completions") -> None:
+        """Run uvicorn until it is told to stop. Then abandon the requests that do not finish in the grace period."""
         serving = asyncio.create_task(self._server.serve([listener]))
         while not (self._server.should_exit or serving.done()):
             await asyncio.wait([serving], timeout=0.1)
@@ -130,7 +131,8 @@ def serve(run: str | PathLike[str], *, verbose: bool = False, **flags: Any) -> N
     with isolated(verbose), ExitStack() as stack, suppress(_Terminated):
         stack.callback(deadline.cancel)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, terminate)  # before the weights load: a container's first process has none
+            # This comes before the weights load, because a container's first process has no default handler.
+            signal.signal(signal.SIGTERM, terminate)
         with Server(run, verbose=verbose, **flags) as server:
             say(f"Serving {os.fspath(run)} at {server.url}/v1, with a page to try it at {server.url}/")
             while True:
@@ -138,6 +140,7 @@ def serve(run: str | PathLike[str], *, verbose: bool = False, **flags: Any) -> N
 
 
 def _exit_now() -> None:
+    """End the process at once with status 0, without waiting for its threads."""
     try:
         sys.stdout.flush()
     finally:
@@ -145,6 +148,7 @@ def _exit_now() -> None:
 
 
 def _checked_key(given: str | None) -> str | None:
+    """Return the API key from the flag or the environment, or None. Raise `UserError` if no header could carry it."""
     key = os.environ.get(API_KEY_VARIABLE) if given is None else given
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise UserError(f"--api-key or {API_KEY_VARIABLE} is empty, or has a space or a character outside ASCII.")
@@ -152,7 +156,10 @@ def _checked_key(given: str | None) -> str | None:
 
 
 def _bound(host: str, port: int, key: str | None) -> socket.socket:
-    """It does not listen yet, so that a client is turned away and not kept waiting while the weights load."""
+    """Return a socket that is bound to the address. Raise `UserError` if others could reach it and there is no key.
+
+    The socket does not listen yet, so that a client is turned away and not kept waiting while the weights load.
+    """
     with ExitStack() as stack:
         try:
             family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))

@@ -22,7 +22,7 @@ _ORPHAN_SECONDS = 5
 
 
 class WorkerEnded(Exception):
-    """The process crashed or was killed before it answered."""
+    """Raised when the child process crashed or was killed before it answered."""
 
 
 class Worker:
@@ -75,16 +75,20 @@ class Worker:
 
     def kill(self) -> None:
         """End the call that is under way. Any thread may call this."""
-        if process := self._process:
+        process = self._process
+        if process:
             process.kill()
 
     def close(self) -> None:
-        if process := self._process:
+        """Kill the child process, wait for it and close its pipes. A later `start` makes a new one."""
+        process = self._process
+        if process:
             self._process = None
             with suppress(OSError), process:  # closing a broken pipe fails
                 process.kill()
 
     def _exchange(self, message: object) -> Any:
+        """Send one message to the child, and return its reply. Raise `WorkerEnded` if the child is gone."""
         assert self._process and self._process.stdin and self._process.stdout
         try:
             pickle.dump(message, self._process.stdin)
@@ -96,7 +100,7 @@ class Worker:
 
 
 def _answer_calls() -> None:
-    """The child's main loop. It ends when the server closes the pipe."""
+    """Run the child's main loop, which answers calls until the server closes the pipe."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not get into a reply
     warnings.simplefilter("ignore")
@@ -107,7 +111,7 @@ def _answer_calls() -> None:
 
 
 def _answer(call: tuple[float, Callable[..., Any], tuple[Any, ...]] | None) -> tuple[Any, Exception | None]:
-    """The call's result and its exception. None only asks whether the process is ready."""
+    """Run one call, and return its result and its exception. A call of None only asks whether the child is ready."""
     if call is None:
         return None, None
     seconds, function, arguments = call

@@ -1,7 +1,6 @@
-"""One answer while it is written, and when it is done."""
+"""The state of one answer while it is generated, and the step that gives a batch of answers their next tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from math import exp, inf, isnan
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import Generation
-from vlm_finetune.engine.generation.sampling import Sampling, draw, noise_of
+from vlm_finetune.engine.generation.sampling import Sampling, draw, rng_for_answer
 from vlm_finetune.engine.generation.schema import Constraint, guidance_tokenizer
 from vlm_finetune.utils.errors import RunError
 
@@ -19,20 +18,22 @@ _CLOSING_TOKENS = 32  # more than any template puts between the reasoning and th
 
 
 class Vocabulary:
-    """The tokens that have a part to play in an answer, with or without reasoning before it."""
+    """Knows the special tokens of an answer, and decodes tokens to text. `reasons` is True if reasoning comes first."""
 
     def __init__(self, encoder: RowEncoder, reasons: bool) -> None:
         self.encoder, self.reasons = encoder, reasons
         self.ends = encoder.chat.end_ids(reasons)
         self.framing = encoder.chat.hidden_ids(reasons)
-        """End, padding, and what a seq2seq tokenizer puts around a target. Other special tokens are text."""
+        """The tokens that are left out of the text: end tokens, padding, and those around a seq2seq target."""
         self.media = encoder.image_tokens.marker_ids if encoder.image_tokens else frozenset()
 
     @cached_property
     def guidance(self) -> Any:
+        """The tokenizer in the form that JSON schemas need. It is built at its first use."""
         return guidance_tokenizer(self.encoder.spec.tokenizer, self.ends)
 
     def text(self, tokens: Sequence[int]) -> str:
+        """Decode the tokens, without end tokens and padding. Other special tokens stay in the text."""
         return str(self.encoder.spec.tokenizer.decode([token for token in tokens if token not in self.framing]).strip())
 
     def answer(self, tokens: Sequence[int]) -> str:
@@ -42,6 +43,8 @@ class Vocabulary:
 
 
 class DecodeState:
+    """One answer while it is generated: its tokens so far, its probability, and whether it is done."""
+
     def __init__(
         self,
         prompt: EncodedRow,
@@ -50,13 +53,18 @@ class DecodeState:
         number: int = 0,
         on_token: Callable[[bool], None] | None = None,
     ) -> None:
-        """`number` tells the draws of one row apart. `on_token` is told after each token whether the answer is done."""
+        """Start an empty answer to `prompt`.
+
+        `number` tells several answers to one row apart. `on_token` is called after each token, with `is_done`.
+        """
         self._on_token = on_token
         self.prompt, self.sampling, self.vocabulary = prompt, sampling, vocabulary
-        spec, self.limit = vocabulary.encoder.spec, sampling.max_new_tokens
+        self.limit = sampling.max_new_tokens
+        spec = vocabulary.encoder.spec
         if spec.context_length:
-            self.limit = max(min(self.limit, spec.context_length - (1 if spec.is_seq2seq else len(prompt))), 1)
-        self.noise = noise_of(sampling.seed, number)
+            used = 1 if spec.is_seq2seq else len(prompt)  # a seq2seq decoder has seen only its start token
+            self.limit = max(min(self.limit, spec.context_length - used), 1)
+        self.rng = rng_for_answer(sampling.seed, number)
         schema = sampling.schema
         self._constraint = None if schema is None else Constraint(schema, vocabulary.guidance, vocabulary.ends)
         self.tokens: list[int] = []
@@ -64,11 +72,13 @@ class DecodeState:
         self.error: Exception | None = None
         self.is_done = False
         self.redrawn = 0
-        self._log_chance, self._told = 0.0, ""
+        self._log_prob = 0.0
+        self._streamed_text = ""
         self._is_reasoning = vocabulary.encoder.chat.placeholder_answer(vocabulary.reasons)[0].reasoning is not None
 
-    def add(self, token: int, log_chance: float) -> None:
-        self._log_chance += -inf if isnan(log_chance) else log_chance
+    def add(self, token: int, log_prob: float) -> None:
+        """Record the next token and its log-probability. An end token or the token limit finishes the answer."""
+        self._log_prob += -inf if isnan(log_prob) else log_prob
         if token in self.vocabulary.ends:
             self.end_token, self.is_done = token, True
         else:
@@ -77,26 +87,32 @@ class DecodeState:
             self._on_token(self.is_done)
 
     def _append(self, token: int) -> None:
+        """Add a token that is not an end token, and notice where the reasoning ends."""
         self.tokens.append(token)
         self.is_done = len(self.tokens) >= self.limit
         if self._is_reasoning:
             tail = self.vocabulary.text(self.tokens[-_CLOSING_TOKENS:])
             if self.vocabulary.encoder.chat.without_reasoning(tail) != tail:
-                self._is_reasoning, self._log_chance = False, 0.0
+                self._is_reasoning = False
+                self._log_prob = 0.0  # the confidence is that of the answer, given the reasoning
         elif self._constraint:
             self._constraint.add(token)
 
-    def narrow(self, logits: Tensor) -> None:
-        """To what the schema allows next, in place. Reasoning is free, but the answer has to follow."""
+    def mask_logits(self, logits: Tensor) -> None:
+        """Set `logits` [vocabulary] to -inf, in place, for each token that the JSON schema does not allow next.
+
+        The schema does not apply to reasoning. But the model may not stop there, because the answer has to follow.
+        """
         if self._constraint and self._is_reasoning:
             logits[self.vocabulary.ends] = -torch.inf
         elif self._constraint:
             try:
-                self._constraint.narrow(logits)
+                self._constraint.mask_logits(logits)
             except RunError as error:
                 self.fail(error)
 
     def fail(self, error: Exception) -> None:
+        """End this answer with an error, which `generation` raises later."""
         self.error, self.is_done = error, True
 
     @property
@@ -104,25 +120,40 @@ class DecodeState:
         return self.vocabulary.answer(self.tokens)
 
     def text_delta(self) -> str:
-        """The text since the last call, less any that may still change: reasoning, or half a character."""
+        """Return the text that is new since the last call, for streaming.
+
+        Text that may still change is kept back: the reasoning, and a character whose bytes are not complete.
+        """
         if not self.is_done and (self._is_reasoning or not self.tokens):
             return ""
         text = self.text if self.is_done else self.text.rstrip("\N{REPLACEMENT CHARACTER}")
-        if not text.startswith(self._told):
+        if not text.startswith(self._streamed_text):
             return ""
-        new, self._told = text[len(self._told) :], text
+        new, self._streamed_text = text[len(self._streamed_text) :], text
         return new
 
     def generation(self) -> Generation:
+        """Return the finished answer, or raise the error that ended it."""
         if self.error:
             raise self.error
-        ended, confidence = self.end_token is not None, min(exp(self._log_chance), 1.0)
-        done = Generation(self.tokens, self.text, ended, self.end_token, len(self.prompt), confidence, self.redrawn)
-        return replace(done, cut_in_reasoning=self._is_reasoning and not ended)
+        finished = self.end_token is not None
+        return Generation(
+            self.tokens,
+            self.text,
+            finished,
+            end_token=self.end_token,
+            prompt_tokens=len(self.prompt),
+            confidence=min(exp(self._log_prob), 1.0),
+            redrawn=self.redrawn,
+            cut_in_reasoning=self._is_reasoning and not finished,
+        )
 
 
-class Reading:
-    """A row whose labels are scored, in the pass of the prompts that it has most in common with."""
+class ScoringJob:
+    """A request for the log-probabilities of a row's labels. It shares a pass with the prompts about its image.
+
+    After that pass, `log_probs` has shape [labels, 2]: for each label, and for the likeliest token in its position.
+    """
 
     log_probs: Tensor
 
@@ -130,41 +161,48 @@ class Reading:
         self.prompt = row
 
 
-Job = DecodeState | Reading
+Job = DecodeState | ScoringJob
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
-def subject(job: Job) -> str:
+def image_key(job: Job) -> str:
+    """Return the key by which jobs are grouped: the digest of the first image, or else the row's location."""
     return job.prompt.images[0].digest if job.prompt.images else job.prompt.location
 
 
 def group_by_image(jobs: Iterable[AnyJob]) -> list[list[AnyJob]]:
+    """Group the jobs that have the same first image, in order of appearance."""
     groups: dict[str, list[AnyJob]] = {}
     for job in jobs:
-        groups.setdefault(subject(job), []).append(job)
+        groups.setdefault(image_key(job), []).append(job)
     return list(groups.values())
 
 
-def extend(drafts: Sequence[DecodeState], logits: Tensor) -> None:
-    """Gives each draft its next token, from its row of `logits`."""
-    log_chances = logits.log_softmax(-1, dtype=torch.float32)
-    for draft, own in zip(drafts, log_chances, strict=True):
-        draft.narrow(own)
-    tokens = log_chances.argmax(-1)
-    if rows := [row for row, draft in enumerate(drafts) if draft.sampling.temperature]:
-        tokens[rows] = _drawn([drafts[row] for row in rows], log_chances[rows])
-    chosen = log_chances.gather(1, tokens[:, None])[:, 0]
-    for draft, token, log_chance in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):
-        if not draft.is_done:
-            draft.add(token, log_chance)
+def extend(states: Sequence[DecodeState], logits: Tensor) -> None:
+    """Give each answer its next token, chosen from its row of `logits` [answers, vocabulary]."""
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    for state, row_log_probs in zip(states, log_probs, strict=True):
+        state.mask_logits(row_log_probs)
+    tokens = log_probs.argmax(-1)
+    rows = [row for row, state in enumerate(states) if state.sampling.temperature]
+    if rows:
+        tokens[rows] = _draw_text_tokens([states[row] for row in rows], log_probs[rows])
+    chosen = log_probs.gather(1, tokens[:, None])[:, 0]
+    for state, token, log_prob in zip(states, tokens.tolist(), chosen.tolist(), strict=True):
+        if not state.is_done:
+            state.add(token, log_prob)
 
 
-def _drawn(drafts: Sequence[DecodeState], logits: Tensor) -> Tensor:
-    """A drawn image token would leave the next pass with more of them than it has features."""
-    tokens = draw(logits, [draft.sampling for draft in drafts], [draft.noise for draft in drafts])
-    for row, (draft, token) in enumerate(zip(drafts, tokens.tolist(), strict=True)):
-        if token in (media := draft.vocabulary.media):
-            logits[row, [each for each in media if each < logits.shape[1]]] = -torch.inf
-            tokens[row] = draw(logits[row : row + 1], [draft.sampling], [draft.noise])[0]
-            draft.redrawn += 1
+def _draw_text_tokens(states: Sequence[DecodeState], logits: Tensor) -> Tensor:
+    """Sample a token for each row of `logits` [answers, vocabulary]. Draw again if it is an image or video token.
+
+    Such a token would leave the next pass with more image tokens than it has image features.
+    """
+    tokens = draw(logits, [state.sampling for state in states], [state.rng for state in states])
+    for row, (state, token) in enumerate(zip(states, tokens.tolist(), strict=True)):
+        media = state.vocabulary.media
+        if token in media:
+            logits[row, [token_id for token_id in media if token_id < logits.shape[1]]] = -torch.inf
+            tokens[row] = draw(logits[row : row + 1], [state.sampling], [state.rng])[0]
+            state.redrawn += 1
     return tokens

@@ -1,4 +1,4 @@
-"""Answers, from the same tokens and pixels as training."""
+"""Generates answers from the same tokens and pixels that training uses."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,37 +15,42 @@ from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import BadRow, Generation, Row, Turn
 from vlm_finetune.data.steps import FILLER_ROW
-from vlm_finetune.engine.generation.decode_state import DecodeState, Job, Reading, Vocabulary, group_by_image
+from vlm_finetune.engine.generation.decode_state import DecodeState, Job, ScoringJob, Vocabulary, group_by_image
 from vlm_finetune.engine.generation.sampling import Sampling
 from vlm_finetune.engine.generation.scheduler import Scheduler
-from vlm_finetune.engine.generation.stock import read_in_batches, stock_options, write_in_batches
+from vlm_finetune.engine.generation.stock import generate_in_batches, score_in_batches, stock_options
 from vlm_finetune.engine.network import Network
 from vlm_finetune.utils.errors import RunError, UserError, first_line
 from vlm_finetune.utils.ranks import most_on_any_rank
 
-__all__ = ["Event", "Generation", "Generator", "Sampling"]
+__all__ = ["Event", "Generator", "Sampling"]
 
 SPARE_TOKENS = 16
+"""An answer may be this many tokens longer than the longest reference, on top of a margin of a quarter."""
 OPEN_LIMIT = 512
-"""For answers that have no reference to go by."""
+"""The token limit for an answer that has no reference, from which a limit could be estimated."""
 
 
 @dataclass(frozen=True)
 class Event:
-    """A ticket's last event has its `generation` or an `error`."""
+    """The progress of one submitted request. Its last event has either the `generation` or an `error`."""
 
     ticket: int
     text: str = ""
-    """What is new. A ticket's pieces add up to its generation's text."""
+    """The new text. The texts of all events of a request add up to its answer."""
     generation: Generation | None = None
     error: Exception | None = None
 
 
 class Generator:
-    """Each answer is as it would be alone. `batch_size` is the most that are written at a time.
+    """Generates answers with a network. An answer does not depend on the other rows in its batch.
 
-    With `in_lockstep`, weights are sharded: all ranks call `generate` and `sample` alike, with no rows if need be.
-    `on_token` is called after each generated token, and is told whether that token finished its answer.
+    `generate` and `sample` answer a list of rows and then return. The server uses `submit`, `advance` and `cancel`,
+    with which requests come and go between decoding steps.
+
+    `batch_size` is the most answers that are decoded at the same time. `in_lockstep` means that the weights are
+    sharded: all ranks must then call `generate` and `sample` together, with no rows if need be. `on_token` is called
+    after each generated token, and is told whether that token finished its answer.
     """
 
     def __init__(
@@ -57,32 +62,44 @@ class Generator:
     ) -> None:
         self.on_token = on_token
         self._network, self._encoder, self._in_lockstep = network, network.encoder, in_lockstep
-        self._places = batch_size or sys.maxsize
+        self._slots = batch_size or sys.maxsize
         self._vocabulary = cache(partial(Vocabulary, network.encoder))
-        self._tickets, self._requests = count(), dict[int, DecodeState]()
-        self._served = Scheduler(network, self._places)
+        self._tickets = count()
+        self._requests: dict[int, DecodeState] = {}
+        self._request_scheduler = Scheduler(network, self._slots)
 
     def generate(self, rows: Sequence[Row], limit: int | Sampling) -> list[Generation]:
-        """The rows' images stay encoded until `network.images.begin_step`."""
+        """Return one answer for each row. `limit` is a `Sampling`, or the token limit for greedy decoding.
+
+        The features of the rows' images stay in memory until the caller calls `network.images.begin_step`.
+        """
         return self.generate_and_score(rows, limit, ())[0]
 
     def generate_and_score(
         self, rows: Sequence[Row], limit: int | Sampling, scored: Sequence[EncodedRow]
     ) -> tuple[list[Generation], list[Tensor]]:
-        """Also `label_and_top_log_probs` of each scored row. What it shares with a prompt is computed once."""
+        """Return the answers to `rows`, and the log-probabilities of the labels of each `scored` row.
+
+        Each tensor has shape [labels, 2], as `Network.label_and_top_log_probs` describes. Tokens that a scored row
+        shares with a prompt are computed once.
+        """
         sampling = limit if isinstance(limit, Sampling) else Sampling(limit)
-        drafts = [draft for row in rows for draft in self._drafts(row, sampling, 1)]
-        self._write(drafts, readings := list(map(Reading, scored)))
-        return [draft.generation() for draft in drafts], [reading.log_probs for reading in readings]
+        states = [state for row in rows for state in self._new_states(row, sampling, 1)]
+        scoring_jobs = [ScoringJob(row) for row in scored]
+        self._run(states, scoring_jobs)
+        return [state.generation() for state in states], [job.log_probs for job in scoring_jobs]
 
     def sample(
         self, rows: Sequence[Row], sampling: Sampling, answers: int, seeds: Sequence[int]
     ) -> list[list[Generation]]:
-        """Draw `j` of a row depends on its seed and on `j` alone."""
+        """Return a list of `answers` sampled answers for each row.
+
+        The random numbers of a row's answer `j` depend only on the row's seed and on `j`.
+        """
         pairs = zip(rows, seeds, strict=True)
-        groups = [self._drafts(row, replace(sampling, seed=int(seed)), answers) for row, seed in pairs]
-        self._write([draft for group in groups for draft in group])
-        return [[draft.generation() for draft in group] for group in groups]
+        groups = [self._new_states(row, replace(sampling, seed=int(seed)), answers) for row, seed in pairs]
+        self._run([state for group in groups for state in group])
+        return [[state.generation() for state in group] for group in groups]
 
     def submit(self, row: Row, sampling: Sampling, prompt: EncodedRow | None = None) -> int:
         """Queue a row for `advance` to answer, and return its ticket. Raises `UserError` for a bad row or schema.
@@ -90,120 +107,144 @@ class Generator:
         Pass `prompt` if the row's prompt is encoded already.
         """
         try:
-            (draft,) = self._drafts(row, sampling, 1, prompt)
+            (state,) = self._new_states(row, sampling, 1, prompt)
         except BadRow as problem:
             raise UserError(f"Cannot answer the question: {problem}") from problem
-        if (room := self._encoder.spec.context_length) and len(draft.prompt) >= room:
-            raise UserError(f"The prompt has {len(draft.prompt):,} tokens, and the model reads {room:,} at most.")
-        self._requests[ticket := next(self._tickets)] = draft
-        self._served.waiting.append(draft)
+        context_length = self._encoder.spec.context_length
+        if context_length and len(state.prompt) >= context_length:
+            tokens = len(state.prompt)
+            raise UserError(f"The prompt has {tokens:,} tokens, and the model reads {context_length:,} at most.")
+        ticket = next(self._tickets)
+        self._requests[ticket] = state
+        self._request_scheduler.waiting.append(state)
         return ticket
 
     def advance(self) -> list[Event]:
-        """A token more for each ticket that has a place, or with stock `generate`, a batch of whole answers.
+        """Run one decoding step for the submitted requests, and return their new text.
 
-        It calls `network.images.begin_step` itself.
+        Each running request gains one token, and waiting requests join as batch slots become free. If the fast decoder
+        is off, one call generates a whole batch to its end. This method calls `network.images.begin_step` itself.
         """
-        network, engine = self._network, self._served
+        network, scheduler = self._network, self._request_scheduler
         network.images.begin_step(None)
         with self._answering():
             if network.path.decodes:
-                _apart(engine.prefill, engine.next_wave())
+                _isolating_failures(scheduler.prefill, scheduler.next_prefill_batch())
                 self._decode_requests()
             else:
-                _apart(partial(write_in_batches, network, in_lockstep=False), engine.next_wave())
+                generate = partial(generate_in_batches, network, in_lockstep=False)
+                _isolating_failures(generate, scheduler.next_prefill_batch())
         events = []
-        for ticket, draft in list(self._requests.items()):
-            if draft.error:
-                events.append(Event(ticket, error=draft.error))
-            elif (text := draft.text_delta()) or draft.is_done:
-                events.append(Event(ticket, text, draft.generation() if draft.is_done else None))
-            if draft.is_done:
+        for ticket, state in list(self._requests.items()):
+            if state.error:
+                events.append(Event(ticket, error=state.error))
+            else:
+                text = state.text_delta()
+                if text or state.is_done:
+                    events.append(Event(ticket, text, state.generation() if state.is_done else None))
+            if state.is_done:
                 del self._requests[ticket]
         return events
 
     def _decode_requests(self) -> None:
-        engine = self._served
+        """Give each running request one token. If the pass fails, only the requests that had begun fail."""
+        scheduler = self._request_scheduler
         try:
-            engine.refill()
-            if engine.writing:
-                engine.decode()
-                engine.refill()
+            scheduler.refill()
+            if scheduler.running:
+                scheduler.decode()
+                scheduler.refill()
         except Exception as error:  # such as too little memory. The requests that have not begun still get their turn.
-            for draft in self._requests.values():
-                if draft.tokens and not draft.is_done:
-                    draft.fail(error)
-            self._served = Scheduler(self._network, self._places)
-            self._served.waiting = engine.waiting
+            for state in self._requests.values():
+                if state.tokens and not state.is_done:
+                    state.fail(error)
+            self._request_scheduler = Scheduler(self._network, self._slots)
+            self._request_scheduler.waiting = scheduler.waiting
 
     def cancel(self, ticket: int) -> None:
-        """It gets no further event, and its place is free. One that is done already is ignored."""
-        if draft := self._requests.pop(ticket, None):
-            self._served.give_up(draft)
+        """Stop a request, so that it gets no further event and its slot is free. A finished request is ignored."""
+        state = self._requests.pop(ticket, None)
+        if state:
+            self._request_scheduler.cancel(state)
 
-    def _drafts(
+    def _new_states(
         self, row: Row, sampling: Sampling, answers: int, prompt: EncodedRow | None = None
     ) -> list[DecodeState]:
+        """Return `answers` empty answers to one row, which share its encoded prompt."""
         if prompt is None:
             prompt = self._encoder.encode_prompt(row)
         vocabulary = self._vocabulary(self._encoder.reasons_in(row))
         return [DecodeState(prompt, sampling, vocabulary, number, self.on_token) for number in range(answers)]
 
-    def _write(self, drafts: Sequence[DecodeState], readings: Sequence[Reading] = ()) -> None:
+    def _run(self, states: Sequence[DecodeState], scoring_jobs: Sequence[ScoringJob] = ()) -> None:
+        """Finish all answers and scoring jobs, with the fast decoder if it is on, and else with transformers."""
         network = self._network
         try:
             with self._answering():
                 if network.path.decodes:
-                    self._run_engine([*drafts, *readings])
+                    self._run_scheduler([*states, *scoring_jobs])
                 else:
-                    write_in_batches(network, drafts, self._in_lockstep, self._places)
-                    read_in_batches(network, readings, self._places)
+                    generate_in_batches(network, states, self._in_lockstep, self._slots)
+                    score_in_batches(network, scoring_jobs, self._slots)
         except torch.OutOfMemoryError as error:
-            mend = f"Try a --batch-size (evaluation.batch_size) below {min(len(drafts), self._places)}."
-            raise RunError(f"Out of memory: {first_line(error)}\n{mend}") from error
+            advice = f"Try a --batch-size (evaluation.batch_size) below {min(len(states), self._slots)}."
+            raise RunError(f"Out of memory: {first_line(error)}\n{advice}") from error
 
-    def _run_engine(self, jobs: Sequence[Job]) -> None:
-        network, engine = self._network, Scheduler(self._network, self._places)
-        engine.waiting.extend(job for group in group_by_image(jobs) for job in group)
-        while most_on_any_rank(int(engine.is_busy), network.device) if self._in_lockstep else engine.is_busy:
-            if wave := engine.next_wave():
-                engine.prefill(wave)
-            elif engine.writing:
-                engine.decode()
-            else:  # it keeps this rank in step with the others
+    def _run_scheduler(self, jobs: Sequence[Job]) -> None:
+        """Finish the jobs with the fast decoder. Each turn of the loop is one forward pass, on every rank."""
+        network, scheduler = self._network, Scheduler(self._network, self._slots)
+        scheduler.waiting.extend(job for group in group_by_image(jobs) for job in group)
+
+        def has_work() -> bool:
+            if self._in_lockstep:
+                return bool(most_on_any_rank(int(scheduler.is_busy), network.device))
+            return scheduler.is_busy
+
+        while has_work():
+            prefill_batch = scheduler.next_prefill_batch()
+            if prefill_batch:
+                scheduler.prefill(prefill_batch)
+            elif scheduler.running:
+                scheduler.decode()
+            else:  # this rank is done, but the other ranks need its shards of the weights for their passes
                 network.prefill([self._encoder.encode_prompt(FILLER_ROW)])
-            engine.refill()
+            scheduler.refill()
 
     @contextmanager
     def _answering(self) -> Iterator[None]:
+        """Put the network in evaluation mode without gradients for the block, and enter the fast path if it decodes."""
         network = self._network
         with torch.no_grad(), network.evaluating(), network.passes() if network.path.decodes else nullcontext():
             yield
 
 
-def _apart(work: Callable[[Any], None], drafts: Sequence[Any]) -> None:
-    """Where the work fails, each draft that has not begun is tried alone, so that one request fails no other."""
+def _isolating_failures(work: Callable[[Any], None], states: Sequence[Any]) -> None:
+    """Call `work(states)`. If it fails, retry each unstarted answer alone, so that one request fails no other."""
     try:
-        if drafts:
-            work(drafts)
+        if states:
+            work(states)
     except Exception as error:
-        for draft in (draft for draft in drafts if not draft.is_done):
-            if len(drafts) > 1 and not draft.tokens:
-                _apart(work, [draft])
+        for state in (state for state in states if not state.is_done):
+            if len(states) > 1 and not state.tokens:
+                _isolating_failures(work, [state])
             else:
-                draft.fail(error)
+                state.fail(error)
 
 
 def greedy_options(encoder: RowEncoder, reasons: bool) -> dict[str, Any]:
+    """Return the arguments with which transformers' `generate` gives the same greedy answers as we do."""
     return stock_options(Vocabulary(encoder, reasons))
 
 
 def answer_limit(encoder: RowEncoder, rows: Sequence[Row], settings: EvaluationSettings) -> int:
-    """An answer much longer than every reference is wrong already, and a base model may go on for pages."""
+    """Return the token limit for answers to these rows: --max-new-tokens, or a margin over the longest reference.
+
+    An answer that is much longer than every reference is already wrong, and a base model may go on for pages.
+    """
     if settings.max_new_tokens:
         return settings.max_new_tokens
     texts = [text for row in rows for text in (row.answer or "", *row.accepted)]
     texts += [encoder.chat.written(Turn.of("assistant", *row.turns[-1].calls)) for row in rows if row.turns[-1].calls]
     references = encoder.spec.tokenizer(texts or [""], add_special_tokens=False, verbose=False)
-    to_reason = OPEN_LIMIT * any(map(encoder.reasons_in, rows))
-    return max(map(len, references["input_ids"])) * 5 // 4 + SPARE_TOKENS + to_reason
+    reasoning_tokens = OPEN_LIMIT if any(map(encoder.reasons_in, rows)) else 0
+    return max(map(len, references["input_ids"])) * 5 // 4 + SPARE_TOKENS + reasoning_tokens

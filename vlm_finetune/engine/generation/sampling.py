@@ -1,4 +1,4 @@
-"""How the next token is chosen. The same code chooses on every path and every device."""
+"""Chooses the next token. The fast decoder and transformers' `generate` both use this code, on every device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,13 @@ from vlm_finetune.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings that say how an answer is generated. A value out of range raises `UserError`."""
+
     max_new_tokens: int
     temperature: float = 0.0
-    """0 is greedy."""
+    """At 0, the likeliest token is always chosen (greedy decoding)."""
     top_p: float = 1.0
+    """Nucleus sampling: only the likeliest tokens that together have this probability can be drawn."""
     seed: int = 0
     schema: dict[str, Any] | None = None
     """A JSON schema that the answer must fit."""
@@ -31,35 +34,45 @@ class Sampling:
             raise UserError(f"top_p must be from 0 to 1, not {self.top_p}.")
 
 
-def noise_of(seed: int, number: int) -> np.random.Generator:
-    """For one draw of one row, and nothing else."""
+def rng_for_answer(seed: int, number: int) -> np.random.Generator:
+    """Return the random generator for answer `number` to one row.
+
+    Each answer has its own generator, so it does not depend on the other answers in its batch.
+    """
     return np.random.default_rng([seed % 2**64, number])
 
 
-def draw(logits: Tensor, samplings: Sequence[Sampling], noises: Sequence[np.random.Generator]) -> Tensor:
-    """A token for each row of `logits`, by the Gumbel-max trick: first a block of the vocabulary, then a token in it.
+def draw(logits: Tensor, samplings: Sequence[Sampling], rngs: Sequence[np.random.Generator]) -> Tensor:
+    """Sample one token for each row of `logits` [rows, vocabulary], and return the token ids [rows].
 
-    That takes the square root of the vocabulary in noise. One number and the cumulative sum would take less, but
-    rounding, which differs between batches, would then move a draw from one rare token to the next.
+    This uses the Gumbel-max trick twice: first to pick a block of the vocabulary, then a token in that block. A row
+    therefore needs only about 2 * sqrt(vocabulary) random numbers. One random number and a cumulative sum would need
+    fewer, but rounding differs between batches, and would then move a draw from one rare token to the next.
     """
-    width = isqrt(logits.shape[1]) + 1
-    blocks = ceil(logits.shape[1] / width)
-    temperatures = logits.new_tensor([each.temperature for each in samplings]).clamp(min=1e-30)[:, None]
-    weights = logits.new_zeros(len(logits), blocks * width)
-    torch.sub(logits, logits.amax(1, keepdim=True), out=(real := weights[:, : logits.shape[1]]))
-    real.div_(temperatures).exp_()
+    rows, vocabulary_size = logits.shape
+    width = isqrt(vocabulary_size) + 1
+    blocks = ceil(vocabulary_size / width)
+    temperatures = logits.new_tensor([sampling.temperature for sampling in samplings]).clamp(min=1e-30)[:, None]
+
+    # Probabilities that are not normalised, padded with zeros to whole blocks.
+    weights = logits.new_zeros(rows, blocks * width)
+    unpadded = weights[:, :vocabulary_size]
+    torch.sub(logits, logits.amax(1, keepdim=True), out=unpadded)
+    unpadded.div_(temperatures).exp_()
     for row, sampling in enumerate(samplings):
         if sampling.top_p < 1:
             _keep_nucleus(weights[row], sampling.top_p)
-    gumbel = np.stack([noise.gumbel(size=blocks + width) for noise in noises]).astype(np.float32)
-    of_blocks, of_tokens = torch.from_numpy(gumbel).to(logits.device).split([blocks, width], 1)
+
+    gumbel = np.stack([rng.gumbel(size=blocks + width) for rng in rngs]).astype(np.float32)
+    block_noise, token_noise = torch.from_numpy(gumbel).to(logits.device).split([blocks, width], 1)
     weights = weights.view(-1, blocks, width)
-    block = (weights.sum(2).log() + of_blocks).argmax(1)
-    return block * width + (weights[torch.arange(len(block)), block].log() + of_tokens).argmax(1)
+    block = (weights.sum(2).log() + block_noise).argmax(1)
+    token_in_block = (weights[torch.arange(rows), block].log() + token_noise).argmax(1)
+    return block * width + token_in_block
 
 
-def _keep_nucleus(weights: Tensor, share: float) -> None:
-    """The likeliest tokens stay, until they hold `share` of the whole."""
+def _keep_nucleus(weights: Tensor, top_p: float) -> None:
+    """Set all `weights` [vocabulary] to zero, in place, except the largest that make up `top_p` of their sum."""
     ordered = weights.sort(descending=True).values
     sums = ordered.cumsum(0)
-    weights.masked_fill_(weights < ordered[(sums < share * sums[-1]).sum()], 0)
+    weights.masked_fill_(weights < ordered[(sums < top_p * sums[-1]).sum()], 0)

@@ -1,84 +1,116 @@
-"""Decoding that computes nothing twice: prompts go through the model as a tree, and answers share what it leaves."""
+"""Continuous batching for the fast decoder.
+
+Prompts go through the model as a prefix tree, and their answers share its keys and values. So no token is computed
+twice.
+"""
 
 from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
-from vlm_finetune.engine.generation.decode_state import DecodeState, Job, Reading, extend, subject
+from vlm_finetune.engine.generation.decode_state import DecodeState, Job, ScoringJob, extend, image_key
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.tree.decoding import Cursor, DecodingCache, Prefixes
 
-WAVE_TOKENS = 8192
-"""The most in the prompts of one pass, unless they are all about one image."""
+MAX_PREFILL_TOKENS = 8192
+"""The most prompt tokens in one prefill pass. The prompts about one image may exceed it, so that they stay together."""
+
+
+class _Prefilled(NamedTuple):
+    """An answer whose prompt has been computed, and that waits for a free slot."""
+
+    state: DecodeState
+    prefixes: Prefixes
+    """The keys and values of all prompts of its prefill batch."""
+    prompt_number: int
+    """Says which of those prompts is this answer's."""
 
 
 class Scheduler:
-    """A draft waits, has its prompt read in a wave with others, takes the first free place, and is then written.
+    """Decides which prompts are prefilled next, and which answers are decoded together.
 
-    Its methods run inside `network.passes()`, and `prefill` and `decode` are one pass each.
+    An answer starts in `waiting`. Its prompt is then computed in a prefill batch with others. It takes the first free
+    one of the `slots`, and is `running` until it is done. Call the methods inside `network.passes()`.
     """
 
-    def __init__(self, network: Network, places: int) -> None:
-        self._network, self._places, self._cache = network, places, DecodingCache()
+    def __init__(self, network: Network, slots: int) -> None:
+        self._network = network
+        self._slots = slots
+        self._cache = DecodingCache()
         self.waiting: deque[Job] = deque()
-        self._ready: list[tuple[DecodeState, Prefixes, int]] = []
-        self.writing: dict[DecodeState, Cursor] = {}
+        self._prefilled: list[_Prefilled] = []
+        self.running: dict[DecodeState, Cursor] = {}
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.waiting or self._ready or self.writing)
+        """True while any job is not done."""
+        return bool(self.waiting or self._prefilled or self.running)
 
     def refill(self) -> None:
-        """Drafts that are done leave their places to those whose prompts have been read."""
-        for draft in [draft for draft in self.writing if draft.is_done]:
-            self._cache.release(self.writing.pop(draft))
-        ready, free = [each for each in self._ready if not each[0].is_done], self._places - len(self.writing)
-        self._ready = ready[free:]
-        for prefixes, entering in groupby(ready[:free], lambda each: each[1]):
-            drafts, _, rows = zip(*entering, strict=True)
-            self.writing.update(zip(drafts, self._cache.admit(prefixes, rows), strict=True))
+        """Free the slots of the finished answers, and give the free slots to answers that have been prefilled."""
+        for state in [state for state in self.running if state.is_done]:
+            self._cache.release(self.running.pop(state))
+        ready = [prefilled for prefilled in self._prefilled if not prefilled.state.is_done]
+        free_slots = self._slots - len(self.running)
+        self._prefilled = ready[free_slots:]
+        for prefixes, entering in groupby(ready[:free_slots], attrgetter("prefixes")):
+            states, _, prompt_numbers = zip(*entering, strict=True)
+            self.running.update(zip(states, self._cache.admit(prefixes, prompt_numbers), strict=True))
 
-    def give_up(self, draft: DecodeState) -> None:
-        self._ready = [each for each in self._ready if each[0] is not draft]
-        if draft in self.waiting:
-            self.waiting.remove(draft)
-        if draft in self.writing:
-            self._cache.release(self.writing.pop(draft))
+    def cancel(self, state: DecodeState) -> None:
+        """Drop an answer at whatever stage it is, and free its slot if it has one."""
+        self._prefilled = [prefilled for prefilled in self._prefilled if prefilled.state is not state]
+        if state in self.waiting:
+            self.waiting.remove(state)
+        if state in self.running:
+            self._cache.release(self.running.pop(state))
 
-    def next_wave(self) -> list[Job]:
-        """Empty unless a place is free. An image's rows are divided only if they outnumber the places."""
-        wave: list[Job] = []
-        if self._ready or len(self.writing) >= self._places:
-            return wave
-        mixes = self._network.encoder.spec.family.mixes_image_and_text_rows
-        for _, jobs in groupby(self.waiting, subject):
-            longer = [*wave, *jobs]
-            prompts = {id(job.prompt): len(job.prompt) for job in longer if isinstance(job, DecodeState)}
-            too_many = max(len(prompts), sum(isinstance(job, Reading) for job in longer)) > self._places
-            too_long = sum({id(job.prompt): len(job.prompt) for job in longer}.values()) > WAVE_TOKENS
-            unlike = not mixes and bool(longer[0].prompt.images) != bool(longer[-1].prompt.images)
-            if too_many or unlike or (wave and too_long):
-                wave = wave or longer[: self._places]
+    def next_prefill_batch(self) -> list[Job]:
+        """Take the jobs for the next prefill pass out of `waiting`. Return no jobs unless a slot is free.
+
+        The jobs about one image are divided only if there are more of them than slots.
+        """
+        prefill_batch: list[Job] = []
+        if self._prefilled or len(self.running) >= self._slots:
+            return prefill_batch
+        can_mix = self._network.encoder.spec.family.mixes_image_and_text_rows
+        for _, jobs in groupby(self.waiting, image_key):
+            candidate = [*prefill_batch, *jobs]
+            # Several answers to one row share one prompt object, which counts once.
+            prompts = len({id(job.prompt) for job in candidate if isinstance(job, DecodeState)})
+            scoring_jobs = sum(isinstance(job, ScoringJob) for job in candidate)
+            tokens = sum({id(job.prompt): len(job.prompt) for job in candidate}.values())
+            is_too_many = max(prompts, scoring_jobs) > self._slots
+            is_too_long = bool(prefill_batch) and tokens > MAX_PREFILL_TOKENS
+            is_mixed = bool(candidate[0].prompt.images) != bool(candidate[-1].prompt.images)
+            if is_too_many or is_too_long or (is_mixed and not can_mix):
+                prefill_batch = prefill_batch or candidate[: self._slots]
                 break
-            wave = longer
-        return [self.waiting.popleft() for _ in wave]
+            prefill_batch = candidate
+        return [self.waiting.popleft() for _ in prefill_batch]
 
-    def prefill(self, wave: Sequence[Job]) -> None:
-        """Each draft gets its first token."""
-        network = self._network
-        drafts, readings = [j for j in wave if isinstance(j, DecodeState)], [j for j in wave if isinstance(j, Reading)]
-        prompts = {id(draft.prompt): draft.prompt for draft in drafts}
-        logits, log_probs, prefixes = network.prefill(list(prompts.values()), [each.prompt for each in readings])
-        for reading, own in zip(readings, log_probs, strict=True):
-            reading.log_probs = own
-        numbers = {key: number for number, key in enumerate(prompts)}
-        rows = [numbers[id(draft.prompt)] for draft in drafts]
-        if drafts:
-            extend(drafts, logits[rows])
-        in_tree_order = sorted(zip(drafts, rows, strict=True), key=lambda each: prefixes.paths[each[1]][-1])
-        self._ready += [(draft, prefixes, row) for draft, row in in_tree_order]
+    def prefill(self, prefill_batch: Sequence[Job]) -> None:
+        """Compute the prompts in one pass. Each answer gets its first token, and each scoring job its result."""
+        states = [job for job in prefill_batch if isinstance(job, DecodeState)]
+        scoring_jobs = [job for job in prefill_batch if isinstance(job, ScoringJob)]
+        prompts = {id(state.prompt): state.prompt for state in states}
+        scored_rows = [job.prompt for job in scoring_jobs]
+        logits, log_probs, prefixes = self._network.prefill(list(prompts.values()), scored_rows)
+        for job, job_log_probs in zip(scoring_jobs, log_probs, strict=True):
+            job.log_probs = job_log_probs
+
+        number_of_prompt = {key: number for number, key in enumerate(prompts)}
+        numbers = [number_of_prompt[id(state.prompt)] for state in states]
+        if states:
+            extend(states, logits[numbers])
+        new = [_Prefilled(state, prefixes, number) for state, number in zip(states, numbers, strict=True)]
+        self._prefilled += sorted(new, key=lambda item: prefixes.paths[item.prompt_number][-1])  # in the tree's order
 
     def decode(self) -> None:
-        """Each draft that has a place gets its next token."""
-        drafts, step = list(self.writing), self._cache.step(list(self.writing.values()))
-        extend(drafts, self._network.decode([draft.tokens[-1] for draft in drafts], step))
+        """Run one decoding pass, in which each running answer gets its next token."""
+        states = list(self.running)
+        step = self._cache.step(list(self.running.values()))
+        logits = self._network.decode([state.tokens[-1] for state in states], step)
+        extend(states, logits)

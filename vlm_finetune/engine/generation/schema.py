@@ -1,4 +1,4 @@
-"""Answers that fit a JSON schema, by llguidance."""
+"""Constrained decoding: makes answers fit a JSON schema, with the llguidance library."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -27,9 +27,9 @@ _KEYWORDS = {
     "$ref",
     "pattern",
 }
-# Room for any indentation that a model was trained on. Without a bound, an untrained one may write spaces for ever.
+# This allows any indentation that a model was trained on. Without a limit, an untrained model may write only spaces.
 _LAYOUT = {"x-guidance": {"whitespace_pattern": r"[ \t\r\n]{1,32}"}}
-# Many templates leave the space before an answer to the model, whose first token then holds it.
+# Many templates leave the space before an answer to the model, so its first token may start with a space.
 _GRAMMAR = "start: /[ \\n]{1,2}/? answer\nanswer: %json "
 
 
@@ -38,9 +38,10 @@ class SchemaDeadEnd(RunError):
 
 
 def load_schema(source: str | PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """A file's schema, or one given as a dict, once it is known that decoding can follow it."""
+    """Return the JSON schema in a file or a dict. Raise `UserError` if decoding cannot follow it."""
     if isinstance(source, Mapping):
-        grammar_of(schema := dict(source))
+        schema = dict(source)
+        grammar_of(schema)
         return schema
     name = f"--json-schema {source}"
     try:
@@ -54,10 +55,12 @@ def load_schema(source: str | PathLike[str] | Mapping[str, Any]) -> dict[str, An
 
 
 def grammar_of(schema: Any, name: str = "The JSON schema") -> str:
+    """Compile a JSON schema to an llguidance grammar. If that fails, raise a `UserError` that calls it `name`."""
     matcher = _library().LLMatcher
     if not isinstance(schema, dict):
         raise UserError(f'{name} must be an object, such as {{"type": "object", "properties": ...}}.')
-    if schema and not schema.keys() & _KEYWORDS:  # an example of an answer, or a wrapper, would allow anything
+    # An example of an answer, or a wrapper around a schema, is itself a valid schema that allows anything.
+    if schema and not schema.keys() & _KEYWORDS:
         raise UserError(f'{name} has no keyword such as "type" at its top, only: {", ".join(map(str, schema))[:200]}.')
     try:
         grammar: str = matcher.grammar_from_lark(_GRAMMAR + json.dumps(_LAYOUT | schema, allow_nan=False))
@@ -71,7 +74,7 @@ def grammar_of(schema: Any, name: str = "The JSON schema") -> str:
 
 
 def guidance_tokenizer(tokenizer: Any, ends: Sequence[int]) -> Any:
-    """Takes about a second to build."""
+    """Convert a Hugging Face tokenizer to llguidance's form. This takes about a second, so keep the result."""
     try:
         return require("llguidance.hf", "schema", "A JSON schema").from_tokenizer(tokenizer, eos_token=ends[0])
     except ValueError as error:
@@ -79,15 +82,15 @@ def guidance_tokenizer(tokenizer: Any, ends: Sequence[int]) -> Any:
 
 
 class Constraint:
-    """Where one answer stands in its schema."""
+    """Follows one answer through its JSON schema, and knows which tokens may come next."""
 
     def __init__(self, schema: dict[str, Any], tokenizer: Any, ends: Sequence[int]) -> None:
         self._matcher, self._ends = _library().LLMatcher(tokenizer, grammar_of(schema), log_level=0), list(ends)
         if self._matcher.is_error():
             raise UserError(f"The JSON schema cannot guide an answer: {self._problem}")
 
-    def narrow(self, logits: Tensor) -> None:
-        """Rules out, in place, each token that cannot come next."""
+    def mask_logits(self, logits: Tensor) -> None:
+        """Set `logits` [vocabulary] to -inf, in place, for each token that cannot come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         if self._matcher.is_error():
             raise SchemaDeadEnd(f"The answer cannot go on within its JSON schema: {self._problem}")
@@ -96,6 +99,7 @@ class Constraint:
         logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
 
     def add(self, token: int) -> None:
+        """Record the token that was chosen."""
         self._matcher.consume_token(token)
 
     @property

@@ -1,4 +1,4 @@
-"""Decoding by transformers' own `generate`, in padded batches."""
+"""Generates with transformers' own `generate`, in padded batches. This is used when the fast decoder is off."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,54 +11,72 @@ from transformers import LogitsProcessorList
 
 from vlm_finetune.data.collate import needs_own_batch
 from vlm_finetune.data.steps import FILLER_ROW
-from vlm_finetune.engine.generation.decode_state import AnyJob, DecodeState, Reading, Vocabulary, extend, group_by_image
+from vlm_finetune.engine.generation.decode_state import (
+    AnyJob,
+    DecodeState,
+    ScoringJob,
+    Vocabulary,
+    extend,
+    group_by_image,
+)
 from vlm_finetune.engine.generation.sampling import Sampling
 from vlm_finetune.engine.network import Network
 from vlm_finetune.utils.ranks import most_on_any_rank
 
 
-def write_in_batches(
-    network: Network, drafts: Sequence[DecodeState], in_lockstep: bool, size: int = sys.maxsize
+def generate_in_batches(
+    network: Network, states: Sequence[DecodeState], in_lockstep: bool, size: int = sys.maxsize
 ) -> None:
-    """Until all drafts are done."""
-    encoder, kinds = network.encoder, dict[tuple[int, bool, int, DecodeState | None], list[DecodeState]]()
-    for draft in drafts:  # one near the context's end must not cut its neighbours' answers
-        images = 0 if encoder.spec.family.mixes_image_and_text_rows else len(draft.prompt.images)
-        alone = draft if needs_own_batch(draft.prompt) else None
-        kinds.setdefault((draft.limit, draft.vocabulary.reasons, images, alone), []).append(draft)
-    batches = _pieces(kinds.values(), size)
-    for _ in range(most_on_any_rank(len(batches), network.device) - len(batches) if in_lockstep else 0):
-        batches.append([DecodeState(encoder.encode_prompt(FILLER_ROW), Sampling(1), Vocabulary(encoder, False))])
+    """Generate every answer to its end, with at most `size` answers in a batch."""
+    encoder = network.encoder
+    kinds: dict[tuple[int, bool, int, DecodeState | None], list[DecodeState]] = {}
+    for state in states:
+        # The token limit is in the key, so that a prompt near the end of the context does not cut the other answers.
+        images = 0 if encoder.spec.family.mixes_image_and_text_rows else len(state.prompt.images)
+        alone = state if needs_own_batch(state.prompt) else None
+        kinds.setdefault((state.limit, state.vocabulary.reasons, images, alone), []).append(state)
+    batches = _split_groups(kinds.values(), size)
+    if in_lockstep:  # every rank must call `generate` equally often
+        for _ in range(most_on_any_rank(len(batches), network.device) - len(batches)):
+            batches.append([DecodeState(encoder.encode_prompt(FILLER_ROW), Sampling(1), Vocabulary(encoder, False))])
     for batch in batches:
         network.generate(
-            network.prompt_collator()([draft.prompt for draft in batch]),
+            network.prompt_collator()([state.prompt for state in batch]),
             max_new_tokens=batch[0].limit,
             synced_gpus=in_lockstep,
-            logits_processor=LogitsProcessorList([partial(_choose, batch)]),
+            logits_processor=LogitsProcessorList([partial(_force_next_tokens, batch)]),
             **stock_options(batch[0].vocabulary),
         )
 
 
-def read_in_batches(network: Network, readings: Sequence[Reading], size: int) -> None:
-    for group in _pieces(group_by_image(readings), size):
+def score_in_batches(network: Network, scoring_jobs: Sequence[ScoringJob], size: int) -> None:
+    """Compute the log-probabilities of each scoring job, with one pass for each image and at most `size` rows."""
+    for group in _split_groups(group_by_image(scoring_jobs), size):
         with network.passes():
-            batch = network.collator()([reading.prompt for reading in group])
-            for reading, own in zip(group, batch.labels.by_row(network.label_and_top_log_probs(batch)), strict=True):
-                reading.log_probs = own
+            batch = network.collator()([job.prompt for job in group])
+            by_row = batch.labels.by_row(network.label_and_top_log_probs(batch))
+            for job, log_probs in zip(group, by_row, strict=True):
+                job.log_probs = log_probs
 
 
-def _pieces(groups: Iterable[list[AnyJob]], size: int) -> list[list[AnyJob]]:
+def _split_groups(groups: Iterable[list[AnyJob]], size: int) -> list[list[AnyJob]]:
+    """Split each group into batches of at most `size` jobs."""
     return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
 
 def stock_options(vocabulary: Vocabulary) -> dict[str, Any]:
+    """Return arguments for `generate` that give plain greedy decoding, whatever the model's own config says."""
     tokens = {"eos_token_id": vocabulary.ends, "pad_token_id": vocabulary.encoder.spec.tokenizer.pad_token_id}
     return {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True, **tokens}
 
 
-def _choose(drafts: Sequence[DecodeState], input_ids: Tensor, scores: Tensor) -> Tensor:
-    """Leaves `generate` no choice but each draft's own token, or an end token once it is done."""
-    if rows := [row for row, draft in enumerate(drafts) if not draft.is_done]:
-        extend([drafts[row] for row in rows], scores[rows])
-    tokens = [draft.vocabulary.ends[0] if draft.is_done else draft.tokens[-1] for draft in drafts]
+def _force_next_tokens(states: Sequence[DecodeState], input_ids: Tensor, scores: Tensor) -> Tensor:
+    """Choose the next tokens with our own sampling code, as a logits processor for `generate`.
+
+    The returned scores [answers, vocabulary] allow only the chosen token, or an end token for an answer that is done.
+    """
+    rows = [row for row, state in enumerate(states) if not state.is_done]
+    if rows:
+        extend([states[row] for row in rows], scores[rows])
+    tokens = [state.vocabulary.ends[0] if state.is_done else state.tokens[-1] for state in states]
     return torch.full_like(scores, -torch.inf).scatter_(1, input_ids.new_tensor(tokens)[:, None], 0.0)

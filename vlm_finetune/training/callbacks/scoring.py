@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 def wants_scores(settings: Settings) -> bool:
     """Return True if validation generates answers. By default it does so for W&B, or when --monitor needs a score."""
+    if settings.data.collate_fn is not None:
+        return False  # the user's collator builds the prompts, so we cannot know them
     evaluation = settings.evaluation
     implied = bool(settings.wandb.project) or evaluation.monitor != "loss"
     return implied if evaluation.scores is None else evaluation.scores

@@ -1,1 +1,1 @@
-"""Results as one HTML file, with nothing to fetch."""
+"""Draws an evaluation or a comparison as one HTML file that needs no network."""

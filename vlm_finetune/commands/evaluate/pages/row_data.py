@@ -1,4 +1,4 @@
-"""The rows of a page, as the JSON that `rows.js` shows."""
+"""Builds the JSON data from which `rows.js` draws the rows of a page."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,35 +19,39 @@ from vlm_finetune.metrics.tallies import FIELD, is_share, label
 
 LARGE_IMAGES, LARGE_SIDE, LEAST_SIDE = 100, 1280, 96
 OTHER_PIXELS = 200_000_000
-"""Shared among all images but the large ones. As JPEG, that is about 25 MB."""
+"""The pixels that all images except the large ones share. As JPEG, that is about 25 MB."""
 
 
 def row_data(
     models: Mapping[str, Scored], seen: Sequence[list[bool] | None], focus: int, with_confidence: bool
 ) -> dict[str, Any]:
-    """`focus` is the number of the model whose mistakes are shown first. `seen` has an entry for each model."""
+    """Return the models, scores, rows and images of a page, ready for JSON.
+
+    `focus` is the number of the model whose mistakes are shown first. `seen` says for each model which rows it has seen
+    in training.
+    """
     scored = list(models.values())
     main = scored[focus]
     names = [name for name in dict.fromkeys([*main.leading, *main.tallies]) if name in main.tallies]
     first_score = next(iter(names), "")
     worst_first = sorted(
-        main.answered, key=lambda place: (main.by_row[place].get(first_score, 0), -disagreement(main, place))
+        main.answered, key=lambda position: (main.by_row[position].get(first_score, 0), -disagreement(main, position))
     )
-    files = {image.digest: image for place in worst_first for image in main.answered[place].images}
+    files = {image.digest: image for position in worst_first for image in main.answered[position].images}
     numbers = {digest: number for number, digest in enumerate(files)}
 
-    def shown(place: int, row: Row) -> dict[str, Any]:
-        answers = [_answer(model, place, with_confidence) for model in scored]
-        for answer, own in zip(answers, seen, strict=True):
-            answer["seen"] = bool(own and own[place])
+    def shown(position: int, row: Row) -> dict[str, Any]:
+        answers = [_answer(model, position, with_confidence) for model in scored]
+        for answer, seen_rows in zip(answers, seen, strict=True):
+            answer["seen"] = bool(seen_rows and seen_rows[position])
         return {
             "row": row.location,
             "question": row.question,
             "accepted": right_answers(row),
             "images": [numbers[image.digest] for image in row.images],
             "answers": answers,
-            "changed": has_changed(scored, place),
-            **_labelled_boxes(main, place),
+            "changed": has_changed(scored, position),
+            **_labelled_boxes(main, position),
         }
 
     return {
@@ -63,46 +67,56 @@ def row_data(
             for name in names
             if not name.startswith(FIELD)
         ],
-        "rows": [shown(place, row) for place, row in main.answered.items()],
+        "rows": [shown(position, row) for position, row in main.answered.items()],
         "images": _images(list(files.values())),
     }
 
 
-def _labelled_boxes(model: Scored, place: int) -> dict[str, Any]:
-    if (boxes := model.detections.labelled.get(place)) is None:
+def _labelled_boxes(model: Scored, position: int) -> dict[str, Any]:
+    """Return a row's reference boxes and the number of their image, or an empty dict if it has no box labels."""
+    boxes = model.detections.labelled.get(position)
+    if boxes is None:
         return {}
     return {"boxes": [box.to_json() for box in boxes], "boxImage": boxes[0].image if boxes else 0}
 
 
-def _answer(model: Scored, place: int, with_confidence: bool) -> dict[str, Any]:
-    found = model.answer_json(place, with_confidence)
-    scores = {name: round(value, 4) for name, value in model.by_row[place].items() if not name.startswith(FIELD)}
-    is_settled = model.is_right(place) or "boxes" in found
-    fields = [] if is_settled else _differing_fields(found["answer"], right_answers(model.answered[place]))
-    right = model.is_right(place) if place in model.asked else None
+def _answer(model: Scored, position: int, with_confidence: bool) -> dict[str, Any]:
+    """Return one model's answer to one row, with its scores and the fields that it got wrong."""
+    found = model.answer_json(position, with_confidence)
+    scores = {name: round(value, 4) for name, value in model.by_row[position].items() if not name.startswith(FIELD)}
+    is_settled = model.is_right(position) or "boxes" in found
+    fields = [] if is_settled else _differing_fields(found["answer"], right_answers(model.answered[position]))
+    right = model.is_right(position) if position in model.asked else None
     return found | {"scores": scores, "right": right, "fields": fields}
 
 
 def _differing_fields(answer: str, references: Sequence[str]) -> list[list[str | None]]:
-    """Each as its name, the nearest reference's value and the answer's. None where one of them lacks it."""
+    """Return the fields in which a structured answer differs from the reference that is nearest to it.
+
+    Each item is the field's name, the reference's value and the answer's value. A missing value is None.
+    """
     found = structure_in(answer)
 
-    def against(expected: Any) -> list[list[str | None]]:
-        compared, written = ([fields_of(each, as_written=raw) for each in (expected, found)] for raw in (False, True))
+    def differences(expected: Any) -> list[list[str | None]]:
+        # Fields are compared in their normalised form, and shown as they were written.
+        wanted, given = fields_of(expected, as_written=False), fields_of(found, as_written=False)
+        written = fields_of(expected, as_written=True), fields_of(found, as_written=True)
         return [
-            [name, *(_text(own[name]) if name in own else None for own in written)]
-            for name in compared[0] | compared[1]
-            if compared[0].get(name, ...) != compared[1].get(name, ...)
+            [name, *(_text(fields[name]) if name in fields else None for fields in written)]
+            for name in wanted | given
+            if wanted.get(name, ...) != given.get(name, ...)
         ]
 
-    return min((against(each) for each in map(parse_structure, references) if fields_of(each)), key=len, default=[])
+    structures = [structure for structure in map(parse_structure, references) if fields_of(structure)]
+    return min(map(differences, structures), key=len, default=[])
 
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _address(file: MediaFile, side: int) -> str | None:
+def _thumbnail(file: MediaFile, side: int) -> str | None:
+    """Return a data URI of the image, with at most `side` pixels on a side, or None if it cannot be decoded."""
     if file.is_scalable:  # a PDF's page, whose size in points is too small to read
         scale = side / max(file.width, file.height)
         file = replace(file, width=ceil(file.width * scale), height=ceil(file.height * scale))
@@ -110,11 +124,15 @@ def _address(file: MediaFile, side: int) -> str | None:
 
 
 def _images(files: Sequence[MediaFile]) -> list[dict[str, Any]]:
-    """The first are large. The more others there are, the smaller each is, so that the page stays quick."""
+    """Return the thumbnail, path and size of each file.
+
+    The first files get large thumbnails. The more other files there are, the smaller theirs are, so that the page stays
+    quick.
+    """
     side = int(min(max(sqrt(OTHER_PIXELS / max(len(files) - LARGE_IMAGES, 1)), LEAST_SIDE), LARGE_SIDE))
     sides = [LARGE_SIDE if number < LARGE_IMAGES else side for number in range(len(files))]
     with ThreadPoolExecutor(4) as threads:
-        addresses = list(threads.map(_address, files, sides))
+        addresses = list(threads.map(_thumbnail, files, sides))
     return [
         {"address": address, "path": file.path, "link": Path(file.path).absolute().as_uri()}
         | {"width": file.width, "height": file.height}

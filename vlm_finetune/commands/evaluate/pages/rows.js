@@ -1,4 +1,5 @@
-// The list of rows. Only one page of them is ever in the document, and users' text goes in as text nodes alone.
+// Draws the list of rows, with its filters. Only one page of rows is in the document at a time.
+// Users' text is only ever added as text nodes, so it cannot become HTML.
 "use strict";
 const PAGE_ROWS = 50;
 const data = JSON.parse(document.getElementById("data").textContent);
@@ -6,6 +7,7 @@ const form = document.getElementById("filters"), controls = form.elements;
 const list = document.getElementById("list"), viewer = document.getElementById("viewer");
 let matching = [], page = 0, cell = null;
 
+// Create an element. Children that are false, null or empty are left out.
 function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
   element.append(...children.flat().filter((child) => child || child === 0));
@@ -16,34 +18,35 @@ function make(tag, properties, ...children) {
 const chosenScore = () => data.scores[controls.score.value] ?? {};
 const answerOf = (row) => row.answers[controls.model.value];
 const valueOf = (row, answer = answerOf(row)) => answer.scores[chosenScore().name];
-// Higher is better. Against the first model, or against the second where the first is the chosen one.
+// A higher quality is better. An improvement is over the first model, or over the second if the first is chosen.
 const qualityOf = (row, answer) => chosenScore().sign * valueOf(row, answer);
-const gainOf = (row) => qualityOf(row) - qualityOf(row, row.answers[controls.model.value === "0" ? 1 : 0]);
+const improvementOf = (row) => qualityOf(row) - qualityOf(row, row.answers[controls.model.value === "0" ? 1 : 0]);
 const formatted = (score, value) => (value === null ? "NaN" : score.isShare ? `${(100 * value).toFixed(1)}%` : value.toFixed(3));
 
-// Each is offered only where some row has what its last entry names.
+// The choices of the Show menu: [title, test, key]. A choice with a key is offered only if some row has that key.
 const KINDS = {
   all: ["All rows", () => true],
   wrong: ["Wrong", (row) => answerOf(row).right === false],
   right: ["Right", (row) => answerOf(row).right],
   changed: ["Answers differ", (row) => row.changed],
-  better: ["Got better", (row) => gainOf(row) > 0],
-  worse: ["Got worse", (row) => gainOf(row) < 0],
+  better: ["Got better", (row) => improvementOf(row) > 0],
+  worse: ["Got worse", (row) => improvementOf(row) < 0],
   cut: ["Cut at the token limit", (row) => answerOf(row).cut, "cut"],
   loops: ["Loops", (row) => answerOf(row).loops, "loops"],
   seen: ["Seen in training", (row) => answerOf(row).seen, "seen"],
   conflict: ["Conflicting labels", (row) => row.conflict, "conflict"],
 };
-// The lowest keys come first.
+// The choices of the Order menu: [title, sort keys, key]. The rows with the lowest sort keys come first.
 const ORDERS = {
   worst: ["Worst first", (row) => [qualityOf(row), answerOf(row).scores.chrf]],
-  gain: ["Most improved first", (row) => [-gainOf(row)]],
-  drop: ["Most worsened first", (row) => [gainOf(row)]],
+  gain: ["Most improved first", (row) => [-improvementOf(row)]],
+  drop: ["Most worsened first", (row) => [improvementOf(row)]],
   suspect: ["Suspect labels first", (row) => [-row.disagreement, -answerOf(row).scores.loss], "disagreement"],
   unsure: ["Least confident first", (row) => [answerOf(row).confidence], "confidence"],
   file: ["As in the file", (row) => [controls.kind.value === "conflict" ? row.conflict : 0]],
 };
 
+// Fill a menu, and hide it if it leaves nothing to choose.
 function offer(select, entries) {
   select.append(...entries.map(([value, text]) => new Option(text, value)));
   select.parentElement.hidden = select.length < 2;
@@ -60,6 +63,7 @@ function textOf(row) {
   return (row.text ??= [row.row, row.question, ...row.accepted, ...answers, ...paths].join("\n").toLowerCase());
 }
 
+// Select and sort the rows as the form says, and show the first page.
 function filter() {
   const words = controls.search.value.toLowerCase().split(/\s+/).filter(Boolean), field = controls.field.value;
   const unit = chosenScore().isShare ? 100 : 1, [least, most] = [controls.least.valueAsNumber, controls.most.valueAsNumber];
@@ -93,9 +97,9 @@ function turnTo(number) {
   }
 }
 
-// The labelled boxes and the chosen model's, over the row's image at this place.
-function boxesOf(row, place) {
-  if (place !== row.boxImage) return [];
+// Return the reference boxes and the chosen model's boxes for the row's image at this position.
+function boxesOf(row, position) {
+  if (position !== row.boxImage) return [];
   const drawn = (kind) => (box) => ({ ...box, kind: box.crowd || box.difficult ? "ignored" : kind });
   return [...row.boxes.map(drawn("labelled")), ...(answerOf(row).boxes ?? []).map(drawn("found"))];
 }
@@ -108,7 +112,7 @@ function outline(image, { label, kind, xyxy: [left, top, right, bottom] }) {
 }
 
 function picture(image, boxes) {
-  if (!image.address) return make("p", { className: "note" }, `${image.path} does not decode.`);
+  if (!image.address) return make("p", { className: "note" }, `${image.path} cannot be decoded.`);
   return make("div", { className: "picture" }, make("img", { src: image.address, alt: image.path }), boxes.map((box) => outline(image, box)));
 }
 
@@ -129,15 +133,15 @@ function fieldTable(fields) {
 function answerLines(row, answer, number) {
   const isChosen = answer === answerOf(row), mark = (text) => make("span", { className: "mark" }, text);
   const scores = data.scores.filter((score) => [chosenScore().name, "loss"].includes(score.name) && score.name in answer.scores);
-  const figures = scores.map((score) => `${score.label} ${formatted(score, answer.scores[score.name])}`);
-  const [verdict, sign] = { true: ["better", "✓ "], false: ["worse", "✗ "], null: ["", ""] }[answer.right];
-  if ("confidence" in answer) figures.push(`Confidence ${answer.confidence.toPrecision(3)}`);
+  const metrics = scores.map((score) => `${score.label} ${formatted(score, answer.scores[score.name])}`);
+  const [style, sign] = { true: ["better", "✓ "], false: ["worse", "✗ "], null: ["", ""] }[answer.right];
+  if ("confidence" in answer) metrics.push(`Confidence ${answer.confidence.toPrecision(3)}`);
   return [
-    make("dt", { className: verdict }, sign + data.models[number]),
+    make("dt", { className: style }, sign + data.models[number]),
     make("dd", { className: "answer" },
       make("div", { dir: "auto", className: isChosen ? "text leading" : "text" }, answer.answer || make("em", { className: "note" }, "empty")),
       make("div", { className: "note" }, answer.cut && mark("cut at the token limit"), answer.loops && mark("loops"),
-        answer.seen && mark("seen in training"), figures.join(" · ")),
+        answer.seen && mark("seen in training"), metrics.join(" · ")),
       isChosen && answer.fields.length > 0 && fieldTable(answer.fields)),
   ];
 }
@@ -147,19 +151,21 @@ function article(row) {
   const buttons = row.images.map((number) => data.images[number]).map((image, at) =>
     make("button", { title: "Enlarge", onclick: () => enlarge(image, boxesOf(row, at)) }, picture(image, boxesOf(row, at))));
   if (row.boxes) buttons.push(make("figcaption", { className: "note" }, `Dashed: the reference. Solid: ${data.models[controls.model.value]}.`));
-  const place = make("dd", { className: "note" }, row.row, row.disagreement > 0 && ` · Disagreement ${row.disagreement.toPrecision(2)} `,
+  const location = make("dd", { className: "note" }, row.row, row.disagreement > 0 && ` · Disagreement ${row.disagreement.toPrecision(2)} `,
     row.conflict && make("span", { className: "mark" }, "another row has this input and a different label"));
   return make("article", {}, buttons.length > 0 && make("figure", {}, buttons), make("dl", {},
     line("Question", row.question), row.accepted.flatMap((text, number) => line(number ? "or" : "Reference", text)),
-    row.answers.flatMap((answer, number) => answerLines(row, answer, number)), make("dt", { className: "note" }, "Row"), place));
+    row.answers.flatMap((answer, number) => answerLines(row, answer, number)), make("dt", { className: "note" }, "Row"), location));
 }
 
+// Select a cell of the confusion matrix, or unselect it if it is already selected.
 function choose(button) {
   cell?.setAttribute("aria-pressed", false);
   cell = button === cell ? null : button;
   cell?.setAttribute("aria-pressed", true);
 }
 
+// Reset the form to these values, and show the rows.
 function start(values) {
   form.reset();
   choose(null);
