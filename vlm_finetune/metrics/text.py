@@ -117,7 +117,7 @@ def anls(answer: str, reference: str) -> float:
 MIN_ANNOTATORS = 3
 _VOTES_FOR_FULL_CREDIT = 3
 
-_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_VQA_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _ARTICLES = {"a", "an", "the"}
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _CONTRACTED = {
@@ -156,7 +156,7 @@ def _vqa_form(text: str) -> str:
     """Remove case, punctuation and articles, and write numbers up to ten as digits."""
     original = text = " ".join(lower_case(text).split())
     has_digit_groups = re.search(r"\d,\d", original)
-    for sign in _PUNCTUATION:
+    for sign in _VQA_PUNCTUATION:
         is_dropped = has_digit_groups or f"{sign} " in original or f" {sign}" in original
         text = text.replace(sign, "" if is_dropped else " ")
     words = re.sub(r"\.(?!\d)", "", text).split()
