@@ -180,11 +180,11 @@ def test_settings(row, settings, expected, folder, read):
     [
         ({"messages": chat("<image>Q", "Q2"), "images": BOTH}, "2 images, and its text has 1 image tag"),
         ({"question": "<image>Q", "answer": "A"}, "0 images, and its text has 1 image tag"),
-        ({"image": "a.png", "question": "Q", "answer": "See <image>"}, "an answer holds the image tag <image>"),
+        ({"image": "a.png", "question": "Q", "answer": "See <image>"}, "an answer contains the image tag <image>"),
         ({"image": "a.png", "text": "A"}, "no question.*--prompt"),
         ({"image": "a.png", "conversations": shared(("human", None), ("gpt", "A"))}, "no question"),
         ({"foo": "x", "bar": "y"}, r"columns \(foo, bar\) are no known layout"),
-        ({"x": "a.png", "y": "b.png", "question": "Q"}, "x, y all hold images"),
+        ({"x": "a.png", "y": "b.png", "question": "Q"}, "x, y all contain images"),
         ({"question": "Q", "Answer": "A", "answer": "B"}, "have the same name"),
         ({"messages": [said("user", "Q"), said("tool", "A")]}, "role 'tool'"),
         ({"messages": chat("Q", "Q2", tool_calls=[{}])}, "tool call"),

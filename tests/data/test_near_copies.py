@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 from benchmarks.near_copies import ALTERATIONS, altered_copy, distinct_images, measure, pictures_of
 from tests.data.test_groups import photo
 from tests.support.data import draw
-from vlm_finetune.data.demo.builtin import BUILTINS
+from vlm_finetune.data.demo import BUILTINS
 from vlm_finetune.data.index import near_copies
 from vlm_finetune.data.index.near_copies import MOST_REFUSALS, Pictures, copy_groups, find_copies
 from vlm_finetune.data.media.images import inspect_image

@@ -191,7 +191,7 @@ def test_split_folders_with_a_table_each(name, folder, read, tmp_path):
 def test_split_files_and_a_doubtful_choice(folder, read):
     write_jsonl(folder / "one.jsonl", ROWS[:1])
     write_jsonl(folder / "two.jsonl", ROWS[:2])
-    with pytest.raises(UserError, match="Several files could hold the rows"):
+    with pytest.raises(UserError, match="Several files could contain the rows"):
         read(folder)
     write_jsonl(folder / "train.jsonl", ROWS[:3])
     write_jsonl(folder / "my_test.jsonl", ROWS[:4])

@@ -16,7 +16,7 @@ from tests.support.llama_cpp import chat, converter_or_skip, printed_command
 from tests.support.reference import stock_batch
 from tests.support.runs import column, run_here
 from vlm_finetune import Predictor
-from vlm_finetune.data.demo.builtin import builtin_file
+from vlm_finetune.data.demo import builtin_file
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -14,8 +14,7 @@ import vlm_finetune as vf
 from tests.support.data import read_jsonl
 from tests.support.runs import run_here
 from vlm_finetune.commands.predict.tables import Table
-from vlm_finetune.data.sources.delimited import read_delimited
-from vlm_finetune.data.sources.formulas import as_text_cell, from_text_cell
+from vlm_finetune.data.sources.delimited import as_text_cell, from_text_cell, read_delimited
 from vlm_finetune.runs.answerer import RunAnswerer
 
 SCHEMA = {

@@ -13,8 +13,7 @@ from vlm_finetune.commands.train.resume import compared_settings
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, setting
 from vlm_finetune.config.types import conforms
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.index.reader import Reader
-from vlm_finetune.data.index.reading import open_reader
+from vlm_finetune.data.index.reading import Reader, open_reader
 from vlm_finetune.data.index.scan import index_key, scan
 from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.models.spec import load_spec

@@ -19,7 +19,7 @@ from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS, as_path, checked_flags
 from vlm_finetune.config.section import Declared
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.sources.shard_names import shards_matching
+from vlm_finetune.data.sources.webdataset import shards_matching
 from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.runs.bare_folder import bare_settings, has_processor

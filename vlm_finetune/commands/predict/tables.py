@@ -15,7 +15,7 @@ import pyarrow
 from pyarrow import parquet
 
 from vlm_finetune.data.sources import exact_json
-from vlm_finetune.data.sources.formulas import as_text_cell
+from vlm_finetune.data.sources.delimited import as_text_cell
 from vlm_finetune.utils.files import PARTIAL_SUFFIX, write_atomically
 from vlm_finetune.utils.ownership import file_digest
 

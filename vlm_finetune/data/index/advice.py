@@ -4,11 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlm_finetune.data.column_names import ANSWERS, QUESTIONS, chosen_names, plain_name
 from vlm_finetune.data.index.image_finder import locate
-from vlm_finetune.data.index.reader import Reader
 from vlm_finetune.data.layouts import Unrecognised, read_example
 from vlm_finetune.data.layouts.messages import are_turns
 from vlm_finetune.data.layouts.preference import pair_keys
@@ -18,13 +17,16 @@ from vlm_finetune.data.row import BadRow
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import warn
 
+if TYPE_CHECKING:
+    from vlm_finetune.data.index.reading import Reader
+
 _MEDIA_NAME = re.compile(r"image|img|photo|picture|screenshot|video|audio|(^|[_.])(pic|frame|pdf)s?([_.]|$)")
 _MEDIA_FILE = re.compile(r"\S+\.(mp4|avi|mov|mkv|webm|wav|mp3|flac|pdf|dcm|npy|nii|svg)", re.IGNORECASE)
 _BOOKKEEPING = re.compile(r"(^|[_.])(id|idx|index|uuid|split|source|annotator|time|at|project|date|version)$")
 _PROMPT = "Describe the image."
 
 
-def first_row_advice(reader: Reader) -> str:
+def first_row_advice(reader: "Reader") -> str:
     """Return a sentence with the first record's keys, followed by column flags that can read it, if any."""
     fields = _first_row(reader)
     if not fields:
@@ -45,7 +47,7 @@ def first_row_advice(reader: Reader) -> str:
     return advice + _suggestion_if_valid(reader, fields, _guessed_flags(reader, fields))
 
 
-def require_images(reader: Reader, is_trained_on: bool) -> None:
+def require_images(reader: "Reader", is_trained_on: bool) -> None:
     """Report that no row has an image, although the model is a vision model.
 
     Raise UserError if the rows are for training, or if a column looks like unread media. Otherwise only warn.
@@ -77,7 +79,7 @@ def require_images(reader: Reader, is_trained_on: bool) -> None:
     raise UserError("\n".join([*lines, f"If text alone is meant, pass {text_only}."]))
 
 
-def _first_row(reader: Reader) -> dict[str, Any]:
+def _first_row(reader: "Reader") -> dict[str, Any]:
     """Return the fields of the first record that can be parsed, or an empty dict."""
     return next((record.fields for record in reader.source.records() if isinstance(record.fields, dict)), {})
 
@@ -97,7 +99,7 @@ def _is_media_file(value: Any) -> bool:
     )
 
 
-def _names_a_file(reader: Reader, value: Any) -> bool:
+def _names_a_file(reader: "Reader", value: Any) -> bool:
     """Return whether a value is an image, or the name or id of an image file below an image root."""
     if looks_like_image(value) or not isinstance(value, str | int) or len(str(value)) > 200:
         return looks_like_image(value)
@@ -105,7 +107,7 @@ def _names_a_file(reader: Reader, value: Any) -> bool:
     return any(is_image_name(locate(str(value), root).name) for root in roots)
 
 
-def _guessed_flags(reader: Reader, fields: dict[str, Any]) -> dict[str, str]:
+def _guessed_flags(reader: "Reader", fields: dict[str, Any]) -> dict[str, str]:
     """Return column settings that may read this record, guessed from its columns' names and values."""
     cells = dict(_leaves(fields))
     images = [name for name, value in cells.items() if looks_like_image(value)]
@@ -126,7 +128,7 @@ def _guessed_flags(reader: Reader, fields: dict[str, Any]) -> dict[str, str]:
     return flags | ({"answer_column": likeliest(others, ANSWERS) or others[-1]} if others else {})
 
 
-def _suggestion_if_valid(reader: Reader, fields: dict[str, Any], flags: dict[str, Any]) -> str:
+def _suggestion_if_valid(reader: "Reader", fields: dict[str, Any], flags: dict[str, Any]) -> str:
     """Return a line that suggests these flags if they can read the record. Otherwise return an empty string."""
     try:
         row = read_example(fields, replace(reader.settings, **flags), reader.for_training).row

@@ -22,8 +22,7 @@ from vlm_finetune.data.index.entries import Entry, identity_of, write_index
 from vlm_finetune.data.index.image_finder import MediaFinder
 from vlm_finetune.data.index.parallel import map_in_order
 from vlm_finetune.data.index.previous import PreviousIndex
-from vlm_finetune.data.index.reader import Reader
-from vlm_finetune.data.index.reading import find_images, open_finder
+from vlm_finetune.data.index.reading import Reader, find_images, open_finder
 from vlm_finetune.data.index.recognition import Recognition
 from vlm_finetune.data.index.row_index import INDEX_VERSION, RowIndex
 from vlm_finetune.data.layouts.requirements import RowRequirements

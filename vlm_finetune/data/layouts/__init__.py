@@ -23,9 +23,8 @@ from vlm_finetune.data.layouts.answers import donut_parses, listed_answers, ques
 from vlm_finetune.data.layouts.calls import CALL_KEYS, PREDICTED_CALLS, in_order, take_calls, take_tools, with_tools
 from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.messages import TurnList, read_turns
-from vlm_finetune.data.layouts.pages import with_pages
 from vlm_finetune.data.layouts.parts import are_parts, read_parts
-from vlm_finetune.data.layouts.placing import place_images
+from vlm_finetune.data.layouts.placing import place_images, with_pages
 from vlm_finetune.data.layouts.values import images_in, looks_like_image, parsed_if_like, text_of, unpacked
 from vlm_finetune.data.layouts.videos import place_videos
 from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn

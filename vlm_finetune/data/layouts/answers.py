@@ -70,8 +70,10 @@ def donut_parses(cells: Cells, column: str) -> list[Any]:
         return []
     wrapper = cells.inside(value, column)
     one, several = (wrapper.take(key) for key in _DONUT)
-    if parses := several or ([] if one is None else [one]):
-        return parses if isinstance(parses, list) else [parses]
+    if several:
+        return several if isinstance(several, list) else [several]
+    if one is not None:
+        return [one]
     raise BadRow(f"its {column} has an empty gt_parse.")
 
 

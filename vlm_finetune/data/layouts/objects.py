@@ -1,11 +1,12 @@
-"""Reads bounding boxes from an `objects` column.
+"""Reads bounding boxes from an `objects` column, and works out what their four numbers mean.
 
 The column is either the answer itself, as on the Hub, or the values for ms-swift's <bbox> and <ref-object> tags.
+Datasets on the Hub call the numbers `bbox` in every format.
 """
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,7 +14,6 @@ from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.boxes import RELATIVE, Box, Boxes, Size
 from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS, PREDICTION, plain_name
 from vlm_finetune.data.layouts import columns
-from vlm_finetune.data.layouts.box_numbers import corners_of, format_of, is_relative
 from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.values import is_empty, parsed, parsed_if_like, text_of, truth_of
 from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
@@ -29,6 +29,9 @@ _LABEL_KEYS = (
 )
 _TAG = re.compile("(<bbox>|<ref-object>)")
 _STRUCTURE = r"[\[{]"
+_FORMATS = ("xyxy", "xywh", "xyxy_relative", "xywh_relative", "yolo")
+_EDGE_TOLERANCE = 1.02
+"""A box still counts as inside its image if it reaches up to this multiple of the image's side."""
 
 
 def matches(cells: Cells, settings: DataSettings) -> bool:
@@ -206,3 +209,64 @@ def _number(value: Any, what: str) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise BadRow(f"its {what} has {ascii(value)[:80]} where a number belongs.")
+
+
+def is_relative(form: str) -> bool:
+    """Return whether a box format measures from 0 to 1, and not in pixels."""
+    return form == "yolo" or form.endswith("_relative")
+
+
+def corners_of(numbers: Sequence[float], form: str) -> tuple[float, ...]:
+    """Return a box as left, top, right and bottom, or a point as it is. Raise BadRow if a size is negative."""
+    if len(numbers) == 2:
+        return tuple(numbers)
+    left, top, right, bottom = _corners(numbers, form)
+    if right < left or bottom < top:
+        raise BadRow(
+            f"its box [{', '.join(f'{number:g}' for number in numbers)}], read as {form}, ends before it starts."
+        )
+    return left, top, right, bottom
+
+
+def format_of(boxes: Sequence[Sequence[float]], size: Size | None, agree: Agree) -> str:
+    """Return the box format of the whole file. Raise BadRow if the numbers do not decide it.
+
+    It is the only format in which no box has a negative size or, if there are several, the only one in which every box
+    is inside its image.
+    """
+    largest = max(map(max, boxes))
+    candidates = {form for form in _FORMATS if not largest or is_relative(form) == (largest <= _EDGE_TOLERANCE)}
+    candidates = {form for form in candidates if all(_has_valid_size(_corners(box, form)) for box in boxes)}
+    possible = agree("box formats", candidates)
+    inside = agree(
+        "box formats inside", {form for form in candidates if all(_is_inside(box, form, size) for box in boxes)}
+    )
+    found = possible if len(possible) == 1 else inside
+    if len(found) == 1:
+        return min(found)
+    raise BadRow(
+        "the file does not show what its boxes' numbers mean. Pass --box-format: xywh for left, top, width and height "
+        "as in COCO, xyxy for corners, xywh_relative or xyxy_relative for those from 0 to 1, or yolo."
+    )
+
+
+def _corners(numbers: Sequence[float], form: str) -> tuple[float, float, float, float]:
+    x, y, third, fourth = numbers
+    if form == "yolo":
+        return x - third / 2, y - fourth / 2, x + third / 2, y + fourth / 2
+    return (x, y, x + third, y + fourth) if form.startswith("xywh") else (x, y, third, fourth)
+
+
+def _has_valid_size(corners: Sequence[float]) -> bool:
+    """Return whether neither the width nor the height of a box is negative."""
+    return corners[2] >= corners[0] and corners[3] >= corners[1]
+
+
+def _is_inside(numbers: Sequence[float], form: str, size: Size | None) -> bool:
+    """Return whether a box in this format lies within an image of this size. An unknown size fits any box."""
+    if is_relative(form):
+        size = RELATIVE
+    if size is None:
+        return True
+    corners = zip(_corners(numbers, form), size * 2, strict=True)
+    return all(1 - _EDGE_TOLERANCE <= corner / side <= _EDGE_TOLERANCE for corner, side in corners)

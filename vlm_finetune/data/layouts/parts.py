@@ -5,7 +5,7 @@ from typing import Any
 from vlm_finetune.data.column_names import chosen_names, plain_name
 from vlm_finetune.data.layouts.calls import read_calls
 from vlm_finetune.data.layouts.cells import Cells
-from vlm_finetune.data.layouts.pages import page_choice, take_page
+from vlm_finetune.data.layouts.placing import page_choice, take_page
 from vlm_finetune.data.layouts.unsupported_keys import LOSS_KEY, refusal, refuse_in_turn
 from vlm_finetune.data.layouts.values import IMAGE_KEYS, image_of, text_of
 from vlm_finetune.data.layouts.videos import VIDEO_PARTS, video_part

@@ -66,13 +66,13 @@ def page_digest(file_digest: str, page: int | None) -> str:
     return file_digest if page in (None, 1) else content_digest(f"{file_digest} {page}".encode())
 
 
-def inspect_image(path: Path) -> MediaFile:
+def inspect_image(path: Path) -> ImageFile:
     """Identify an image and read its size, without decoding it."""
     with image_errors(path):
         return identify(path, *read_file(path))
 
 
-def identify(path: Path, content: bytes, digest: str) -> MediaFile:
+def identify(path: Path, content: bytes, digest: str) -> ImageFile:
     """Return the `ImageFile` for a file that has already been read, without decoding it."""
     with image_errors(path), open_image(content, path) as image:
         return ImageFile(str(path), digest, *upright_size(image, content))

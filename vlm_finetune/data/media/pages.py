@@ -13,7 +13,7 @@ from vlm_finetune.data.media.images import (
     upright_size,
 )
 from vlm_finetune.data.media.pdf import is_pdf, open_pdf
-from vlm_finetune.data.row import BadRow, ImageFile, MediaFile
+from vlm_finetune.data.row import BadRow, ImageFile
 from vlm_finetune.utils.terminal import counted
 
 MAX_FILE_PAGES = 5000
@@ -27,7 +27,7 @@ def without_fragment(source: str | bytes) -> tuple[str | bytes, str | None]:
     return (match[1], match[2]) if match else (source, None)
 
 
-def inspect_pages(path: Path, choice: str | None, limit: int) -> tuple[MediaFile, ...]:
+def inspect_pages(path: Path, choice: str | None, limit: int) -> tuple[ImageFile, ...]:
     """Return an `ImageFile` for each chosen page of a document, or one for a plain image.
 
     Args:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.demo.builtin import BUILTINS, builtin_file
+from vlm_finetune.data.demo import BUILTINS, builtin_file
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES
 from vlm_finetune.data.sources.base import Record, Source, sliced
 from vlm_finetune.data.sources.files import TABLES, open_files
 from vlm_finetune.data.sources.folders import open_folder
 from vlm_finetune.data.sources.hub import open_hub
-from vlm_finetune.data.sources.shard_names import is_shard, require_shards
+from vlm_finetune.data.sources.webdataset import is_shard, require_shards
 from vlm_finetune.data.sources.yolo import YAML_SUFFIXES, open_yaml
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.kept_rows import images_folder, kept_name, with_image_paths

@@ -99,7 +99,10 @@ def choose_split(split: str | None, available: Collection[str], dataset: str) ->
 
 def sliced(source: Source, split: str | None) -> Source:
     """Return the part of a source that a slice such as `train[:10]` or `train[-5%:]` selects."""
-    if split is None or not (match := _parse_split(split))["slice"]:
+    if split is None:
+        return source
+    match = _parse_split(split)
+    if not match["slice"]:
         return source
     count = cache(source.count)
 

@@ -23,7 +23,8 @@ def coco_records(path: Path, tables: dict[str, Any]) -> Iterator[Record]:
     by_image: dict[str, list[dict[str, Any]]] = {}
     for number, annotation in enumerate(annotations, 1):
         location, image_id = f"{path} annotation {number}", str(annotation.get("image_id"))
-        if not (file := files.get(image_id)):
+        file = files.get(image_id)
+        if not file:
             yield Record(location, BadRow(f"no entry of images has the id {image_id} and a file_name."))
         elif has_captions:
             yield Record(location, {"image": file, **annotation})

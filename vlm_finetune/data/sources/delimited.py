@@ -1,4 +1,7 @@
-"""Reads CSV and TSV files with Python's `csv` module. Every cell stays text."""
+"""Reads CSV and TSV files with Python's `csv` module, and escapes cells that look like formulas.
+
+Every cell stays text.
+"""
 
 import csv
 import re
@@ -13,11 +16,13 @@ from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record
-from vlm_finetune.data.sources.formulas import from_text_cell
 from vlm_finetune.utils.errors import UserError
 
 HEADER_LINES = 30
 _QUOTING = 'Put a cell that contains a quote, a line break or the separator in quotes, and double its quotes ("").'
+# Text that already starts with apostrophes gets one more, so that removing one always restores it.
+# A negative number is not a formula.
+_LIKE_A_FORMULA = re.compile(r"'*(?!-\d+(\.\d+)?\Z)(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
 
 
 def read_delimited(path: Path, settings: DataSettings) -> Iterator[Record]:
@@ -119,3 +124,13 @@ def _fields(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
     if PREDICTION in header:  # `predict` wrote this file, and escaped its formulas
         cells = list(map(from_text_cell, cells))
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def as_text_cell(text: str) -> str:
+    """Return the text with an apostrophe in front if a spreadsheet would run it as a formula."""
+    return f"'{text}" if _LIKE_A_FORMULA.match(text) else text
+
+
+def from_text_cell(cell: str) -> str:
+    """Return the cell's text without the apostrophe that `as_text_cell` added."""
+    return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell, 1) else cell

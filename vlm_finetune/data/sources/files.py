@@ -11,9 +11,8 @@ from vlm_finetune.data.sources.arrow import count_parquet, read_parquet
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
 from vlm_finetune.data.sources.delimited import read_delimited
 from vlm_finetune.data.sources.json_files import read_json
-from vlm_finetune.data.sources.shard_names import is_shard
 from vlm_finetune.data.sources.txt import read_txt
-from vlm_finetune.data.sources.webdataset import open_shards
+from vlm_finetune.data.sources.webdataset import is_shard, open_shards
 from vlm_finetune.utils.errors import UserError
 
 TABLES = {

@@ -12,10 +12,10 @@ from vlm_finetune.data.sources.base import SPLIT_WORDS, Source, choose_split, sl
 from vlm_finetune.data.sources.files import TABLES, open_files
 from vlm_finetune.data.sources.image_folder import ImageFolder, is_visible, list_files
 from vlm_finetune.data.sources.labelled_images import KINDS_OF_FOLDER, splits_by_folder
-from vlm_finetune.data.sources.shard_names import is_shard, shards_in
 from vlm_finetune.data.sources.txt import is_table
 from vlm_finetune.data.sources.voc import open_voc
 from vlm_finetune.data.sources.vqa import pair_of
+from vlm_finetune.data.sources.webdataset import is_shard, shards_in
 from vlm_finetune.data.sources.yolo import open_yolo
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.terminal import warn_once
@@ -84,7 +84,8 @@ def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
     if _is_saved(folder):
         return _open_saved(folder, None)
     layout, tables = settings.folder_layout, _tables(folder)
-    if layout in ("auto", "table") and (metadata := _metadata(tables)):
+    metadata = _metadata(tables)
+    if layout in ("auto", "table") and metadata:
         return _open_tables(metadata, settings)
     images = ImageFolder(folder)
     if layout == "auto":
