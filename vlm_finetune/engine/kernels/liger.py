@@ -111,7 +111,7 @@ def _candidates(module: Any) -> Iterator[tuple[str, Forward, Any]]:
     elif children.keys() == _GATED_MLP and not parameters:
         small = {id(children[name]): nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH) for name in _GATED_MLP - {"act_fn"}}
         mlp = copy.deepcopy(module, small)
-        is_silu = torch.equal(module.act_fn(torch.ones(1)), nn.functional.is_silu(torch.ones(1)))
+        is_silu = torch.equal(module.act_fn(torch.ones(1)), nn.functional.silu(torch.ones(1)))
         yield ("SwiGLU", _swiglu, mlp) if is_silu else ("GeGLU", _geglu, mlp)
 
 
