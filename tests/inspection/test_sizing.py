@@ -2,13 +2,15 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
 from tests.support.data import draw, write_jsonl
-from tests.support.families import BUILDERS
+from tests.support.families import BUILDERS, save_tiny_causal
 from tests.support.runs import make_settings, run_here
+from vlm_finetune.commands.check import remedies, sizing
 from vlm_finetune.commands.check.shapes import count_parameters
 from vlm_finetune.commands.train import failures
 from vlm_finetune.utils.errors import RunError
@@ -55,7 +57,7 @@ def test_a_budget_that_a_run_keeps_is_not_lowered(check, fixed):
 
 
 @pytest.mark.parametrize(("gigabytes", "more"), [(20, []), (15, []), (30, ["--full", "--precision", "fp32"])])
-def test_each_option_is_what_its_flags_give_and_has_none_to_spare(check, gigabytes, more):
+def test_each_option_fits_when_its_flags_are_given_and_has_none_to_spare(check, gigabytes, more):
     def following(changes):
         return check(gigabytes, *more, *(f"--set={path}={value}" for path, value in changes.items()))
 
@@ -66,6 +68,66 @@ def test_each_option_is_what_its_flags_give_and_has_none_to_spare(check, gigabyt
         assert found["gpu_fit"]["fits"] and found["least_memory_bytes"]["total"] == option["least_bytes"]
     _, *rest = options[-1]["settings"].items()
     assert not following(dict(rest))["gpu_fit"]["fits"]
+
+
+def test_a_sample_of_the_rows_gives_the_estimate_of_a_whole_scan(flags, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sizing, "SAMPLED_ROWS", 2)
+    monkeypatch.setattr(remedies, "FEWEST_IMAGE_TOKENS", 8)  # The tiny processor gives an image under 64 tokens.
+    image = str(draw(tmp_path / "large.png", 0, (900, 900)))
+    rows = [
+        {"image": image, "question": "x" * (900 if number == 50 else number), "answer": "A"} for number in range(1, 90)
+    ]
+    cache = tmp_path / "cache"
+    words = [*flags[:3], "--dataset", write_jsonl(tmp_path / "rows.jsonl", rows), "--rows", 0, "--cache-dir", cache]
+
+    def checked(*more):
+        assert run_here(*words, "--json", "--gpu-memory", 2, *more) == 2
+        return json.loads(capsys.readouterr().out)
+
+    closest = checked()["gpu_fit"]["closest"]
+    assert closest["settings"]["model.max_image_tokens"] == 8
+    assert len(list(cache.glob("*/*/summary.json"))) == 1
+    scanned = checked(*(f"--set={path}={value}" for path, value in closest["settings"].items()))
+    assert scanned["least_memory_bytes"]["total"] == closest["least_bytes"]
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_the_estimate_matches_the_tensors_of_a_real_step(tmp_path, capsys, full):
+    folder = save_tiny_causal(tmp_path / "model", "llama", "qwen2_5")
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "head_dim": 64}
+    config = hf.AutoConfig.from_pretrained(folder, **sizes, num_attention_heads=4, num_key_value_heads=4)
+    config.max_position_embeddings = 2048
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.save_pretrained(folder)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Say it.", "answer": "x y " * 100}])
+    method = ["--full"] if full else ["--set=lora.rank=8", "--set=lora.dropout=0"]
+    words = ["--model", folder, "--dataset", rows, "--accelerator", "cpu", "--precision", "fp32", "--plain", *method]
+    assert run_here("check", *words, "--json", "--rows", 0) == 0
+    found = json.loads(capsys.readouterr().out)
+
+    if not full:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
+    weights, saved = {weight.untyped_storage().data_ptr() for weight in model.parameters()}, {}
+
+    def note(tensor):
+        if tensor.untyped_storage().data_ptr() not in weights:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    tokens = torch.ones((1, found["train"]["tokens"]["max"]), dtype=torch.long)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained)
+    optimizer.step()
+    moments = [optimizer.state[weight][name] for weight in trained for name in ("exp_avg", "exp_avg_sq")]
+
+    estimate = found["memory_bytes"]
+    assert estimate["weights"] == sum(weight.nbytes for weight in model.parameters())
+    assert estimate["gradients_and_optimizer"] == sum(each.nbytes for each in [*moments, *(w.grad for w in trained)])
+    # The estimate also covers the temporary tensors of one layer and of the loss, which autograd does not save.
+    assert 1 <= estimate["activations"] / sum(saved.values()) < 1.6
 
 
 def test_it_says_when_nothing_fits(flags, tmp_path, capsys):

@@ -28,7 +28,10 @@ _NAME_THE_ROWS = (
 
 
 def held_out_rows(rows: RowLinks, sizes: list[int], fractions: list[float], settings: Settings) -> Marks:
-    """Mark the rows to hold out. The rows of the datasets follow each other, and each has a size and a fraction."""
+    """Return True for each row that is to be a validation row. Linked rows always land on the same side.
+
+    The rows of the datasets follow each other in `rows`. `sizes` and `fractions` have one item for each dataset.
+    """
     if settings.data.split_version == 1:
         groups = linked_groups(len(rows.rows), *rows.index.images_of(rows.rows))
         held = draw_groups(groups, sizes, fractions, settings.seed)
@@ -71,16 +74,16 @@ def draw_groups(
     if trained is not None and kept is not None:
         held[groups[kept]], is_fixed[groups[trained | kept]] = True, True
     decided = is_fixed.copy()
-    for own_rows, fraction in zip(_by_dataset(groups, sizes), fractions, strict=True):
+    for dataset_groups, fraction in zip(_by_dataset(groups, sizes), fractions, strict=True):
         if not fraction:
             continue
-        own = np.unique(own_rows)
-        free, fixed_sides = own[~is_fixed[own]], held[own[is_fixed[own]]]
+        labels = np.unique(dataset_groups)
+        free, fixed_sides = labels[~is_fixed[labels]], held[labels[is_fixed[labels]]]
         # Each side gets at least one group, unless it already has a fixed one.
         least, most = int(not fixed_sides.any()), len(free) - int(fixed_sides.all())
         wanted = min(max(round(fraction * len(free)), least), most) - int(held[free].sum())
         drawn = free[np.argsort(random_state(seed).permutation(len(free)))]
-        held[drawn[~decided[drawn]][: max(wanted, 0)]], decided[own] = True, True
+        held[drawn[~decided[drawn]][: max(wanted, 0)]], decided[labels] = True, True
     return held[groups]
 
 
@@ -95,7 +98,7 @@ def _earlier_sides(rows: RowLinks, init_from: str | None) -> tuple[Marks, Marks]
     if not init_from:
         return np.zeros(len(rows.rows), dtype=bool), np.zeros(len(rows.rows), dtype=bool)
     earlier = earlier_record(init_from)
-    held_digests = set(InitSource.find(init_from).sources.get("held_out") or [])  # an older run recorded only these
+    held_digests = set(InitSource.find(init_from).sources.get("held_out") or [])  # Older runs have only these.
     has_held_digest = np.array([digest in held_digests for digest in rows.index.row_digests(rows.rows)])
     return earlier.trained.overlap(rows).rows, earlier.held_out.overlap(rows).rows | has_held_digest
 
@@ -107,9 +110,9 @@ def _by_dataset(groups: Numbers, sizes: list[int]) -> list[Numbers]:
 def _dominant_groups(groups: Numbers, sizes: list[int]) -> list[int]:
     """Return the groups that have more than half of the rows of a dataset."""
     dominant = []
-    for own_rows in _by_dataset(groups, sizes):
-        labels, counts = np.unique(own_rows, return_counts=True)
-        dominant += labels[2 * counts > len(own_rows)].tolist()
+    for dataset_groups in _by_dataset(groups, sizes):
+        labels, counts = np.unique(dataset_groups, return_counts=True)
+        dominant += labels[2 * counts > len(dataset_groups)].tolist()
     return dominant
 
 
@@ -117,13 +120,14 @@ def _needed_links(rows: RowLinks) -> list[Link]:
     """Return kinds of link that are enough to make one group of all rows, and of which none can be left out."""
     needed = list(Link)
     for kind in reversed(Link):
-        others = [each for each in needed if each != kind]
+        others = [other for other in needed if other != kind]
         if len(np.unique(rows.groups(tuple(others)))) == 1:
             needed = others
     return needed
 
 
 def _one_group_message(rows: RowLinks, links: list[Link]) -> str:
+    """Return the error message for data whose rows are all linked to each other by these kinds of link."""
     if len(rows.rows) == 1:
         return "--val-fraction needs more than one row. Add rows, or pass --eval-dataset."
     causes = " or ".join(_CAUSES[kind] for kind in links)
@@ -138,6 +142,7 @@ def _one_group_message(rows: RowLinks, links: list[Link]) -> str:
 
 
 def _nothing_to_draw_message(settings: Settings, was_trained: bool) -> str:
+    """Return the error message for data that has several groups, of which none may be held out."""
     if was_trained:
         return (
             f"--val-fraction finds no rows to hold out, because --init-from {settings.model.init_from} has trained "

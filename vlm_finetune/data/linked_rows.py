@@ -1,4 +1,8 @@
-"""What a row is about, which decides what is resampled together and what counts as seen in training."""
+"""Says when two rows are linked, which means that they are about the same image, document, prompt or group.
+
+Linked rows stay on one side of --val-fraction, and confidence intervals resample them together. A row counts as seen in
+training if it is linked to a trained row.
+"""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -21,7 +25,7 @@ class Link(IntEnum):
 
 
 def image_or_prompt_digests(row: Row) -> list[str]:
-    """The digests of its images. For a row without any, the digest of its prompt."""
+    """Return the digests of the row's images. For a row without images, return the digest of its prompt."""
     return [image.digest for image in row.images] or [fingerprint([turn.text for turn in row.prompt])]
 
 
@@ -68,15 +72,22 @@ def linked_groups(count: int, links: NDArray[np.int64], owners: NDArray[np.int64
 
 
 def group_by_image(rows: Sequence[Row]) -> list[list[int]]:
-    """The places of the rows about each first image, in order of appearance."""
+    """Return the positions of the rows in groups, in order of appearance.
+
+    The rows of a group have the same first image, or they have no image and the same prompt.
+    """
     groups: dict[str, list[int]] = {}
-    for place, row in enumerate(rows):
-        groups.setdefault(image_or_prompt_digests(row)[0], []).append(place)
+    for position, row in enumerate(rows):
+        groups.setdefault(image_or_prompt_digests(row)[0], []).append(position)
     return list(groups.values())
 
 
 def batches_by_image(rows: Sequence[Row], size: int) -> list[list[int]]:
-    """Places in `rows`, at most `size` together. An image's rows are divided only if they outnumber a batch."""
+    """Return the positions of the rows in batches of at most `size`.
+
+    The rows about one image stay in one batch, so that the image is encoded once. They are divided only if they are
+    more than a batch.
+    """
     batches: list[list[int]] = []
     for group in group_by_image(rows):
         for piece in (group[start : start + size] for start in range(0, len(group), size)):
@@ -88,9 +99,9 @@ def batches_by_image(rows: Sequence[Row], size: int) -> list[list[int]]:
 
 
 def positions_by_dataset(rows: Sequence[Row]) -> dict[str, list[int]]:
-    """Empty for rows that are not of a mixed run."""
-    places: dict[str, list[int]] = {}
-    for place, row in enumerate(rows):
+    """Return the positions of each dataset's rows, by its name. The result is empty for a run without --mix."""
+    positions: dict[str, list[int]] = {}
+    for position, row in enumerate(rows):
         if row.dataset:
-            places.setdefault(row.dataset, []).append(place)
-    return places
+            positions.setdefault(row.dataset, []).append(position)
+    return positions

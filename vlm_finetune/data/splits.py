@@ -1,4 +1,7 @@
-"""A run's training and validation rows."""
+"""Scans a run's datasets, and divides their rows into a training split and a validation split.
+
+A run with one dataset is treated as a mix of one, so the same code serves runs with and without --mix.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -30,94 +33,158 @@ from vlm_finetune.utils.files import cache_root
 
 Limits = tuple[int | None, int | None]
 """The most steps and the most epochs of a run."""
-_Need = Literal["train", "score", "nothing"]
+
+_IfNoImages = Literal["refuse", "warn", "accept"]
+"""What to do when the model is a vision model, and no row of a dataset has an image.
+
+"warn" still raises an error if a column looks like images that were not read.
+"""
 
 
 @dataclass(frozen=True)
 class Split:
+    """Some rows of an index, such as the training rows or the validation rows of a run."""
+
     index: RowIndex
     numbers: Numbers
     """The rows of the index that belong to this split."""
     left_out: int = 0
-    """Bad rows of its source that are not in the index. Of two splits of one index, the first counts them."""
+    """The number of bad rows that the scan left out. If two splits share an index, only the first counts them."""
     damaged: tuple[Problem, ...] = ()
-    """Rows that the run would use, with an image that does not decode."""
+    """The rows that the run would use, but that have an image that does not decode."""
     parts: dict[str, "Split"] = field(default_factory=dict)
-    """In a mixed run: the same rows by their dataset's name, each in its own index."""
+    """The same rows by the name of their dataset, each in that dataset's own index. A part has no parts itself."""
     drawn: Numbers | None = None
-    """In the training split: the numbers of the rows that --val-fraction took out of it."""
+    """For the training split, the numbers of the rows that --val-fraction took out of it."""
     _samplers: dict[object, StepSampler] = field(default_factory=dict, init=False)
 
     @classmethod
-    def joined(cls, parts: dict[str, "Split"]) -> "Split":
-        index = MixedIndex({name: part.index for name, part in parts.items()})
-        numbers = np.concatenate(
-            [part.numbers + start for part, start in zip(parts.values(), index.starts, strict=False)]
-        )
+    def joined(cls, parts: dict[str, "Split"], is_mix: bool) -> "Split":
+        """Return one split with the rows of all parts. In a mix, each row also knows the name of its dataset."""
+        indexes = {name: part.index for name, part in parts.items()}
+        return cls._of_parts(MixedIndex(indexes) if is_mix else next(iter(indexes.values())), parts)
+
+    @classmethod
+    def _of_parts(cls, index: RowIndex, parts: dict[str, "Split"]) -> "Split":
+        numbers = [part.numbers + start for part, start in zip(parts.values(), index.starts[:-1], strict=True)]
         damaged = tuple(problem for part in parts.values() for problem in part.damaged)
-        return cls(index, numbers, sum(part.left_out for part in parts.values()), damaged, parts)
+        return cls(index, np.concatenate(numbers), sum(part.left_out for part in parts.values()), damaged, parts)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def subset(self, numbers: Numbers) -> "Split":
+        """Return a split with only these rows of the index. Within each dataset, they keep the given order."""
+        parts = {
+            name: Split(part.index, self.index.rows_in_dataset(numbers, position))
+            for position, (name, part) in enumerate(self.parts.items())
+        }
+        return self._of_parts(self.index, parts)
+
+    def with_damaged_rows(self, used: Numbers) -> "Split":
+        """Decode the images of the `used` rows, and return the split with `damaged` filled in."""
+        parts = {
+            name: replace(part, damaged=tuple(damaged_rows(part.index, self.index.rows_in_dataset(used, position))))
+            for position, (name, part) in enumerate(self.parts.items())
+        }
+        return replace(self._of_parts(self.index, parts), drawn=self.drawn)
+
+    @property
+    def dataset_sizes(self) -> list[int]:
+        """The number of rows in each of `parts`."""
+        return [len(part) for part in self.parts.values()]
+
     def by_dataset(self) -> list[Numbers]:
-        """`numbers`, in a piece for each of `parts`, or else in one."""
-        return np.split(self.numbers, np.cumsum(list(map(len, self.parts.values())), dtype=int)[:-1])
+        """Return `numbers`, cut into one array for each dataset."""
+        return np.split(self.numbers, np.cumsum(self.dataset_sizes, dtype=int)[:-1])
 
     def rows(self) -> list[Row]:
+        """Read all rows of the split from the index."""
         return [self.index.row(number) for number in self.numbers]
 
     def locations(self, marks: NDArray[np.bool_]) -> set[str]:
-        """Return where the marked rows stand in their files."""
+        """Return the file and line of each marked row. `marks` has one value for each row of the split."""
         return {self.index.row(number).location for number in self.numbers[marks]}
 
     def links(self, settings: Settings) -> RowLinks:
-        """Return what ties these rows to others. The first --group-column of a mix names the groups of all."""
-        columns = (each.data.group_column for each in mix_components(settings.data))
+        """Return what links these rows to others. In a mix, the first --group-column names the groups of all."""
+        columns = (dataset.data.group_column for dataset in mix_components(settings.data))
         return RowLinks(self.index, self.numbers, next(filter(None, columns), None))
 
     def distinct_images(self) -> Numbers:
+        """Return the index's number of each image that these rows show, once."""
         return np.unique(self.index.images_of(self.numbers)[0])
 
     def image_digests(self) -> set[str]:
+        """Return the digests of the images that these rows show."""
         return set(self.index.image_digests[self.distinct_images()].astype(str).tolist())
 
     def sampler(self, settings: Settings, fits: bool | None = None) -> StepSampler:
+        """Return the sampler that orders these rows into steps. If `fits` is given, it replaces `data.fit_groups`."""
         data = settings.data
-        key = settings.seed, data.gbs, data.group_size, data.fit_groups is not False if fits is None else fits
+        if fits is None:
+            fits = data.fit_groups is not False
+        key = settings.seed, data.gbs, data.group_size, fits
         if key not in self._samplers:
             arguments = self.numbers, self.index.leading_images(self.numbers), *key
-            sizes, weights = list(map(len, self.parts.values())), self.parts and weights_of(data)
-            self._samplers[key] = WeightedSampler(sizes, weights, *arguments) if weights else StepSampler(*arguments)
+            weights = weights_of(data)
+            sampler = WeightedSampler(self.dataset_sizes, weights, *arguments) if weights else StepSampler(*arguments)
+            self._samplers[key] = sampler
         return self._samplers[key]
 
     def problems(self) -> Iterator[Problem]:
+        """Yield the split's bad rows: those with a damaged image, and those that the scan left out."""
         if self.parts:
             return chain.from_iterable(part.problems() for part in self.parts.values())
         return chain(self.damaged, self.index.problems() if self.left_out else ())
 
     @property
     def problem_count(self) -> int:
+        """The number of bad rows that `problems` yields."""
         return self.left_out + len(self.damaged)
 
 
+def load_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
+    """Return a run's training split and its validation split, if it has one. Raise if there are bad rows.
+
+    Leave out `limits` to get the rows of a finished run. The checks that only a new run needs are then skipped.
+    """
+    splits = scan_splits(encoder, settings, limits, is_new=limits is not None and not _is_resumed(settings))
+    refuse_bad_rows([split for split in splits if split is not None], settings)
+    return splits
+
+
+def scan_splits(
+    encoder: RowEncoder, settings: Settings, limits: Limits | None = None, is_new: bool = True
+) -> tuple[Split, Split | None]:
+    """Return the same splits as `load_splits`, but raise for bad rows only if no good rows are left."""
+    trains, validations = _scan_datasets(encoder, settings, is_new)
+    train, validation = _hold_out(trains, validations, settings)
+    sampler = train.sampler(settings)
+    steps = sampler.total_steps(*(limits or (settings.trainer.max_steps, settings.trainer.epoch_limit)))
+    train = _decoded(train, sampler.rows_used(steps), settings)
+    return train, None if validation is None else _decoded(validation, validation.numbers, settings)
+
+
 def load_split(name: str, split: str | None, encoder: RowEncoder, settings: Settings) -> Split:
-    is_the_runs = name in (settings.data.dataset, settings.data.eval_dataset)
-    whole = _scan_split(name, split, encoder, settings, "nothing" if is_the_runs else "score", is_strict=False)
-    return checked(whole, settings)
+    """Return all rows of one dataset, for evaluation. Raise if there are bad rows."""
+    was_accepted = name in (settings.data.dataset, settings.data.eval_dataset)
+    whole = _scan_split(name, split, encoder, settings, "accept" if was_accepted else "warn", is_strict=False)
+    return checked(Split.joined({"": whole}, is_mix=False), settings)
 
 
 def load_candidates(encoder: RowEncoder, settings: Settings) -> Split:
     """Return all rows that a finished run's validation rows are among, without drawing any and without decoding.
 
-    Of each dataset, these are the validation rows that were named for it, or else all of its rows.
+    For each dataset, these are the validation rows that were named for it, or else all of its rows.
     """
     parts = {}
-    for each in mix_components(settings.data):
-        train, validation = _scan_files(encoder, replace(settings, data=each.data), "nothing")
-        parts[each.name] = validation or train
-    refuse_bad_rows(list(parts.values()), settings)
-    return Split.joined(parts) if settings.data.mix else next(iter(parts.values()))
+    for dataset in mix_components(settings.data):
+        train, validation = _scan_dataset(encoder, replace(settings, data=dataset.data), "accept")
+        parts[dataset.name] = validation or train
+    candidates = Split.joined(parts, bool(settings.data.mix))
+    refuse_bad_rows([candidates], settings)
+    return candidates
 
 
 def checked(split: Split, settings: Settings) -> Split:
@@ -127,102 +194,93 @@ def checked(split: Split, settings: Settings) -> Split:
     return split
 
 
-def load_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
-    """Without `limits` nothing is to be trained: these are the rows of a run that has been."""
-    splits = scan_splits(encoder, settings, limits, is_new=limits is not None and not _is_resumed(settings))
-    refuse_bad_rows([split for split in splits if split is not None], settings)
-    return splits
-
-
-def scan_splits(
-    encoder: RowEncoder, settings: Settings, limits: Limits | None = None, is_new: bool = True
-) -> tuple[Split, Split | None]:
-    """Bad rows are an error here only where they leave nothing to train or to validate on."""
-    train, validation = (_scan_mix if settings.data.mix else _scan_one)(encoder, settings, is_new)
-    sampler = train.sampler(settings)
-    steps = sampler.total_steps(*(limits or (settings.trainer.max_steps, settings.trainer.epoch_limit)))
-    train = replace(_decoded(train, sampler.rows_used(steps), settings), drawn=train.drawn)
-    return train, None if validation is None else _decoded(validation, validation.numbers, settings)
-
-
 def refuse_bad_rows(splits: list[Split], settings: Settings) -> None:
-    parts = [each for split in splits for each in (split.parts or {"": split}).items() if each[1].problem_count]
-    if not settings.data.skip_bad_rows and parts:
-        further = [name for name, _ in parts if name and name != mix_components(settings.data)[0].name]
-        mends = ["Mend them, or pass --skip-bad-rows to leave them out.", *map(_own_flags, further[:1])]
-        raise UserError("\n".join([*(_listing(part) for _, part in parts), *mends]))
+    """Raise a `UserError` that lists the bad rows of these splits, unless there are none or --skip-bad-rows is set."""
+    parts = [(name, part) for split in splits for name, part in split.parts.items() if part.problem_count]
+    if settings.data.skip_bad_rows or not parts:
+        return
+    lines = [_list_bad_rows(part) for _, part in parts]
+    lines.append("Fix them, or pass --skip-bad-rows to leave them out.")
+    added_by_mix = [dataset.name for dataset in mix_components(settings.data)[1:]]
+    lines += [_mix_flags_advice(name) for name, _ in parts if name in added_by_mix][:1]
+    raise UserError("\n".join(lines))
 
 
-def _scan_one(encoder: RowEncoder, settings: Settings, is_new: bool) -> tuple[Split, Split | None]:
-    train, validation = _scan_files(encoder, settings, "train" if is_new else "nothing")
-    if is_new:
-        require_group_column([train.index], settings.data)
-    if fraction := settings.data.val_fraction:
-        return _parted(train, _held_out(train, [fraction], settings))
-    return train, validation
-
-
-def _scan_mix(encoder: RowEncoder, settings: Settings, is_new: bool) -> tuple[Split, Split | None]:
-    datasets = {each.name: replace(settings, data=each.data) for each in mix_components(settings.data)}
+def _scan_datasets(
+    encoder: RowEncoder, settings: Settings, is_new: bool
+) -> tuple[dict[str, Split], dict[str, Split | None]]:
+    """Scan each dataset of the run, and return its rows and the validation rows that were named for it, by name."""
+    datasets = {dataset.name: replace(settings, data=dataset.data) for dataset in mix_components(settings.data)}
+    # A dataset may be text alone, as long as another dataset of the run has images.
+    if_no_images: _IfNoImages = "warn" if len(datasets) > 1 else "refuse"
     trains, validations = {}, {}
-    for place, (name, own) in enumerate(datasets.items()):
-        try:  # some of them may be text alone
-            trains[name], validations[name] = _scan_files(encoder, own, "score" if is_new else "nothing")
+    for position, (name, dataset_settings) in enumerate(datasets.items()):
+        try:
+            scanned = _scan_dataset(encoder, dataset_settings, if_no_images if is_new else "accept")
         except UserError as error:
-            raise UserError(f"{error}\n{_own_flags(name)}" if place else str(error)) from error
-    if is_new and not any(part.index.summary["images"] for part in trains.values()):
-        _scan_files(encoder, next(iter(datasets.values())), "train")
+            if position == 0:
+                raise
+            raise UserError(f"{error}\n{_mix_flags_advice(name)}") from error
+        trains[name], validations[name] = scanned
     if is_new:
+        if if_no_images == "warn" and not any(part.index.summary["images"] for part in trains.values()):
+            _scan_dataset(encoder, next(iter(datasets.values())), "refuse")
         require_group_column([part.index for part in trains.values()], settings.data)
-    drawn_numbers = None
-    if any(fractions := [own.data.val_fraction for own in datasets.values()]):
-        held = _held_out(Split.joined(trains), fractions, settings)
-        drawn_numbers = np.flatnonzero(held)
-        for name, marks in zip(datasets, np.split(held, np.cumsum(list(map(len, trains.values())))), strict=False):
+    return trains, validations
+
+
+def _hold_out(
+    trains: dict[str, Split], validations: dict[str, Split | None], settings: Settings
+) -> tuple[Split, Split | None]:
+    """Move the rows that --val-fraction draws to the validation side, and join the datasets of each side."""
+    is_mix = bool(settings.data.mix)
+    fractions = [dataset.data.val_fraction for dataset in mix_components(settings.data)]
+    trains, validations, drawn = dict(trains), dict(validations), None
+    if any(fractions):
+        whole = Split.joined(trains, is_mix)
+        held = _held_out_marks(whole, fractions, settings)
+        drawn = np.flatnonzero(held)
+        for (name, part), numbers in zip(list(trains.items()), whole.by_dataset(), strict=True):
+            marks = held[numbers]
             if marks.all():
                 raise UserError(f"--val-fraction holds out every row of {name}. Lower it, or pass --eval-dataset.")
-            trains[name], drawn = _parted(trains[name], marks)
-            validations[name] = validations[name] or drawn
+            trains[name] = replace(part, numbers=part.numbers[~marks])
+            validations[name] = validations[name] or Split(part.index, part.numbers[marks])
     scored = {name: part for name, part in validations.items() if part}
-    return replace(Split.joined(trains), drawn=drawn_numbers), Split.joined(scored) if scored else None
+    return replace(Split.joined(trains, is_mix), drawn=drawn), Split.joined(scored, is_mix) if scored else None
 
 
-def _own_flags(name: str) -> str:
-    return f"For {name}, which --mix adds, give a flag as a setting: --image-root is --set data.mix.{name}.image_root."
-
-
-def _scan_files(encoder: RowEncoder, settings: Settings, needs_images_to: _Need) -> tuple[Split, Split | None]:
-    """One dataset, and the validation rows that are named for it."""
-    data = settings.data
-    assert data.dataset, "validated settings name a dataset"
-    train = _scan_split(data.dataset, data.split, encoder, settings, needs_images_to)
-    if not (data.eval_dataset or data.eval_split):
-        return train, None
-    needs_images_to = "score" if needs_images_to == "train" else needs_images_to
-    return train, _scan_split(data.eval_dataset or data.dataset, data.eval_split, encoder, settings, needs_images_to)
-
-
-def _held_out(whole: Split, fractions: list[float], settings: Settings) -> NDArray[np.bool_]:
-    """Mark the rows to hold out. A resumed run keeps its own, even where a new library would find other copies."""
+def _held_out_marks(whole: Split, fractions: list[float], settings: Settings) -> NDArray[np.bool_]:
+    """Mark the rows to hold out. A resumed run keeps its rows, even if a newer library would find other near copies."""
     if _is_resumed(settings):
         record = SplitRecord.read(Path(settings.output_dir or "").expanduser(), [])
         if record.drawn_rows and record.drawn_from == whole.index.summary["digest"]:
             return np.isin(whole.numbers, record.drawn_rows)
     try:
-        return held_out_rows(whole.links(settings), list(map(len, whole.by_dataset())), fractions, settings)
+        return held_out_rows(whole.links(settings), whole.dataset_sizes, fractions, settings)
     except UserError:
-        refuse_bad_rows([whole], settings)  # the rows that are missing may be the bad ones
+        refuse_bad_rows([whole], settings)  # The rows that are missing may be the bad ones.
         raise
-
-
-def _parted(whole: Split, held: NDArray[np.bool_]) -> tuple[Split, Split]:
-    return replace(whole, numbers=whole.numbers[~held], drawn=whole.numbers[held]), Split(
-        whole.index, whole.numbers[held]
-    )
 
 
 def _is_resumed(settings: Settings) -> bool:
     return settings.checkpoint.resume and any(Path(settings.output_dir or "").expanduser().glob("checkpoints/step-*"))
+
+
+def _mix_flags_advice(name: str) -> str:
+    return f"For {name}, which --mix adds, give a flag as a setting: --image-root is --set data.mix.{name}.image_root."
+
+
+def _scan_dataset(encoder: RowEncoder, settings: Settings, if_no_images: _IfNoImages) -> tuple[Split, Split | None]:
+    """Scan one dataset, and the validation rows that --eval-dataset or --eval-split names for it."""
+    data = settings.data
+    assert data.dataset, "validated settings name a dataset"
+    train = _scan_split(data.dataset, data.split, encoder, settings, if_no_images)
+    if not (data.eval_dataset or data.eval_split):
+        return train, None
+    if if_no_images == "refuse":
+        if_no_images = "warn"
+    return train, _scan_split(data.eval_dataset or data.dataset, data.eval_split, encoder, settings, if_no_images)
 
 
 def _scan_split(
@@ -230,10 +288,10 @@ def _scan_split(
     split: str | None,
     encoder: RowEncoder,
     settings: Settings,
-    needs_images_to: _Need,
+    if_no_images: _IfNoImages,
     is_strict: bool = True,
 ) -> Split:
-    """Rows that a run has already accepted need no images."""
+    """Scan one split of one dataset, and return all its good rows. Raise if it has none."""
     cache, data = cache_root(settings.fast.cache_dir), settings.data
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -259,26 +317,18 @@ def _scan_split(
         raise no_rows(reader.source)
     if not len(whole):
         advice = f"That is all of its rows, read as {reader.source.kind}. {first_row_advice(reader)}"
-        raise UserError(f"{_listing(whole)}\n{advice.rstrip()}")
-    if encoder.spec.reads_images and not index.summary["images"] and needs_images_to != "nothing":
-        if whole.left_out and data.image_column != "":  # they may be the rows with images
-            refuse_bad_rows([whole], settings)
-        require_images(reader, is_trained_on=needs_images_to == "train")
+        raise UserError(f"{_list_bad_rows(whole)}\n{advice.rstrip()}")
+    if encoder.spec.reads_images and not index.summary["images"] and if_no_images != "accept":
+        if whole.left_out and data.image_column != "":  # The bad rows may be the ones with images.
+            refuse_bad_rows([Split.joined({"": whole}, is_mix=False)], settings)
+        require_images(reader, is_trained_on=if_no_images == "refuse")
     return whole
 
 
 def _decoded(split: Split, used: Numbers, settings: Settings) -> Split:
-    if settings.data.skip_bad_rows:
-        return split  # the scan has decoded every image
-    index = split.index
-    if not isinstance(index, MixedIndex):
-        return replace(split, damaged=tuple(damaged_rows(index, used)))
-    parts = {}
-    for place, (name, own_index) in enumerate(index.parts.items()):
-        own_rows, own_used = (index.rows_in_part(numbers, place) for numbers in (split.numbers, used))
-        parts[name] = _decoded(split.parts.get(name) or Split(own_index, own_rows), own_used, settings)
-    return Split.joined(parts)
+    """Return the split with its damaged rows. With --skip-bad-rows, the scan has already left such rows out."""
+    return split if settings.data.skip_bad_rows else split.with_damaged_rows(used)
 
 
-def _listing(split: Split) -> str:
-    return listing(split.index.summary["source"], split.problems(), split.problem_count)
+def _list_bad_rows(part: Split) -> str:
+    return listing(part.index.summary["source"], part.problems(), part.problem_count)

@@ -1,1 +1,1 @@
-"""`check` and the plan: what is known about the data and the run without loading weights."""
+"""The `check` command and the plan of `train`. Both describe the data and the run without loading any weights."""

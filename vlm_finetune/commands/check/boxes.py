@@ -1,4 +1,4 @@
-"""Warns of boxes that the model would not be taught as they are meant."""
+"""Warns about boxes in the data that the model would learn at the wrong scale, or would not see at all."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ from vlm_finetune.data.splits import Split
 from vlm_finetune.models.spec import ModelSpec
 
 SAMPLED_ROWS = 2000
-TELLING_BOXES = 20
-"""So many boxes from 0 to 1,000 would not all fit into images that are much smaller."""
+ENOUGH_BOXES = 20
+"""If this many boxes all fit into small images, they are in pixels. Boxes on a scale of 0 to 1,000 would not."""
 _NUMBER = r"\s*(\d{1,9}(?:\.\d+)?)\s*"
 _PAIR = f"{_NUMBER},{_NUMBER}"
 _BOX = re.compile(rf"[\[(>]{_PAIR}(?:,|[\])]\s*,\s*[\[(]){_PAIR}[\])<]")
@@ -19,11 +19,11 @@ _COORDINATES = re.compile(
     rf"{_BOX.pattern}|(?:point|coordinate|click|box)\w*\W{{1,20}}{_PAIR}|\bx_?(?:1|min)?[\"']?\s*[=:]\s*\"?\d+\W+y",
     re.IGNORECASE,
 )
-_MEND = "Give them in an objects column, and they are converted (docs/boxes.md)"
+_ADVICE = "Give them in an objects column, and they are converted (docs/boxes.md)"
 
 
 def box_warnings(split: Split, spec: ModelSpec) -> list[str]:
-    """At most one of each kind, about the first such row in an even sample."""
+    """Return warnings about boxes, from an even sample of the rows. Each kind of warning names its first row."""
     if not spec.reads_images:
         return []
     rows = [split.index.row(number) for number in split.numbers[:: max(len(split) // SAMPLED_ROWS, 1)]]
@@ -32,44 +32,55 @@ def box_warnings(split: Split, spec: ModelSpec) -> list[str]:
     return list(filter(None, [next(written, None), next(_cropped(rows), None)]))
 
 
-def _own_text(row: Row) -> str:
+def _typed_text(row: Row) -> str:
+    """Return the row's text as the user wrote it, without the boxes that were converted from an objects column."""
     parts = (part for turn in row.turns for part in turn.parts)
     return "\n".join(part.text for part in parts if isinstance(part, Text) and not isinstance(part, Boxes))
 
 
 def _in_other_pixels(rows: Sequence[Row], spec: ModelSpec) -> Iterator[str]:
+    """Yield a warning for each row with typed coordinates whose image the processor resizes.
+
+    This is for a model that reads coordinates as pixels of the resized image.
+    """
     for row in rows:
-        for image in row.images if _COORDINATES.search(_own_text(row)) else ():
-            with suppress(ValueError):  # too thin for the processor, so it is padded first
+        for image in row.images if _COORDINATES.search(_typed_text(row)) else ():
+            with suppress(ValueError):  # The image is too thin for the processor, so it is padded first.
                 seen = spec.family.box_frame(spec.processor, image.width, image.height)
                 if seen and seen != (image.width, image.height):
                     yield (
                         f"{row.location} has boxes or points, and its image of {image.width} x {image.height} is "
                         f"resized to {seen[0]} x {seen[1]}. This model reads them as pixels of the resized image, and "
-                        f"they are trained as written. {_MEND}. Or scale them to that size."
+                        f"they are trained as written. {_ADVICE}. Or scale them to that size."
                     )
 
 
 def _in_pixels(rows: Sequence[Row]) -> Iterator[str]:
-    """For a model that is not told the image's size. Numbers count as pixels only where something shows it."""
-    texts = [(row, row.images[0], _own_text(row)) for row in rows if row.images]
+    """Yield a warning for each typed box that seems to be in pixels.
+
+    This is for a model that is not told the image's size. Numbers count as pixels only if their range or the row's text
+    shows that they are.
+    """
+    texts = [(row, row.images[0], _typed_text(row)) for row in rows if row.images]
     boxes = [(row, image, text, list(map(float, box))) for row, image, text in texts for box in _BOX.findall(text)]
     boxes = [(row, image, text, box) for row, image, text, box in boxes if max(box) > 1]
     small = [(image, box) for _, image, _, box in boxes if min(image.width, image.height) <= 800]
-    all_fit = len(small) >= TELLING_BOXES and all(_fits(box, image) for image, box in small)
+    all_fit = len(small) >= ENOUGH_BOXES and all(_fits(box, image) for image, box in small)
     for row, image, text, box in boxes:
         if _fits(box, image) and (max(box) > (100 if all_fit else 1000) or "pixel" in text.lower()):
             yield (
                 f"{row.location} seems to have boxes in pixels of its image of {image.width} x {image.height}. The "
-                f"model gets the image resized, and they are trained as written. {_MEND}."
+                f"model gets the image resized, and they are trained as written. {_ADVICE}."
             )
 
 
 def _fits(box: Sequence[float], image: MediaFile) -> bool:
+    """Return whether the box `[x1, y1, x2, y2]` lies inside the image if its numbers are pixels."""
     return max(box[::2]) <= image.width + 1 and max(box[1::2]) <= image.height + 1
 
 
 def _cropped(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield a warning for each row with an object outside the part of the image that the model sees."""
     for row in rows:
         if any(part.frame and not part.frame.shows(box) for part in box_parts(row.turns) for box in part.boxes):
             yield (

@@ -1,4 +1,4 @@
-"""The statistics in words, and rows on the terminal."""
+"""Formats the statistics of `check` as lines of text, and prints sample rows on the terminal."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,24 +12,27 @@ from vlm_finetune.utils.terminal import console, counted, say, visible
 
 
 def statistics_facts(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield a label and a text for each line of the "Check" table, from what `gather_statistics` returned."""
     train, fast, store = statistics["train"], statistics["fast_path"], statistics["feature_store"]
     yield "Tokens", f"{_spread(train['tokens'])} ({train['longest_row']})"
     yield "Supervised", f"{_spread(train['supervised_tokens'])}; {train['supervised_tokens']['total']:,} in all rows"
     duplicates = train["duplicates"]
-    examples = [f", such as {each['location']}, which repeats {each['repeats']}" for each in duplicates["examples"][:1]]
+    examples = [f", such as {row['location']}, which repeats {row['repeats']}" for row in duplicates["examples"][:1]]
     yield "Duplicates", counted(duplicates["rows"], "row") + "".join(examples)
     if fast["on"]:
         counts = {"tokens": fast["tokens"], "image encodings": fast["image_encodings"]}
         savings = [
-            f"{each['fast']:,} {name} in place of {each['stock']:,}" for name, each in counts.items() if each["stock"]
+            f"{count['fast']:,} {name} in place of {count['stock']:,}"
+            for name, count in counts.items()
+            if count["stock"]
         ]
         yield "Fast path", f"saves about {fast['saved_share']:.0%} of the arithmetic: {', '.join(savings)}"
     for reason in dict.fromkeys(fast["off"].values()):
         yield "Off", f"{', '.join(part for part, why in fast['off'].items() if why == reason)}: {reason}"
     if "vision_cache" in fast["on"]:
-        over = f", over the cap of {decimal(store['cap_bytes'])} (fast.cache_gb)" * (
-            store["bytes"] > store["cap_bytes"]
-        )
+        over = ""
+        if store["bytes"] > store["cap_bytes"]:
+            over = f", over the cap of {decimal(store['cap_bytes'])} (fast.cache_gb)"
         yield "Features", f"about {decimal(store['bytes'])} on disk for {counted(store['images'], 'image')}{over}"
     yield from _memory_facts(statistics["least_memory_bytes"], statistics["memory_bytes"]["total"])
     if fit := statistics["gpu_fit"]:
@@ -37,6 +40,7 @@ def statistics_facts(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _memory_facts(least: dict[str, int], most: int) -> Iterator[tuple[str, str]]:
+    """Yield the lines about memory. `least` is the estimate with one row a pass, and `most` with full passes."""
     parts = ", ".join(f"{name.replace('_', ' ')} {decimal(size)}" for name, size in least.items() if name != "total")
     yield "Memory", f"needs about {decimal(least['total'])} a device: {parts}"
     if decimal(most) != decimal(least["total"]):
@@ -48,6 +52,7 @@ def _memory_facts(least: dict[str, int], most: int) -> Iterator[tuple[str, str]]
 
 
 def _fit_facts(fit: dict[str, Any], need: int) -> Iterator[tuple[str, str]]:
+    """Yield the lines about --gpu-memory: whether the run fits, and which flags would make it fit."""
     room = f"{decimal(fit['usable_bytes'])} that can be used of {decimal(fit['gpu_bytes'])}"
     yield "Fits", f"yes: {decimal(need)} of the {room}" if fit["fits"] else f"no: {decimal(need)} is over the {room}"
     for number, option in enumerate(fit["options"]):
@@ -58,11 +63,13 @@ def _fit_facts(fit: dict[str, Any], need: int) -> Iterator[tuple[str, str]]:
 
 
 def _option(option: dict[str, Any]) -> str:
+    """Return one set of flags that saves memory, with the memory that it needs and its effect on the loss."""
     harms = "; ".join(option["harms"]) or "the loss stays the same"
     return f"{', '.join(option['flags'])}: {decimal(option['least_bytes'])} ({harms})"
 
 
 def show_samples(samples: Iterable[Sample]) -> None:
+    """Print rows as the model sees them, with the supervised tokens highlighted."""
     in_colour = console.is_terminal and not console.no_color and console.color_system is not None
     for number, sample in enumerate(samples):
         if not number:
@@ -84,10 +91,12 @@ def show_samples(samples: Iterable[Sample]) -> None:
 
 
 def describe(sample: Sample) -> str:
-    cut = ", truncated" * sample.is_truncated
+    """Return a sample's number of tokens and of supervised tokens, in words."""
+    cut = ", truncated" if sample.is_truncated else ""
     return f"{counted(sample.tokens(), 'token')}, {sample.tokens('supervised'):,} supervised{cut}"
 
 
 def _spread(values: dict[str, int]) -> str:
+    """Return the percentiles of some counts in words."""
     names = {"min": "least", "p50": "median", "p90": "90%", "p99": "99%", "max": "most"}
     return ", ".join(f"{name} {values[key]:,}" for key, name in names.items())

@@ -1,4 +1,4 @@
-"""What the plan says about `--init-from`, and what it refuses before any weights load."""
+"""Writes the plan's notes and warnings: about --init-from, uploads, the model, the data and the speed."""
 
 from collections.abc import Iterator
 
@@ -6,30 +6,39 @@ import torch
 from peft import PeftModel
 from torch import nn
 
+from vlm_finetune.commands.check.statistics import scan_summaries
 from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import InitSource
+from vlm_finetune.config.mix import mix_components
 from vlm_finetune.config.model import FAMILY_TABLE
+from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.families import family_of
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
 from vlm_finetune.models.loading import outline_base
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.runs.folder import SKIPPED_ROWS
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import counted, visible
 
+SLOW_ON_CPU_TOKENS = 256
+
 
 def start_facts(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iterator[tuple[str, str]]:
+    """Yield the plan's lines about --init-from. Raise if its weights do not fit the model, before any are loaded."""
     if not settings.model.init_from:
         return
     start, data = InitSource.find(settings.model.init_from), settings.data
-    if spec.commit is None:  # a model from the Hub would be downloaded, so that waits for training
+    if spec.commit is None:  # A model from the Hub would have to be downloaded, so training checks it.
         refuse_other_base(spec, start)
     if isinstance(outline, PeftModel):
         fill_adapter(outline, start)
     elif not start.is_full:
         with torch.device("meta"):
             with_adapter_merged(outline_base(spec, settings.model), start)
-    weights = "whole model" if start.is_full else "adapter" + ", merged into the model" * settings.model.full
+    weights = "whole model" if start.is_full else "adapter"
+    if settings.model.full and not start.is_full:
+        weights += ", merged into the model"
     shown = [f"--max-image-tokens {settings.model.max_image_tokens}"] if spec.reads_images else []
     shown += [f"{flag} {text!r}" for flag, text in (("--prompt", data.prompt), ("--system", data.system)) if text]
     yield "Start", "; ".join([f"{start.name} (its {weights})", *shown])
@@ -40,7 +49,9 @@ def start_facts(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iter
 
 
 def refuse_other_base(spec: ModelSpec, start: InitSource) -> None:
-    if (expected := start.sources.get("base_weights")) and weights_signature(spec) != expected:
+    """Raise a `UserError` if --model does not have the weights that the run behind --init-from started from."""
+    expected = start.sources.get("base_weights")
+    if expected and weights_signature(spec) != expected:
         raise UserError(
             f"--model {spec.name} does not have the weights that --init-from {start.name} was trained on. "
             "Leave --model and model.revision out, or name a copy of that run's base model."
@@ -76,22 +87,76 @@ def _sent_to_wandb(settings: Settings, result: str) -> str:
 
 
 def model_notes(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iterator[str]:
+    """Yield notes about a model that does not train quite as the flags suggest."""
     model = settings.model
-    if type(spec.family) is not type(family_of(spec.config.model_type, spec.is_seq2seq)):
+    if model.family is None and type(spec.family) is not type(family_of(spec.config.model_type, spec.is_seq2seq)):
         yield (
             f"These settings are from before {spec.config.model_type} had an image budget, so none applies. "
             f"A new run gets it with --set model.family_table={FAMILY_TABLE}."
         )
     if spec.family.has_prefix:
         yield "This model reads its prompt both ways, so the loss covers a row's last answer and nothing before it."
-    # transformers holds a layer's experts in tensors of three axes, which are no linear layers.
-    experts = [each for name, each in outline.named_parameters() if ".experts." in name and each.ndim == 3]
+    # transformers stores a layer's experts in tensors with three axes, and not as linear layers.
+    experts = [weight for name, weight in outline.named_parameters() if ".experts." in name and weight.ndim == 3]
     if not experts:
         return
-    share = f"{sum(each.numel() for each in experts) / sum(each.numel() for each in outline.parameters()):.0%}"
+    share = f"{sum(weight.numel() for weight in experts) / sum(weight.numel() for weight in outline.parameters()):.0%}"
     if model.quantisation_flag:
         yield f"{model.quantisation_flag} cannot quantise the experts, which are {share} of the weights."
     if model.full:
         yield "The routers are trained without their load-balancing loss, which would depend on the devices and --mbs."
     elif not settings.lora.extra.get("target_parameters"):
         yield f"LoRA leaves the experts ({share} of the weights) as they are. lora.target_parameters reaches them."
+
+
+def group_warnings(data: FinetuneDataModule) -> Iterator[str]:
+    """Yield a warning for each dataset that has rows without a value in its --group-column."""
+    for dataset in mix_components(data.settings.data):
+        column, index = dataset.data.group_column, data.splits[0].parts[dataset.name].index
+        if not column:
+            continue
+        ungrouped = index.rows_without_group()
+        if len(ungrouped):
+            yield (
+                f"--group-column {column} is missing or empty in {counted(len(ungrouped), 'row')} of "
+                f"{index.summary['source']}, first at {index.row(ungrouped[0]).location}. "
+                "Only their images or their prompt link such rows to others."
+            )
+
+
+def data_notes(data: FinetuneDataModule) -> Iterator[str]:
+    """Yield notes about the rows that the scan transformed, skipped or truncated, and about unused predictions."""
+    for summary in scan_summaries(data):
+        source, transformed = summary["source"], summary.get("transform")
+        if transformed:
+            yield (
+                f"Transformed: --transform read {counted(transformed['records'], 'record')} of {source}, "
+                f"dropped {transformed['dropped']:,} and added {transformed['added']:,}."
+            )
+        if summary["bad_rows"] and data.settings.data.skip_bad_rows:
+            yield f"Skipped: {counted(summary['bad_rows'], 'bad row')} of {source}. A run lists them in {SKIPPED_ROWS}."
+        if summary["truncated_rows"]:
+            yield f"Truncated: {counted(summary['truncated_rows'], 'row')} of {source}."
+        if summary["unused_predictions"]:
+            yield (
+                f"In {counted(summary['unused_predictions'], 'row')} of {source}, the prediction differs from the "
+                "answer. The answer is used; to use the prediction, pass --answer-column prediction."
+            )
+
+
+def speed_notes(data: FinetuneDataModule, device: str) -> Iterator[str]:
+    """Yield notes about what will make the run slow: idle devices, and images with many tokens."""
+    settings, train = data.settings, data.splits[0]
+    ranks, rows = settings.trainer.world_size, min(settings.data.gbs, len(train))
+    if rows < ranks:
+        yield f"A step has {counted(rows, 'row')}, so {ranks - rows} of the {ranks} devices will idle. Raise --gbs."
+    images, budget = data.encoder.image_tokens, settings.model.max_image_tokens
+    if images is None or not len(train.distinct_images()):
+        return
+    if data.encoder.meets_clips and data.encoder.video_tokens:
+        return  # A video frame is not cut into tiles, so the count below would be too high.
+    largest = images.most_per_image()
+    if largest > budget:
+        yield f"This model cannot go below {largest} tokens an image, which is over --max-image-tokens {budget}."
+    elif device == "cpu" and largest > SLOW_ON_CPU_TOKENS:
+        yield f"An image takes up to {largest} tokens, which is slow on a CPU. Try --max-image-tokens 64."

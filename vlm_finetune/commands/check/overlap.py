@@ -1,4 +1,4 @@
-"""What the validation rows have in common with the training rows, and with the rows behind --init-from."""
+"""Finds the validation rows that are linked to trained rows, of this run or of the runs behind --init-from."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,13 +33,13 @@ def trained_rows(data: FinetuneDataModule) -> Seen:
 
 
 def validation_overlap(data: FinetuneDataModule) -> Overlap | None:
-    """Return what training sees of the validation rows, or None if there are none."""
+    """Return which validation rows are linked to trained rows, or None if the run has no validation rows."""
     validation = data.splits[1]
     return None if validation is None else trained_rows(data).overlap(validation.links(data.settings))
 
 
 def seen_validation_locations(data: FinetuneDataModule) -> set[str]:
-    """Return the locations of the validation rows that training sees."""
+    """Return the locations of the validation rows that are linked to trained rows."""
     validation, overlap = data.splits[1], validation_overlap(data)
     return validation.locations(overlap.rows) if validation and overlap else set()
 
@@ -63,25 +63,26 @@ def overlap_statistics(data: FinetuneDataModule) -> dict[str, Any] | None:
 
 
 def overlap_facts(data: FinetuneDataModule) -> Iterator[tuple[str, str]]:
-    """Yield the lines of the plan about overlap."""
+    """Yield the plan's lines about validation rows that training sees, and about held-out rows that it uses."""
     (train, validation), settings = data.splits, data.settings
     start = settings.model.init_from
     earlier = earlier_record(start)
-    if validation is not None and (overlap := validation_overlap(data)) is not None:
+    overlap = validation_overlap(data)
+    if validation is not None and overlap is not None:
         text = _in_words(validation, overlap)
-        if earlier_rows := int(earlier.trained.overlap(validation.links(settings)).rows.sum()):
+        earlier_rows = int(earlier.trained.overlap(validation.links(settings)).rows.sum())
+        if earlier_rows:
             text += f" --init-from {start} has trained on {earlier_rows:,} of them."
         yield "Overlap", text
     held_out = Seen(earlier.held_out.link_names - earlier.trained.link_names)
-    if held_out.link_names and (released := int(held_out.overlap(train.links(settings)).rows.sum())):
-        yield (
-            "Note",
-            f"This run trains on {counted(released, 'row')} that --init-from {start} held out."
-            + " To keep them out, pass --val-fraction." * (not settings.data.val_fraction),
-        )
+    released = int(held_out.overlap(train.links(settings)).rows.sum()) if held_out.link_names else 0
+    if released:
+        advice = "" if settings.data.val_fraction else " To keep them out, pass --val-fraction."
+        yield "Note", f"This run trains on {counted(released, 'row')} that --init-from {start} held out.{advice}"
 
 
 def _in_words(validation: Split, overlap: Overlap) -> str:
+    """Return a sentence that says how many validation rows are linked to trained rows, and by what."""
     if not overlap.rows.any():
         return "none between the validation rows and the trained rows"
     counts = {kind: int((overlap.links == kind).sum()) for kind in Link}

@@ -1,4 +1,7 @@
-"""The check as one HTML file, with no script and nothing to fetch."""
+"""Renders the result of `check` as one HTML file, which has no script and fetches nothing.
+
+The page shows each image as the model gets it, by turning the processor's tensors back into pictures.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +26,8 @@ from vlm_finetune.utils.terminal import visible
 THUMBNAIL_PIXELS = 560
 MOST_BARS = 40
 LISTED_BAD_ROWS = 1000
+PAGE_BYTES = 40_000_000
+QUALITY = 95  # The JPEG quality is high, so that any lost detail is due to the processor.
 
 
 def render_page(
@@ -32,6 +37,7 @@ def render_page(
     samples: Sequence[Sample],
     encoder: RowEncoder,
 ) -> str:
+    """Return the HTML of `check --report`. `lengths` has the number of tokens of each training row."""
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -43,13 +49,13 @@ def render_page(
         samples=samples,
         describe=describe,
         visible=visible,
-        as_seen=SeenImages(encoder),
+        as_seen=ProcessedImages(encoder),
         thumbnail=cache(partial(thumbnail_address, pixels=THUMBNAIL_PIXELS)),
     )
 
 
 def _histogram(lengths: Any) -> list[dict[str, int]]:
-    """Each bar covers equally many whole lengths."""
+    """Return the bars of a histogram of row lengths. Each bar covers the same number of lengths."""
     least = int(lengths.min())
     width = ceil((int(lengths.max()) - least + 1) / MOST_BARS)
     return [
@@ -58,34 +64,33 @@ def _histogram(lengths: Any) -> list[dict[str, int]]:
     ]
 
 
-PAGE_BYTES = 40_000_000
-QUALITY = 95  # so that what cannot be read is the processor's doing
-
-
 @dataclass(frozen=True)
-class Seen:
+class ProcessedImage:
+    """One image or clip after the processor has resized and tiled it, ready for the page."""
+
     pictures: list[tuple[str, int, int]]
-    """Each one's data URI, width and height."""
+    """The data URI, the width and the height of each picture."""
     note: str
     is_clip: bool = False
 
 
 def seen_pictures(file: MediaFile, encoder: RowEncoder) -> list[Image.Image]:
-    """The image, its tiles, or a clip's frames. Empty where it is not known how the processor lays pixels out."""
+    """Return the pictures that the model gets for a file: the resized image, its tiles, or a clip's frames.
+
+    The list is empty if the model's family does not know how the processor arranges the pixels.
+    """
     assert encoder.image_tokens is not None
     processor, pictures = encoder.spec.processor, []
     if encoder.video_tokens and isinstance(file, VideoFile):
-        settings, pixels = (
-            processor.video_processor,
-            encoder.video_tokens.pixels(file, load_frames(file), torch.float32),
-        )
+        settings = processor.video_processor
+        pixels = encoder.video_tokens.pixels(file, load_frames(file), torch.float32)
         found = encoder.video_tokens.format.pictures(processor, pixels)
     else:
         settings, image = processor.image_processor, encoder.image_tokens.fitted(load_picture(file))
         pixels = encoder.image_tokens.pixels(image, torch.float32, is_among_others(file))
         found = encoder.spec.family.pictures(processor, pixels, image.size)
     for values in found:
-        values = values.permute(1, 2, 0)
+        values = values.permute(1, 2, 0)  # [channels, height, width] -> [height, width, channels]
         if getattr(settings, "do_normalize", False):
             values = values * torch.tensor(settings.image_std) + torch.tensor(settings.image_mean)
         if getattr(settings, "do_rescale", False):
@@ -94,31 +99,32 @@ def seen_pictures(file: MediaFile, encoder: RowEncoder) -> list[Image.Image]:
     return pictures
 
 
-class SeenImages:
-    """For one page, which takes no more once it is large."""
+class ProcessedImages:
+    """Processes the images of one page, each only once, and counts the bytes that they add to the page."""
 
     def __init__(self, encoder: RowEncoder) -> None:
         self._encoder, self._room = encoder, PAGE_BYTES
-        self._found: dict[MediaFile, Seen] = {}
+        self._found: dict[MediaFile, ProcessedImage] = {}
 
     @property
     def is_full(self) -> bool:
+        """Whether the page is so large that it should take no more pictures."""
         return self._room <= 0
 
-    def __call__(self, file: MediaFile) -> Seen:
+    def __call__(self, file: MediaFile) -> ProcessedImage:
         if file not in self._found:
-            self._found[file] = self._seen(file)
+            self._found[file] = self._process(file)
         self._room -= sum(len(address) for address, *_ in self._found[file].pictures)
         return self._found[file]
 
-    def _seen(self, file: MediaFile) -> Seen:
+    def _process(self, file: MediaFile) -> ProcessedImage:
         try:
             pictures = seen_pictures(file, self._encoder)
-        except BadRow:  # the page names it among the bad rows
-            return Seen([], "")
+        except BadRow:  # The page lists this image among the bad rows.
+            return ProcessedImage([], "")
         if not pictures:
-            return Seen([], "This model's pixels cannot be turned back into a picture.")
-        sizes = " and ".join(dict.fromkeys(f"{each.width} \u00d7 {each.height}" for each in pictures))
-        parts = f", in {len(pictures)} pictures" * (len(pictures) > 1)
-        shown = [(jpeg_address(each, QUALITY), *each.size) for each in pictures]
-        return Seen(shown, f"As the model gets it: {sizes}{parts}", isinstance(file, VideoFile))
+            return ProcessedImage([], "This model's pixels cannot be turned back into a picture.")
+        sizes = " and ".join(dict.fromkeys(f"{picture.width} \u00d7 {picture.height}" for picture in pictures))
+        parts = f", in {len(pictures)} pictures" if len(pictures) > 1 else ""
+        shown = [(jpeg_address(picture, QUALITY), *picture.size) for picture in pictures]
+        return ProcessedImage(shown, f"As the model gets it: {sizes}{parts}", isinstance(file, VideoFile))

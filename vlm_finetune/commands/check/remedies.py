@@ -1,4 +1,4 @@
-"""The flags that save memory, for `check` to try and for a failed run to name."""
+"""Lists the flags that save memory. `check` tries them, and a run that is out of memory suggests them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,18 +12,24 @@ NODE_DEVICES = 8
 
 @dataclass(frozen=True)
 class Remedy:
+    """One way to save memory, as the flags that a user would pass."""
+
     flags: str
     settings: dict[str, Any]
-    """What the flags set, by path."""
+    """The settings that the flags change, by path."""
     harm: str | None = None
-    """Why the loss changes. None where it stays the same."""
+    """Why the loss changes, or None if it stays the same."""
 
     def __str__(self) -> str:
         return f"{self.flags} ({self.harm or 'the loss stays the same'})"
 
 
 def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remedy]]:
-    """The least harmful first, each from its mildest form to its strongest. `half` is a precision to offer."""
+    """Yield the remedies that apply to this run, with the least harmful first.
+
+    Each item lists the forms of one remedy, from the mildest to the strongest. `half` is the 16-bit precision to offer,
+    or None to offer none.
+    """
     model, trainer, optimizer, mbs = settings.model, settings.trainer, settings.optimizer.kind, settings.data.mbs
     if settings.fast.plain:
         yield [Remedy("dropping --plain", {"fast.plain": False})]
@@ -34,9 +40,9 @@ def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remed
     if not (model.use_8bit or model.device_map) and optimizer.works_on_shards:
         yield _sharding(settings)
     if half:
-        harm = "arithmetic is in 16 bits" + ", in which some models overflow" * (half == "fp16")
+        harm = "arithmetic is in 16 bits" + (", in which some models overflow" if half == "fp16" else "")
         yield [Remedy(f"--precision {half}", {"model.precision": half}, harm)]
-    if model.full and not trainer.shards and not optimizer.needs_bitsandbytes:
+    if model.full and not trainer.shards and not optimizer.needs_bitsandbytes and not settings.optimizer.factory:
         name = "paged_adamw_8bit"
         yield [Remedy(f"--set optimizer.name={name}", {"optimizer.name": name}, "the optimizer's state is rounded")]
     if model.full and not model.freeze_vision and not model.train_vision:
@@ -47,14 +53,15 @@ def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remed
         yield smaller
     if budgets := _halves(model.max_image_tokens, FEWEST_IMAGE_TOKENS):
         harm = "images lose detail"
-        yield [Remedy(f"--max-image-tokens {each}", {"model.max_image_tokens": each}, harm) for each in budgets]
+        yield [Remedy(f"--max-image-tokens {limit}", {"model.max_image_tokens": limit}, harm) for limit in budgets]
 
 
 def _sharding(settings: Settings) -> list[Remedy]:
+    """Return the ways to shard the weights over more devices, or over more nodes if one node has no more devices."""
     trainer = settings.trainer
     flag, strategy = ("", {}) if trainer.shards else ("--strategy fsdp2 ", {"trainer.strategy": "fsdp2"})
     first = trainer.devices * (2 if trainer.shards or trainer.world_size == 1 else 1)
-    counts = [first << doublings for doublings in range(3) if first << doublings <= NODE_DEVICES]
+    counts = [count for count in (first, 2 * first, 4 * first) if count <= NODE_DEVICES]
     if not counts:
         nodes = trainer.num_nodes * (2 if trainer.shards else 1)
         return [Remedy(f"{flag}--num-nodes {nodes}", strategy | {"trainer.num_nodes": nodes})]
@@ -62,18 +69,20 @@ def _sharding(settings: Settings) -> list[Remedy]:
 
 
 def _smaller_weights(settings: Settings) -> Iterator[Remedy]:
+    """Yield the ways to make the weights smaller: LoRA in place of --full, and then 4-bit weights."""
     model = settings.model
-    if model.full and model.init_from:  # the start decides what an adapter would be, or allows none
+    if model.full and model.init_from:  # The earlier run decides which adapter is possible, if any.
         return
     if model.full:
         yield Remedy("dropping --full", {"model.full": False}, "only a LoRA adapter is trained")
     if not model.use_4bit and settings.trainer.strategy != "deepspeed":
         old = "--full" if model.full else model.quantisation_flag
         changes = {"model.use_4bit": True} | ({"model.full": False, "model.use_8bit": False} if old else {})
-        harm = "only a LoRA adapter is trained, and " * model.full + "the frozen weights are rounded"
+        harm = ("only a LoRA adapter is trained, and " if model.full else "") + "the frozen weights are rounded"
         yield Remedy("--use-4bit" + (f" in place of {old}" if old else ""), changes, harm)
 
 
 def _halves(number: int, least: int) -> list[int]:
+    """Return half of the number, a quarter of it and so on, down to `least`."""
     half = max(number // 2, least)
     return [half, *_halves(half, least)] if number > least else []

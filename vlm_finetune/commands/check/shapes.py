@@ -1,4 +1,4 @@
-"""The sizes of a model's parts, read off its outline on the meta device."""
+"""Reads the sizes of a model's parts from its outline, which is the model on the meta device, without weights."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,17 +17,18 @@ from vlm_finetune.models.loading import trains_vision, unwrap
 
 @dataclass(frozen=True)
 class Stack:
-    """The linear layers of the language model or of the vision tower."""
+    """The sizes of all linear layers of the language model, or of the vision tower."""
 
     weights: int
     values: int
-    """All that go into or come out of them for one token: about what a backward pass needs kept."""
+    """The number of inputs and outputs of these layers for one token. The backward pass keeps about this many."""
     layers: int
     is_trained: bool
-    """Its own weights are, and not only an adapter."""
+    """Whether the layers' own weights are trained, and not only an adapter."""
 
     @classmethod
     def of(cls, modules: set[nn.Module], model: nn.Module) -> "Stack":
+        """Add up the linear layers among `modules`, which are parts of `model`. LoRA's layers do not count."""
         weights = [
             module.weight
             for name, module in model.named_modules()
@@ -39,16 +40,18 @@ class Stack:
 
 
 def count_parameters(outline: nn.Module) -> tuple[int, int]:
-    """All, and those that are trained."""
+    """Return the number of all parameters, and the number of trained parameters."""
     parameters, base = list(outline.parameters()), unwrap(outline)
-    # T5's config ties the head whatever the checkpoint says. One that does not scale its output has its own head.
+    # T5's config ties the head whatever the checkpoint says. A T5 that does not scale its output has its own head.
     head = language_head(base).weight
     if not getattr(base.config, "scale_decoder_outputs", True) and head is base.get_input_embeddings().weight:
         parameters.append(head)
-    return sum(map(torch.numel, parameters)), sum(each.numel() for each in parameters if each.requires_grad)
+    return sum(map(torch.numel, parameters)), sum(weight.numel() for weight in parameters if weight.requires_grad)
 
 
 class Shapes:
+    """The sizes of a model's language side and vision side, for estimates of memory and arithmetic."""
+
     def __init__(self, outline: nn.Module, encoder: RowEncoder) -> None:
         self.outline, self._encoder, base = outline, encoder, unwrap(outline)
         self._tower = vision_tower(base) if encoder.spec.reads_images else None
@@ -60,11 +63,11 @@ class Shapes:
         self._by_size: dict[Any, tuple[int, int]] = {}
 
     def patches(self, image: MediaFile) -> int:
-        """The tokens that the tower computes."""
+        """Return the number of patches that the vision tower computes for this image."""
         return self.measure(image)[0]
 
     def measure(self, image: MediaFile) -> tuple[int, int]:
-        """Its patches, and the values in its features."""
+        """Return the image's number of patches, and the number of values in the features that the tower returns."""
         spec, images = self._encoder.spec, self._encoder.image_tokens
         assert images is not None, "a row with an image has passed the encoder"
         expansion, videos = self._encoder.expansion(image), self._encoder.video_tokens
@@ -85,7 +88,7 @@ class Shapes:
 
     @cached_property
     def _patch_values(self) -> int | None:
-        """The pixel values in one patch: the input of the tower's first layer."""
+        """The number of pixel values in one patch, which is the input size of the tower's first layer."""
         modules = self._tower.modules() if self._tower else ()
         first = next((module for module in modules if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear)), None)
         return None if first is None else first.weight[0].numel()

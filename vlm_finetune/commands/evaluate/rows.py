@@ -1,30 +1,44 @@
-"""The rows that a run is scored on."""
+"""Chooses the rows that `evaluate` scores a run on, and finds out which of them the run was trained on."""
 
 from collections import defaultdict, deque
 from dataclasses import replace
 
 import numpy as np
 
-from vlm_finetune.commands.evaluate.older_runs import warn_of_new_reading
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import mix_components
+from vlm_finetune.config.recipe import saved_settings
+from vlm_finetune.config.run_flags import ANSWERING
+from vlm_finetune.config.section import INDEX
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.index.recognition import require_group_column
 from vlm_finetune.data.index.seen import Seen, SplitRecord
 from vlm_finetune.data.splits import Split, checked, load_candidates, load_split, load_splits
+from vlm_finetune.runs.checkpoint_io import DamagedCheckpoint, read_manifest
 from vlm_finetune.runs.provenance import Provenance, row_digests
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import counted, warn
 
-_MEND = "Pass --dataset, with rows that it was not trained on."
+_ADVICE = "Pass --dataset, with rows that it was not trained on."
 
 
 def rows_to_score(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
-    """Return the rows to score, and words that say which they are."""
-    rows, description = _find_rows(run, dataset)
+    """Return the rows to score, and words that say which they are. Without `dataset`, these are the validation rows."""
+    dataset = dataset and run.name_of(dataset)
+    settings, data, split = run.settings_for(dataset), run.settings.data, run.flags.get("split")
+    if not dataset and (split or (not data.mix and (data.eval_dataset or data.eval_split))):
+        # The rows have a name, so the training rows need not be read. They may no longer exist.
+        dataset, split = data.eval_dataset or data.dataset, split or data.eval_split
+    elif dataset and not split and dataset == settings.data.dataset:
+        # Training refuses to validate on a dataset's only split. Here it was asked for, and the overlap is reported.
+        split = "train" if open_reader(dataset, None, settings).source.split == "train" else None
+    if dataset:
+        rows, description = _named_rows(run, settings, dataset, split)
+    else:
+        rows, description = _validation_rows(run, settings)
     if column := run.flags.get("group_column"):
-        require_group_column([rows.index], replace(run.settings.data, mix=None, group_column=column))
+        require_group_column([rows.index], replace(data, mix=None, group_column=column))
     return rows, description
 
 
@@ -42,56 +56,88 @@ def _trained_rows(run: SavedRun, provenance: Provenance) -> Seen:
     return SplitRecord.read(run.folder.path, provenance.trained_on).trained
 
 
-def _find_rows(run: SavedRun, dataset: str | None) -> tuple[Split, str]:
-    dataset = dataset and run.name_of(dataset)
-    settings, data, split = run.settings_for(dataset), run.settings.data, run.flags.get("split")
-    if data.mix and not dataset and not split:
-        return _of_mix(run, settings)
-    if not dataset and (split or data.eval_dataset or data.eval_split):
-        dataset, split = data.eval_dataset or data.dataset, split or data.eval_split
-    elif dataset and not split and dataset == settings.data.dataset:
-        # Training refuses to validate on a dataset's only split. Here it was asked for, and the overlap is reported.
-        split = "train" if open_reader(dataset, None, settings).source.split == "train" else None
-    if dataset:
-        warn_of_new_reading(run, (rows := load_split(dataset, split, run.encoder, settings)).index)
-        return rows, dataset + (f" ({split})" if split else "")
-    if not data.val_fraction:
-        raise UserError(f"{run.folder.path} had no validation rows. {_MEND}")
-    if run.provenance:
-        warn_of_new_reading(run, (candidates := load_candidates(run.encoder, settings)).index)
-        rows, description = _held_out(candidates, run, run.provenance, str(data.dataset))
-        return checked(rows, settings), description
-    drawn = load_splits(run.encoder, settings)[1]
-    assert drawn is not None, "--val-fraction gives rows or raises"
-    warn_of_new_reading(run, drawn.index)
-    return drawn, f"the share of {data.dataset} that the run's seed draws now"
+def _named_rows(run: SavedRun, settings: Settings, dataset: str, split: str | None) -> tuple[Split, str]:
+    """Return all rows of one split of a dataset, and their description."""
+    rows, data = load_split(dataset, split, run.encoder, settings), run.settings.data
+    if not data.mix and dataset == data.dataset and data.split == (split or _default_split(settings, dataset)):
+        _warn_if_changed(run, rows, dataset)
+    return rows, f"{dataset} ({split})" if split else dataset
 
 
-def _of_mix(run: SavedRun, settings: Settings) -> tuple[Split, str]:
-    if run.provenance and run.provenance.held_out:
-        datasets = mix_components(settings.data)
-        names = [each.name for each in datasets if each.data.has_validation]
-        rows, description = _held_out(load_candidates(run.encoder, settings), run, run.provenance, " + ".join(names))
+def _default_split(settings: Settings, dataset: str) -> str:
+    """Return the split that is read when none is named. A plain file has no splits, and counts as "train"."""
+    return open_reader(dataset, None, settings).source.split or "train"
+
+
+def _validation_rows(run: SavedRun, settings: Settings) -> tuple[Split, str]:
+    """Return the rows that the run validated on, from all its datasets, and their description."""
+    datasets = mix_components(settings.data)
+    validated = [dataset for dataset in datasets if dataset.data.has_validation]
+    if not validated:
+        raise UserError(f"{run.folder.path} had no validation rows. {_ADVICE}")
+    name = " + ".join(dataset.name if settings.data.mix else str(dataset.data.dataset) for dataset in validated)
+    is_drawn = any(dataset.data.val_fraction for dataset in datasets)
+    if is_drawn and run.provenance:
+        candidates = load_candidates(run.encoder, settings)
+        if not any(dataset.data.eval_dataset or dataset.data.eval_split for dataset in datasets):
+            _warn_if_changed(run, candidates, name)  # The candidates are then the very rows that training read.
+        rows, description = _held_out(candidates, run, run.provenance, name)
         return checked(rows, settings), description
-    if not (validation := load_splits(run.encoder, settings)[1]):
-        raise UserError(f"{run.folder.path} had no validation rows. {_MEND}")
-    return validation, f"the validation rows of {' + '.join(validation.parts)}"
+    train, validation = load_splits(run.encoder, settings)
+    assert validation is not None, "a dataset with validation rows gives rows or raises"
+    _warn_if_changed(run, train, name)
+    if is_drawn:
+        return validation, f"the share of {name} that the run's seed draws now"
+    return validation, f"the validation rows of {name}"
 
 
 def _held_out(whole: Split, run: SavedRun, provenance: Provenance, name: str) -> tuple[Split, str]:
     """Find the held-out rows by their content, since the seed draws other rows from a file that has changed."""
-    places, recorded = defaultdict[str, deque[int]](deque), provenance.held_out or []
+    recorded = provenance.held_out or []
+    numbers_by_digest = defaultdict[str, deque[int]](deque)
     for number, digest in enumerate(row_digests(whole)):
-        places[digest].append(number)
-    numbers = [places[digest].popleft() for digest in recorded if places[digest]]
+        numbers_by_digest[digest].append(number)
+    numbers = [numbers_by_digest[digest].popleft() for digest in recorded if numbers_by_digest[digest]]
     if len(numbers) < len(recorded):
         lost = f"{len(recorded) - len(numbers):,} of the {counted(len(recorded), 'row')} that training held out"
         instead = "The others are scored." if numbers else "The rows that training did not see are scored."
         warn(f"{name} no longer has {lost}, or a flag changes how they are read. {instead}")
     if numbers:
         share = "the share" if len(numbers) == len(recorded) else f"{len(numbers):,} of the {len(recorded):,} rows"
-        return Split(whole.index, np.array(numbers)), f"{share} of {name} that training held out"
+        return whole.subset(np.array(numbers)), f"{share} of {name} that training held out"
     unseen = ~_trained_rows(run, provenance).overlap(whole.links(run.settings)).rows
-    if unseen.all() or not unseen.any():  # where no trained row is recognised, any row may be one
-        raise UserError(f"{name} has changed, and the rows that the run held out cannot be found in it. {_MEND}")
-    return Split(whole.index, whole.numbers[unseen]), f"the rows of {name} that training did not see"
+    if unseen.all() or not unseen.any():  # If no trained row is recognised, any row may be a trained one.
+        raise UserError(f"{name} has changed, and the rows that the run held out cannot be found in it. {_ADVICE}")
+    return whole.subset(whole.numbers[unseen]), f"the rows of {name} that training did not see"
+
+
+def _warn_if_changed(run: SavedRun, rows: Split, name: str) -> None:
+    """Warn if the run's training data, which `rows` was just read from, has another digest than the run recorded."""
+    recorded = _recorded_digest(run)
+    if recorded not in (None, rows.index.summary["digest"]) and not _is_read_in_another_way_on_purpose(run):
+        warn(
+            f"The rows of {name} differ from those that {run.folder.path} read in training. Either the data has "
+            "changed, or this version of vlm-finetune reads it in another way. Run `check` on it to see the rows."
+        )
+
+
+def _recorded_digest(run: SavedRun) -> str | None:
+    """Return the digest of the training data from split.json or else from a checkpoint, or None if neither has it."""
+    if run.is_bare:
+        return None
+    if digest := SplitRecord.read(run.folder.path, []).drawn_from:
+        return digest
+    for step in reversed(run.folder.checkpoint_steps()):
+        try:
+            state = read_manifest(run.folder.checkpoint(step))["state"]
+            return str(state["vlm_finetune_identity"]["--dataset"]["content"])
+        except (DamagedCheckpoint, KeyError):
+            continue
+    return None
+
+
+def _is_read_in_another_way_on_purpose(run: SavedRun) -> bool:
+    """Return whether a flag such as --prompt, or another objective than the run's, explains a changed digest."""
+    has_flag = any(flag.keyword in run.flags and INDEX in flag.about.affects for flag in ANSWERING)
+    trained_for, read_for = saved_settings(run.folder.recipe).objective, run.settings.objective
+    return has_flag or (trained_for.name, trained_for.rewards) != (read_for.name, read_for.rewards)

@@ -1,1 +1,1 @@
-"""The scan of a dataset, and its index on disk."""
+"""Scans a dataset once, and stores its rows, token counts and images as an index in the cache."""

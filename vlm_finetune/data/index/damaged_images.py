@@ -1,6 +1,6 @@
-"""Decodes each image once before the first step, to find damaged ones and to take the others' perceptual hashes.
+"""Decodes each image once before the first step, to find damaged images and to take the others' perceptual hashes.
 
-The scan reads only the images' headers.
+The scan cannot do this, because it reads only the images' headers.
 """
 
 from dataclasses import dataclass
@@ -31,30 +31,33 @@ def decode_images(index: RowIndex, rows: Numbers) -> NDArray[Any]:
             tasks = (wanted[start : start + TASK_IMAGES] for start in range(0, len(wanted), TASK_IMAGES))
             with ProgressBar("Checking images", len(wanted)) as bar:
                 for hashes in map_in_order(_Decoder(index), tasks):
-                    for number, found in hashes.items():
-                        decoded[number] = found is not None, np.frombuffer(found or NO_HASH, np.uint8)
+                    for number, image_hash in hashes.items():
+                        decoded[number] = image_hash is not None, np.frombuffer(image_hash or NO_HASH, np.uint8)
                     bar.advance(len(hashes))
             write_array(index.folder / DECODED_FILE, decoded)
     return decoded
 
 
 def damaged_rows(index: RowIndex, rows: Numbers) -> list[Problem]:
-    """Return those of these rows that have an image that does not decode."""
+    """Return a `Problem` for each of these rows that has an image that does not decode."""
     images, owners = index.images_of(rows)
-    is_sound = decode_images(index, rows)["is_sound"]
+    decodes = decode_images(index, rows)["is_sound"]
     causes: dict[MediaFile, str | None] = {}
     problems = []
-    for row in map(index.row, np.unique(rows[owners[~is_sound[images]]])):
+    for row in map(index.row, np.unique(rows[owners[~decodes[images]]])):
         for image in row.all_images:
             if image not in causes:
                 causes[image] = _cause(image)
-        if cause := next(filter(None, (causes[image] for image in row.all_images)), None):
+        cause = next(filter(None, (causes[image] for image in row.all_images)), None)
+        if cause:
             problems.append(Problem(row.location, cause))
     return problems
 
 
 @dataclass
 class _Decoder:
+    """Decodes images of an index by their numbers. A worker process gets a copy of it."""
+
     index: RowIndex
 
     def __call__(self, numbers: Numbers) -> dict[int, bytes | None]:
@@ -69,7 +72,11 @@ class _Decoder:
 
 
 def _decode(image: MediaFile) -> bytes:
-    """Clips get no hash. A document gets one for its first page only, because many share a page of standard terms."""
+    """Decode an image or a clip, and return its perceptual hash. Raise `BadRow` if it is damaged.
+
+    A clip gets no hash. A document gets one for its first page only, because many documents share a page of standard
+    terms.
+    """
     if isinstance(image, VideoFile) or image.page not in (None, 1):
         require_decodable(image)
         return NO_HASH
@@ -77,6 +84,7 @@ def _decode(image: MediaFile) -> bytes:
 
 
 def _cause(image: MediaFile) -> str | None:
+    """Return why the image does not decode, or None if it does."""
     try:
         require_decodable(image)
     except BadRow as problem:

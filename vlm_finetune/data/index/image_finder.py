@@ -1,4 +1,4 @@
-"""From an image as the data names it to a file."""
+"""Finds the file of an image or a video that the data names by a path, an id, a URL or its bytes."""
 
 import base64
 import binascii
@@ -37,31 +37,43 @@ from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import write_atomically
 
 REMEMBERED_IMAGES = 50_000
+_REMEMBERED_CLIPS = 1000
 _SCHEME = re.compile(r"\s*(data(?=:[\w/+.-]*[;,])|[a-z][a-z0-9]+(?=://))", re.IGNORECASE)
 _LABEL_STUDIO = re.compile(r"/data/(?:local-files/\?d=|(?=upload/))(.+)")
 
 
 class ImageFinder:
+    """Turns an image as the data names it into a `MediaFile`, which has its path, its size and its digest.
+
+    Results are remembered, since many rows may show one image. With `decodes`, each image is also decoded, to find
+    damaged ones. `copies` is the folder into which embedded images are written.
+    """
+
     def __init__(self, settings: DataSettings, cache: Path, decodes: bool = False, copies: Path | None = None) -> None:
         self._settings, self._cache, self._decodes = settings, cache.absolute(), decodes
         self.copies = copies or self._cache / "images"
         self.previous: PreviousIndex | None = None
         self._known: dict[tuple[Path, str | bytes, str | None], tuple[MediaFile, ...]] = {}
         self.stamps: list[str] = []
-        """A line for each file that was looked at, missing ones too: its path, its stamp and the choice of its pages,
-        and after a tab what it held. The caller empties it."""
+        """The new lines for stamps.jsonl, one for each file that was looked at, even if it is missing.
+
+        A line has the file's path, its stamp and the chosen pages, and after a tab the images that the file contains.
+        The caller empties the list.
+        """
 
     def find(self, image: str | bytes, root: Path, page: str | None = None) -> tuple[MediaFile, ...]:
-        """One image, or the pages that are meant."""
+        """Return the image, or the chosen pages of a PDF or a TIFF. A relative path starts from `root`."""
         name = image
-        if len(image) > 256:  # an embedded one is not kept in memory
+        if len(image) > 256:  # Use a digest as the key, so that an embedded image is not kept in memory.
             name = content_digest(image if isinstance(image, bytes) else image.encode(errors="surrogatepass")).encode()
-        if (files := self._known.get(key := (root, name, page))) is None:
+        key = root, name, page
+        files = self._known.get(key)
+        if files is None:
             if len(self._known) >= REMEMBERED_IMAGES:
                 self._known.clear()
-            image, own_page = without_fragment(image)
-            path, page = self._path(image, root), own_page or page or self._settings.page
-            files = self._known[key] = self._held_by(path, f"pages {page}", lambda: self._inspect(path, page))
+            image, page_in_path = without_fragment(image)
+            path, page = self._path(image, root), page_in_path or page or self._settings.page
+            files = self._known[key] = self._contents(path, f"pages {page}", lambda: self._inspect(path, page))
         return files
 
     def _inspect(self, path: Path, pages: str | None) -> tuple[MediaFile, ...]:
@@ -73,9 +85,14 @@ class ImageFinder:
             _, document = read_file(path)
         return tuple(replace(image, document=document) for image in images)
 
-    def _held_by(self, path: Path, choice: str, inspect: Callable[[], tuple[MediaFile, ...]]) -> tuple[Any, ...]:
+    def _contents(self, path: Path, choice: str, inspect: Callable[[], tuple[MediaFile, ...]]) -> tuple[Any, ...]:
+        """Return the images in a file and record its stamp.
+
+        `inspect` is called only if the previous scan lacks them.
+        """
         stamp = self._stamp(path, choice)
-        if saved := self.previous and self.previous.files(stamp):
+        saved = self.previous.files(stamp) if self.previous else None
+        if saved:
             files: tuple[Any, ...] = tuple(map(part_from_json, json.loads(saved)))
         else:
             files = inspect()
@@ -85,13 +102,15 @@ class ImageFinder:
         return files
 
     def _stamp(self, path: Path, choice: str = "") -> str:
+        """Add a line for this file to `stamps`, and return it. `choice` says which of its pages are wanted."""
         self.stamps.append(to_json([str(path), file_stamp(path), choice]))
         return self.stamps[-1]
 
     def _path(self, image: str | bytes, root: Path) -> Path:
+        """Return the local file of an image. A URL is downloaded first, and embedded bytes are written to a file."""
         scheme = _scheme(image)
         if isinstance(image, bytes) or scheme == "data":
-            return save_embedded(image, self.copies)  # a file of its own, so that rows stay small
+            return save_embedded(image, self.copies)  # It gets a file of its own, so that rows stay small.
         if scheme in ("http", "https"):
             return fetch(image.strip(), self._settings, self._cache)
         if scheme == "file":
@@ -102,24 +121,26 @@ class ImageFinder:
         if len(image) > 4096:
             raise BadRow("its image is too long to be a path. Base64 starts with data:image/png;base64,")
         path = locate(image, root)
-        if _served_path(image) and not path.is_file():
+        if _label_studio_path(image) and not path.is_file():
             raise BadRow(
                 f"its image {image} is an address in Label Studio, and no file is at {path}. Pass --image-root with "
-                "Label Studio's media folder, which holds upload/, or with the root of its local files."
+                "Label Studio's media folder, which contains upload/, or with the root of its local files."
             )
-        if not is_image_name(path.name):  # an id whose file may yet come
+        if not is_image_name(path.name):  # The cell is an id. A file that is added to the folder may match it.
             self._stamp(path.parent)
         return path
 
 
 def save_embedded(image: str | bytes, folder: Path) -> Path:
+    """Write the bytes or the data URI of an image or a video into `folder`, and return the file's path."""
     if isinstance(image, str):
         try:
             image = base64.b64decode(re.sub(r"\s", "", image.partition(";base64,")[2]) + "==", validate=False)
         except (binascii.Error, ValueError) as error:
             raise BadRow(f"its data URI is not valid base64: {error}.") from error
-    if (suffix := suffix_of(image) or video_suffix_of(image)) is None:
-        raise BadRow("the bytes or the data URI that it holds are no image or video that can be read.")
+    suffix = suffix_of(image) or video_suffix_of(image)
+    if suffix is None:
+        raise BadRow("the bytes or the data URI that it contains are no image or video that can be read.")
     path = folder / (content_digest(image) + suffix)
     if not path.is_file() or path.stat().st_size != len(image):
         try:
@@ -131,37 +152,49 @@ def save_embedded(image: str | bytes, folder: Path) -> Path:
 
 
 def is_relative(image: str | bytes | None) -> bool:
+    """Return whether the image is a path that needs an image root, and not a URL, bytes or an absolute path."""
     if not isinstance(image, str) or _scheme(image):
         return False
-    return not Path(image.strip()).is_absolute() or bool(_served_path(image))
+    return not Path(image.strip()).is_absolute() or bool(_label_studio_path(image))
 
 
-def _served_path(image: str) -> str | None:
-    """The file behind an address that Label Studio serves it at."""
+def _label_studio_path(image: str) -> str | None:
+    """Return the relative path behind an address at which Label Studio serves a file, or None for other names."""
     match = _LABEL_STUDIO.fullmatch(image.strip())
     return unquote(match[1]).lstrip("/") if match and not os.path.exists(image) else None  # noqa: PTH110
 
 
 def locate(written: str, root: Path) -> Path:
-    """As written, or else as Windows, macOS or a stray space would have changed it, or else as an id."""
-    if os.path.exists(path := root / written):  # noqa: PTH110  Path.exists raises for a name that is too long.
+    """Return the file that a cell names. The file may not exist.
+
+    The name is first tried as it is written. It is then tried without the changes that Windows, macOS or a stray space
+    would have made, and last as an id without a suffix.
+    """
+    path = root / written
+    if os.path.exists(path):  # noqa: PTH110  Path.exists raises for a name that is too long.
         return path
-    if served := _served_path(written):
+    if served := _label_studio_path(written):
         return next(filter(os.path.exists, [root / served, root / Path(served).name]), root / served)
-    tidy = os.path.expanduser(written.strip().replace("\\", "/"))  # noqa: PTH111  Path's raises for ~a.png.
+    tidy = os.path.expanduser(written.strip().replace("\\", "/"))  # noqa: PTH111  Path.expanduser raises for ~a.png.
     spellings = (root / unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))
-    if (found := next(filter(os.path.exists, spellings), None)) or is_image_name(tidy):
+    found = next(filter(os.path.exists, spellings), None)
+    if found or is_image_name(tidy):
         return found or root / tidy
     path = root / tidy
     by_id = _images_by_id(path.parent, str(file_stamp(path.parent)))
     files = by_id.get(path.name) or by_id.get(f"#{path.name.lstrip('0')}", [])
-    files = [name for name in files if not is_pdf_name(name)] or files  # an image, before the PDF that it was made of
+    # Prefer an image to the PDF that it was made from.
+    files = [name for name in files if not is_pdf_name(name)] or files
     return path.with_name(files[0]) if len(files) == 1 else path
 
 
 @lru_cache(maxsize=64)
 def _images_by_id(folder: Path, stamp: str) -> dict[str, list[str]]:
-    """By a file's stem, and by the number that ends it: COCO_train2014_000000000011.jpg is also #11."""
+    """Return the names of a folder's images by each id that may stand for them.
+
+    An id is a file's stem, or the number that ends the stem: COCO_train2014_000000000011.jpg is also "#11". `stamp`
+    only serves as a key, so that the cached result is dropped when the folder changes.
+    """
     files: dict[str, list[str]] = {}
     with suppress(OSError, ValueError):
         for path in folder.iterdir():
@@ -173,12 +206,15 @@ def _images_by_id(folder: Path, stamp: str) -> dict[str, list[str]]:
 
 
 def guess_root(paths: Sequence[str], candidates: Sequence[Path]) -> Path:
-    """The one folder under which most of these paths exist. The first candidate wins a tie."""
+    """Return the candidate folder under which most of these paths exist.
+
+    The first candidate wins a tie. Raise if two other candidates tie and have different files.
+    """
     paths = [str(without_fragment(path)[0]) for path in paths]
-    found = {
-        root: {path: file.resolve() for path in paths if os.path.isfile(file := locate(path, root))}  # noqa: PTH113
-        for root in candidates
-    }
+    found: dict[Path, dict[str, Path]] = {}
+    for root in candidates:
+        files = {path: locate(path, root) for path in paths}
+        found[root] = {path: file.resolve() for path, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
     best = max(found, key=lambda root: len(found[root]))
     rivals = [root for root, files in found.items() if len(files) == len(found[best]) and files != found[best]]
     if rivals and best != candidates[0]:
@@ -189,41 +225,43 @@ def guess_root(paths: Sequence[str], candidates: Sequence[Path]) -> Path:
 
 
 def _scheme(image: str | bytes) -> str | None:
+    """Return the scheme of a URL or a data URI in lower case, such as "https", or None for anything else."""
     match = _SCHEME.match(image) if isinstance(image, str) else None
     return match[1].lower() if match else None
 
 
-_REMEMBERED_CLIPS = 1000
-
-
 class MediaFinder(ImageFinder):
+    """An `ImageFinder` that also finds videos."""
+
     @cached_property
     def _clips(self) -> dict[Path, VideoFile]:
         return {}
 
     def find_video(self, video: VideoReference, root: Path) -> VideoFile:
+        """Return the clip for a video file, a list of frames or a folder of frames, with its frames chosen."""
         if video.frames:
             return self._of_stills(video.frames, video.rate, root)
         path = self._path(video.source or "", root).absolute()
-        spellings = (Path(f"{path}{suffix}") for suffix in ("", *VIDEO_SUFFIXES))  # an id has no ending
+        spellings = (Path(f"{path}{suffix}") for suffix in ("", *VIDEO_SUFFIXES))  # An id has no suffix.
         path = next(filter(os.path.exists, spellings), path)
         if path not in self._clips:
-            if os.path.isdir(path):  # noqa: PTH112  Path's raises for a name that is too long.
+            if os.path.isdir(path):  # noqa: PTH112  Path.is_dir raises for a name that is too long.
                 self._stamp(path)
                 return self._of_stills(_frames_in(path), video.rate, path)
             if len(self._clips) >= _REMEMBERED_CLIPS:
                 self._clips.clear()
-            (self._clips[path],) = self._held_by(path, "", lambda: (inspect_video(path, self._settings.video_frames),))
+            (self._clips[path],) = self._contents(path, "", lambda: (inspect_video(path, self._settings.video_frames),))
         return self._clips[path]
 
     def _of_stills(self, frames: tuple[str | bytes, ...], rate: float, root: Path) -> VideoFile:
+        """Return a clip of evenly spaced images from this list. `rate` is the list's frames per second."""
         numbers = [number for number, _ in evenly_spaced(range(len(frames)), len(frames), self._settings.video_frames)]
         stills = [self.find(frames[number], root)[0] for number in numbers]
         return clip_of_stills(stills, [number / rate for number in numbers], len(frames) / rate)
 
 
 def _frames_in(folder: Path) -> tuple[str, ...]:
-    """2.png comes before 10.png."""
+    """Return the names of a folder's images in natural order, in which 2.png comes before 10.png."""
     names = [path.name for path in folder.iterdir() if is_visible(path.name) and is_image_name(path.name)]
     if not names:
         raise BadRow(f"its video {folder} is a folder with no frames in it.")

@@ -27,7 +27,7 @@ Hashes = NDArray[np.uint8]
 """One perceptual hash in each row. A row of zeros stands for an image that is not compared."""
 
 MOST_REFUSALS = 3
-_NEIGHBOURS = 4  # on each side, in each sorted list
+_NEIGHBOURS = 4  # This many hashes are tried on each side, in each sorted list.
 _TASK_PAIRS = 32
 # These are numbers of differing bits, out of 256. Unrelated images differ in about 128.
 _WORTH_COMPARING = 64
@@ -39,7 +39,7 @@ _NO_CANDIDATE = (_WORTH_COMPARING + 1) << _NUMBER_BITS
 
 @dataclass(frozen=True)
 class Pictures:
-    """Distinct images, numbered from 0."""
+    """A set of distinct images, numbered from 0, with the digest and the perceptual hash of each."""
 
     digests: NDArray[np.bytes_]
     hashes: Hashes
@@ -51,8 +51,8 @@ class Pictures:
 
 
 def cached_copies(folder: Path, pictures: Pictures, known: Pictures | None = None) -> Numbers:
-    """Return `find_copies`, which only the first process to ask computes. `folder` is that of an index."""
-    both = (each.digests.tobytes() + each.hashes.tobytes() for each in (pictures, known) if each is not None)
+    """Return the result of `find_copies`, from a file in the index's `folder` if any process has computed it."""
+    both = (side.digests.tobytes() + side.hashes.tobytes() for side in (pictures, known) if side is not None)
     path = folder / f"copies-{fingerprint(*map(content_digest, both))}.npy"
     with FileLock(folder.with_suffix(".lock")):
         if not path.exists():
@@ -76,7 +76,7 @@ def find_copies(pictures: Pictures, known: Pictures | None = None) -> Numbers:
         distances, partners = np.divmod(tried[seeking], 1 << _NUMBER_BITS)
         pairs = np.stack([seeking, partners], axis=1)
         if known is None:
-            pairs.sort()  # so that two images that chose each other are compared once
+            pairs.sort()  # Two images that chose each other are then compared only once.
         is_copy, is_unreadable = _compare(pairs, _Comparer(pictures.file, others.file))
         if known is not None and is_unreadable.any():
             # An earlier run's file may be gone. The hash then decides, but only if no other image has a similar one.
@@ -107,14 +107,14 @@ def _nearest(hashes: Hashes, other_hashes: Hashes, seeking: Numbers, tried: Numb
     usable = np.flatnonzero(other_hashes.any(axis=1))
     if not len(usable):
         return best
-    own_hashes, usable_hashes, last_tried = hashes[seeking], other_hashes[usable], tried[seeking]
+    seeking_hashes, usable_hashes, last_tried = hashes[seeking], other_hashes[usable], tried[seeking]
     for first_byte in range(HASH_BYTES):
         keys = _sort_keys(usable_hashes, first_byte)
         order = np.argsort(keys, kind="stable")
-        places = np.searchsorted(keys[order], _sort_keys(own_hashes, first_byte))
+        positions = np.searchsorted(keys[order], _sort_keys(seeking_hashes, first_byte))
         for offset in range(-_NEIGHBOURS, _NEIGHBOURS + 1):
-            partners = usable[order.take(places + offset, mode="clip")]
-            differing = own_hashes.view(np.uint64) ^ other_hashes[partners].view(np.uint64)
+            partners = usable[order.take(positions + offset, mode="clip")]
+            differing = seeking_hashes.view(np.uint64) ^ other_hashes[partners].view(np.uint64)
             candidates = np.bitwise_count(differing).sum(axis=1, dtype=np.int64) << _NUMBER_BITS | partners
             is_open = candidates > last_tried
             if groups is not None:
@@ -124,39 +124,43 @@ def _nearest(hashes: Hashes, other_hashes: Hashes, seeking: Numbers, tried: Numb
 
 
 def _sort_keys(hashes: Hashes, first_byte: int) -> NDArray[np.uint64]:
+    """Return eight bytes of each hash as one integer, starting at `first_byte` and wrapping around at the end."""
     eight_bytes = hashes.take(range(first_byte, first_byte + 8), axis=1, mode="wrap")
     return eight_bytes.view(">u8").ravel().astype(np.uint64)
 
 
 @dataclass
 class _Comparer:
+    """Compares pairs of images by their thumbnails. A worker process gets a copy of it."""
+
     first_file: Callable[[int], MediaFile]
     second_file: Callable[[int], MediaFile]
 
     def __call__(self, pairs: Numbers) -> list[bool | None]:
         """Return for each pair whether it shows the same picture, or None if one of its files cannot be read."""
         thumbnail = cache(Thumbnail.of)
-        verdicts: list[bool | None] = []
+        outcomes: list[bool | None] = []
         for first, second in pairs.tolist():
             try:
                 one, other = thumbnail(self.first_file(first)), thumbnail(self.second_file(second))
             except BadRow:
-                verdicts.append(None)
+                outcomes.append(None)
             else:
-                verdicts.append(show_same_picture(one, other))
-        return verdicts
+                outcomes.append(show_same_picture(one, other))
+        return outcomes
 
 
 def _compare(pairs: Numbers, comparer: _Comparer) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Compare on all cores, and return which pairs are copies and which could not be read."""
+    """Compare these pairs of images on all cores. Return which pairs are copies, and which could not be read."""
     if not len(pairs):
         return np.zeros(0, dtype=bool), np.zeros(0, dtype=bool)
-    distinct, places = np.unique(pairs, axis=0, return_inverse=True)
+    distinct, positions = np.unique(pairs, axis=0, return_inverse=True)
     tasks = (distinct[start : start + _TASK_PAIRS] for start in range(0, len(distinct), _TASK_PAIRS))
-    verdicts: list[bool | None] = []
+    outcomes: list[bool | None] = []
     with ProgressBar("Comparing similar images", len(distinct)) as bar:
         for results in map_in_order(comparer, tasks):
-            verdicts += results
+            outcomes += results
             bar.advance(len(results))
-    is_copy, is_unreadable = (np.array([each is wanted for each in verdicts], dtype=bool) for wanted in (True, None))
-    return is_copy[places.ravel()], is_unreadable[places.ravel()]
+    is_copy = np.array([outcome is True for outcome in outcomes], dtype=bool)
+    is_unreadable = np.array([outcome is None for outcome in outcomes], dtype=bool)
+    return is_copy[positions.ravel()], is_unreadable[positions.ravel()]

@@ -1,4 +1,4 @@
-"""Spreads work over all cores, in order, with little of it in memory at a time."""
+"""Runs a function over many tasks on all cores. The results keep their order, and few are in memory at a time."""
 
 import multiprocessing
 import os
@@ -19,18 +19,24 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 SERIAL_SECONDS = 1.0
-"""Work that is done by then is not worth starting processes for."""
+"""Worker processes are started only if the work takes longer than this."""
 
 _work: Callable[[Any], Any]
 
 
 def core_count() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_in_order(work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-    """Each process gets its own copy of `work`, once."""
-    remaining, cores = iter(tasks), 1 if multiprocessing.current_process().daemon else core_count()
+    """Yield `work(task)` for each task, in order.
+
+    The first tasks run in this process, and the rest in worker processes. `work` is sent to each worker only once, so
+    it may be large and may keep a cache.
+    """
+    remaining = iter(tasks)
+    cores = 1 if multiprocessing.current_process().daemon else core_count()  # A daemon may not start processes.
     deadline = time.monotonic() + SERIAL_SECONDS
     for task in remaining:
         if cores > 1 and time.monotonic() >= deadline:
@@ -40,6 +46,7 @@ def map_in_order(work: Callable[[Task], Result], tasks: Iterable[Task]) -> Itera
 
 
 def _in_processes(work: Callable[[Task], Result], tasks: Iterable[Task], cores: int) -> Iterator[Result]:
+    """Yield `work(task)` for each task from a pool of processes, with at most a few tasks waiting for each."""
     # A forked process need not import torch and transformers again, which takes seconds and hundreds of MB.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(cores, context, _start, (work,))
@@ -58,18 +65,19 @@ def _in_processes(work: Callable[[Task], Result], tasks: Iterable[Task], cores: 
 
 
 def _start(work: Callable[[Any], Any]) -> None:
+    """Prepare a worker process: store `work`, leave Ctrl-C to the parent, and use only one thread."""
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     threading.Thread(target=_leave_with_parent, daemon=True).start()
 
 
 def _leave_with_parent() -> None:
-    """A worker that outlived a killed run would hold its lock on the index for ever."""
+    """End this worker when its parent ends. Otherwise a killed run's worker would keep the index locked for ever."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

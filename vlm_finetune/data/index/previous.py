@@ -1,7 +1,8 @@
-"""What an earlier scan with the same settings worked out, for a dataset that has changed since.
+"""Lets a scan reuse the work of the previous scan, after the dataset has changed.
 
-It is looked up by all that it depends on: a file by its stamp, and a row by its texts and its images' digests. Every
-record is still read, and every path followed, so nothing here can be stale.
+A result is looked up by all that it depends on: a file by its stamp (path, size and times), and a row by its text and
+the digests of its images. The new scan still reads every record and follows every path, so nothing that is reused can
+be stale.
 """
 
 from array import array
@@ -17,51 +18,62 @@ from vlm_finetune.data.index.row_index import DECODED_FILE, RowIndex
 
 
 class _Table:
-    """Whole numbers by hash. Unlike a dict, it is small, and forked processes share it."""
+    """Maps a hash to a few integers. Unlike a dict, it takes little memory, and forked processes share it."""
 
     def __init__(self, hashes: NDArray[np.int64], values: NDArray[np.int64]) -> None:
         order = np.argsort(hashes)
         self._hashes, self._values = hashes[order], values[order]
 
     def get(self, key: int) -> Any:
-        place = self._hashes.searchsorted(key)
-        return self._values[place].tolist() if place < len(self._hashes) and self._hashes[place] == key else None
+        """Return the list of integers that is stored under this hash, or None."""
+        position = self._hashes.searchsorted(key)
+        if position < len(self._hashes) and self._hashes[position] == key:
+            return self._values[position].tolist()
+        return None
 
 
 class PreviousIndex:
+    """The token counts and the image sizes from an earlier scan with the same settings, for lookup."""
+
     def __init__(self, index: RowIndex) -> None:
         self._index = index
         facts = index.facts[index.facts["identity"] != 0]
         names = [*TokenCounts._fields[:-1], *Fork._fields]
         self._rows = _Table(facts["identity"], np.stack([facts[name] for name in names], axis=1))
-        hashes, places, at = array("q"), array("q"), 0
+        # For each file, store where its images' JSON starts in stamps.jsonl, and how long it is.
+        hashes, spans, offset = array("q"), array("q"), 0
         with (index.folder / "stamps.jsonl").open("rb") as lines:
             for line in lines:
-                if found := (parts := line.partition(b"\t"))[2]:
-                    hashes.append(short_hash(parts[0]))
-                    places.extend([at + len(line) - len(found), len(found)])
-                at += len(line)
-            self._stamps = np.asarray(np.memmap(lines, mode="r")) if at else np.zeros(0, np.uint8)
+                stamp, _, images = line.partition(b"\t")
+                if images:
+                    hashes.append(short_hash(stamp))
+                    spans.extend([offset + len(line) - len(images), len(images)])
+                offset += len(line)
+            self._stamps = np.asarray(np.memmap(lines, mode="r")) if offset else np.zeros(0, np.uint8)
         self._digests, self._decoded = np.array(index.image_digests), index.decoded_images()
-        self._files = _Table(np.array(hashes, dtype=np.int64), np.array(places, dtype=np.int64).reshape(-1, 2))
+        self._files = _Table(np.array(hashes, dtype=np.int64), np.array(spans, dtype=np.int64).reshape(-1, 2))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PreviousIndex, (self._index,)
 
     def token_counts(self, identity: int) -> TokenCounts | None:
-        if (found := self._rows.get(identity)) is None:
+        """Return the counts of the row with this `identity_of`, or None if the previous scan had no such row."""
+        found = self._rows.get(identity)
+        if found is None:
             return None
         tokens, labels, prefix_tokens, prefix, truncated, *fork = found
         return TokenCounts(tokens, labels, prefix_tokens, prefix, bool(truncated), Fork(*fork))
 
     def files(self, stamp: str) -> str | None:
-        """What the file with this line of stamps.jsonl held."""
-        if (found := self._files.get(short_hash(stamp.encode()))) is None:
+        """Return the JSON of the images in the file with this stamp, or None if the file is new or has changed."""
+        found = self._files.get(short_hash(stamp.encode()))
+        if found is None:
             return None
-        return self._stamps[found[0] : sum(found) - 1].tobytes().decode()
+        start, length = found
+        return self._stamps[start : start + length].tobytes().decode().removesuffix("\n")
 
     def copy_decoded_images(self, folder: Path) -> None:
-        """An image that decoded then is not decoded again."""
+        """Tell the new index in `folder` which of its images have been decoded, so that none is decoded again."""
         index = RowIndex(folder)
         decoded = index.decoded_images()
         _, now, before = np.intersect1d(index.image_digests, self._digests, assume_unique=True, return_indices=True)

@@ -1,4 +1,4 @@
-"""A scanned dataset on disk. It is memory-mapped, so ranks and loader processes share one copy."""
+"""Reads a scanned dataset from the cache. Its arrays are memory-mapped, so ranks and loader processes share a copy."""
 
 import json
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ from vlm_finetune.utils.errors import RunError
 from vlm_finetune.utils.files import fingerprint, write_atomically
 
 INDEX_VERSION = 13
+"""Raise this when the files of an index, or the way in which rows are read, change. Old indexes are then not used."""
 DECODED_FILE = "decoded.npy"
 NO_IMAGE = -1
 Numbers = NDArray[np.int64]
@@ -34,12 +35,16 @@ _DECODED = np.dtype([("is_sound", bool), ("hash", np.uint8, HASH_BYTES)])
 
 
 class RowIndex:
+    """The good rows of one dataset, numbered from 0, with the token counts and the images of each."""
+
     def __init__(self, folder: Path, lease: CacheLease | None = None) -> None:
         self.folder, self._lease = folder, lease
+        self.dataset_names: list[str] = []
+        """The names of the datasets of a mix. The list is empty for a run without --mix."""
 
     @staticmethod
     def leased(folder: Path) -> "RowIndex":
-        """It is not evicted while the object lives."""
+        """Open an index, and keep the cache from evicting it for as long as the returned object lives."""
         return RowIndex(folder, CacheLease(folder))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,26 +53,59 @@ class RowIndex:
     def __len__(self) -> int:
         return len(self.facts)
 
+    @property
+    def datasets(self) -> list["RowIndex"]:
+        """The index of each dataset in this one. Only a `MixedIndex` has more than one."""
+        return [self]
+
+    @cached_property
+    def starts(self) -> Numbers:
+        """The number of each dataset's first row, followed by the number of all rows."""
+        return np.cumsum([0, *map(len, self.datasets)])
+
+    def dataset_of(self, rows: Numbers | int) -> Numbers:
+        """Return the position in `datasets` of each row's dataset."""
+        return np.asarray(np.searchsorted(self.starts, rows, side="right") - 1)
+
+    def rows_in_dataset(self, rows: Numbers, position: int) -> Numbers:
+        """Return those of these rows that belong to `datasets[position]`, by their numbers in that index."""
+        return np.asarray(rows[self.dataset_of(rows) == position] - self.starts[position])
+
+    @property
+    def renumbered_images(self) -> list[Numbers]:
+        """For each of `datasets`, the number that each of its images has in this index."""
+        return [np.arange(len(self.image_digests))]
+
     @cached_property
     def facts(self) -> NDArray[Any]:
-        """For each row: its `tokens`, its `labels`, its `prefix_tokens` up to the end of its first image,
-        a hash of that `prefix`, a hash of its `content`, whether it is `truncated`, the fields of its `Fork`,
-        and the `identity` by which a later scan finds these."""
+        """A structured array with these int64 columns for each row.
+
+        - `tokens`: the length of the row, after truncation. For a pair, that of the chosen side.
+        - `labels`: the number of tokens that carry loss.
+        - `prefix_tokens`, `prefix`: the number of tokens up to the end of the first image, and a hash of them.
+          Rows with the same `prefix` can share that part of a forward pass.
+        - `first_image`, `image_count`: where the row's images are in `image_numbers`.
+        - `content`: a hash of the row's text and images, which is the same for duplicates.
+        - `truncated`: 1 if the row is cut to --max-length.
+        - `shared`, `rejected_tokens`: see `Fork`.
+        - `identity`: the hash by which a later scan reuses these numbers.
+        - `offset`: where the row's line starts in rows.jsonl.
+        """
         return self._mapped("facts.npy")
 
     @cached_property
     def image_numbers(self) -> NDArray[np.int64]:
-        """The images of all rows, in order. Images with the same content have the same number."""
+        """The number of each image of each row, in order. Images with the same content have the same number."""
         return self._mapped("images.npy")
 
     @cached_property
     def image_digests(self) -> NDArray[np.bytes_]:
-        """By image number."""
+        """The digest of each distinct image, by its number."""
         return self._mapped("digests.npy")
 
     @cached_property
     def links(self) -> NDArray[Any]:
-        """What `links_of` gives for all rows: the number of the `row`, the `kind` of link, and its `name`."""
+        """What `links_of` returns for all rows, as a structured array with the columns `row`, `kind` and `name`."""
         return self._mapped("links.npy")
 
     def rows_without_group(self) -> Numbers:
@@ -75,7 +113,7 @@ class RowIndex:
         return np.setdiff1d(np.arange(len(self)), self.links["row"][self.links["kind"] == Link.GROUP])
 
     def decoded_images(self) -> NDArray[Any]:
-        """Return by image number whether it has been decoded and `is_sound`, and its perceptual `hash` or zeros."""
+        """Return for each image whether it is known to decode (`is_sound`), and its perceptual `hash` or zeros."""
         path = self.folder / DECODED_FILE
         return np.asarray(np.load(path)) if path.exists() else np.zeros(len(self.image_digests), dtype=_DECODED)
 
@@ -86,6 +124,7 @@ class RowIndex:
 
     @cached_property
     def _first_rows(self) -> Numbers:
+        """The number of the first row that shows each image."""
         images, owners = self.images_of(np.arange(len(self)))
         return owners[np.unique(images, return_index=True)[1]]
 
@@ -95,26 +134,32 @@ class RowIndex:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """`images`: how many are distinct. `digest`: of the rows' text and images, wherever the files lie.
+        """The totals of the scan, and what it recognised, such as the format and the layouts.
 
-        Also how many rows are bad or truncated, and what the scan recognised.
+        `images` is the number of distinct images. `digest` covers the text and the images of all rows, and does not
+        depend on where the files are. `bad_rows` and `truncated_rows` are counts.
         """
         return dict(json.loads((self.folder / "summary.json").read_text(encoding="utf-8")))
 
     def _mapped(self, name: str) -> NDArray[Any]:
-        return np.asarray(np.load(self.folder / name, mmap_mode="r"))  # a memmap is slow to index
+        return np.asarray(np.load(self.folder / name, mmap_mode="r"))  # A plain array is faster to index.
 
     def row(self, number: int) -> Row:
+        """Read the row with this number from disk."""
         with (self.folder / "rows.jsonl").open("rb") as file:
             file.seek(self.facts["offset"][number])
             return row_from_json(json.loads(file.readline()))
 
     def encoded(self, number: int, encoder: RowEncoder) -> EncodedRow:
-        """As it is trained, which may be cut short."""
+        """Return the row's tokens as they are trained, after truncation. For a pair, return the chosen side."""
         return self.sequences(number, encoder)[0]
 
     def sequences(self, number: int, encoder: RowEncoder) -> list[EncodedRow]:
-        """Both sides of a pair, the chosen one first. Of a row without an answer, its prompt."""
+        """Return the token sequences of a row: one for most rows, and the chosen and the rejected side for a pair.
+
+        A row without an answer gives its prompt. Raise if a length differs from what the scan counted, because the loss
+        is divided by those counts.
+        """
         row, facts = self.row(number), self.facts[number]
         if not facts["labels"]:
             return [encoder.encode_prompt(row)]
@@ -131,19 +176,19 @@ class RowIndex:
         return sequences
 
     def problems(self) -> Iterator[Problem]:
-        """The rows that the scan left out."""
+        """Yield the bad rows that the scan left out."""
         with (self.folder / "bad_rows.jsonl").open(encoding="utf-8") as file:
             yield from (Problem(**json.loads(line)) for line in file)
 
     def images_of(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each image of these rows, and the place in `rows` of the row that has it."""
+        """Return two arrays: the number of each image of these rows, and the position of its row in `rows`."""
         counts, firsts = self.facts["image_count"][rows], self.facts["first_image"][rows]
         owners = np.repeat(np.arange(len(rows)), counts)
         within_row = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
         return self.image_numbers[firsts[owners] + within_row], owners
 
     def leading_images(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Each row's first image, or `NO_IMAGE`."""
+        """Return the number of each row's first image, or `NO_IMAGE` for a row without one."""
         leading = np.full(len(rows), NO_IMAGE)
         has_image = self.facts["image_count"][rows] > 0
         leading[has_image] = self.image_numbers[self.facts["first_image"][rows][has_image]]
@@ -151,46 +196,45 @@ class RowIndex:
 
 
 def write_array(path: Path, values: NDArray[Any]) -> None:
-    """Add a file to an index that other processes may be reading."""
+    """Save an array in an index's folder. The write is atomic, because other processes may be reading the index."""
     np.save(content := BytesIO(), values)
     write_atomically(path, content.getvalue())
 
 
 class MixedIndex(RowIndex):
-    """Each dataset keeps its own files, so that another mix scans nothing again. An image has one number in all."""
+    """The indexes of several datasets, joined end to end and read as one.
+
+    Each dataset keeps its own files, so another mix of the same datasets scans nothing again. An image that several
+    datasets show has one number in the mix.
+    """
 
     def __init__(self, parts: dict[str, RowIndex]) -> None:
         folders = [part.folder for part in parts.values()]
-        super().__init__(folders[0].with_name(fingerprint(*folders)))  # it only tells indexes apart
-        self.parts, self._names = parts, list(parts)
-        self.starts = np.cumsum([0, *map(len, parts.values())])
-        """The number of each dataset's first row, and last the number of rows."""
+        super().__init__(folders[0].with_name(fingerprint(*folders)))  # No such folder exists. It tells mixes apart.
+        self._parts, self.dataset_names = parts, list(parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MixedIndex, (self.parts,)
+        return MixedIndex, (self._parts,)
+
+    @property
+    def datasets(self) -> list[RowIndex]:
+        return list(self._parts.values())
+
+    @property
+    def renumbered_images(self) -> list[Numbers]:
+        return np.split(self._images[1], np.cumsum([len(part.image_digests) for part in self.datasets])[:-1])
 
     @cached_property
     def facts(self) -> NDArray[Any]:
-        facts = np.concatenate([part.facts for part in self.parts.values()])
-        earlier_images = np.cumsum([0, *(len(part.image_numbers) for part in self.parts.values())])
+        facts = np.concatenate([part.facts for part in self.datasets])
+        earlier_images = np.cumsum([0, *(len(part.image_numbers) for part in self.datasets)])
         facts["first_image"] += np.repeat(earlier_images[:-1], np.diff(self.starts))
         return facts
 
     @cached_property
     def image_numbers(self) -> Numbers:
-        parts = zip(self.renumbered_images, self.parts.values(), strict=True)
+        parts = zip(self.renumbered_images, self.datasets, strict=True)
         return np.concatenate([numbers[part.image_numbers] for numbers, part in parts])
-
-    @property
-    def renumbered_images(self) -> list[Numbers]:
-        """For each dataset, the number that each of its own images has in the mix."""
-        return np.split(self._images[1], np.cumsum([len(part.image_digests) for part in self.parts.values()])[:-1])
-
-    @cached_property
-    def links(self) -> NDArray[Any]:
-        links = np.concatenate([part.links for part in self.parts.values()])
-        links["row"] += np.repeat(self.starts[:-1], [len(part.links) for part in self.parts.values()])
-        return links
 
     @cached_property
     def image_digests(self) -> NDArray[np.bytes_]:
@@ -198,41 +242,43 @@ class MixedIndex(RowIndex):
 
     @cached_property
     def _images(self) -> tuple[NDArray[np.bytes_], Numbers]:
-        """Numbered as they first appear, as in the index of one file with all these rows."""
-        digests = np.concatenate([part.image_digests for part in self.parts.values()])
-        _, firsts, kinds = np.unique(digests, return_index=True, return_inverse=True)
-        return digests[np.sort(firsts)], np.argsort(np.argsort(firsts))[kinds]
+        """The distinct digests of the mix, and the number in the mix of each dataset's images.
+
+        Images are numbered as they first appear, as they would be in the index of one file with all these rows.
+        """
+        digests = np.concatenate([part.image_digests for part in self.datasets])
+        _, firsts, inverse = np.unique(digests, return_index=True, return_inverse=True)
+        return digests[np.sort(firsts)], np.argsort(np.argsort(firsts))[inverse]
+
+    @cached_property
+    def links(self) -> NDArray[Any]:
+        links = np.concatenate([part.links for part in self.datasets])
+        links["row"] += np.repeat(self.starts[:-1], [len(part.links) for part in self.datasets])
+        return links
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        summaries = [part.summary for part in self.parts.values()]
-        digest = fingerprint([each["digest"] for each in summaries])
+        summaries = [part.summary for part in self.datasets]
+        digest = fingerprint([summary["digest"] for summary in summaries])
         return _merged(summaries) | {"images": len(self.image_digests), "digest": digest}
 
     def row(self, number: int) -> Row:
-        place = int(self.places_of(number))
-        name = self._names[place]
-        return replace(self.parts[name].row(number - self.starts[place]), dataset=name)
+        """Return the row with this number, marked with the name of its dataset."""
+        position = int(self.dataset_of(number))
+        row = self.datasets[position].row(number - self.starts[position])
+        return replace(row, dataset=self.dataset_names[position])
 
     def problems(self) -> Iterator[Problem]:
-        return chain.from_iterable(part.problems() for part in self.parts.values())
-
-    def rows_in_part(self, rows: Numbers, place: int) -> Numbers:
-        """Return those of these rows that belong to one dataset, by their numbers in its own index."""
-        return np.asarray(rows[self.places_of(rows) == place] - self.starts[place])
-
-    def places_of(self, rows: Numbers | int) -> Numbers:
-        """The place of each row's dataset in `parts`."""
-        return np.asarray(np.searchsorted(self.starts, rows, side="right") - 1)
+        return chain.from_iterable(part.problems() for part in self.datasets)
 
 
 def _merged(values: list[Any]) -> Any:
-    """Counts are added, and names are listed once."""
+    """Merge the summaries of several datasets: counts are added up, and each name is listed once."""
     present = [value for value in values if value is not None]
     if not present:
         return None
     if isinstance(present[0], dict):
-        return {key: _merged([each.get(key) for each in present]) for key in chain.from_iterable(present)}
+        return {key: _merged([value.get(key) for value in present]) for key in chain.from_iterable(present)}
     if isinstance(present[0], list):
         return list(dict.fromkeys(chain.from_iterable(present)))
     return ", ".join(dict.fromkeys(present)) if isinstance(present[0], str) else sum(present)

@@ -4,7 +4,8 @@ The main process reads the records and turns them into rows. Worker processes fi
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -12,11 +13,12 @@ from typing import NamedTuple, TextIO
 from filelock import FileLock
 
 from vlm_finetune import __version__
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.section import INDEX
 from vlm_finetune.data.column_names import chosen_names
-from vlm_finetune.data.encoding.branches import fit_pair, fit_prompt
+from vlm_finetune.data.encoding.branches import UNFORKED, Fork, fit_pair, fit_prompt
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.encoding.truncation import fit, require_answer
+from vlm_finetune.data.encoding.truncation import Fitted, fit, require_answer
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.entries import Entry, identity_of, write_index
 from vlm_finetune.data.index.image_finder import MediaFinder
@@ -74,6 +76,30 @@ def index_key(reader: Reader, encoder: RowEncoder) -> str:
     tokenizer = encoder.spec.token_fingerprint()
     settings_key = fingerprint(INDEX_VERSION, __version__, reader.source.name, reading, tokenizer)
     return f"{settings_key}-{fingerprint(reader.source.identity)}"
+
+
+def index_rows(rows: Iterable[Row], encoder: RowEncoder, settings: DataSettings, kind: str, folder: Path) -> RowIndex:
+    """Tokenize rows of another index with this encoder, and write them as a small index into an empty folder.
+
+    This is for estimates with other model settings. `kind` is the objective's `row_kind`. Bad rows are left out.
+    """
+    limit = settings.max_length or encoder.spec.context_length
+    entries = []
+    for row in rows:
+        with suppress(BadRow):
+            fitted, fork = _fit(row, encoder, limit, settings.truncate, kind)
+            entries.append(Entry.from_encoded(*fitted, fork))
+    (folder / "summary.json").write_text(json.dumps(write_index(folder, entries)))
+    return RowIndex(folder)
+
+
+def _fit(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool, kind: str) -> tuple[Fitted, Fork]:
+    """Encode a row as training will, and truncate it if that is needed and allowed."""
+    if row.rejected:
+        return fit_pair(row, encoder, limit, truncate)
+    if kind == "prompt":
+        return fit_prompt(row, encoder, limit, truncate)
+    return fit(row, encoder, limit, truncate), UNFORKED
 
 
 class _ReadRow(NamedTuple):
@@ -136,20 +162,16 @@ class Scanner:
             raise refusal(f"the model has no place for {reasoning.key}", reasoning.key)
 
     def _tokenize(self, row: Row) -> Entry:
-        """Encode the row as training will, truncate it if that is needed and allowed, and return its entry."""
-        if row.rejected:
-            fitted, fork = fit_pair(row, self.encoder, self.limit, self.truncate)
+        """Return the entry of a row whose token counts are not known from a previous scan."""
+        kind = self.requirements.row_kind
+        fitted, fork = _fit(row, self.encoder, self.limit, self.truncate, kind)
+        if self.keeps_reasoning and row.rejected:
             for side in fitted.row.sides:
-                if self.keeps_reasoning and any("</think>" in turn.text for turn in side.turns):
+                if any("</think>" in turn.text for turn in side.turns):
                     self.encoder.chat.refuse_lost_reasoning(side.turns, self.encoder.encode(side).text)
-            return Entry.from_encoded(*fitted, fork)
-        if self.requirements.row_kind == "prompt":
-            fitted, fork = fit_prompt(row, self.encoder, self.limit, self.truncate)
-            return Entry.from_encoded(*fitted, fork)
-        fitted = fit(row, self.encoder, self.limit, self.truncate)
-        if self.keeps_reasoning:
+        elif self.keeps_reasoning and kind != "prompt":
             self.encoder.chat.refuse_lost_reasoning(fitted.row.turns, fitted.encoded.text)
-        return Entry.from_encoded(*fitted)
+        return Entry.from_encoded(*fitted, fork)
 
 
 def _is_current(folder: Path, reader: Reader) -> bool:

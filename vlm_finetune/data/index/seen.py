@@ -1,4 +1,4 @@
-"""A record of rows by which they are recognised in other data, and the file in which a run keeps such records."""
+"""Records which rows a run has trained on or held out, so that they can be recognised in other data."""
 
 import json
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Overlap:
-    """What some rows have in common with a record."""
+    """The rows and the images that some data has in common with a `Seen` record."""
 
     links: NDArray[np.int64]
     """For each row, the first kind of `Link` that ties it to the record, or -1 if there is none."""
@@ -31,12 +31,13 @@ class Overlap:
 
     @property
     def rows(self) -> NDArray[np.bool_]:
+        """True for each row that is linked to the record."""
         return self.links >= 0
 
 
 @dataclass(frozen=True)
 class Seen:
-    """Rows that a run has trained on, or has held out."""
+    """A record of some rows, such as those that a run has trained on. It stores digests, and no text or pixels."""
 
     link_names: frozenset[str] = frozenset()
     """The names of their images, documents, prompts and groups."""
@@ -45,7 +46,7 @@ class Seen:
 
     @classmethod
     def of(cls, rows: RowLinks, hashed: RowLinks | None = None) -> Self:
-        """Record these rows. If `hashed` names a part of them, only the images of that part are decoded."""
+        """Return a record of these rows. If `hashed` names a part of them, only that part's images are decoded."""
         return cls(frozenset(rows.link_names[0].astype(str).tolist()), ((hashed or rows).pictures,))
 
     def __or__(self, other: "Seen") -> "Seen":
@@ -68,12 +69,12 @@ class Seen:
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """What a run and the runs behind its --init-from have trained on and held out."""
+    """The content of split.json: what a run and the runs behind its --init-from trained on and held out."""
 
     trained: Seen = Seen()
     held_out: Seen = Seen()
     drawn_from: str | None = None
-    """The digest of the run's own dataset."""
+    """The digest of the dataset that --val-fraction drew from."""
     drawn_rows: tuple[int, ...] = ()
     """The numbers of the rows that --val-fraction drew from it."""
 
@@ -92,7 +93,7 @@ class SplitRecord:
             raise UserError(f"{path} is damaged ({first_line(error)}). Delete it: the run works without.") from error
 
     def write(self, run: Path) -> None:
-        """Write all but `trained.link_names`, which belong in sources.json."""
+        """Write split.json into the run's folder. It leaves out `trained.link_names`, which sources.json stores."""
         content = {
             "format_version": FORMAT_VERSION,
             "drawn_from": self.drawn_from,
@@ -106,13 +107,14 @@ class SplitRecord:
 
 def _copied_pictures(rows: RowLinks, recorded: Pictures) -> NDArray[np.int64]:
     """Return the numbers of the rows' pictures that are near copies of recorded ones, but not the very same files."""
-    own = rows.pictures
-    is_new = ~np.isin(own.digests, recorded.digests)
-    new = Pictures(own.digests, own.hashes * is_new[:, None], own.file)
+    pictures = rows.pictures
+    is_new = ~np.isin(pictures.digests, recorded.digests)
+    new = Pictures(pictures.digests, pictures.hashes * is_new[:, None], pictures.file)
     return cached_copies(rows.cache_folder, new, recorded)[:, 0]
 
 
 def _pictures_as_json(seen: Seen) -> list[dict[str, Any]]:
+    """Return the file and the perceptual hash (`phash`) of each recorded image that has a hash."""
     images = {}
     for pictures in seen.pictures:
         for number in np.flatnonzero(pictures.hashes.any(axis=1)).tolist():
@@ -122,6 +124,7 @@ def _pictures_as_json(seen: Seen) -> list[dict[str, Any]]:
 
 
 def _saved_pictures(saved: list[dict[str, Any]]) -> Pictures:
+    """Rebuild the pictures from what `_pictures_as_json` returned."""
     hashes = np.frombuffer(b"".join(bytes.fromhex(image.pop("phash")) for image in saved), dtype=np.uint8)
     files = [ImageFile(**image) for image in saved]
     digests = np.array([file.digest for file in files], dtype="S32")

@@ -102,7 +102,7 @@ class Progress(Callback):
             if cut := int(figures.get("val_answers_cut", 0)):
                 listing += f"; {counted(cut, 'answer')} cut at the token limit (evaluation.max_new_tokens)"
             say(f"Step {trainer.global_step}: validation loss {figures['val_loss']:.4f}{listing}")
-            for name in validation.parts if (validation := module.data.splits[1]) else ():
+            for name in validation.index.dataset_names if (validation := module.data.splits[1]) else ():
                 apart = {score: figures.get(f"val_{score}/{name}") for score in ("loss", *scores)}
                 say(
                     f"  {name}: "
