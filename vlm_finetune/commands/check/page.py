@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from vlm_finetune.commands.check.display import describe
@@ -21,6 +20,7 @@ from vlm_finetune.data.encoding.image_tokens import is_among_others
 from vlm_finetune.data.media.clips import load_frames, load_picture
 from vlm_finetune.data.media.thumbnails import jpeg_address, thumbnail_address
 from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
+from vlm_finetune.utils.html import render_template
 from vlm_finetune.utils.terminal import visible
 
 THUMBNAIL_PIXELS = 560
@@ -38,10 +38,9 @@ def render_page(
     encoder: RowEncoder,
 ) -> str:
     """Return the HTML of `check --report`. `lengths` has the number of tokens of each training row."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    return environment.get_template("page.html.jinja").render(
+    return render_template(
+        __package__,
+        "page.html.jinja",
         statistics=statistics,
         facts=facts,
         bad_rows=statistics["bad_rows"][:LISTED_BAD_ROWS],

@@ -56,11 +56,12 @@ class Entry(NamedTuple):
     """A hash of all that `counts` depends on, by which a later scan can reuse them.
 
     It is 0 if truncation dropped an image or a turn, because the counts alone cannot rebuild such an entry.
+    It is also 0 with a user's collate_fn, which may read any column of the record.
     """
     counts: TokenCounts
     image_digests: tuple[str, ...]
     columns: bytes = b""
-    """The record's columns that reward functions read. They enter the dataset's digest, but not `content`."""
+    """The columns that a reward function or a collate_fn reads. They enter the dataset's digest, but not `content`."""
     has_clips: bool = False
     links: tuple[tuple[Link, str], ...] = ()
 
@@ -90,8 +91,11 @@ class Entry(NamedTuple):
         content = _content(whole, digests, counts.tokens if counts.truncated else None)
         if whole.rejected:
             content += json.dumps([turns_without_media(whole.rejected), counts.fork.rejected_tokens]).encode()
-        identity = identity_of(whole) if kept == whole and digests == all_digests else 0
+        is_reusable = kept == whole and digests == all_digests and whole.record is None
+        identity = identity_of(whole) if is_reusable else 0
         columns = json.dumps(whole.columns).encode() if whole.columns else b""
+        if whole.record is not None:
+            columns += json.dumps(whole.record).encode()
         line = json.dumps(row_to_json(kept)).encode() + b"\n"
         has_clips = any(isinstance(image, VideoFile) for image in kept.all_images)
         return cls(line, content, identity, counts, digests, columns, has_clips, links_of(kept))

@@ -25,7 +25,7 @@ from vlm_finetune.utils.cache import CacheLease
 from vlm_finetune.utils.errors import RunError
 from vlm_finetune.utils.files import fingerprint, write_atomically
 
-INDEX_VERSION = 13
+INDEX_VERSION = 14
 """Raise this when the files of an index, or the way in which rows are read, change. Old indexes are then not used."""
 DECODED_FILE = "decoded.npy"
 NO_IMAGE = -1
@@ -161,6 +161,8 @@ class RowIndex:
         is divided by those counts.
         """
         row, facts = self.row(number), self.facts[number]
+        if row.record is not None:
+            return [encoder.encode(row)]  # A user's collate_fn may be random, so the length is not checked.
         if not facts["labels"]:
             return [encoder.encode_prompt(row)]
         lengths = int(facts["tokens"]), int(facts["rejected_tokens"])

@@ -15,15 +15,15 @@ to_json = json.JSONEncoder(check_circular=False, default=vars).encode
 def row_to_json(row: Row) -> list[Any]:
     """Return the row as JSON values, from which `row_from_json` rebuilds it."""
     rejected = row_to_json(row.rejected) if row.rejected else None
-    return [row.location, _turns_to_json(row, asdict), row.accepted, rejected, row.columns, row.group]
+    return [row.location, _turns_to_json(row, asdict), row.accepted, rejected, row.columns, row.group, row.record]
 
 
 def row_from_json(saved: list[Any]) -> Row:
     """Rebuild a row from what `row_to_json` returned."""
-    location, saved_turns, accepted, saved_rejected, columns, group = saved
+    location, saved_turns, accepted, saved_rejected, columns, group, record = saved
     turns = tuple(Turn(role, tuple(map(part_from_json, parts)), trained) for role, parts, trained in saved_turns)
     rejected = row_from_json(saved_rejected) if saved_rejected else None
-    return Row(location, turns, tuple(accepted), rejected=rejected, columns=columns, group=group)
+    return Row(location, turns, tuple(accepted), rejected=rejected, columns=columns, group=group, record=record)
 
 
 def turns_without_media(row: Row) -> list[Any]:
