@@ -9,7 +9,7 @@ from tests.support.data import draw, write_jsonl
 from tests.support.runs import make_settings
 from vlm_finetune import FinetuneDataModule
 from vlm_finetune.data.partition import PassLimits
-from vlm_finetune.data.steps import share_out
+from vlm_finetune.data.passes import share_out
 from vlm_finetune.engine.fast_path import FastPath
 from vlm_finetune.engine.tree.collate import FastCollator
 

@@ -120,4 +120,4 @@ def test_budget_shrinks_to_a_device_that_is_nearly_full(tmp_path):
     quiet_trainer(accelerator="gpu", devices=1, max_steps=2).fit(module, data := FinetuneDataModule(settings))
     del ballast
     torch.cuda.empty_cache()
-    assert 1000 < data.pass_tokens < 8192
+    assert 1000 < data.plan.pass_tokens < 8192

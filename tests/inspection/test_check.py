@@ -9,6 +9,7 @@ from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.runs import make_settings, run_here, train_flags
 from vlm_finetune import FinetuneDataModule
+from vlm_finetune.data.batch import BatchPlan
 from vlm_finetune.engine.fast_path import FastPath
 from vlm_finetune.engine.tree.collate import FastCollator
 
@@ -78,8 +79,8 @@ def test_the_counts_of_work_are_those_of_the_real_batches(check, tiny_model, dat
         return sum(each.inputs["input_ids"].numel() for step in data.train_dataloader() for each in step.micro_batches)
 
     stock = tokens()
-    data.use_collator(
-        FastCollator(data.encoder, data.train_dataloader().dataset.collator.dtype, FastPath()), True, True
+    data.use_plan(
+        BatchPlan(FastCollator(data.encoder, data.train_dataloader().dataset.collator.dtype, FastPath()), True, True)
     )
     fast = check(dataset, "--epochs", 1, "--json")["fast_path"]
     assert (fast["tokens"], fast["image_encodings"]) == ({"stock": stock, "fast": tokens()}, {"stock": 11, "fast": 4})

@@ -17,8 +17,8 @@ from tests.support.wandb_log import offline_wandb, read_records, series
 from vlm_finetune import FinetuneModule, UserError
 from vlm_finetune.config.objective import NamedReward, reward_list
 from vlm_finetune.data.encoding.branches import continued
-from vlm_finetune.data.groups import answer_passes
 from vlm_finetune.data.partition import PassLimits
+from vlm_finetune.data.passes import answer_passes
 from vlm_finetune.data.row import Generation, Row, Turn
 from vlm_finetune.engine.tree.collate import tree_of
 from vlm_finetune.metrics.references import Reply, reply_of

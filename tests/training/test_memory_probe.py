@@ -51,7 +51,7 @@ def test_budget_fits_and_is_not_timid(tiny_model, rows, passes, monkeypatch, roo
     settings = make_settings(tiny_model, rows, data__gbs=16)
     quiet_trainer(max_epochs=1).fit(FinetuneModule(settings), data := FinetuneDataModule(settings))
     assert FIXED_BYTES + TOKEN_BYTES * max(passes) <= room
-    assert data.pass_tokens >= min(0.6 * (room - FIXED_BYTES) / TOKEN_BYTES, 1024)
+    assert data.plan.pass_tokens >= min(0.6 * (room - FIXED_BYTES) / TOKEN_BYTES, 1024)
 
 
 @pytest.mark.parametrize("values", [{"data__gbs": 4}, {"data__gbs": 4, "fast__plain": True}, {"data__mbs": 1}])

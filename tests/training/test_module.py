@@ -105,14 +105,20 @@ def test_a_second_trainer_brings_its_own_strategy(tiny_model, dataset):
     assert set(syncs) == {False}
 
 
-def test_a_token_budget_set_on_the_data_module_holds_under_a_trainer(tiny_model, dataset):
-    data, sizes = FinetuneDataModule(make_settings(tiny_model, dataset)), set()
-    data.pass_tokens = 1
-    watch = LambdaCallback(
-        on_train_batch_start=lambda _, __, step, ___: sizes.update(len(each.rows) for each in step.micro_batches)
-    )
-    quiet_trainer(max_steps=1, callbacks=[watch]).fit(FinetuneModule(data.settings), data)
-    assert sizes == {1}
+def test_forward_gives_transformers_loss_and_a_later_validation_gets_the_same_batches(tiny_model, dataset):
+    settings = make_settings(tiny_model, dataset, data__eval_dataset=str(dataset), optimizer__lr=0.0)
+    module = fit(settings, max_steps=1)
+    assert "packing" in module.network.path
+    (step,) = module.data.val_dataloader()
+    log_probs = torch.cat([module(micro_batch) for micro_batch in step.micro_batches])
+    batch = stock_batch(AutoProcessor.from_pretrained(tiny_model), read_jsonl(dataset), dataset.parent)
+    expected = AutoModelForImageTextToText.from_pretrained(tiny_model)(**batch).loss.item()
+    assert -log_probs.mean().item() == pytest.approx(expected, rel=1e-5)
+
+    data = FinetuneDataModule(settings)
+    (metrics,) = quiet_trainer(max_steps=1).validate(module, data, verbose=False)
+    assert data.plan.packed
+    assert metrics["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_module_of_the_users_own_gets_a_new_order_in_each_epoch(tiny_model, dataset):

@@ -1,4 +1,7 @@
-"""What the DataModule hands to the LightningModule."""
+"""The batches that the data module hands to the LightningModule.
+
+A `StepBatch` is one rank's share of an optimizer step. It contains one `MicroBatch` for each forward pass.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,38 +20,44 @@ from vlm_finetune.utils.ranks import to_device
 
 @dataclass
 class Labels:
-    """Where loss is taken. Padding has no entry here, whatever its token is."""
+    """The positions of a micro-batch that carry loss, and the token that each must predict.
+
+    This is the sparse form of transformers' `labels`, already shifted by one. A token that would have the label -100
+    there has no entry here. If rows share a prefix, a label in that prefix is stored only once.
+    """
 
     positions: Tensor
-    """Indices into the micro-batch's tokens, flattened."""
+    """Indices into the micro-batch's flattened tokens. Shape: (distinct labels,)."""
     targets: Tensor
+    """The token id that each position must predict. Shape: (distinct labels,)."""
     shared: Tensor
-    """For each label of each row, its place in those two, which hold it once where rows share a prefix."""
+    """For each label of each row, its index in `positions` and `targets`. Shape: (labels of all rows,)."""
     sizes: list[int]
     """How many labels each row has."""
 
     @classmethod
-    def of(cls, rows: Sequence[EncodedRow], places: Sequence[NDArray[np.int64]]) -> Self:
-        """`places[r][i]` is where token `i` of row `r` lies among the micro-batch's tokens."""
+    def of(cls, rows: Sequence[EncodedRow], token_positions: Sequence[NDArray[np.int64]]) -> Self:
+        """Collect the labels of these rows. Token `i` of row `r` lies at `token_positions[r][i]` in the batch."""
         pairs = []
-        for row, place in zip(rows, places, strict=True):
+        for row, in_batch in zip(rows, token_positions, strict=True):
             positions, targets = row.labels()
-            pairs.append(np.stack([place[positions], targets]))
+            pairs.append(np.stack([in_batch[positions], targets]))
         (positions, targets), shared = np.unique(np.concatenate(pairs, axis=1), axis=1, return_inverse=True)
         sizes = [pair.shape[1] for pair in pairs]
         return cls(torch.tensor(positions), torch.tensor(targets), torch.tensor(shared.ravel()), sizes)
 
+    @classmethod
+    def of_padded(cls, rows: Sequence[EncodedRow], width: int) -> Self:
+        """Collect the labels of rows that are padded on the right. For a seq2seq model, `width` is the decoder's."""
+        return cls.of(rows, [n * width + np.arange(len(row)) - row.source_length for n, row in enumerate(rows)])
+
     def spread(self, values: Tensor) -> Tensor:
-        """From a value for each distinct label to one for each label of each row."""
+        """Expand `values` from shape (distinct labels, ...) to shape (labels of all rows, ...)."""
         return values.index_select(0, self.shared.to(values.device))
 
     def by_row(self, values: Tensor) -> Sequence[Tensor]:
+        """Split `values` of shape (labels of all rows, ...) into one tensor for each row."""
         return values.split(self.sizes)
-
-    @classmethod
-    def of_padded(cls, rows: Sequence[EncodedRow], width: int) -> Self:
-        """In a batch that is padded on the right. For a seq2seq model, in the decoder's batch."""
-        return cls.of(rows, [n * width + np.arange(len(row)) - row.source_length for n, row in enumerate(rows)])
 
 
 @dataclass
@@ -57,21 +66,25 @@ class MicroBatch:
 
     rows: list[EncodedRow]
     inputs: dict[str, Tensor]
-    """Arguments of the model's forward pass."""
+    """The arguments of the model's forward pass, such as `input_ids` of shape (rows, length) and `pixel_values`."""
     labels: Labels
     is_filler: bool = False
-    """A pass of zero weight, which keeps this rank in step with the others."""
+    """True for a pass without loss, which only keeps this rank in step with the others."""
     row_numbers: list[int] = field(default_factory=list)
-    """In the index. A pair has one, and two `rows`."""
+    """The rows' numbers in the index. A preference pair has one number, and two entries in `rows`."""
     extras: dict[str, Tensor] = field(default_factory=dict)
-    """What the objective has worked out before the pass, such as the reference's log-probabilities."""
+    """What the objective has computed before the pass, such as the reference model's log-probabilities."""
     temperature: float = 1.0
-    """Divides the logits."""
+    """The logits are divided by this number."""
 
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.inputs = {name: function(value) for name, value in self.inputs.items()}
-        own = self.labels
-        self.labels = Labels(function(own.positions), function(own.targets), function(own.shared), own.sizes)
+        """Replace each tensor of the inputs and the labels with `function(tensor)`."""
+        # A user's collate_fn may return other values too, such as a list of image sizes.
+        self.inputs = {
+            name: function(value) if torch.is_tensor(value) else value for name, value in self.inputs.items()
+        }
+        old = self.labels
+        self.labels = Labels(function(old.positions), function(old.targets), function(old.shared), old.sizes)
 
     def to(self, device: torch.device) -> Self:
         self.map_tensors(lambda tensor: to_device(tensor, device))
@@ -82,6 +95,8 @@ class MicroBatch:
 
 
 class Collator(Protocol):
+    """A function that turns encoded rows into the batch for one forward pass."""
+
     def __call__(self, rows: list[EncodedRow]) -> MicroBatch: ...
 
 
@@ -91,14 +106,24 @@ class StepBatch:
 
     micro_batches: list[MicroBatch]
     supervised_tokens: int
-    """Over all ranks, like `tokens` and `row_numbers`."""
+    """The number of tokens that carry loss in this step, over all ranks."""
     tokens: int
+    """The number of tokens in this step without padding, over all ranks."""
     row_numbers: list[int]
+    """The numbers in the index of this step's rows, over all ranks."""
     recurring_images: set[str] = field(default_factory=set)
-    """Digests of this rank's images that the run meets again in a later step."""
+    """The digests of this rank's images that a later step needs again."""
     prompts: dict[int, Row] = field(default_factory=dict)
-    """Where answers are still to be drawn, there are no passes yet. These are this rank's rows, by their places."""
+    """For an objective that generates answers: this rank's rows, by their positions in `row_numbers`.
+
+    `micro_batches` is then empty until the objective has filled it.
+    """
     limits: PassLimits = field(default_factory=PassLimits)
+    has_local_counts: bool = False
+    """True if `supervised_tokens` and `tokens` are this rank's alone, and have yet to be summed over the ranks.
+
+    That is the case with `data.collate_fn`, whose labels only the rank that called it knows.
+    """
 
     def pin_memory(self) -> Self:
         for micro_batch in self.micro_batches:
@@ -106,20 +131,19 @@ class StepBatch:
         return self
 
     def to(self, *_: Any, **__: Any) -> Self:
-        """Stays where it is: each micro-batch moves when its turn comes."""
+        """Leave the step on the CPU when Lightning asks to move it. Each micro-batch moves before its own pass."""
         return self
 
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """The batches that a LightningModule asks for, once it knows its fast path, its memory and its checkpoint."""
+    """The kind of micro-batch that a model needs. The defaults describe the stock padded batch."""
 
     collator: Collator | None = None
-    """None for the stock padded batches."""
+    """The fast path's collator, or None for `StockCollator`."""
     packed: bool = False
+    """True if the rows of a pass form one sequence, without padding."""
     shares_prefixes: bool = False
-    in_lockstep: bool = False
+    """True if a pass computes a prefix only once when several of its rows begin with it."""
     pass_tokens: int | None = None
-    """The token budget that has been found to fit the device."""
-    fits_groups: bool | None = None
-    """The order of a resumed run, whose epoch would otherwise repeat some rows and miss others."""
+    """The most tokens in one pass that were found to fit the device, or None to follow the settings."""

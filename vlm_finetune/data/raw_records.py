@@ -24,6 +24,7 @@ from vlm_finetune.data.row import (
     BadRow,
     ImageReference,
     MediaFile,
+    MediaReference,
     Row,
     Text,
     Turn,
@@ -53,7 +54,7 @@ def read_raw_record(fields: dict[str, Any], settings: DataSettings, image_roots:
     finder = _MediaCells(settings, image_roots, {reference.source: reference for reference in known})
     record = {name: finder.marked(value, [plain_name(name)]) for name, value in fields.items()}
     if row is None or not set(finder.found) <= set(known):
-        without_media = map_leaves(record, lambda value: None if isinstance(value, ImageReference) else value)
+        without_media = map_leaves(record, lambda value: None if isinstance(value, MediaReference) else value)
         turns = Turn.of("user", *finder.found, fingerprint(without_media)), Turn.of("assistant", "(collate_fn)")
         row = Row("", turns)
     return Reading(replace(row, record=record), "collate_fn", tuple(fields), ())
@@ -83,7 +84,7 @@ def _row_by_layout(fields: dict[str, Any], settings: DataSettings) -> Row | None
         return None
     answers = [turn for turn in row.turns if turn.role == "assistant"]
     has_answers = bool(answers) and all(turn.trained and turn.text.strip() for turn in answers)
-    is_plain = all(isinstance(part, Text | ImageReference) for turn in row.turns for part in turn.parts)
+    is_plain = all(isinstance(part, Text | MediaReference) for turn in row.turns for part in turn.parts)
     has_reasoning = any("think>" in turn.text for turn in answers)
     return row if has_answers and is_plain and not has_reasoning else None
 
@@ -94,9 +95,9 @@ class _MediaCells:
 
     settings: DataSettings
     image_roots: Sequence[Path]
-    known: dict[Any, ImageReference]
+    known: dict[Any, MediaReference]
     """The images that a layout has found in the record, by their sources."""
-    found: list[ImageReference] = field(default_factory=list)
+    found: list[MediaReference] = field(default_factory=list)
 
     def marked(self, value: Any, keys: list[str]) -> Any:
         """Return `value` as JSON data, with a reference in place of each image. `keys` lead from the record to it."""

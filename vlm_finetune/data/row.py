@@ -70,13 +70,19 @@ class Tools:
 
 
 @dataclass(frozen=True)
-class ImageReference:
-    """An image as the data names it, before its file is found. `Row.resolved` turns it into an `ImageFile`."""
+class MediaReference:
+    """An image or a video as the data names it, before its file is found. `Row.resolved` makes it a `MediaFile`."""
 
     source: str | bytes | None = None
     """A path, a URL or a file's bytes. It is None until the layout has taken it from the row's image column."""
     number: int | None = None
     """The image's position in that column. None means the next image."""
+
+
+@dataclass(frozen=True)
+class ImageReference(MediaReference):
+    """An image or a document as the data names it."""
+
     page: str | None = None
     """The chosen pages of a PDF or a TIFF, such as `2` or `1,4-6`. None means all pages."""
 
@@ -110,8 +116,8 @@ class ImageFile(MediaFile):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoReference(ImageReference):
-    """A video as the data names it, before its file is found. `Row.resolved` turns it into a `VideoFile`."""
+class VideoReference(MediaReference):
+    """A video as the data names it."""
 
     frames: tuple[str | bytes, ...] = ()
     """The frames, if the data gives the video as a list of images. `source` is then the first frame."""
@@ -131,7 +137,7 @@ class VideoFile(MediaFile):
     """For a video file: the timestamps of each frame's keyframe and of the frame itself, in the file's own unit."""
     modified: int = 0
     """For a video file: its modification time."""
-    stills: tuple[MediaFile, ...] = ()
+    stills: tuple[ImageFile, ...] = ()
     """For a video that is a list of images: the chosen images."""
 
     def as_images(self) -> Iterator["Frame"]:
@@ -156,7 +162,7 @@ def origin_of(digest: str) -> str:
     return digest.partition("-")[0]
 
 
-Part = Text | Reasoning | ToolCall | Tools | ImageReference | MediaFile
+Part = Text | Reasoning | ToolCall | Tools | MediaReference | MediaFile
 
 
 @dataclass(frozen=True)
@@ -218,7 +224,7 @@ class Row:
     record: dict[str, Any] | None = field(default=None, hash=False)
     """The raw record that `data.collate_fn` gets, or None in a run without one.
 
-    An image in it is an `ImageReference` at first. `resolved` replaces that with `{MEDIA_KEY: [digest, ...]}`.
+    An image in it is a `MediaReference` at first. `resolved` replaces that with `{MEDIA_KEY: [digest, ...]}`.
     """
 
     @property
@@ -238,9 +244,9 @@ class Row:
         return tuple(part for turn in self.turns for part in turn.parts if isinstance(part, MediaFile))
 
     @property
-    def references(self) -> list[ImageReference]:
+    def references(self) -> list[MediaReference]:
         """The images and videos whose files have yet to be found."""
-        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageReference)]
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, MediaReference)]
 
     @property
     def answer(self) -> str | None:
@@ -294,15 +300,15 @@ class Row:
         context = (replace(turn, trained=turn.role != "assistant") for turn in self.turns[:count])
         return replace(self, turns=(*context, *self.turns[count:]))
 
-    def resolved(self, resolve: Callable[[ImageReference], Part | tuple[Part, ...]]) -> Self:
+    def resolved(self, resolve: Callable[[MediaReference], Part | tuple[Part, ...]]) -> Self:
         """Return the row with each reference replaced by what `resolve` finds. A document may give several pages."""
 
         def expanded(part: Part) -> tuple[Part, ...]:
-            found = resolve(part) if isinstance(part, ImageReference) else part
+            found = resolve(part) if isinstance(part, MediaReference) else part
             return found if isinstance(found, tuple) else (found,)
 
         def in_record(value: Any) -> Any:
-            files = expanded(value) if isinstance(value, ImageReference) else ()
+            files = expanded(value) if isinstance(value, MediaReference) else ()
             digests = [file.digest for file in files if isinstance(file, MediaFile)]
             return {MEDIA_KEY: digests} if digests else value
 

@@ -7,10 +7,9 @@ import numpy as np
 
 from vlm_finetune.commands.check.shapes import Shapes
 from vlm_finetune.data.encoding.encoder import EncodedRow
-from vlm_finetune.data.largest_pass import largest_pass
 from vlm_finetune.data.partition import PassLimits, RowCost
+from vlm_finetune.data.passes import foreseen_passes, largest_pass, share_out
 from vlm_finetune.data.row import origin_of
-from vlm_finetune.data.steps import foreseen_passes, share_out
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.fast_path import STOCK, FastPath
 from vlm_finetune.engine.tree.collate import tree_of

@@ -61,7 +61,7 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         show_facts(fast_path_facts(module.network.path))
-        if tokens := module.data.pass_tokens:
+        if tokens := module.data.plan.pass_tokens:
             show_facts([("Passes", f"up to {tokens:,} tokens each; the largest has been tried")])
         say()
         bar = ProgressBar("Step", module.data.total_steps, trainer.global_step, stays=True)

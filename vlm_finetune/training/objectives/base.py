@@ -15,7 +15,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.objective import ObjectiveNeeds
 from vlm_finetune.data.batch import MicroBatch, StepBatch
 from vlm_finetune.data.encoding.branches import continued
-from vlm_finetune.data.groups import answer_passes
+from vlm_finetune.data.passes import answer_passes
 from vlm_finetune.data.row import Generation
 from vlm_finetune.data.splits import Split
 from vlm_finetune.data.steps import fillers
