@@ -283,13 +283,14 @@ def _refuse_tuned(path: Path, name: str) -> None:
 def _kind(config: PreTrainedConfig, name: str) -> Kind:
     """Return whether this is a vision, a causal or a seq2seq model. Raise `UserError` for any other model."""
     remote = getattr(config, "auto_map", None) or {}
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or AUTO_CLASSES["vision"] in remote:
+    # `get` finds some architectures that `in` misses.
+    known = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if known or AUTO_CLASSES["vision"] in remote:
         if config.is_encoder_decoder:
             raise UserError(
                 f"The model {name} is a {config.model_type}, which reads images with an encoder and a decoder. "
                 "Only text models of that kind can be tuned. Choose another --model."
             )
-        known = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         if known and not issubclass(known, transformers.GenerationMixin):  # such as diffusion, or a robot's actions
             raise UserError(
                 f"The model {name} is a {config.model_type}, which does not write text token by token. "

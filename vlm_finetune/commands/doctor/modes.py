@@ -62,7 +62,8 @@ def liger(settings: Settings) -> Finding:
     def attempt() -> Finding:
         loaded = _model_with(settings, "use_liger")
         assert loaded.network.liger
-        if missing := {"RMSNorm", "SwiGLU", "cross-entropy"} - loaded.network.liger.kernels:
+        missing = {"RMSNorm", "SwiGLU", "cross-entropy"} - loaded.network.liger.kernels
+        if missing:
             raise RuntimeError(f"a run would leave out its {', '.join(sorted(missing))}")
         tolerance = GRADIENT_TOLERANCES * TOLERANCES[loaded.network.dtype]
         return _judged(_gradient_error(settings, loaded), tolerance, "the gradient is {:.1e} from the stock one")
