@@ -9,7 +9,7 @@ from vlm_finetune import module
 from vlm_finetune.engine.vision import encoder
 from vlm_finetune.models.families.idefics import Idefics
 from vlm_finetune.training.callbacks import progress
-from vlm_finetune.training.callbacks.time_left import TimeLeft
+from vlm_finetune.training.callbacks.progress import TimeLeft
 from vlm_finetune.utils import terminal
 
 

@@ -1,1 +1,1 @@
-"""The run folder, written and opened."""
+"""Writes and opens run folders: their checkpoints, their result, its model card, and their record of the inputs."""

@@ -1,4 +1,4 @@
-"""An adapter or a model without its run folder: what `FinetuneModule.save`, PEFT or transformers writes."""
+"""Opens an adapter or a model that has no run folder, as `FinetuneModule.save`, PEFT or transformers writes it."""
 
 import sys
 from pathlib import Path
@@ -11,28 +11,36 @@ from vlm_finetune.utils.errors import UserError, raise_together
 
 _OUR_NAMES = {"r": "rank", "lora_alpha": "alpha"}
 _MUST_BE_KNOWN = ("bias", "init_lora_weights")
-"""They say whether the base model is whole beneath the adapter."""
+"""The adapter's options that tell whether training has changed the base model's weights too."""
 
 
 def bare_settings(folder: Path, adapter: dict[str, Any] | None, base: str | None) -> Settings:
-    """`adapter` is the content of its config, and `base` is --model."""
+    """Return the settings with which to open a folder that has no recipe.
+
+    Args:
+        folder: The folder of the adapter or of the whole model.
+        adapter: The content of its `adapter_config.json`, or None for a whole model.
+        base: The value of --model, if it was given.
+    """
     settings = Settings()
     settings.model.max_image_tokens = sys.maxsize  # the processor stays as it was saved, here or with the base
     if adapter is None:
         settings.model.full, settings.model.name = True, base or str(folder.absolute())
         return settings
     if adapter.get("peft_type") != "LORA":
-        raise UserError(f"{folder} holds an adapter of type {adapter.get('peft_type')}. Only LoRA can be opened.")
-    if not (name := base or adapter.get("base_model_name_or_path")):
+        raise UserError(f"{folder} contains an adapter of type {adapter.get('peft_type')}. Only LoRA can be opened.")
+    name = base or adapter.get("base_model_name_or_path")
+    if not name:
         raise UserError(f"{folder / ADAPTER_CONFIG} names no base model. Pass --model.")
     settings.model.name, settings.model.revision = name, None if base else adapter.get("revision")
-    own = {ours: adapter[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in adapter}
-    settings.lora = LoraSettings.collect(**own, **{key: adapter[key] for key in _MUST_BE_KNOWN if key in adapter})
+    renamed = {ours: adapter[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in adapter}
+    settings.lora = LoraSettings.collect(**renamed, **{key: adapter[key] for key in _MUST_BE_KNOWN if key in adapter})
     problems = [*settings.value_problems(), *LoraSettings(extra=adapter).conflicts()]
     raise_together(f"{folder / ADAPTER_CONFIG} cannot be used: {problem}" for problem in problems)
     return settings
 
 
 def has_processor(folder: Path, reads_images: bool) -> bool:
+    """Tell whether the folder has its own processor or, for a text model, its own tokenizer."""
     names = ("processor_config.json", "preprocessor_config.json") if reads_images else ("tokenizer_config.json",)
     return any((folder / name).is_file() for name in names)

@@ -1,4 +1,4 @@
-"""The model card of a run's result, or of its export."""
+"""Writes the text of the model card for a run's result or for its export."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _PLAIN = 'inputs = processor(question, return_tensors="pt")'
 
 
 class Usage(NamedTuple):
-    """Of files that another library than transformers loads."""
+    """The card's instructions for exported files that a library other than transformers loads."""
 
     library: str
     precision: str
@@ -60,7 +60,8 @@ def model_card(
         pipeline_tag="image-text-to-text" if spec.reads_images else "text-generation",
         tags=["lora", "vlm-finetune"] if is_adapter else ["vlm-finetune"],
     )
-    revision, trust = f", revision={commit!r}" if commit else "", ", trust_remote_code=True" * model.trust_remote_code
+    revision = f", revision={commit!r}" if commit else ""
+    trust = ", trust_remote_code=True" if model.trust_remote_code else ""
     loader, processor, here = spec.auto_class.__name__, spec.processor_class.__name__, '"path/to/this/folder"'
     imports, loading = "", f"{loader}.from_pretrained({here}{trust})"
     if is_adapter:
@@ -89,7 +90,7 @@ Made with vlm-finetune. The chat template and any image budget are those of trai
 
 ```text
 base model     {base!r}{revision}
-trained        {_trained(settings)}{", merged" * (exported and not model.full)}
+trained        {_trained(settings)}{", merged" if exported and not model.full else ""}
 {start}{training}precision      {usage.precision if usage else precision_name(dtype)}
 ```
 
@@ -105,11 +106,11 @@ def _training(
     if not data.dataset:
         return ""
     text = ""
-    for own in (ingredient.data for ingredient in mix_components(data)):
-        weight = f", weight {own.weight:g}" if own.weight else ""
-        text += f"dataset        {public_name(str(own.dataset))!r}, split {own.split!r}{weight}\n"
+    for dataset in (component.data for component in mix_components(data)):
+        weight = f", weight {dataset.weight:g}" if dataset.weight else ""
+        text += f"dataset        {public_name(str(dataset.dataset))!r}, split {dataset.split!r}{weight}\n"
         if with_prompt:
-            text += f"prompt         {own.prompt!r}\n"
+            text += f"prompt         {dataset.prompt!r}\n"
     if objective := settings.objective.describe_for_card():
         text += f"objective      {objective}\n"
     rates = "learning rates set by custom code" if has_custom_rates else f"peak learning rate {settings.learning_rate}"
@@ -122,16 +123,21 @@ def _training(
 
 
 def _trained(settings: Settings) -> str:
+    """Return the card's description of which weights were trained."""
     model, lora = settings.model, settings.lora
     if model.full and not model.freeze_vision:
         return "all weights"
     weights = "the language model" if model.full else f"LoRA of rank {lora.rank}, alpha {lora.alpha}"
     frozen = f", over {model.quantisation} weights" if model.quantisation_flag else ""
-    return weights + ", and the connector" * model.train_connector + frozen
+    connector = ", and the connector" if model.train_connector else ""
+    return weights + connector + frozen
 
 
 def _answering(spec: ModelSpec, settings: Settings) -> str:
-    """Only an export has a generation config that is greedy, and stops at the end of a turn."""
+    """Return the card's example code that asks the model a question.
+
+    Only an export's card has it, because only an export's generation config is greedy and stops at the end of a turn.
+    """
     parts = ['{"type": "image", "path": "image.png"}', '{"type": "text", "text": question}']
     ordered = parts[::-1] if settings.data.prompt_first else parts
     content = f"[{', '.join(ordered)}]" if spec.reads_images else "question"

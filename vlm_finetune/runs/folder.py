@@ -1,4 +1,4 @@
-"""The run folder: its layout, and the lock that keeps a second run out."""
+"""Defines the layout of a run folder, and the lock that keeps a second run out of it."""
 
 import json
 import math
@@ -31,6 +31,8 @@ _WRITTEN_FIRST: dict[str, ContentTest] = {
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths inside a run folder, with the operations that keep the folder consistent."""
+
     path: Path
 
     @property
@@ -39,11 +41,12 @@ class RunFolder:
 
     @property
     def model(self) -> Path:
-        """The result of a run without an adapter."""
+        """The folder of the whole model, which is the result of a run without an adapter."""
         return self.path / "model"
 
     @property
     def result(self) -> Path:
+        """The folder of the run's result: the whole model if there is one, and otherwise the adapter."""
         return self.model if self.model.exists() else self.adapter
 
     @property
@@ -62,33 +65,35 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:08}"
 
     def checkpoint_steps(self) -> list[int]:
-        """Oldest first."""
+        """Return the steps that have a checkpoint, from the oldest to the newest."""
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in (self.path / "checkpoints").glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """A last line that a kill cut short is left out."""
+        """Return the lines of `metrics.jsonl`. A last line that was cut short by a kill is left out."""
         lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
         return [json.loads(line) for line in lines]
 
-    def append_metrics(self, figures: dict[str, float]) -> None:
-        finite = {key: value if math.isfinite(value) else None for key, value in figures.items()}
+    def append_metrics(self, metrics: dict[str, float]) -> None:
+        """Add one line to `metrics.jsonl`. A value that is not finite is written as null."""
+        finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
 
     def rewind(self, step: int) -> None:
-        """Forget what came after `step`, which the resumed run computes again."""
+        """Drop the metrics and set aside the checkpoints from after `step`. The resumed run computes them again."""
         kept = (json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= step)
         write_atomically(self.metrics, "".join(kept).encode())
-        for later in (each for each in self.checkpoint_steps() if each > step):
-            self.checkpoint(later).rename(unused_name(self.checkpoint(later).with_suffix(".damaged")))
+        for later in self.checkpoint_steps():
+            if later > step:
+                self.checkpoint(later).rename(unused_name(self.checkpoint(later).with_suffix(".damaged")))
 
     def partial_checkpoints(self) -> list[Path]:
         """Return the folders of checkpoints that a kill left half written or half removed."""
         return list((self.path / "checkpoints").glob(f".step-*{PARTIAL_SUFFIX}"))
 
     def check_free(self, resume: bool) -> None:
-        """Refuse a folder that holds anything this run could overwrite."""
+        """Raise a `UserError` if the folder contains anything that this run must not overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output-dir {self.path} is a file. Choose a new folder.")
         taken = [name for name, is_ours in _WRITTEN_FIRST.items() if not may_replace(self.path / name, is_ours)]
@@ -105,7 +110,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock if the process dies."""
+        """Keep other runs out of the folder during the block. The system releases the lock if the process dies."""
         lock = FileLock(self.path / _LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -121,4 +126,5 @@ class RunFolder:
 
 
 def new_run_folder() -> RunFolder:
+    """Return a new folder under `runs/`, named after the current time. It is not created yet."""
     return RunFolder(Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")

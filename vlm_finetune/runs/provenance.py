@@ -1,4 +1,4 @@
-"""`sources.json`: where a run's inputs were and what it was trained on, for the commands that open it later."""
+"""Defines `sources.json`, which tells later commands where a run's inputs were and what it was trained on."""
 
 import json
 from collections.abc import Iterable
@@ -13,32 +13,38 @@ from vlm_finetune.utils.errors import UserError, first_line
 
 @dataclass(frozen=True)
 class Provenance:
+    """The content of `sources.json`. A field is None if it does not apply, or if an older run did not record it."""
+
     working_directory: str
-    """What the relative paths in `recipe.json` start from."""
+    """The folder from which the relative paths in `recipe.json` start."""
     base_weights: str
+    """The signature of the base model's weights."""
     trained_on: list[str]
     """The digests of the images, documents, prompts and groups of the training rows and of those behind --init-from."""
     base_commit: str | None = None
-    """Of a base model from the Hub. Older runs did not record it, nor what follows."""
+    """The commit of the base model, if that is from the Hub."""
     held_out: list[str] | None = None
     """The digests of the rows that --val-fraction held out."""
     system: str | None = None
     """The system turn that the training rows had in common."""
     reasons: bool | None = None
-    """Whether most of their answers had reasoning."""
+    """Whether most of the training answers had reasoning."""
     boxes: dict[str, Any] | None = None
-    """Where the rows had boxes: their `convention`, the `forms` that they had, the `prompt` of all lists,
-    how many `numbers` they had (2 for a point), the `most_tokens` in a row's answers, and whether boxes were
-    `in_every_answer` that was trained."""
+    """A description of the rows' boxes, if they had any.
+
+    It has their `convention`, their `forms`, the `prompt` that all lists of boxes shared, how many `numbers` a box had
+    (2 for a point), the `most_tokens` in a row's answers, and whether boxes were `in_every_answer` that was trained.
+    """
     tools: str | None = None
-    """Those that the training rows had in common."""
+    """The tool definitions that the training rows had in common."""
     layouts: list[str] | None = None
     """The layouts that the training rows were read with."""
     images_first: bool | None = None
-    """Whether their messages began with the image (True) or with the text (False). None if they had both orders."""
+    """Whether the training messages began with the image (True) or the text (False). None if both orders occurred."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
+        """Return the run's record, or None if it has none."""
         path = run.path / SOURCES
         try:
             saved = json.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""Writes what a run is for: the adapter or the whole model, its processor and a model card."""
+"""Writes a run's result: the adapter or the whole model, its processor and a model card."""
 
 import copy
 import json
@@ -75,7 +75,10 @@ def _write_files(
 
 
 def _gathered(tensors: dict[str, Tensor], dtype: torch.dtype, trainer: Trainer) -> dict[str, Tensor]:
-    """Whole tensors in rank 0's host memory, fetched one at a time. Tied weights stay one tensor."""
+    """Return the whole tensors in rank 0's host memory, and an empty dict on the other ranks.
+
+    The shards are gathered one tensor at a time. Tied weights stay one tensor.
+    """
     whole: dict[int, Tensor] = {}
     for tensor in {id(tensor): tensor for tensor in tensors.values()}.values():
         value = whole_value(tensor, trainer.strategy.root_device)
@@ -85,14 +88,15 @@ def _gathered(tensors: dict[str, Tensor], dtype: torch.dtype, trainer: Trainer) 
 
 
 def _save_model(network: Network, weights: dict[str, Tensor], folder: Path) -> None:
-    # transformers loads generation configs that it refuses to save, and some releases count an export's among them.
+    """Save a whole model with these weights, with configs that name the dtype in which it was trained."""
+    # transformers loads generation configs that it refuses to save, and in some releases an export's is one.
     generation, network.base.generation_config = network.base.generation_config, GenerationConfig()
     try:
         network.base.save_pretrained(folder, state_dict=weights)
     finally:
         network.base.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")
-    config = copy.deepcopy(network.base.config)  # it has the dtype of the master weights
+    config = copy.deepcopy(network.base.config)  # the model's config has the dtype of the master weights
     for part in filter(None, [config, *(getattr(config, name, None) for name in config.sub_configs)]):
         part.dtype = network.dtype
     config.save_pretrained(folder)
@@ -100,7 +104,7 @@ def _save_model(network: Network, weights: dict[str, Tensor], folder: Path) -> N
 
 
 def make_config_portable(folder: Path, config: PreTrainedConfig) -> None:
-    """Rewrites the `config.json` that `config` has been saved as, for the older transformers that servers pin."""
+    """Rewrite the `config.json` in `folder`, which was saved from `config`, so that older transformers can read it."""
     path = folder / "config.json"
     saved = json.loads(path.read_bytes())
     _name_rope_default(saved, config)
@@ -108,7 +112,11 @@ def make_config_portable(folder: Path, config: PreTrainedConfig) -> None:
 
 
 def _name_rope_default(saved: dict[str, Any], config: PreTrainedConfig) -> None:
-    """Newer releases save a tower's default RoPE as "axial", and read either name. Older ones know only "default"."""
+    """Rename the default RoPE type to "default" in a saved config and in its sub-configs.
+
+    Newer releases of transformers save a tower's default as "axial", and read both names. Older ones, which servers
+    often pin, know only "default".
+    """
     rope = saved.get("rope_parameters") or {}
     if rope.get("rope_type") == getattr(config, "default_rope_type", "default"):
         rope["rope_type"] = "default"

@@ -1,4 +1,4 @@
-"""Loads a saved run's weights, ready to answer."""
+"""Loads the weights of a saved run, for the commands that generate answers or export it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,10 @@ from vlm_finetune.utils.errors import UserError, first_line, raise_together
 
 
 def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """`model` is the run's settings, or those without quantisation."""
+    """Build the run's model, and fill it with the weights of the chosen checkpoint or of the run's result.
+
+    The model is not sharded. `model` is the run's model settings, or a copy of them without quantisation.
+    """
     if run.step is not None:
         check_base(run)
         model = replace(model, init_from=run.start_needed)
@@ -38,28 +41,32 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
     base = load_base_model(run.spec, model, dtype, device)
     with _damage_reported(run):
         tuned = PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
-        if run.is_bare:  # PEFT goes on without weights whose names do not fit, and only this call lists them
+        if run.is_bare:  # PEFT silently skips weights whose names do not fit, and only this call lists them
             found = tuned.load_adapter(str(run.result), "default", torch_device="cpu")
-            if misfits := [*found.unexpected_keys, *found.missing_keys]:
+            misfits = [*found.unexpected_keys, *found.missing_keys]
+            if misfits:
                 raise ValueError(f"{len(misfits)} of their names do not fit, such as {misfits[0]}.")
         return tuned
 
 
 def open_network(run: SavedRun) -> Network:
-    """The tuned model on its device, with the stock forward pass."""
+    """Load the tuned model onto its device, and return it as a network with the stock forward pass."""
     raise_together(device_problems(run.settings.trainer))
     dtype = compute_dtype(run.settings.model.precision, run.device.type, run.spec.config)
     return answering_network(load_tuned_model(run, run.settings.model, dtype, run.device), run, dtype)
 
 
 def answering_network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
-    if all(parameter.device.type == "cpu" for parameter in model.parameters()):  # or loading has placed it
+    """Wrap a loaded model in a frozen network on the run's device."""
+    if all(
+        parameter.device.type == "cpu" for parameter in model.parameters()
+    ):  # otherwise loading has already moved it
         model.to(run.device)
     return Network(model, run.encoder, dtype, run.settings.model.attn_implementation).eval().requires_grad_(False)
 
 
 def check_base(run: SavedRun) -> None:
-    """Refuse base weights other than those that the run started from, since its result was fitted to those."""
+    """Raise a `UserError` if the base weights are not the ones that the run was trained on."""
     if run.flags.get("allow_other_base") or not run.provenance:
         return
     if weights_signature(run.base_spec) != run.provenance.base_weights:
@@ -71,6 +78,7 @@ def check_base(run: SavedRun) -> None:
 
 
 def _with_checkpoint(model: nn.Module, run: SavedRun, step: int) -> nn.Module:
+    """Copy the weights of the checkpoint at `step` into the model, and return the model."""
     path = run.folder.checkpoint(step)
     try:
         verify_checkpoint(path)
@@ -86,6 +94,7 @@ def _with_checkpoint(model: nn.Module, run: SavedRun, step: int) -> nn.Module:
 
 @contextmanager
 def _damage_reported(run: SavedRun) -> Iterator[None]:
+    """Turn an error from loading the run's weights into a `UserError`, unless memory ran out."""
     try:
         yield
     except torch.OutOfMemoryError:

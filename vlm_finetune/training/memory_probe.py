@@ -61,7 +61,7 @@ def probe_memory(
 
     Call it on every rank. All ranks try the same passes, and no weight changes. The budget starts at one row a pass and
     grows by what was measured. It never tries to run out of memory, because sharded ranks could not recover from that.
-    A pass's fixed memory is counted as if it grew with the tokens, so parameter estimate is cautious.
+    A pass's fixed memory is counted as if it grew with the tokens, so each estimate is cautious.
 
     Args:
         largest_pass: Returns the run's largest micro-batch and its tokens, under a given budget or the settings' own.

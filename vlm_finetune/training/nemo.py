@@ -1,4 +1,4 @@
-"""The only importer of NeMo: its experiment manager and its learning-rate schedules."""
+"""Connects a run to NeMo's experiment manager and learning-rate schedules. No other file imports NeMo."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ _DEFAULT_OPTIONS = {"log_step_timing": False, "log_tflops_per_sec_per_gpu": Fals
 
 
 def nemo_problems(settings: Settings) -> Iterator[str]:
-    """A missing extra or a wrong schedule, found before weights load."""
+    """Yield an error message if NeMo is needed and not installed, or if it refuses the schedule's settings."""
     if not (settings.nemo.exp_manager or settings.nemo.schedule):
         return
     if find_spec("nemo") is None:
@@ -47,7 +47,7 @@ def nemo_problems(settings: Settings) -> Iterator[str]:
 
 
 def _switch_telemetry_off() -> None:
-    """Importing NeMo starts OneLogger, with any exporter that a file or a package on the machine names."""
+    """Turn OneLogger off. Importing NeMo would start it, with any exporter that is configured on the machine."""
     if "nemo" not in sys.modules:
         from nv_one_logger.training_telemetry.api.training_telemetry_provider import TrainingTelemetryProvider
 
@@ -55,7 +55,10 @@ def _switch_telemetry_off() -> None:
 
 
 def hand_to_exp_manager(trainer: Trainer, nemo: NemoSettings, run: Path | None) -> Path:
-    """Returns the run folder. NeMo's own files lie apart from it, since it moves them aside at each start."""
+    """Let NeMo's `exp_manager` set up the Trainer, and return the run folder.
+
+    NeMo's own files go into a separate folder, because it moves them aside at each start.
+    """
     from nemo.utils.exceptions import NeMoBaseException
     from nemo.utils.exp_manager import exp_manager
     from omegaconf.errors import OmegaConfBaseException
@@ -77,12 +80,12 @@ def hand_to_exp_manager(trainer: Trainer, nemo: NemoSettings, run: Path | None) 
         raise UserError(f"NeMo's exp_manager refuses its settings: {first_line(error)}") from error
     if nemo.max_time_per_run:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        callbacks[:] = [_WallTime(each) if isinstance(each, Timer) else each for each in callbacks]
+        callbacks[:] = [_WallTime(callback) if isinstance(callback, Timer) else callback for callback in callbacks]
     return run or Path(log_dir) / "run"
 
 
 class _WallTime(Callback):
-    """Reads NeMo's timer, which by itself would leave the loop without one of our checkpoints."""
+    """Stops the run with a checkpoint when NeMo's time limit is reached. NeMo's timer would stop it without one."""
 
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
@@ -97,10 +100,11 @@ class _WallTime(Callback):
 
 
 def nemo_schedule(optimizer: Optimizer, settings: NemoSettings, total_steps: int) -> LRScheduler:
+    """Return the NeMo scheduler that `nemo.schedule` names."""
     _switch_telemetry_off()
     from nemo.core.optim.lr_scheduler import AVAILABLE_SCHEDULERS, get_scheduler
 
-    by_step = AVAILABLE_SCHEDULERS.keys() - {"ReduceLROnPlateau"}  # it needs a metric, and is no function of the step
+    by_step = AVAILABLE_SCHEDULERS.keys() - {"ReduceLROnPlateau"}  # that one depends on a metric, not on the step
     if settings.schedule not in by_step:
         raise UserError(f"nemo.schedule cannot be {settings.schedule}. {suggestion(str(settings.schedule), by_step)}")
     options = {"max_steps": total_steps, **settings.schedule_options}

@@ -43,24 +43,24 @@ class MetricLogger(Callback):
                 log_answers(logger, self._scores.answers, module.settings.wandb.table_rows, trainer.global_step)
 
 
-def step_metrics(figures: Mapping[str, float], objective_metrics: Mapping[str, float]) -> dict[str, float]:
+def step_metrics(latest: Mapping[str, float], objective_metrics: Mapping[str, float]) -> dict[str, float]:
     """Return the metrics of a training step under the names that loggers get."""
     metrics = {f"train/{name}": value for name, value in objective_metrics.items()}
-    metrics |= {f"train/{name}": figures[name] for name in _TRAINING}
-    metrics |= {f"perf/{name}": figures[name] for name in _SPEED}
-    metrics["perf/tokens_saved"] = 1 - figures["computed_tokens"] / figures["tokens"]
-    if images := figures["images_encoded"] + figures["images_reused"]:
-        metrics["perf/cache_hit_rate"] = figures["images_reused"] / images
+    metrics |= {f"train/{name}": latest[name] for name in _TRAINING}
+    metrics |= {f"perf/{name}": latest[name] for name in _SPEED}
+    metrics["perf/tokens_saved"] = 1 - latest["computed_tokens"] / latest["tokens"]
+    if images := latest["images_encoded"] + latest["images_reused"]:
+        metrics["perf/cache_hit_rate"] = latest["images_reused"] / images
     return metrics
 
 
-def validation_metrics(figures: Mapping[str, float], dataset_names: Mapping[str, str]) -> dict[str, float]:
+def validation_metrics(latest: Mapping[str, float], dataset_names: Mapping[str, str]) -> dict[str, float]:
     """Return the metrics of a validation under the names that loggers get.
 
     The metrics of one dataset in a mix end in its name, which is replaced as `dataset_names` says.
     """
     metrics = {}
-    for name, value in figures.items():
+    for name, value in latest.items():
         if name.startswith("val_"):
             metric, slash, dataset = name.removeprefix("val_").rpartition("/")
             suffix = dataset_names.get(dataset, dataset) if slash else dataset
@@ -71,13 +71,18 @@ def validation_metrics(figures: Mapping[str, float], dataset_names: Mapping[str,
 def log_answers(logger: WandbLogger, answers: Sequence[ValidationAnswer], count: int, step: int) -> None:
     """Log a table of up to `count` validation rows, chosen so that they show as many different images as possible."""
     groups = group_by_image([answer.row for answer in answers])
-    by_turns = sorted((turn, place) for group in groups for turn, place in enumerate(group))
-    shown = [answers[place] for _, place in by_turns[:count]]
-    lines = [(each.row, [each.row.question, each.reference, each.text, each.is_right, each.is_cut]) for each in shown]
+    # Take the first row of every image, then the second row of every image, and so on.
+    by_turns = sorted((turn, position) for group in groups for turn, position in enumerate(group))
+    shown = [answers[position] for _, position in by_turns[:count]]
+    lines = [
+        (answer.row, [answer.row.question, answer.reference, answer.text, answer.is_right, answer.is_cut])
+        for answer in shown
+    ]
     log_table(logger, "val/answers", ["question", "reference", "answer", "exact_match", "cut"], lines, step)
 
 
 def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
+    """Send metrics to every logger at the current step. Only rank 0 does so."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
         logger.log_metrics(metrics, step=trainer.global_step)
         logger.save()
@@ -91,7 +96,7 @@ def log_table(
 
     if not lines:
         return
-    with getattr(logger, "surviving", nullcontext)():  # our own logger outlives a failure of W&B
+    with getattr(logger, "surviving", nullcontext)():  # our W&B logger lets the run go on if W&B fails
         table = wandb.Table(columns=["images", *columns])
         for row, cells in lines:
             images = [wandb.Image(thumbnail(image), file_type="jpg") for image in row.images] or None

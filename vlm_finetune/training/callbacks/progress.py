@@ -1,7 +1,9 @@
-"""The callback that shows the fast path's verdict and the progress bars."""
+"""Shows a run's progress in the terminal: the optimizations in use, the progress bars and each validation."""
 
 import time
+from collections import deque
 from contextlib import ExitStack
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, get_args
 
 from lightning import Callback, LightningModule, Trainer
@@ -9,12 +11,12 @@ from lightning import Callback, LightningModule, Trainer
 from vlm_finetune.config.evaluation import ScoreName
 from vlm_finetune.engine.fast_path import PARTS, FastPath
 from vlm_finetune.metrics.tallies import formatted
-from vlm_finetune.training.callbacks.time_left import TimeLeft
 from vlm_finetune.utils.terminal import ProgressBar, counted, say, show_facts
 
 if TYPE_CHECKING:
     from vlm_finetune.module import FinetuneModule
 
+RECENT_STEPS = 20
 _SHOWN = {
     "loss": "loss {:.4f}",
     "reward_accuracy": "ranked rightly {:.0%}",
@@ -25,6 +27,7 @@ _SHOWN = {
 
 
 def fast_path_facts(path: FastPath) -> list[tuple[str, str]]:
+    """Return labelled lines that say which optimizations are on, why the others are off, and the measured error."""
     facts = [("Fast path", ", ".join(path.on) or "off")]
     for reason in dict.fromkeys(path.off[part] for part in PARTS if part not in path):
         facts.append(("Off", f"{', '.join(part for part in PARTS if path.off.get(part) == reason)}: {reason}"))
@@ -38,14 +41,14 @@ def fast_path_facts(path: FastPath) -> list[tuple[str, str]]:
 
 
 def announce_other_ranks(trainer: Trainer) -> None:
-    """Say whom rank 0 is about to wait for. No callback runs before that wait, so call this before `fit`."""
+    """Print that rank 0 is waiting for the other processes. No callback runs that early, so call this before `fit`."""
     if trainer.is_global_zero and trainer.world_size > 1:
         nodes = f" on {trainer.num_nodes} nodes" if trainer.num_nodes > 1 else ""
         show_facts([("Waiting", f"for all {trainer.world_size} processes{nodes} to start ...")])
 
 
 class Progress(Callback):
-    """For rank 0 only."""
+    """Prints what the run is doing, and draws the progress bars. Attach it on rank 0 only."""
 
     def __init__(self) -> None:
         self._open = ExitStack()
@@ -70,8 +73,8 @@ class Progress(Callback):
         self._clocks = time.perf_counter(), module.network.images.encoding_seconds
 
     def on_train_batch_end(self, trainer: Trainer, module: "FinetuneModule", *_: Any) -> None:  # type: ignore[override]
-        figures, store = module.latest_metrics, module.network.images.store
-        notes = [form.format(figures[name]) for name, form in _SHOWN.items() if name in figures]
+        metrics, store = module.latest_metrics, module.network.images.store
+        notes = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
         self._steps.advance(note="  ".join(notes), seconds_left=self._seconds_left(module))
         if store and store.is_full and not self._said_store_is_full:
             self._said_store_is_full = True
@@ -94,20 +97,8 @@ class Progress(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         self._validating.close()
-        if "val_loss" in (figures := module.latest_metrics):
-            scores = [name for name in get_args(ScoreName) if name != "loss" and f"val_{name}" in figures]
-            listing = "".join(f", {name} {formatted(name, figures[f'val_{name}'])}" for name in scores)
-            own = (name for name in ("reward", "reward_accuracy") if f"val_{name}" in figures)
-            listing += "".join(", " + _SHOWN[name].format(figures[f"val_{name}"]) for name in own)
-            if cut := int(figures.get("val_answers_cut", 0)):
-                listing += f"; {counted(cut, 'answer')} cut at the token limit (evaluation.max_new_tokens)"
-            say(f"Step {trainer.global_step}: validation loss {figures['val_loss']:.4f}{listing}")
-            for name in validation.index.dataset_names if (validation := module.data.splits[1]) else ():
-                apart = {score: figures.get(f"val_{score}/{name}") for score in ("loss", *scores)}
-                say(
-                    f"  {name}: "
-                    + ", ".join(f"{key} {formatted(key, value)}" for key, value in apart.items() if value is not None)
-                )
+        if "val_loss" in module.latest_metrics:
+            _print_validation(module)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._open.close()
@@ -115,3 +106,51 @@ class Progress(Callback):
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         self._validating.close()
         self._open.close()
+
+
+def _print_validation(module: "FinetuneModule") -> None:
+    """Print the loss and the scores of the newest validation, and in a mix one more line for each dataset."""
+    metrics, validation = module.latest_metrics, module.data.splits[1]
+    scores = [name for name in get_args(ScoreName) if name != "loss" and f"val_{name}" in metrics]
+    line = f"Step {module.global_step}: validation loss {metrics['val_loss']:.4f}"
+    for name in scores:
+        line += f", {name} {formatted(name, metrics[f'val_{name}'])}"
+    for name in ("reward", "reward_accuracy"):
+        if f"val_{name}" in metrics:
+            line += ", " + _SHOWN[name].format(metrics[f"val_{name}"])
+    if cut := int(metrics.get("val_answers_cut", 0)):
+        line += f"; {counted(cut, 'answer')} cut at the token limit (evaluation.max_new_tokens)"
+    say(line)
+    for dataset in validation.index.dataset_names if validation else ():
+        values = {name: metrics.get(f"val_{name}/{dataset}") for name in ("loss", *scores)}
+        texts = [f"{name} {formatted(name, value)}" for name, value in values.items() if value is not None]
+        say(f"  {dataset}: {', '.join(texts)}")
+
+
+class TimeLeft:
+    """Estimates how long the remaining training steps will take.
+
+    The vision tower's time is counted separately, because it ends once the features of all images are stored. The
+    first epoch can take several times as long as a later one, so the mean time of a step would mislead.
+    """
+
+    def __init__(self, steps_per_epoch: int) -> None:
+        self._steps_per_epoch = steps_per_epoch
+        self._steps = 0
+        self._other_seconds = 0.0
+        self._recent_tower_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
+
+    def add_step(self, seconds: float, tower_seconds: float) -> None:
+        """Record a step that took `seconds`, of which `tower_seconds` went into encoding and storing images."""
+        if self._steps == self._steps_per_epoch:  # from here on, the stored features are used
+            self._recent_tower_seconds.clear()
+        self._steps += 1
+        self._other_seconds += seconds - tower_seconds
+        self._recent_tower_seconds.append(tower_seconds)
+
+    def seconds(self, steps_left: int, stores_features: bool) -> float:
+        """Return the estimate for the remaining steps. At least one step must have been recorded."""
+        steps_with_tower = steps_left
+        if stores_features and self._steps <= self._steps_per_epoch:
+            steps_with_tower = min(steps_left, self._steps_per_epoch - self._steps)
+        return steps_left * self._other_seconds / self._steps + steps_with_tower * fmean(self._recent_tower_seconds)
