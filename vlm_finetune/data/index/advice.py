@@ -118,6 +118,7 @@ def _guessed_flags(reader: "Reader", fields: dict[str, Any]) -> dict[str, str]:
     texts = [name for name in texts if type(cells[name]) is str and not cells[name].isdecimal()] or texts
 
     def likeliest(names: list[str], usual: tuple[str, ...]) -> str | None:
+        """Return the first name whose last part is one of the usual names."""
         return next((name for name in names if plain_name(name).rpartition(".")[2] in usual), None)
 
     question = likeliest(texts, QUESTIONS) or next((name for name in texts if str(cells[name]).endswith("?")), None)

@@ -133,6 +133,7 @@ def _filled(row: Row, cells: Cells, for_training: bool) -> Row:
     remaining = {tag: iter(given) for tag, given in fillings.items()}
 
     def pieces(part: Part) -> Iterator[str | Part]:
+        """Split a text part at its tags, and yield the next box or name in place of each tag."""
         for piece in filter(None, _TAG.split(part.text)) if isinstance(part, Text) else [part]:
             yield next(remaining[piece]) if isinstance(piece, str) and piece in remaining else piece
 
@@ -251,6 +252,7 @@ def format_of(boxes: Sequence[Sequence[float]], size: Size | None, agree: Agree)
 
 
 def _corners(numbers: Sequence[float], form: str) -> tuple[float, float, float, float]:
+    """Convert four numbers in this box format to left, top, right and bottom."""
     x, y, third, fourth = numbers
     if form == "yolo":
         return x - third / 2, y - fourth / 2, x + third / 2, y + fourth / 2

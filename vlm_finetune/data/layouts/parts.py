@@ -42,6 +42,7 @@ def are_parts(content: Any, untyped: bool = False) -> bool:
 
 
 def _is_part(item: Any, untyped: bool) -> bool:
+    """Return whether one item has the keys of a part of a turn. With `untyped`, it needs no `type`."""
     if not isinstance(item, dict):
         return False
     keys = {key for key, value in item.items() if value is not None and not LOSS_KEY.search(plain_name(key))}

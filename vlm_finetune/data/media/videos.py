@@ -208,4 +208,5 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def _damaged(path: Path, cause: str) -> BadRow:
+    """Return the error for a video that cannot be read."""
     return BadRow(f"the video {path} is damaged, or in no known format: {cause}. Save it again as MP4.")

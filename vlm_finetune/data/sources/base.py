@@ -138,6 +138,7 @@ def _standard_split_name(name: str) -> str:
 
 
 def _parse_split(split: str) -> re.Match[str]:
+    """Split a text such as `train[:5%]` into its name and its bounds. Raise UserError if it has another form."""
     match = _SPLIT.fullmatch(split.strip())
     if match is None:
         raise UserError(f"Cannot read the split {split!r}. Write a name, or a slice such as train[:10] or train[:5%].")

@@ -47,6 +47,7 @@ def _with_objects(
     classes, counts = list(names.values()), Counter(str(image.get("id")) for image in tables["images"])
 
     def fields(image: dict[str, Any], image_id: str) -> dict[str, Any] | BadRow:
+        """Return one image's record, or a BadRow if its id or a box's category is unclear."""
         if counts[image_id] > 1:
             return BadRow("several images have this id, so it is not known which one a box is on. Number them apart.")
         objects = []

@@ -117,6 +117,7 @@ class _TransformValues(ValueConverter):
         return value
 
     def convert(self, value: Any) -> Any:
+        """Return the plain form of a value from the user, or the original if it is one that came back untouched."""
         if id(value) in self._originals:
             original = self._originals[id(value)][1]
             if not isinstance(value, Image.Image) or self._is_untouched(value, original):
@@ -133,6 +134,7 @@ class _TransformValues(ValueConverter):
         return bool(self._python_images and isinstance(value, str) and value.startswith(str(self._python_images)))
 
     def _is_untouched(self, image: Image.Image, original: Any) -> bool:
+        """Return whether the user's function left an image as it was opened from `original`."""
         opened_again = self._embedded_image(original)
         with suppress(OSError):  # the scan reports a damaged image, with its row
             return opened_again is not None and is_unchanged(image, opened_again)
@@ -157,6 +159,7 @@ class _TransformValues(ValueConverter):
 
 
 def _number(text: str) -> int | float:
+    """Return a JSON number's text as an int if it is whole, or else as a float."""
     try:
         return int(text)
     except ValueError:
@@ -204,6 +207,7 @@ class _Replay:
 
 
 def _pickled(record: Record) -> bytes:
+    """Return a record as bytes. Raise UserError if the user's function put a value in it that pickle refuses."""
     try:
         return pickle.dumps(record)
     except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -142,6 +142,7 @@ def _image_columns(images: dict[str, bytes]) -> dict[str, Any]:
 
 
 def _text(tar: tarfile.TarFile, member: tarfile.TarInfo) -> str:
+    """Return a file of a shard as text. Raise BadRow if it is not UTF-8."""
     try:
         return _content(tar, member).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:

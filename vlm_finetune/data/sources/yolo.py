@@ -55,6 +55,7 @@ def open_yolo(folder: Path, files: Sequence[str], split: str | None, config_file
         warn_once(f"{config_file} lists no classes under `names`, so each is called by its number.")
 
     def fields(name: str) -> dict[str, Any]:
+        """Return the record for an image. Raise BadRow for a label file that has no image."""
         if name in strays:
             raise BadRow("it has boxes, and there is no image of its name.")
         lines = enumerate(text.lines(folder / labels[name]), 1) if name in labels else ()
