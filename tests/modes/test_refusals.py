@@ -9,8 +9,7 @@ import torch
 
 from tests.modes.support import stopped_copy
 from tests.support.runs import assert_same_run, make_settings, run_here, snapshot
-from vlm_finetune.commands.train.failures import explained_failures
-from vlm_finetune.commands.train.machine import machine_problems
+from vlm_finetune.commands.train.failures import explained_failures, machine_problems
 from vlm_finetune.utils.errors import RunError
 
 

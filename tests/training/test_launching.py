@@ -15,7 +15,7 @@ from vlm_finetune.commands.train.trainer import build_trainer
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.models.devices import device_problems
 from vlm_finetune.strategies import DDP, DeepSpeed, SingleDevice, StaysOnDevice
-from vlm_finetune.utils.bitsandbytes_import import import_bitsandbytes
+from vlm_finetune.utils.imports import import_bitsandbytes
 
 
 @pytest.fixture
@@ -107,17 +107,6 @@ def test_several_devices_are_refused_on_windows(monkeypatch):
         patch.setattr(sys, "platform", "win32")
         problems = [list(device_problems(TrainerSettings(accelerator="cpu", devices=count))) for count in (1, 2)]
     assert problems[0] == [] and "need Linux" in problems[1][0]
-
-
-@pytest.mark.parametrize(("compiled", "seen"), [(True, None), (False, "1")])
-def test_compiler_is_off_only_while_bitsandbytes_loads(tmp_path, monkeypatch, compiled, seen):
-    (tmp_path / "bitsandbytes.py").write_text("import os\nswitch = os.environ.get('TORCHDYNAMO_DISABLE')\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
-    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    del sys.modules["bitsandbytes"]
-    import_bitsandbytes(compiled)
-    assert (sys.modules["bitsandbytes"].switch, os.environ.get("TORCHDYNAMO_DISABLE")) == (seen, None)
 
 
 def test_bitsandbytes_finds_no_kernels_to_download_with(tmp_path, monkeypatch):

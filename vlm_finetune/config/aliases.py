@@ -8,8 +8,8 @@ from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.utils.errors import UserError
 
 FLAGS = {declared.about.flag: declared for declared in DECLARED.values() if declared.about.flag}
-ROWS_A_DEVICE, ACCUMULATION = "data.mbs", "accumulation"
-SCRIPTS_ROWS_A_DEVICE = 8
+ROWS_PER_DEVICE, ACCUMULATION = "data.mbs", "accumulation"
+DEFAULT_ROWS_PER_DEVICE = 8
 """What transformers' Trainer takes when only the accumulation is given."""
 
 
@@ -42,8 +42,8 @@ ALIASES: dict[str, tuple[Callable[[str], Any], Callable[[Any], dict[str, Any]]]]
     "--model_name": (str, _sets("model.name")),
     "--dataset_name": (str, _sets("data.dataset")),
     "--dataset_subset": (str, _sets("data.config")),
-    "--per_device_train_batch_size": (whole_number, _sets(ROWS_A_DEVICE)),
-    "--batch_size": (whole_number, _sets(ROWS_A_DEVICE)),
+    "--per_device_train_batch_size": (whole_number, _sets(ROWS_PER_DEVICE)),
+    "--batch_size": (whole_number, _sets(ROWS_PER_DEVICE)),
     "--gradient_accumulation_steps": (whole_number, _sets(ACCUMULATION)),
     "--output_dir": (str, _sets("output_dir")),
     "--bf16": (boolean, lambda on: {"model.precision": "bf16" if on else "fp32"}),

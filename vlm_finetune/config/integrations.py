@@ -1,4 +1,4 @@
-"""Weights & Biases, the Hub, and NeMo, which needs the `nemo` extra."""
+"""Declares the settings for Weights & Biases, the Hugging Face Hub and NeMo."""
 
 import re
 from collections.abc import Iterator
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm_finetune.config.section import NOTHING, Section, setting
+
+DEFAULT_WANDB_PROJECT = "uncategorized"
+"""The project in which W&B puts a run that names none."""
 
 
 @dataclass(kw_only=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, Section, setting
-from vlm_finetune.utils.bitsandbytes_import import import_bitsandbytes
+from vlm_finetune.utils.imports import import_bitsandbytes
 
 FAMILY_TABLE = 2
 Precision = Literal["auto", "bf16", "fp16", "fp32"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.evaluation import EfficiencySettings, EvaluationSettings
@@ -54,8 +55,13 @@ class Settings(Section):
             return self.evaluation.monitor != "loss" or self.evaluation.patience is not None
         return self.checkpoint.result == "best"
 
+    @property
+    def has_user_code(self) -> bool:
+        """Whether any setting, such as `data.transform`, is set to the user's own code."""
+        return any(declared.about.is_code and attrgetter(path)(self) is not None for path, declared in DECLARED.items())
+
     def conflicts(self) -> Iterator[str]:
-        """What no machine could run. What this one cannot is in `training.machine`."""
+        """Yield the conflicts that apply on every machine. `commands.train.failures` checks this machine."""
         yield from Section.conflicts(self)
         yield from mix_problems(self.data)
         model, trainer = self.model, self.trainer

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.mix import as_entry, names_of
 from vlm_finetune.config.objective import NamedReward
+from vlm_finetune.config.recipe.components import CODE_SETTINGS, SavedCode
 from vlm_finetune.config.recipe.serialization import CLASS_KEY
 from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.utils.files import fingerprint, read_object, write_json
@@ -29,7 +30,7 @@ def public_name(name: str) -> str:
 
 
 def is_hub_id(name: str) -> bool:
-    """Tell whether `name` is a model or a dataset that this machine has downloaded from the Hub.
+    """Return whether `name` is a model or a dataset that this machine has downloaded from the Hub.
 
     The form of a name is no proof: `clients/acme` may be a folder that has been deleted since training.
     """
@@ -58,6 +59,8 @@ def public_mix_names(data: DataSettings) -> dict[str, str]:
 def public_recipe(recipe: Mapping[str, Any], with_prompt: bool) -> dict[str, Any]:
     """Return a copy of a JSON recipe without folders, without the arguments of objects, and without free text.
 
+    The user's own code is shown by its name alone.
+
     Unless `with_prompt` is set, the prompt, the system turn and the tools are replaced by a short hash. Runs can still
     be grouped by it.
     """
@@ -70,6 +73,8 @@ def public_recipe(recipe: Mapping[str, Any], with_prompt: bool) -> dict[str, Any
             return value
         if path in _PROMPT_SETTINGS:
             return value if with_prompt else f"{_HIDDEN}-{fingerprint(value)[:8]}"
+        if path in CODE_SETTINGS:
+            return SavedCode.from_json(path, value).name
         if path == "data.mix":
             return [section(as_entry(given), "data.") for given in value]
         if path == "objective.rewards":

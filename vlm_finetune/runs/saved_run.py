@@ -1,4 +1,7 @@
-"""Opens a run folder, or a bare adapter or model, for evaluate, predict and export. No code that it names is run."""
+"""Opens a run folder, or a bare adapter or model, for the commands that use a trained model.
+
+Code that the folder names is never run, unless the user passes --trust-remote-code.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +18,9 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import ADAPTER_CONFIG, saved_folder
 from vlm_finetune.config.mix import KEYS, as_entry, mix_components, mix_problems
 from vlm_finetune.config.named_code import refuse_code_in
-from vlm_finetune.config.recipe import saved_settings
+from vlm_finetune.config.recipe import saved_code, saved_settings
+from vlm_finetune.config.recipe.components import SavedCode, load_component
+from vlm_finetune.config.recipe.loading import load_saved_code, warn_if_changed
 from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS, as_path, checked_flags
 from vlm_finetune.config.section import Declared
 from vlm_finetune.data.encoding.encoder import RowEncoder
@@ -28,18 +33,21 @@ from vlm_finetune.runs.provenance import Provenance
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
 from vlm_finetune.utils.files import read_object
 from vlm_finetune.utils.kept_rows import kept_name
+from vlm_finetune.utils.terminal import warn_once
 
 TRUST_ADVICE = "If you trust whoever made the run, pass --trust-remote-code."
 
 
 @dataclass(frozen=True)
 class SavedRun:
+    """A trained model on disk, with the settings that it was trained with. Make one with `SavedRun.open`."""
+
     folder: RunFolder
     settings: Settings
-    """The run's own, with paths that hold from here, and the command's flags on top."""
+    """The run's settings, changed by the command's flags. Their paths are valid from the working directory."""
     provenance: Provenance | None
     flags: Mapping[str, Any]
-    """Those that were given, by their keywords."""
+    """The flags that the command was given, by keyword."""
     is_bare: bool
     """Whether the folder is the result alone, so that nothing is known of its training."""
     step: int | None = None
@@ -49,7 +57,13 @@ class SavedRun:
     def open(
         cls, path: str | PathLike[str], flags: Mapping[str, Any], known: list[Declared] = WEIGHTS + ANSWERING
     ) -> Self:
-        """`flags` are by their keywords, and `known` holds those that the caller takes."""
+        """Open a run, or raise a `UserError` if it cannot be used. No weights are loaded.
+
+        Args:
+            path: A run folder, or the folder of an adapter or a model.
+            flags: The command's flags, by keyword.
+            known: The flags that the command takes.
+        """
         flags, path = checked_flags(flags, known), as_path(path, "The run")
         folder = RunFolder(saved_folder(path, f"The run folder {path}"))
         provenance, is_bare = Provenance.read(folder), not folder.recipe.is_file()
@@ -68,28 +82,40 @@ class SavedRun:
             settings.data.prompt = provenance.boxes["prompt"]  # it names the classes
         settings.data.tools = settings.data.tools or (provenance.tools if provenance else None)
         for flag in known:
-            if flag.keyword in flags and "." in flag.path:
+            if flag.keyword in flags and "." in flag.path and not flag.about.is_code:
                 settings.assign(flag.path, flags[flag.keyword])
-        if "devices" in flags:  # each holds a whole model
+        if "devices" in flags:  # each device gets a whole model
             settings.model.device_map = None
         if not settings.model.trust_remote_code:
             named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
             refuse_code_in(folder.recipe, named, TRUST_ADVICE)
         run = cls(folder, settings, provenance, flags, is_bare)
-        if "checkpoint" in flags and (step := _checkpoint_step(run, str(flags["checkpoint"]))) is not None:
+        _load_code(run)
+        step = _checkpoint_step(run, str(flags["checkpoint"])) if "checkpoint" in flags else None
+        if step is not None:
             return replace(run, step=step)
         if not run.result.is_dir():
-            other = f", or pass --checkpoint {steps[-1]}" if (steps := folder.checkpoint_steps()) else ""
+            steps = folder.checkpoint_steps()
+            other = f", or pass --checkpoint {steps[-1]}" if steps else ""
             raise UserError(
                 f"{folder.path} has no {run.result.name}/, so it has not finished. Use --resume on it{other}."
             )
         return run
 
+    @cached_property
+    def saved_code(self) -> dict[str, SavedCode]:
+        """The names and digests of the user's own code that the run was trained with, by the setting's path."""
+        return {} if self.is_bare else saved_code(self.folder.recipe)
+
     def name_of(self, dataset: str) -> str:
-        """The run's own spelling, for another path to its data. Its subset and other settings go with that name."""
-        datasets = [each.data for each in mix_components(self.settings.data)]
-        own = [name for each in datasets for name in (each.eval_dataset, each.dataset) if name]
-        for name in [] if dataset in own else own:
+        """Return the run's name for `dataset` if that is another path to the run's data, or else `dataset` itself.
+
+        The run's subset and its other settings for that data apply only under the run's name.
+        """
+        names = self._dataset_names()
+        if dataset in names:
+            return dataset
+        for name in names:
             with suppress(OSError, ValueError, RuntimeError):
                 same_rows = kept_name(dataset) is not None and kept_name(dataset) == kept_name(name)
                 if same_rows or Path(dataset).expanduser().samefile(Path(name).expanduser()):
@@ -97,17 +123,24 @@ class SavedRun:
         return dataset
 
     def settings_for(self, dataset: str | None) -> Settings:
-        """For reading these rows: the run's, less what holds only for its own dataset."""
-        data = self.settings.data
-        own = [name for each in mix_components(data) for name in (each.data.dataset, each.data.eval_dataset)]
-        if data.mix and self.boxes and "prompt" not in self.flags and dataset in (None, *own):
+        """Return the settings for reading `dataset`, or the run's own data if that is None.
+
+        Another dataset is read without the settings that describe only the run's data, such as its subset.
+
+        Raises:
+            UserError: The run's own data needs a transform that the user has neither named nor trusted.
+        """
+        is_runs_data = dataset is None or dataset in self._dataset_names()
+        data = replace(self.settings.data, transform=self._transform_for(is_runs_data))
+        if data.mix and self.boxes and "prompt" not in self.flags and is_runs_data:
             # The prompt of the boxes would make questions of another dataset's plain text.
             data = replace(data, prompt=saved_settings(self.folder.recipe).data.prompt)
         if dataset and data.mix:
-            datasets = [each.data for each in mix_components(data)]
-            data = next((each for each in datasets if dataset in (each.dataset, each.eval_dataset)), datasets[0])
-            flags = [each for each in ANSWERING if each.keyword in self.flags and each.path.startswith("data.")]
-            data = replace(data, **{each.path.removeprefix("data."): self.flags[each.keyword] for each in flags})
+            parts = [component.data for component in mix_components(data)]
+            data = next((part for part in parts if dataset in (part.dataset, part.eval_dataset)), parts[0])
+            for flag in ANSWERING:  # the command's flags win over the settings of one dataset in the mix
+                if flag.keyword in self.flags and flag.path.startswith("data.") and not flag.about.is_code:
+                    data.assign(flag.path.removeprefix("data."), self.flags[flag.keyword])
         if dataset not in (None, data.dataset, data.eval_dataset):
             layout = self.flags.get("folder_layout", "auto")
             data = replace(data, config=None, revision=None, max_length=None, folder_layout=layout)
@@ -115,6 +148,29 @@ class SavedRun:
             data = replace(data, eval_dataset=dataset or data.eval_dataset, eval_image_root=root)
             data = data if dataset else replace(data, image_root=root)
         return replace(self.settings, data=replace(data, config=self.flags.get("dataset_config") or data.config))
+
+    def _dataset_names(self) -> list[str]:
+        """Return the names of all datasets that the run was trained or validated on."""
+        parts = [component.data for component in mix_components(self.settings.data)]
+        return [name for part in parts for name in (part.eval_dataset, part.dataset) if name]
+
+    def _transform_for(self, is_runs_data: bool) -> Any:
+        """Return the transform that the user has named, or else the run's transform for the run's own data."""
+        saved = self.saved_code.get("data.transform")
+        if self.settings.data.transform is not None or saved is None:
+            return self.settings.data.transform
+        if is_runs_data:
+            return self._saved_transform
+        warn_once(
+            f"{self.folder.path} was trained with the transform {saved.name}, and these rows are read without it. "
+            "If they need it too, pass --transform."
+        )
+        return None
+
+    @cached_property
+    def _saved_transform(self) -> Any:
+        path, is_trusted = "data.transform", self.settings.model.trust_remote_code
+        return load_saved_code(path, self.saved_code[path], is_trusted, self.folder.path).value
 
     @property
     def device(self) -> torch.device:
@@ -126,35 +182,40 @@ class SavedRun:
 
     @property
     def result(self) -> Path:
-        return self.folder.path if self.is_bare else self.folder.model if self.is_full else self.folder.adapter
+        """The folder with the trained adapter, or with the whole trained model."""
+        if self.is_bare:
+            return self.folder.path
+        return self.folder.model if self.is_full else self.folder.adapter
 
     @property
     def start_needed(self) -> str | None:
-        """--init-from, where a checkpoint lacks what came from there: the processor, or frozen weights."""
+        """The run's --init-from, if the checkpoint lacks the processor or frozen weights that came from there."""
         lacks = not self.result.is_dir() or (self.step is not None and self.settings.model.full_but_for_vision)
         return self.settings.model.init_from if lacks else None
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """Empty until the run has finished."""
+        """The content of `summary.json`, which is empty until the run has finished."""
         return read_object(self.folder.summary) if self.folder.summary.exists() else {}
 
     @property
     def result_step(self) -> int | None:
-        """The step whose weights the result holds. None until the run has finished."""
+        """The step whose weights are in the result. It is None until the run has finished."""
         return self.summary.get("result_step", self.summary.get("steps"))
 
     @cached_property
     def base_spec(self) -> ModelSpec:
+        """The description of the base model, with the run's processor."""
         return self._spec(self.settings.model.name)
 
     @cached_property
     def spec(self) -> ModelSpec:
-        """Of the tuned model. Full weights need no base model."""
+        """The description of the tuned model. A fully trained model needs no base model for it."""
         return self._spec(str(self.result.absolute())) if self.is_full and self.step is None else self.base_spec
 
     @cached_property
     def encoder(self) -> RowEncoder:
+        """The encoder that turns rows into tokens as training did."""
         encoder = RowEncoder(self.spec, self.settings.data.train_on)
         encoder.trained_to_reason = self.provenance.reasons if self.provenance else None
         if self.boxes:
@@ -163,9 +224,11 @@ class SavedRun:
 
     @property
     def boxes(self) -> dict[str, Any] | None:
+        """What the run has recorded about the boxes in its answers, or None if they had none."""
         return self.provenance.boxes if self.provenance else None
 
     def _spec(self, name: str) -> ModelSpec:
+        """Describe the model called `name`, with the processor that was saved beside the result."""
         model = self.settings.model
         if self.result.is_dir():
             model = replace(model, chat_template=None)  # the result's processor has it, wherever the file is now
@@ -182,21 +245,52 @@ class SavedRun:
         try:
             processor = spec.processor_class.from_pretrained(self.result, trust_remote_code=model.trust_remote_code)
         except (OSError, ValueError, ImportError) as error:
-            mend = TRUST_ADVICE if "trust_remote_code" in str(error) else "Copy the run folder again."
-            raise UserError(f"Cannot load the processor in {self.result}: {first_line(error)}\n{mend}") from error
+            advice = TRUST_ADVICE if "trust_remote_code" in str(error) else "Copy the run folder again."
+            raise UserError(f"Cannot load the processor in {self.result}: {first_line(error)}\n{advice}") from error
         saved = replace(spec, processor=processor)
-        # One that another program saved may lack these.
+        # A processor that another program has saved may lack these two.
         processor.chat_template = processor.chat_template or spec.processor.chat_template
         saved.tokenizer.pad_token = saved.tokenizer.pad_token or spec.tokenizer.pad_token
         return saved
 
 
+def _load_code(run: SavedRun) -> None:
+    """Put the family and the transform that the user names or trusts into the run's settings.
+
+    The family shapes every answer, so a run that was trained with one does not open without it.
+    """
+    settings, saved, folder = run.settings, run.saved_code, run.folder.path
+    for keyword, path in [("family", "model.family"), ("transform", "data.transform")]:
+        if keyword not in run.flags:
+            continue
+        if keyword == "family" and path not in saved and not run.is_bare:  # `compare` gives one flag to all its runs
+            warn_once(f"{folder} was trained without a family of your own, so --family is not used for it.")
+            continue
+        component = load_component(path, run.flags[keyword])
+        settings.assign(path, component.value)
+        if path in saved:
+            warn_if_changed(path, saved[path], component, folder)
+    if "model.family" in saved and "family" not in run.flags:
+        is_trusted = settings.model.trust_remote_code
+        settings.model.family = load_saved_code("model.family", saved["model.family"], is_trusted, folder).value
+    if "data.collate_fn" in saved:
+        warn_once(
+            f"{folder} was trained with the collate_fn {saved['data.collate_fn'].name}, which only training uses. "
+            "Here, prompts are made by the model's chat template. If your records cannot be read, or the collate_fn "
+            "added text to them, pass a --transform that turns each record into `messages`."
+        )
+
+
 def refuse_named_code(config: Path) -> None:
+    """Raise a `UserError` if a model's or an adapter's config file would make a library load code."""
     refuse_code_in(config, read_object(config), TRUST_ADVICE)
 
 
 def _relocate(settings: Settings, trained_in: Path) -> None:
-    """A relative path means what it meant in training. Where that is gone, it starts from here."""
+    """Make the relative paths in `settings` start from `trained_in`, the working directory of the training run.
+
+    A path that does not exist there is left as it is, so that it starts from the present working directory.
+    """
 
     def moved(name: str | None) -> str | None:
         with suppress(OSError):
@@ -211,7 +305,7 @@ def _relocate(settings: Settings, trained_in: Path) -> None:
         raise_together(mix_problems(settings.data))
         entries = map(as_entry, settings.data.mix)
         settings.data.mix = [
-            each | {key: moved(each[key]) for key in each if KEYS[key].about.is_path} for each in entries
+            entry | {key: moved(entry[key]) for key in entry if KEYS[key].about.is_path} for entry in entries
         ]
     if settings.fast.cache_dir and not Path(settings.fast.cache_dir).expanduser().is_dir():
         settings.fast.cache_dir = None

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-from vlm_finetune.utils.bitsandbytes_import import import_bitsandbytes
 from vlm_finetune.utils.errors import full_disk_explained
+from vlm_finetune.utils.imports import import_bitsandbytes
 
 _LOGGERS = (
     *("lightning", "lightning.pytorch", "lightning.fabric", "torch"),
@@ -24,9 +24,9 @@ _lock, _restore, _calls = threading.Lock(), ExitStack(), 0
 
 @contextmanager
 def isolated(verbose: bool = False) -> Iterator[None]:
-    """Import the libraries and keep them quiet; afterwards global state, random generators included, is as it was.
+    """Import the libraries and keep them quiet. After the block, restore all global state, such as random generators.
 
-    Calls may nest or overlap in threads: the first to come saves the state, and the last to go restores it.
+    Calls may nest, or overlap in threads. The first call to begin saves the state, and the last to end restores it.
     """
     global _calls
     try:
@@ -47,14 +47,15 @@ def isolated(verbose: bool = False) -> Iterator[None]:
                 _restore.close()
 
 
-def import_libraries(verbose: bool, *more: str, compiled: bool = True) -> None:
+def import_libraries(verbose: bool, *more: str) -> None:
+    """Import Lightning, PEFT and the modules named in `more`. Unless `verbose` is set, hide their warnings."""
     disabled = logging.root.manager.disable
     if not verbose:  # they warn while they load
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         warnings.simplefilter("ignore")
         logging.disable(max(disabled, logging.WARNING))
     try:
-        import_bitsandbytes(compiled)
+        import_bitsandbytes()
         for name in ("lightning", "peft", *more):
             import_module(name)
     finally:
@@ -62,6 +63,7 @@ def import_libraries(verbose: bool, *more: str, compiled: bool = True) -> None:
 
 
 def quieten_libraries() -> None:
+    """Turn off the libraries' warnings, their logs below the level of errors, and transformers' progress bars."""
     import transformers
 
     for name in _LOGGERS:
@@ -77,6 +79,7 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def _python_state() -> Iterator[None]:
+    """Restore the global state of Python's standard library after the block."""
     environment, rng, field_limit = dict(os.environ), random.getstate(), csv.field_size_limit()
     level, handlers = logging.root.level, list(logging.root.handlers)
     try:
@@ -94,6 +97,7 @@ def _python_state() -> Iterator[None]:
 
 @contextmanager
 def _library_state() -> Iterator[None]:
+    """Restore the global state of torch, NumPy, transformers and tqdm after the block."""
     import numpy as np
     import torch
     import transformers
@@ -108,7 +112,8 @@ def _library_state() -> Iterator[None]:
         undo.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
         tqdm.monitor_interval = 0  # or the first bar, even a hidden one, leaves a thread behind
         undo.callback(np.random.set_state, np.random.get_state())
-        undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
+        gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        undo.enter_context(torch.random.fork_rng(range(gpus)))
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         # Lightning's Trainer sets these two.
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
@@ -133,6 +138,7 @@ def _destroy_process_group() -> None:
 
 @contextmanager
 def _signal_handlers() -> Iterator[None]:
+    """Restore the handlers of SIGINT and SIGTERM after the block."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield

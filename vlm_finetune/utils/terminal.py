@@ -1,103 +1,110 @@
-"""What the user sees. Nothing here reads text as markup, since much of it is the user's own."""
+"""Prints messages and progress bars. Text is never read as markup, since much of it comes from the user's data."""
 
-import html
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
 from typing import Any, Self, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from tqdm import tqdm as plain_tqdm
 
 Item = TypeVar("Item")
 
 IN_NOTEBOOK = Console().is_jupyter
-LOG_LINE_SECONDS = 0.5 if IN_NOTEBOOK else 10
+LOG_LINE_SECONDS = 10
 
-# In a notebook, Rich would make a block of HTML of each line, and need a widget for a bar.
-_PLACE: dict[str, Any] = {"force_jupyter": False, "force_terminal": False, "width": 115} if IN_NOTEBOOK else {}
-console = Console(markup=False, highlight=False, emoji=False, **_PLACE)
-error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, **_PLACE)
+# In a notebook, Rich would make a separate block of HTML of each line.
+_OPTIONS: dict[str, Any] = {"force_jupyter": False, "force_terminal": False, "width": 115} if IN_NOTEBOOK else {}
+console = Console(markup=False, highlight=False, emoji=False, **_OPTIONS)
+error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, **_OPTIONS)
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    console.print(text, style=style, soft_wrap=True)
+    """Print a line to stdout."""
+    with _bars_hidden():
+        console.print(text, style=style, soft_wrap=True)
 
 
 def warn(text: str) -> None:
-    error_console.print(f"Warning: {text}", style="yellow")
+    """Print a warning to stderr."""
+    with _bars_hidden():
+        error_console.print(f"Warning: {text}", style="yellow")
+
+
+def _bars_hidden() -> AbstractContextManager[Any]:
+    """Return a context in which a line can be printed without running into an open progress bar."""
+    return plain_tqdm.external_write_mode() if IN_NOTEBOOK or error_console.is_terminal else nullcontext()
 
 
 warn_once = cache(warn)
 
 
 def show_facts(facts: Iterable[tuple[str, str]]) -> None:
+    """Print each pair of a label and a text as one line, with the texts aligned."""
     for label, text in facts:
         say(f"  {label:<11}{text}")
 
 
 def counted(number: int, noun: str) -> str:
+    """Return the number with its noun, such as "1 row" or "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class ProgressBar:
-    """A bar with the time left, on stderr. In a log file it is a line every few seconds.
+    """A context manager that shows how much of a job is done, and how long the rest will take.
 
-    In a notebook it is one output that is redrawn, and cleared at the end unless it `stays`.
+    In a terminal or a notebook it is a tqdm bar. In a log file it is a plain line every few seconds, because a bar that
+    is redrawn would make the file unreadable.
+
+    Args:
+        title: The name of the job.
+        total: How many items the job has, or None if that is unknown.
+        done: How many items were done before this bar began.
+        stays: Whether a notebook still shows the bar when the job is over.
     """
 
     def __init__(self, title: str, total: int | None, done: int = 0, stays: bool = False) -> None:
         self.title, self.total, self.done = title, total, done
         self._done_at_start, self._stays, self._note = done, stays, ""
         self._seconds_left: float | None = None
-        self._output: Any = None
         self._started = self._last_line = time.monotonic()
-        self._bar = Progress(
-            TextColumn(title, markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn("{task.fields[note]}", markup=False),
-            TextColumn("{task.fields[left]}", style="progress.remaining", markup=False),
-            console=error_console,
-            transient=True,
-            redirect_stdout=console.is_terminal,
-        )
-        self._task = self._bar.add_task(title, total=total, completed=done, note="", left="")
+        self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if error_console.is_terminal:
-            self._bar.start()
+        if IN_NOTEBOOK or error_console.is_terminal:
+            from tqdm.auto import tqdm  # in a notebook, this import loads ipywidgets
+
+            terminal = {"file": sys.stderr, "ncols": error_console.width - 1, "nrows": error_console.height}
+            self._bar = tqdm(
+                desc=self.title,
+                total=self.total,
+                initial=self.done,
+                leave=IN_NOTEBOOK and self._stays,
+                miniters=1,
+                bar_format="{desc} {bar} {n:,}/{total:,}{postfix}" if self.total else "{desc} {n:,}{postfix}",
+                **({"file": sys.stdout} if IN_NOTEBOOK else terminal),  # a notebook shows stderr as an error
+            )
         return self
 
     def __exit__(self, *_: object) -> None:
-        if error_console.is_terminal:
-            self._bar.stop()
-        elif IN_NOTEBOOK and self._stays:
-            self._draw(self._log_line(time.monotonic()))
-        elif self._output:
-            self._output.update({"text/plain": ""}, raw=True)
+        if self._bar is not None:
+            self._bar.close()
 
     def advance(self, count: int = 1, note: str = "", seconds_left: float | None = None) -> None:
-        """Count finished work. Without `seconds_left`, the rest is taken to go at the mean speed so far."""
-        self.done, self._note, now = self.done + count, note, time.monotonic()
-        self._seconds_left = seconds_left
-        if error_console.is_terminal:
-            self._bar.update(self._task, completed=self.done, note=note, left=self._time_left(now))
+        """Add `count` finished items. Without `seconds_left`, the time left follows from the mean speed so far."""
+        self.done += count
+        self._note, self._seconds_left = note, seconds_left
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str("  ".join(filter(None, [note, self._time_left(now)])), refresh=False)
+            self._bar.update(count)
         elif now - self._last_line >= LOG_LINE_SECONDS:
             self._last_line = now
-            (self._draw if IN_NOTEBOOK else error_console.print)(self._log_line(now))
-
-    def _draw(self, line: str) -> None:
-        from IPython.display import display
-
-        bar = f'<progress value="{self.done}" max="{self.total}"></progress> ' if self.total else ""
-        forms = {"text/plain": line, "text/html": bar + html.escape(line)}
-        if self._output:
-            self._output.update(forms, raw=True)
-        else:
-            self._output = display(forms, raw=True, display_id=True)
+            error_console.print(self._log_line(now))
 
     def _log_line(self, now: float) -> str:
         if self.total is None:
@@ -115,6 +122,7 @@ class ProgressBar:
 
 
 def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:
+    """Yield the items, and show a progress bar meanwhile."""
     with ProgressBar(title, total) as bar:
         for item in items:
             yield item
@@ -125,5 +133,5 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def visible(text: str) -> str:
-    """Control characters as escapes, so that a row can neither hide them nor drive the terminal."""
+    """Return `text` with its control characters escaped, so that a row can neither hide them nor drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,5 +1,6 @@
 """Loads the user's own code, reports its errors, identifies it by a digest, and sends it to other processes."""
 
+import builtins
 import dis
 import functools
 import hashlib
@@ -12,7 +13,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -28,6 +29,7 @@ _LIBRARY_FOLDERS = (
     str(Path(__file__).parents[1]) + "/",
     "<frozen ",
 )
+_TYPED_IN = ("<stdin>", "<string>", "<ipython-input", "<python-input")
 _MEMORY_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 _script_folders: list[str] = []
@@ -40,7 +42,7 @@ def run_file(path: Path) -> dict[str, Any]:
     if folder not in _script_folders:
         _script_folders.append(folder)
     with _importable([folder]), blamed_on(path):
-        return runpy.run_path(str(path))
+        return runpy.run_path(str(path.absolute()))
 
 
 def load_object(reference: str, flag: str) -> Any:
@@ -76,8 +78,9 @@ def blamed_on(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        if isinstance(error, SyntaxError) and error.filename == str(path):
+        file = str(path.absolute())
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        if isinstance(error, SyntaxError) and error.filename == file:
             lines.append(error.lineno)
         place = f"{path}:{lines[-1]}" if lines else path
         raise UserError(f"{place}: {type(error).__name__}: {first_line(error)}") from error
@@ -97,9 +100,23 @@ def user_errors(label: str) -> Iterator[None]:
     except Exception as error:
         if type(error).__name__ == "OutOfMemoryError":  # torch's: the run explains it, and the memory probe expects it
             raise
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library_file(frame.filename)]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        raise UserError(f"{label} failed{place}: {type(error).__name__}: {first_line(error)}") from error
+        raise user_error(error, label) from error
+
+
+def user_error(error: Exception, label: str, advice: str = "") -> UserError:
+    """Return a `UserError` which says that `label` failed with `error`, and at which line of the user's code."""
+    line = last_user_line(error)
+    place = f" at {line}" if line else ""
+    return UserError(f"{label} failed{place}: {type(error).__name__}: {first_line(error)}{advice}")
+
+
+def last_user_line(error: BaseException) -> str | None:
+    """Return the last place in the user's own code that `error` passed through, as `FILE:LINE`, if there is one."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = frame.filename
+        if file.startswith(_TYPED_IN) or (file.endswith(".py") and not _is_library_file(file)):
+            return f"{file}:{frame.lineno}"
+    return None
 
 
 class UserFunction:
@@ -160,7 +177,9 @@ def code_name(code: Any) -> str:
         return code_name(code.function)
     if isinstance(code, functools.partial):
         return code_name(code.func)
-    named = code if hasattr(code, "__qualname__") else type(code)
+    if isinstance(code, MethodType):
+        return code_name(code.__func__)
+    named = inspect.unwrap(code) if hasattr(code, "__qualname__") else type(code)
     return str(named.__name__) if _is_users(named) else f"{named.__module__}.{named.__qualname__}"
 
 
@@ -225,8 +244,10 @@ def _parts_of(value: Any) -> list[Any]:
 def _parts_of_function(function: FunctionType) -> list[Any]:
     instructions = list(_all_instructions(function.__code__))
     global_names = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-    used = [function.__globals__.get(name) for name in global_names]
-    used += [cell.cell_contents for cell in function.__closure__ or ()]
+    used = [function.__globals__.get(name, getattr(builtins, name, None)) for name in global_names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            used.append(cell.cell_contents)
     # Of a module of the user's, as in `helpers.clean(text)`, only the attributes that the function names count.
     attributes = sorted({each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")})
     modules = [value for value in used if isinstance(value, ModuleType) and _is_users(value)]

@@ -1,8 +1,7 @@
-"""Tells glibc what to do with the memory that a model on a CPU frees."""
+"""Configures glibc's memory allocator for a model that runs on a CPU."""
 
 import ctypes
 import platform
-from typing import Any
 
 from vlm_finetune.config.training import TrainerSettings
 from vlm_finetune.models.devices import device_type
@@ -12,15 +11,12 @@ _NEVER = -1
 _RETURNED_FROM_BYTES = 2**20
 
 
-def suit_allocator_to_answering(flags: dict[str, Any]) -> None:
-    suit_allocator(TrainerSettings(accelerator=flags.get("accelerator") or "auto"))
-
-
 def suit_allocator(settings: TrainerSettings) -> None:
-    """For the command's own processes only.
+    """Tell glibc whether to keep freed memory. This lasts for the whole process, so the Python API must not call it.
 
-    Each step frees what the next one needs, and fresh pages cost time, so freed memory is kept. Sharded ranks return
-    large blocks at once: glibc would not reuse a gathered layer's space, and a rank would outgrow the whole model.
+    Each step frees the memory that the next one needs, and fresh pages cost time, so freed memory is usually kept.
+    With sharded weights, large blocks go back to the system at once. Otherwise glibc would not reuse the space of a
+    gathered layer, and one rank would need more memory than the whole model.
     """
     if device_type(settings.accelerator) != "cpu" or platform.libc_ver()[0] != "glibc":
         return

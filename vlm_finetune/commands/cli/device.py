@@ -1,4 +1,4 @@
-"""What each further device of `predict --devices` runs. See `inference.devices`."""
+"""The entry point of the process for each further device of `predict --devices`. See `commands.predict.devices`."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from vlm_finetune.commands.cli.libraries import load_libraries
 
 
 def main(verbose: bool) -> None:
+    """Answer the rows that arrive on stdin, and send the answers to stdout."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     load_libraries(verbose)

@@ -3,26 +3,25 @@
 import io
 import signal
 import sys
-from types import ModuleType
 
-from vlm_finetune.commands.cli import check, compare, doctor, evaluate, export, predict, serve, train
+from vlm_finetune.commands.cli import doctor, saved_runs, train
 from vlm_finetune.commands.cli.parser import Parser
 from vlm_finetune.utils.errors import RunError, UserError, full_disk_explained, suggestion
 
-# Each has SUMMARY, add_arguments(parser) and run(arguments).
-COMMANDS: dict[str, ModuleType] = {
-    "train": train,
-    "check": check,
-    "evaluate": evaluate,
-    "compare": compare,
-    "predict": predict,
-    "serve": serve,
-    "export": export,
-    "doctor": doctor,
+COMMANDS = {
+    "train": train.TRAIN,
+    "check": train.CHECK,
+    "evaluate": saved_runs.EVALUATE,
+    "compare": saved_runs.COMPARE,
+    "predict": saved_runs.PREDICT,
+    "serve": saved_runs.SERVE,
+    "export": saved_runs.EXPORT,
+    "doctor": doctor.DOCTOR,
 }
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command that `argv` names, and return the exit status: 0 if done, 2 for wrong input, else a failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' rows are printed, and a pipe may not be UTF-8
     try:
@@ -37,19 +36,21 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
-    named = bool(words) and not words[0].startswith("-")
-    name = words[0] if named else "train"
+    """Parse the words and run their command. Without a command's name, they are the flags of `train`."""
+    is_named = bool(words) and not words[0].startswith("-")
+    name, flags = (words[0], words[1:]) if is_named else ("train", words)
     if name not in COMMANDS:
         raise UserError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
     command = COMMANDS[name]
-    if named:
-        parser = Parser(prog=f"vlm-finetune {name}", description=command.SUMMARY)
+    if is_named:
+        parser = Parser(prog=f"vlm-finetune {name}", description=command.summary)
     else:
-        listing = "\n".join(f"  {other:<10}{module.SUMMARY}" for other, module in COMMANDS.items())
+        listing = "\n".join(f"  {other:<10}{COMMANDS[other].summary}" for other in COMMANDS)
         parser = Parser(
             prog="vlm-finetune",
             usage="%(prog)s [COMMAND] [FLAGS]",
             description=f"commands (train is the default, and its flags follow):\n{listing}",
         )
     command.add_arguments(parser)
-    return command.run(parser.parse(words[named:]))
+    parser.set_defaults(words=words)  # for a command that has to say how to repeat it
+    return command.run(parser.parse(flags))

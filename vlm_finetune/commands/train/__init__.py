@@ -1,1 +1,1 @@
-"""W&B, the Hub and NeMo."""
+"""The `train` command. Start reading at `run.py`, which takes one run from its settings to its result."""

@@ -1,8 +1,9 @@
-"""`train`, and the `Run` that it returns."""
+"""The Python function `train`, and the `Run` that it returns."""
 
 import gc
 import json
 import os
+import sys
 import traceback
 from argparse import ArgumentTypeError
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from vlm_finetune.config.aliases import ALIASES, FLAGS
+from vlm_finetune.config.integrations import DEFAULT_WANDB_PROJECT
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.errors import RunError, UserError, suggestion
@@ -21,11 +23,12 @@ from vlm_finetune.utils.isolation import isolated
 
 _KEYWORDS = {flag[2:].replace("-", "_"): flag for flag in [*ALIASES, *FLAGS]}
 _IN_MEMORY = "rows in memory"
+"""Stands in the recipe for a dataset that was given as a Python object, until its rows are written to a file."""
 
 
 @dataclass(frozen=True)
 class Run(os.PathLike[str]):
-    """A finished run. It can stand wherever the path of its folder can."""
+    """A finished run. It can be passed wherever the path of its folder is expected."""
 
     folder: Path
 
@@ -39,7 +42,7 @@ class Run(os.PathLike[str]):
 
     @property
     def summary(self) -> dict[str, Any]:
-        """`summary.json`."""
+        """The content of `summary.json`."""
         return dict(json.loads(RunFolder(Path(self)).summary.read_bytes()))
 
 
@@ -63,14 +66,20 @@ def train(
         flags: Any other flag: `max_steps=10` for `--max-steps 10`. None leaves a flag out.
             `mix` is a list of datasets, each in any of those forms, or a dict of `dataset` and its settings.
             `reward` takes a score's name or a function, a list of them, or a dict of them with their weights.
+            `transform`, `augment` and `collate_fn` each take a function, which may be a lambda.
+
+    If you have called `wandb.init()`, the metrics go to that W&B run, and it is left open.
 
     Raises:
         UserError: The input is wrong.
         RunError: The run failed, or SIGTERM stopped it.
         KeyboardInterrupt: After Ctrl-C, once the step is finished and saved.
     """
-    rows = {name: each for name, each in [("dataset", dataset), ("eval_dataset", eval_dataset)] if each is not None}
-    flags |= {name: each if isinstance(each, str | os.PathLike) else _IN_MEMORY for name, each in rows.items()}
+    rows = {name: data for name, data in [("dataset", dataset), ("eval_dataset", eval_dataset)] if data is not None}
+    flags |= {name: data if isinstance(data, str | os.PathLike) else _IN_MEMORY for name, data in rows.items()}
+    callers_wandb_run = getattr(sys.modules.get("wandb"), "run", None)
+    if callers_wandb_run is not None:
+        flags["wandb_project"] = callers_wandb_run.project or DEFAULT_WANDB_PROJECT
     flags["reward"] = reward_list(flags.get("reward"))
     if "mix" in flags:
         flags["mix"] = _mix_entries(flags["mix"], rows)
@@ -82,20 +91,24 @@ def train(
         from vlm_finetune.config.recipe.resolving import resolve_recipe
 
         given = {flag: value for flag, value in typed.items() if value is not None}
-        return _train(resolve_recipe(_plain(recipe), given, overrides), rows, verbose)
+        return _train(resolve_recipe(_plain(recipe), given, overrides), rows, verbose, callers_wandb_run)
 
 
-def _train(recipe: Any, rows: dict[str, Any], verbose: bool) -> Run:
-    """The settings end with this frame: their callbacks may hold the model."""
+def _train(recipe: Any, rows: dict[str, Any], verbose: bool, callers_wandb_run: Any) -> Run:
+    """Write the rows that are in memory to files, and train.
+
+    This is a function of its own so that the settings are freed when it returns: their callbacks may keep the model.
+    """
     from vlm_finetune.commands.train.launch import launch
     from vlm_finetune.commands.train.recorder import Stopped
     from vlm_finetune.config.recipe import build_settings
     from vlm_finetune.data.sources.memory import as_dataset
 
     settings = build_settings(recipe)
-    for name, each in rows.items():
+    for name, data in rows.items():
         if getattr(settings.data, name, None) == _IN_MEMORY:
-            setattr(settings.data, name, written := as_dataset(each, settings.fast.cache_dir))
+            written = as_dataset(data, settings.fast.cache_dir)
+            setattr(settings.data, name, written)
             setattr(recipe.data, name, written)
     for entry in [*(settings.data.mix or []), *(recipe.data.mix or [])]:
         for key in ("dataset", "eval_dataset"):
@@ -103,7 +116,7 @@ def _train(recipe: Any, rows: dict[str, Any], verbose: bool) -> Run:
                 rows[entry[key]] = written = as_dataset(rows[entry[key]], settings.fast.cache_dir)  # only once
                 entry[key] = written
     try:
-        return Run(launch(settings, recipe, verbose).folder.absolute())
+        return Run(launch(settings, recipe, verbose, callers_wandb_run).folder.absolute())
     except Stopped as stop:
         message = str(stop)
         if stop.run.checkpoint_steps():
@@ -112,35 +125,43 @@ def _train(recipe: Any, rows: dict[str, Any], verbose: bool) -> Run:
 
 
 def _mix_entries(mix: Any, rows: dict[str, Any]) -> list[Any] | None:
-    """Rows in memory are put into `rows`, under the words that stand for them until they are written."""
+    """Return the value of `data.mix` for the keyword `mix`.
+
+    Rows in memory are replaced by a placeholder, and are added to `rows` under that placeholder.
+    """
     if mix is None:
         return None
     entries = []
-    for number, each in enumerate(mix if isinstance(mix, list | tuple) else [mix], 1):
-        if isinstance(each, str | os.PathLike):
-            entries.append(each if isinstance(each, str) else {"dataset": os.fspath(each)})
+    for number, item in enumerate(mix if isinstance(mix, list | tuple) else [mix], 1):
+        if isinstance(item, str | os.PathLike):
+            entries.append(item if isinstance(item, str) else {"dataset": os.fspath(item)})
             continue
-        if isinstance(each, Mapping) and "dataset" not in each:
+        if isinstance(item, Mapping) and "dataset" not in item:
             raise UserError("mix takes a list of datasets. Each is a path, rows, or a dict with the key 'dataset'.")
-        entry = {key: _plain(value) for key, value in each.items()} if isinstance(each, Mapping) else {"dataset": each}
+        entry = {key: _plain(value) for key, value in item.items()} if isinstance(item, Mapping) else {"dataset": item}
         for key in ("dataset", "eval_dataset"):
             if not isinstance(entry.get(key), str | None):
-                rows[words := f"{_IN_MEMORY}: {key} {number}"] = entry[key]
-                entry = ({"name": f"mix{number}"} if key == "dataset" else {}) | entry | {key: words}
+                placeholder = f"{_IN_MEMORY}: {key} {number}"
+                rows[placeholder], entry[key] = entry[key], placeholder
+                if key == "dataset":
+                    entry.setdefault("name", f"mix{number}")
         entries.append(entry)
     return entries
 
 
 def _plain(value: Any) -> Any:
-    return (
-        os.fspath(value) if isinstance(value, os.PathLike) else value.item() if isinstance(value, np.generic) else value
-    )
+    """Return a path as a string and a NumPy scalar as a Python one. Return any other value as it is."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _flag(keyword: str, value: Any) -> tuple[str, Any]:
+    """Return the flag that a keyword stands for, and its value as the command line would have parsed it."""
     if keyword not in _KEYWORDS:
         raise UserError(f"train has no keyword {keyword}. {suggestion(keyword, [*_KEYWORDS, 'recipe', 'set'])}")
-    if (flag := _KEYWORDS[keyword]) not in ALIASES or value is None:
+    flag = _KEYWORDS[keyword]
+    if flag not in ALIASES or value is None:
         return flag, value
     try:
         return flag, ALIASES[flag][0](str(value))
@@ -150,6 +171,7 @@ def _flag(keyword: str, value: Any) -> tuple[str, Any]:
 
 @contextmanager
 def _memory_freed() -> Iterator[None]:
+    """Free the model's memory after the block, also if it ends with an error."""
     import torch
 
     try:
@@ -157,9 +179,10 @@ def _memory_freed() -> Iterator[None]:
     except (UserError, RunError, KeyboardInterrupt) as error:
         # A notebook keeps the last error, whose frames would keep the model.
         traceback.clear_frames(error.__traceback__)
-        cause: BaseException | None = error
-        while cause := cause and cause.__context__:
+        cause = error.__context__
+        while cause is not None:
             cause.__traceback__ = None
+            cause = cause.__context__
         raise
     finally:
         gc.collect()

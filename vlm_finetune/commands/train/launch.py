@@ -1,4 +1,7 @@
-"""Trains on several devices for a Python caller. Lightning would run the caller's script again for each of them."""
+"""Starts the processes of a run on several devices, for a Python caller.
+
+Left to itself, Lightning would run the caller's whole script again for each device.
+"""
 
 import os
 import subprocess
@@ -7,8 +10,8 @@ from datetime import timedelta
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-import dill
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import distributed
 
@@ -20,31 +23,33 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.recipe import Recipe, to_json
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.utils.errors import RunError
+from vlm_finetune.utils.user_code import pack, unpack
 
 _calls = count()
 
 
-def launch(settings: Settings, recipe: Recipe, verbose: bool) -> Trained:
+def launch(settings: Settings, recipe: Recipe, verbose: bool, callers_wandb_run: Any = None) -> Trained:
+    """Train in this process, or in new ones if the run needs several and no launcher has started them."""
     is_a_rank = "LOCAL_RANK" in os.environ or srun_tasks() > 1  # under torchrun or srun
     if settings.trainer.strategy_name and not is_a_rank:
-        return _train_in_processes(recipe, verbose)
+        return _train_in_processes(recipe, verbose, callers_wandb_run)
     if settings.trainer.strategy_name and TorchElasticEnvironment.detect() and not distributed.is_initialized():
         # torchrun's store outlives a group, and the next one would find the old one's addresses under its own keys.
         timeout = timedelta(minutes=settings.trainer.timeout_minutes)
         store, rank, size = next(distributed.rendezvous("env://", timeout=timeout))
         backend = distributed.get_default_backend_for_device(device_type(settings.trainer.accelerator))
-        own = distributed.PrefixStore(f"vlm_finetune/{next(_calls)}", store)
-        distributed.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=timeout)
-    return train(settings, to_json(recipe))
+        fresh_store = distributed.PrefixStore(f"vlm_finetune/{next(_calls)}", store)
+        distributed.init_process_group(backend, store=fresh_store, rank=rank, world_size=size, timeout=timeout)
+    return train(settings, to_json(recipe), callers_wandb_run)
 
 
-def _train_in_processes(recipe: Recipe, verbose: bool) -> Trained:
-    """The ranks run `cli.job`. What they print is printed here, where a notebook can see it."""
+def _train_in_processes(recipe: Recipe, verbose: bool, callers_wandb_run: Any) -> Trained:
+    """Run `commands.cli.job` in a new process, and print its output here, where a notebook can show it."""
     variables = {name: value for name, value in os.environ.items() if name != "FORCE_COLOR"}  # Jupyter sets it
     variables |= {LAUNCHER_VARIABLE: str(os.getpid()), "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with TemporaryDirectory() as folder:
         job, outcome_file = Path(folder, "job"), Path(folder, "outcome")
-        job.write_bytes(dill.dumps(recipe, recurse=True))  # unlike pickle, with a notebook's own classes
+        job.write_bytes(pack((recipe, callers_wandb_run)))
         with subprocess.Popen(
             [sys.executable, "-m", "vlm_finetune.commands.cli.job", job, outcome_file, str(verbose)],
             env=variables | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"},
@@ -52,14 +57,14 @@ def _train_in_processes(recipe: Recipe, verbose: bool) -> Trained:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,  # or it would hear each Ctrl-C twice
+            start_new_session=True,  # or the process would get each Ctrl-C twice
         ) as process:
             on_stop_signals(lambda number, _: process.send_signal(number))
             for line in process.stdout or ():
                 print(line, end="", flush=True)
         if not outcome_file.exists():
             raise RunError(f"The training processes ended with status {process.returncode}. See their output above.")
-        outcome: Trained | BaseException = dill.loads(outcome_file.read_bytes())
+        outcome: Trained | BaseException = unpack(outcome_file.read_bytes())
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome

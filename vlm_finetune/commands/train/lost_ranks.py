@@ -1,4 +1,4 @@
-"""When one rank dies, the others end too, and one of them says what happened."""
+"""Ends the other ranks when one rank dies, and lets one of them say what happened."""
 
 import os
 import signal
@@ -24,9 +24,9 @@ _ADVICE = (
 
 @contextmanager
 def tied_to_launcher() -> Iterator[None]:
-    """Ranks that Lightning starts from inside this block end when rank 0 does, even in the middle of a collective.
+    """Make the ranks that Lightning starts inside this block end when rank 0 does, even in the middle of a collective.
 
-    So does rank 0, where a Python caller started it.
+    If a Python caller has started rank 0, then rank 0 ends with that caller in the same way.
     """
     rank = int(os.environ.get("LOCAL_RANK", "0"))
     launcher = os.environ.get(LAUNCHER_VARIABLE)
@@ -38,7 +38,7 @@ def tied_to_launcher() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not _is_lost_peer(error):
+        if not is_lost_peer(error):
             raise
         time.sleep(10 if launcher and rank else 1)  # a watcher knows which rank it was, and ends this process first
         raise RunError(f"Another rank has ended. {_ADVICE}") from error
@@ -48,7 +48,10 @@ def tied_to_launcher() -> Iterator[None]:
 
 
 class RankWatch(Callback):
-    """For rank 0. Lightning answers the death of a rank that it started by killing all others, without a word."""
+    """A callback for rank 0 that reports which other rank a signal has killed.
+
+    Lightning itself answers the death of a rank by killing all others, without a message.
+    """
 
     def __init__(self) -> None:
         self._may_speak = threading.Lock()
@@ -58,7 +61,7 @@ class RankWatch(Callback):
             threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
-        if not _is_lost_peer(exception):
+        if not is_lost_peer(exception):
             self._may_speak.acquire(blocking=False)  # this rank has its own cause, and Lightning may kill the others
 
     def _watch(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
@@ -67,21 +70,22 @@ class RankWatch(Callback):
             _leave(f"Rank {rank} was ended by {signal.Signals(-status).name}. {_ADVICE}")
 
 
-def _is_lost_peer(error: BaseException) -> bool:
+def is_lost_peer(error: BaseException) -> bool:
+    """Return whether `error` is that of a collective in which another rank has ended."""
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _LOST_PEER)
 
 
 def _watch_launcher(launcher: int, rank: int, left: threading.Event) -> None:
+    """Wait until the parent process has ended, and then end this one. Only rank 1 prints why."""
     while os.getppid() == launcher:
         time.sleep(0.5)
     _leave(f"Rank 0 has ended. {_ADVICE}" if rank == 1 and not left.is_set() else None)
 
 
 def _leave(message: str | None) -> NoReturn:
-    """At once: the main thread may be inside a collective."""
+    """Print the message and end the process at once, since the main thread may be waiting inside a collective."""
     try:
         if message:
-            error_console.show_cursor()
             error_console.print(f"\nError: {message}")
     finally:
         os._exit(1)

@@ -1,4 +1,4 @@
-"""A training run from start to end. The command and `vlm_finetune.train` both call it."""
+"""Takes a training run from its settings to its result. The command line and `vlm_finetune.train` both call this."""
 
 from contextlib import ExitStack
 from itertools import chain
@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from lightning import Trainer
 
 from vlm_finetune.commands.check.plan import plan_facts
-from vlm_finetune.commands.train.failures import explained_failures
+from vlm_finetune.commands.train.failures import explained_failures, machine_problems
 from vlm_finetune.commands.train.hub import prepare_repository, upload
 from vlm_finetune.commands.train.lost_ranks import tied_to_launcher
-from vlm_finetune.commands.train.machine import machine_problems
 from vlm_finetune.commands.train.observers import attach_observers
 from vlm_finetune.commands.train.recorder import RunRecorder
-from vlm_finetune.commands.train.resume import run_identity, settings_from_run, step_to_resume
+from vlm_finetune.commands.train.resume import check_same_code, run_identity, settings_from_run, step_to_resume
 from vlm_finetune.commands.train.summary import finish
 from vlm_finetune.commands.train.trainer import build_trainer
 from vlm_finetune.config import Settings
@@ -33,6 +32,8 @@ from vlm_finetune.utils.terminal import say, show_facts
 
 
 class Trained(NamedTuple):
+    """What the caller needs to know about a finished run, in order to suggest the next commands."""
+
     folder: Path
     is_global_zero: bool
     has_validation: bool
@@ -40,8 +41,16 @@ class Trained(NamedTuple):
     has_clips: bool
 
 
-def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
-    """Every rank runs this. Rank 0 checks the input and claims the folder before it starts the others."""
+def train(settings: Settings, recipe: dict[str, Any], callers_wandb_run: Any = None) -> Trained:
+    """Train, and write the run folder. Every rank calls this.
+
+    Rank 0 checks the input and claims the folder before it starts the other ranks.
+
+    Args:
+        settings: The settings that were built from the recipe.
+        recipe: The same recipe as JSON, which is saved in the run folder.
+        callers_wandb_run: A W&B run that a Python caller has opened, and that is to get the metrics.
+    """
     raise_together(chain(settings.conflicts(), machine_problems(settings), nemo_problems(settings)))
     trainer = build_trainer(settings.trainer)
     data = FinetuneDataModule(settings)
@@ -50,13 +59,14 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
         if trainer.is_global_zero:
             run.check_free(settings.checkpoint.resume)
         if settings.checkpoint.resume:
+            check_same_code(run, recipe)
             for path, value in settings_from_run(run, settings).items():
                 _assign(settings, recipe, path, value)
             settings.model.revision = _resumed_commit(run, settings) or settings.model.revision
         _assign(settings, recipe, "model.template_date", data.encoder.spec.template_date)
         module = FinetuneModule(settings)
         if trainer.is_global_zero:
-            identity, checkpoint = _prepare(run, data, module.objective, stack)
+            identity, checkpoint = _prepare(run, data, module.objective, recipe, stack)
             repo = prepare_repository(settings.hub) if settings.hub.repo else None
         else:
             data.prepare_data()
@@ -64,7 +74,7 @@ def train(settings: Settings, recipe: dict[str, Any]) -> Trained:
             # Any path will do: rank 0 tells the others which checkpoint it has chosen.
             checkpoint = run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
         recorder = RunRecorder(run, settings.checkpoint, identity, recipe)
-        attach_observers(trainer, data, run, recipe)
+        attach_observers(trainer, data, run, recipe, callers_wandb_run)
         trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
         module.may_answer = settings.objective.needs.generates or data.splits[1] is not None
         announce_other_ranks(trainer)
@@ -85,6 +95,7 @@ def _assign(settings: Settings, recipe: dict[str, Any], path: str, value: Any) -
 
 
 def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:
+    """Return the run's folder: that of NeMo's experiment, --output-dir, or a new one under runs/."""
     named = RunFolder(Path(settings.output_dir).expanduser()) if settings.output_dir else None
     if settings.nemo.exp_manager:
         settings.checkpoint.resume |= settings.nemo.resume_if_exists
@@ -99,7 +110,7 @@ def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:
 
 
 def _resumed_commit(run: RunFolder, settings: Settings) -> str | None:
-    """The commit that the run started from, unless another model or revision is asked for now."""
+    """Return the model's commit that the run started from, unless another model or revision is asked for now."""
     provenance = Provenance.read(run)
     if not (provenance and provenance.base_commit and run.recipe.is_file()):
         return None
@@ -108,16 +119,16 @@ def _resumed_commit(run: RunFolder, settings: Settings) -> str | None:
 
 
 def _prepare(
-    run: RunFolder, data: FinetuneDataModule, objective: Objective, stack: ExitStack
+    run: RunFolder, data: FinetuneDataModule, objective: Objective, recipe: dict[str, Any], stack: ExitStack
 ) -> tuple[dict[str, Any], Path | None]:
-    """Check all input, lock the folder and show the plan. Returns the run's identity and its checkpoint."""
+    """Check all input, lock the folder and show the plan. Return the run's identity, and the checkpoint to resume."""
     settings, resume = data.settings, data.settings.checkpoint.resume
     facts = plan_facts(data, outline_model(data.encoder.spec, settings))
     objective.check(data.splits[0])
     identity = run_identity(data)
     stack.enter_context(run.locked())
     run.check_free(resume)  # another run may have come and gone while the data was read
-    step = step_to_resume(run, identity) if resume else None
+    step = step_to_resume(run, identity, recipe) if resume else None
     if step and step > data.total_steps:
         raise UserError(
             f"{run.path} has done {step} steps, more than the {data.total_steps} asked for. Raise the limit."

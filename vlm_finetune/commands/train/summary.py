@@ -1,4 +1,4 @@
-"""What follows the last step: the result, the summary, and a word on how it went."""
+"""Ends a run after its last step: saves the result and the summary, and tells the user how it went."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,7 +43,7 @@ def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
     with _weights_of_result(module, recorder) as result_step:
         save_result(module.network, settings, result, trainer, result_step)
         summary = _write_summary(module, recorder, result_step)
-        if settings.evaluation.compare:
+        if settings.evaluation.compare and settings.data.collate_fn is None:  # the prompts of a collate_fn are unknown
             _compare(module)
     for logger in trainer.loggers:
         if isinstance(logger, WandbRun):
@@ -71,13 +71,15 @@ def _weights_of_result(module: FinetuneModule, recorder: RunRecorder) -> Iterato
 
 
 def _load_best_checkpoint(module: FinetuneModule, path: Path) -> None:
+    """Load the checkpoint's weights into the model. If it is damaged, raise the same error on every rank."""
     strategy, damage = module.trainer.strategy, None
     if strategy.is_global_zero:
         try:
             verify_checkpoint(path)
         except DamagedCheckpoint as error:
             damage = str(error)
-    if damage := first_problem(damage):
+    damage = first_problem(damage)
+    if damage:
         raise AgreedFailure(
             f"The best weights are lost: the checkpoint {path} is missing or damaged ({damage}). "
             "For the last step's weights, continue with --resume --set checkpoint.result=last."
@@ -87,7 +89,7 @@ def _load_best_checkpoint(module: FinetuneModule, path: Path) -> None:
 
 
 def _write_summary(module: FinetuneModule, recorder: RunRecorder, result_step: int) -> dict[str, Any]:
-    """Call it on every rank. Only rank 0 writes, and gets the summary back."""
+    """Write `summary.json` and return its content. Call this on every rank; all but rank 0 get an empty dict."""
     bytes_by_rank = gather(parameter_bytes(module))
     if not module.trainer.is_global_zero:
         return {}
@@ -118,10 +120,13 @@ def _write_summary(module: FinetuneModule, recorder: RunRecorder, result_step: i
 
 
 def _compare(module: FinetuneModule) -> None:
+    """Let the base and the tuned model answer the validation rows, and print some answers and the scores."""
     validation, settings = module.data.splits[1], module.settings
     if validation is None or not adapter_switches_off(settings):
         return  # `evaluate` loads the base model afresh, and the closing text names it
-    if not (asked := scorable(rows := validation.rows())):
+    rows = validation.rows()
+    asked = scorable(rows)
+    if not asked:
         return
     limit = answer_limit(module.data.encoder, list(asked.values()), settings.evaluation)
 
@@ -139,6 +144,7 @@ def _compare(module: FinetuneModule) -> None:
 
 
 def _notes(module: FinetuneModule, recorder: RunRecorder, result_step: int) -> Iterator[str]:
+    """Yield the closing remarks about early stopping and about the best step."""
     evaluation, best = module.settings.evaluation, recorder.best
     if evaluation.patience and module.global_step < module.data.total_steps:
         yield f"It stopped early: {evaluation.monitored} was no better in {counted(evaluation.patience, 'validation')}."

@@ -1,4 +1,4 @@
-"""Weights & Biases. It may refuse to start, and after that it cannot stop training."""
+"""Logs a run to Weights & Biases. A failure to start refuses the run, and a later failure only gives a warning."""
 
 import os
 import re
@@ -24,8 +24,8 @@ from vlm_finetune.utils.terminal import warn
 
 STEP = "trainer/global_step"
 FINISH_SECONDS = 900
-"""The longest that a finished job holds its devices for uploads. `wandb sync` sends what is left."""
-_OFFLINE_MEND = "or set WANDB_MODE=offline to keep the logs in the run folder"
+"""How long a finished job may keep its devices while it uploads. `wandb sync` sends what is left."""
+_OFFLINE_ADVICE = "or set WANDB_MODE=offline to keep the logs in the run folder"
 # Left to itself, the client also sends what the program prints, its command line, paths and source code, the git
 # remote and diff, the list of installed packages, and the name of the host.
 _NOTHING_ABOUT_THE_MACHINE: dict[str, Any] = {
@@ -40,8 +40,10 @@ _NOTHING_ABOUT_THE_MACHINE: dict[str, Any] = {
 
 
 class WandbRun(WandbLogger):
-    """For rank 0 only. The W&B run outlives `fit`, so that the result can be added to it."""
+    """Rank 0's logger for W&B. Its W&B run stays open after `fit`, so that the result can be added to it."""
 
+    belongs_to_caller = False
+    """Whether the caller of `train` has opened the W&B run. It is then also the caller who finishes it."""
     _has_warned = False
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -49,7 +51,7 @@ class WandbRun(WandbLogger):
             super().log_metrics(metrics, step)
 
     def finalize(self, status: str) -> None:
-        if status == "success":
+        if status == "success" or self.belongs_to_caller:
             return
         # Lightning calls this from its handler, and says "failed" for any exception. A stop by a signal has a status.
         exit_code = getattr(sys.exception(), "exit_status", 1)
@@ -59,6 +61,7 @@ class WandbRun(WandbLogger):
             self.experiment.finish(exit_code=exit_code)
 
     def close(self, summary: Mapping[str, Any], artifact: Path | None) -> None:
+        """Add the run's summary, upload the folder `artifact` if there is one, and finish the W&B run."""
         import wandb
 
         self._has_warned = False  # a lost artifact deserves a warning of its own
@@ -66,6 +69,8 @@ class WandbRun(WandbLogger):
             self.experiment.summary.update({name: summary[name] for name in ("best", "train_seconds", "fast_path")})
             if artifact:
                 self._log_result(artifact)
+        if self.belongs_to_caller:
+            return
         with self.surviving():
             self.experiment.finish()
         with self.surviving():
@@ -81,12 +86,25 @@ class WandbRun(WandbLogger):
 
     @contextmanager
     def surviving(self) -> Iterator[None]:
+        """Turn a failure of W&B in the block into a warning, which is shown only once."""
         try:
             yield
         except Exception as error:  # the client raises all kinds, and none is worth the run
             if not self._has_warned:
-                warn(f"W&B failed ({first_line(error)}). The run goes on, and its folder has all figures and results.")
+                warn(f"W&B failed ({first_line(error)}). The run goes on, and its folder has all metrics and results.")
             self._has_warned = True
+
+
+def join_wandb_run(experiment: Any, settings: Settings, run: RunFolder, recipe: dict[str, Any]) -> WandbRun:
+    """Return a logger for a W&B run that the caller of `train` has opened. The caller's config and charts are kept."""
+    logger = WandbRun(experiment=experiment, save_dir=run.path)
+    logger.belongs_to_caller = True
+    with logger.surviving():
+        experiment.config.setdefaults(public_recipe(recipe, with_prompt=settings.wandb.table_rows > 0))
+        experiment.define_metric(STEP, hidden=True)
+        for group in ("train", "val", "perf"):
+            experiment.define_metric(f"{group}/*", step_metric=STEP)
+    return logger
 
 
 def open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) -> WandbRun:
@@ -102,11 +120,13 @@ def _open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) 
     options, id_file = settings.wandb, _claim_id_file(run)
     continued = id_file.read_text(encoding="utf-8").strip() if settings.checkpoint.resume and id_file.exists() else None
 
+    is_in_sweep = "WANDB_SWEEP_ID" in os.environ  # W&B then names the run, or all trials would have one name
+
     def start(run_id: str | None) -> wandb.Run:
         return wandb.init(
             project=options.project,
             entity=options.entity,
-            name=options.name or run_name(settings),
+            name=options.name or (None if is_in_sweep else run_name(settings)),
             tags=options.tags or None,
             id=run_id,
             resume="allow",
@@ -119,7 +139,7 @@ def _open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) 
 
     try:
         if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
-            raise UserError(f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_MEND}.")
+            raise UserError(f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_ADVICE}.")
         try:
             experiment = start(continued or None)
         except wandb.errors.CommError as error:  # a deleted run's id is refused for good, often by a mere timeout
@@ -129,7 +149,7 @@ def _open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) 
             warn(f"W&B cannot continue the run {continued} ({first_line(error)}). {id_file} now names a new one.")
     except (wandb.Error, ValueError, OSError) as error:
         raise UserError(
-            f"W&B cannot start the run: {first_line(error)}\nCheck --wandb-project and your login, {_OFFLINE_MEND}."
+            f"W&B cannot start the run: {first_line(error)}\nCheck --wandb-project and your login, {_OFFLINE_ADVICE}."
         ) from error
     write_atomically(id_file, experiment.id.encode())
     experiment.define_metric(STEP, hidden=True)
@@ -152,5 +172,6 @@ def _claim_id_file(run: RunFolder) -> Path:
 
 
 def run_name(settings: Settings) -> str:
+    """Return the default name of the W&B run, such as `SmolVLM-256M-Instruct-2xcuda-ddp`."""
     trainer, strategy = settings.trainer, settings.trainer.strategy_name or "single"
     return f"{Path(settings.model.name).name}-{trainer.world_size}x{device_type(trainer.accelerator)}-{strategy}"

@@ -1,4 +1,4 @@
-"""The settings that a run takes over from the run or the adapter that it starts from."""
+"""Copies settings into a recipe from the run or the adapter that `--init-from` names."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -9,12 +9,15 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import InitSource, refuse_code_of_base
 from vlm_finetune.config.model import LoraSettings
 from vlm_finetune.config.recipe.building import Recipe, build_settings
-from vlm_finetune.config.recipe.loading import saved_settings
+from vlm_finetune.config.recipe.components import code_in
+from vlm_finetune.config.recipe.loading import load_saved_code, saved_code, saved_settings, warn_if_changed
 from vlm_finetune.config.recipe.overrides import set_value
 from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.utils.errors import UserError, raise_together
+from vlm_finetune.utils.terminal import warn
 
-_HABITS = (
+# These decide how a prompt looks, so the earlier weights expect them.
+_INHERITED_SETTINGS = (
     "model.max_image_tokens",
     "model.family_table",
     "model.template_date",
@@ -26,33 +29,41 @@ _HABITS = (
     "data.video_frames",
 )
 _QUANTISATION = ("model.use_4bit", "model.use_8bit", "model.quant_type", "model.nested_quant")
+# These decide which weights the adapter has, so they cannot change.
 _SHAPE = ("lora.rank", "lora.alpha", "lora.targets", "lora.modules", "model.train_vision", "model.train_connector")
-_OWN_NAMES = {"r": "rank", "lora_alpha": "alpha", "target_modules": "modules"}
-_NO_SHAPE = (
+_NAMES_FOR_PEFT_KEYS = {"r": "rank", "lora_alpha": "alpha", "target_modules": "modules"}
+_IGNORED_PEFT_KEYS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_type", "peft_version", "task_type"),
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
 )
 
 
-def inherit(recipe: Recipe, named: set[str]) -> None:
-    """What the command has `named` stays as it is, and so does what the recipe has changed from its default."""
-    own = build_settings(recipe, check_conflicts=False)
-    assert own.model.init_from
-    start = InitSource.find(own.model.init_from)
+def inherit(recipe: Recipe, named: set[str], is_trusted: bool) -> None:
+    """Copy the starting run's settings into the recipe, except those that the user has chosen.
+
+    Args:
+        recipe: A recipe with `model.init_from`. A setting that differs from its default counts as chosen.
+        named: The paths that flags and overrides have set. They count as chosen too.
+        is_trusted: Whether the code that the starting run records may run.
+    """
+    current = build_settings(recipe, check_conflicts=False)
+    assert current.model.init_from
+    start = InitSource.find(current.model.init_from)
     earlier = _of_run(start, start.run) if start.run else _of_adapter(start)
-    given = named | {path for path, each in DECLARED.items() if attrgetter(path)(own) != each.default}
-    given |= {f"lora.{name}" for name in own.lora.extra}
-    paths = list(_HABITS)
-    if "model.name" not in given or own.model.name == earlier.model.name:
+    given = named | {path for path, declared in DECLARED.items() if attrgetter(path)(current) != declared.default}
+    given |= {f"lora.{name}" for name in current.lora.extra}
+    paths = list(_INHERITED_SETTINGS)
+    if "model.name" not in given or current.model.name == earlier.model.name:
         paths += ["model.name", "model.revision"]
     if start.is_full:
         paths += ["model.full", "model.freeze_vision", "model.train_connector"]
-        raise_together(_needs_full(start, own, given))
-    elif not own.model.full:
+        raise_together(_needs_full(start, current, given))
+    elif not current.model.full:
         paths += [*_SHAPE, *(f"lora.{name}" for name in earlier.lora.extra)]
-        paths += () if own.model.quantisation_flag else _QUANTISATION
-        raise_together(_other_shapes(start, own, earlier, given))
-    if own.objective.needs.generates:  # no row shows it whether the model is to reason
+        if not current.model.quantisation_flag:
+            paths += _QUANTISATION
+        raise_together(_other_shapes(start, current, earlier, given))
+    if current.objective.needs.generates:  # its rows have no answers, which would show whether the model is to reason
         paths += ["objective.reasoning"]
     for path in paths:
         if path not in given:
@@ -61,12 +72,30 @@ def inherit(recipe: Recipe, named: set[str]) -> None:
         raise UserError(f"--init-from {start.name} names no base model. Pass --model.")
     if "model.name" not in given:
         refuse_code_of_base(recipe.model.name)
+    if start.run:
+        _check_code(recipe, start.run, named, is_trusted)
+
+
+def _check_code(recipe: Recipe, run: Path, named: set[str], is_trusted: bool) -> None:
+    """Require the family of the starting run, and warn of its other code that the recipe goes without."""
+    components, source = code_in(recipe), f"--init-from {run}"
+    for path, saved in saved_code(run / "recipe.json").items():
+        if path == "model.family" and path in components:
+            warn_if_changed(path, saved, components[path], source)
+        elif path in components or path in named:
+            continue
+        elif path == "model.family":
+            set_value(recipe, path, load_saved_code(path, saved, is_trusted, source))
+        else:
+            warn(f"{source} used {saved.name} as {path}. Code is not inherited, so this run goes without it.")
 
 
 def _of_run(start: InitSource, run: Path) -> Settings:
+    """Return the settings of a finished run, completed by what the run has recorded about its model and rows."""
     settings, sources = saved_settings(run / "recipe.json"), start.sources
     trained_in = Path(sources.get("working_directory", Path.cwd()))
-    if trained_in != Path.cwd() and (base := trained_in / Path(settings.model.name).expanduser()).is_dir():
+    base = trained_in / Path(settings.model.name).expanduser()
+    if trained_in != Path.cwd() and base.is_dir():
         settings.model.name = str(base)
     settings.model.revision = sources.get("base_commit") or settings.model.revision
     settings.data.system = settings.data.system or sources.get("system")
@@ -76,13 +105,17 @@ def _of_run(start: InitSource, run: Path) -> Settings:
 
 
 def _of_adapter(start: InitSource) -> Settings:
+    """Return the settings that a PEFT adapter's config stands for."""
     settings, config = Settings(), start.adapter_config
-    if (kind := config.get("peft_type")) != "LORA":
+    kind = config.get("peft_type")
+    if kind != "LORA":
         raise UserError(f"--init-from {start.name} is an adapter of type {kind}. Only LoRA can be trained on.")
     settings.model.name, settings.model.revision = config.get("base_model_name_or_path") or "", config.get("revision")
-    # What is at PEFT's default is left out, so that an older PEFT takes the rest.
-    shape = {key: value for key, value in config.items() if key not in _NO_SHAPE and not _is_default(key, value)}
-    settings.lora = LoraSettings.collect(**{_OWN_NAMES.get(key, key): value for key, value in shape.items()})
+    # Keys at PEFT's default are left out, so that an older PEFT, which does not know some of them, accepts the rest.
+    shape = {
+        key: value for key, value in config.items() if key not in _IGNORED_PEFT_KEYS and not _is_default(key, value)
+    }
+    settings.lora = LoraSettings.collect(**{_NAMES_FOR_PEFT_KEYS.get(key, key): value for key, value in shape.items()})
     if isinstance(settings.lora.modules, list):
         settings.lora.modules.sort()  # PEFT saves a set
     problems = [*settings.value_problems(), *settings.lora.conflicts()]
@@ -91,23 +124,30 @@ def _of_adapter(start: InitSource) -> Settings:
 
 
 def _is_default(key: str, value: Any) -> bool:
+    """Return whether `value` is PEFT's default for this key of an adapter's config."""
     usual = {"bias": "none", "init_lora_weights": True}
     return value in (None, "", [], {}) or value is False or value == usual.get(key)
 
 
-def _needs_full(start: InitSource, own: Settings, given: set[str]) -> Iterator[str]:
-    asked = [path for path in sorted(given) if path.startswith("lora.")] + [own.model.quantisation_flag]
-    for name in filter(None, [*asked, "model.full=false" * ("model.full" in given and not own.model.full)]):
+def _needs_full(start: InitSource, current: Settings, given: set[str]) -> Iterator[str]:
+    """Yield a message for each chosen setting that needs an adapter, although the starting run has none."""
+    asked = [path for path in sorted(given) if path.startswith("lora.")]
+    if current.model.quantisation_flag:
+        asked.append(current.model.quantisation_flag)
+    if "model.full" in given and not current.model.full:
+        asked.append("model.full=false")
+    for name in asked:
         yield (
             f"{name} is for an adapter, and --init-from {start.name} has trained the whole model. "
             f"Drop it, or train a new adapter on those weights with --model {start.folder}."
         )
 
 
-def _other_shapes(start: InitSource, own: Settings, earlier: Settings, given: set[str]) -> Iterator[str]:
+def _other_shapes(start: InitSource, current: Settings, earlier: Settings, given: set[str]) -> Iterator[str]:
+    """Yield a message for each chosen setting that would give the adapter another shape than it has."""
     for path in sorted(given):
         if path in _SHAPE or (path.startswith("lora.") and path not in DECLARED):
-            wanted, found = _value(own, path), _value(earlier, path)
+            wanted, found = _value(current, path), _value(earlier, path)
             if wanted != found and (found is not None or not _is_default(path.removeprefix("lora."), wanted)):
                 label = DECLARED[path].label if path in DECLARED else path
                 has = "was trained without that setting" if found is None or found is False else f"has {found}"
