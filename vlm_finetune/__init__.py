@@ -6,32 +6,48 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-# Resolved on first use, so that `--help` does not wait for torch. Type checkers read `__init__.pyi`.
+# The module of each public name. It is imported on first use, so that `--help` does not wait for torch.
+# Type checkers read `__init__.pyi`.
 _HOMES = {
+    "Family": "models.families",
+    "Features": "models.families",
     "FinetuneDataModule": "datamodule",
     "FinetuneModule": "module",
+    "Generation": "data.row",
+    "MicroBatch": "data.batch",
+    "Objective": "training.objectives.base",
+    "ObjectiveNeeds": "config.objective",
+    "Pixels": "models.families",
     "Predictor": "commands.predict.predictor",
+    "Row": "data.row",
     "Run": "commands.train.api",
     "RunError": "utils.errors",
     "Server": "commands.serve.server",
     "Settings": "config",
+    "Split": "data.splits",
+    "StepBatch": "data.batch",
+    "StepContext": "training.objectives.base",
     "UserError": "utils.errors",
     "compare": "commands.compare.compare",
     "default_recipe": "config.recipe",
     "evaluate": "commands.evaluate.evaluate",
     "export": "commands.export.export",
+    "make_strategy": "strategies",
     "serve": "commands.serve.server",
+    "skipped_token_ids": "data.collate",
     "train": "commands.train.api",
 }
 __all__ = list(_HOMES)
-_WITHOUT_TORCH = ("commands.train.api", "config", "config.recipe", "utils.errors")
+_WITHOUT_TORCH = ("commands.train.api", "config", "config.objective", "config.recipe", "utils.errors")
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name when it is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # Importing the libraries changes global state too, and may fetch a kernel.
-    with nullcontext() if _HOMES[name] in _WITHOUT_TORCH else import_module(f"{__name__}.utils.isolation").isolated():
+    # Merely importing the libraries changes global state, and may fetch a kernel, so that is isolated too.
+    needs_torch = _HOMES[name] not in _WITHOUT_TORCH
+    with import_module(f"{__name__}.utils.isolation").isolated() if needs_torch else nullcontext():
         globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]
 

@@ -7,9 +7,22 @@ from vlm_finetune.commands.serve.server import serve as serve
 from vlm_finetune.commands.train.api import Run as Run
 from vlm_finetune.commands.train.api import train as train
 from vlm_finetune.config import Settings as Settings
+from vlm_finetune.config.objective import ObjectiveNeeds as ObjectiveNeeds
 from vlm_finetune.config.recipe import default_recipe as default_recipe
+from vlm_finetune.data.batch import MicroBatch as MicroBatch
+from vlm_finetune.data.batch import StepBatch as StepBatch
+from vlm_finetune.data.collate import skipped_token_ids as skipped_token_ids
+from vlm_finetune.data.row import Generation as Generation
+from vlm_finetune.data.row import Row as Row
+from vlm_finetune.data.splits import Split as Split
 from vlm_finetune.datamodule import FinetuneDataModule as FinetuneDataModule
+from vlm_finetune.models.families import Family as Family
+from vlm_finetune.models.families import Features as Features
+from vlm_finetune.models.families import Pixels as Pixels
 from vlm_finetune.module import FinetuneModule as FinetuneModule
+from vlm_finetune.strategies import make_strategy as make_strategy
+from vlm_finetune.training.objectives.base import Objective as Objective
+from vlm_finetune.training.objectives.base import StepContext as StepContext
 from vlm_finetune.utils.errors import RunError as RunError
 from vlm_finetune.utils.errors import UserError as UserError
 

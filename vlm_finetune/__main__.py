@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m vlm_finetune`."""
+
 import sys
 
 from vlm_finetune.commands.cli.main import main

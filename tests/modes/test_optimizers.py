@@ -7,7 +7,7 @@ from transformers.training_args import OptimizerNames
 
 from tests.modes.support import stopped_copy
 from tests.support.runs import assert_same_run, make_settings, run_here
-from vlm_finetune.config.optimizers import OPTIMIZERS, SYNONYMS
+from vlm_finetune.config.training import OPTIMIZERS, SYNONYMS
 from vlm_finetune.training.optimization import make_optimizer
 
 

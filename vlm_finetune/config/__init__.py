@@ -1,4 +1,4 @@
-"""Typed settings and their validation. Importing this package does not import torch."""
+"""Declares and validates the settings of a run. Importing this package does not import torch."""
 
 from vlm_finetune.config.settings import Settings
 

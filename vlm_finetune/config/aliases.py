@@ -1,4 +1,4 @@
-"""The flags of the example scripts that users come from, and the settings that any flag stands for."""
+"""Maps flags to settings. Besides our own flags, these are the flags of TRL's and Liger's example scripts."""
 
 import argparse
 from collections.abc import Callable
@@ -10,20 +10,23 @@ from vlm_finetune.utils.errors import UserError
 FLAGS = {declared.about.flag: declared for declared in DECLARED.values() if declared.about.flag}
 ROWS_PER_DEVICE, ACCUMULATION = "data.mbs", "accumulation"
 DEFAULT_ROWS_PER_DEVICE = 8
-"""What transformers' Trainer takes when only the accumulation is given."""
+"""The batch size per device that transformers' Trainer uses when only the accumulation is given."""
 
 
 def boolean(text: str) -> bool:
+    """Read a flag's value as true or false."""
     return _choice(text, {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False})
 
 
 def whole_number(text: str) -> int:
+    """Read a flag's value as a whole number from 1 up. It may be written as a float, such as 3.0."""
     if not float(text).is_integer() or float(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text}")
     return int(float(text))
 
 
 def dtype(text: str) -> str:
+    """Convert torch's name of a data type to the value of --precision."""
     return _choice(text, {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"})
 
 
@@ -61,13 +64,13 @@ ALIASES: dict[str, tuple[Callable[[str], Any], Callable[[Any], dict[str, Any]]]]
     "--bnb_4bit_quant_type": (str, _sets("model.quant_type")),
     "--use_bnb_nested_quant": (boolean, _sets("model.nested_quant")),
 }
-"""For each flag: how its value is read, and the settings that the value stands for."""
+"""For each flag of those scripts, a function that reads its value and one that returns the settings for that value."""
 
 
 def settings_of(flags: dict[str, Any]) -> dict[str, Any]:
-    """By path. The accumulation is no setting, and is left for the caller to apply."""
+    """Return the settings that the flags stand for, by path. The caller applies `ACCUMULATION`, which is no setting."""
     values = {FLAGS[flag].path: value for flag, value in flags.items() if flag in FLAGS}
-    for flag in (each for each in ALIASES if each in flags):
+    for flag in (alias for alias in ALIASES if alias in flags):
         for path, value in ALIASES[flag][1](flags[flag]).items():
             if values.setdefault(path, value) != value:
                 raise UserError(f"{flag} sets {path} to {value}, and another flag to {values[path]}. Keep one.")

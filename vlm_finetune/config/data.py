@@ -1,4 +1,4 @@
-"""Which rows are trained on, and how they are batched."""
+"""Declares the settings that say which rows are trained on, how they are read, and how they are batched."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,28 +12,43 @@ Layout = Literal["auto", "messages", "conversations", "texts", "completion", "ob
 
 
 def _reading(help: str, usage: str) -> Any:
-    """Optional text that changes how a row is read, in training and in the commands that open a run."""
+    """Declare an optional text that changes how a row is read, in training and in the commands that open a run."""
     return setting(None, help, INDEX | PREDICTIONS, usage, on_saved_runs=True)
 
 
 @dataclass(kw_only=True, slots=True)
 class DataSettings(Section):
-    dataset: str | None = setting(None, "Hub id, file or folder", INPUTS, "--dataset DATASET", is_path=True)
+    """The settings of the datasets and of the batches."""
+
+    dataset: str | None = setting(
+        None, "The rows to train on: a Hub id, a file or a folder", INPUTS, "--dataset DATASET", is_path=True
+    )
     config: str | None = setting(None, "The subset of a Hub dataset", INPUTS, "--dataset-config NAME")
-    revision: str | None = setting(None, "Branch, tag or commit of a Hub dataset", INPUTS)
-    split: str = setting("train", "The split, or a slice such as train[:10]", INPUTS, "--split SPLIT")
+    revision: str | None = setting(None, "The branch, tag or commit of a Hub dataset", INPUTS)
+    split: str = setting("train", "The split to train on, or a slice such as train[:10]", INPUTS, "--split SPLIT")
     mix: list[str | dict[str, Any]] | None = setting(
-        None, "A further dataset, mixed in by its size or its weight; repeatable", INPUTS, "--mix DATASET[=WEIGHT]"
+        None,
+        "A further dataset to train on, drawn in proportion to its size or to WEIGHT; repeatable",
+        INPUTS,
+        "--mix DATASET[=WEIGHT]",
     )
     weight: float | None = setting(
-        None, "The weight of --dataset in a mix; 1 where others have one", INPUTS, above=0, below=math.inf
+        None,
+        "The weight of --dataset in a mix; by default 1 if another dataset has a weight",
+        INPUTS,
+        above=0,
+        below=math.inf,
     )
-    eval_dataset: str | None = setting(None, "Validation rows", NOTHING, "--eval-dataset DATASET", is_path=True)
+    eval_dataset: str | None = setting(
+        None, "The rows to validate on: a Hub id, a file or a folder", NOTHING, "--eval-dataset DATASET", is_path=True
+    )
     eval_split: str | None = setting(None, "The split with the validation rows", NOTHING, "--eval-split SPLIT")
-    eval_config: str | None = setting(None, "The subset of an --eval-dataset that differs from --dataset", NOTHING)
+    eval_config: str | None = setting(
+        None, "The subset of --eval-dataset, if that is another dataset than --dataset", NOTHING
+    )
     val_fraction: float = setting(
         0.0,
-        "Share of the images, documents or groups held out",
+        "The share of the images, documents or groups that is set aside for validation",
         RESUME,
         "--val-fraction",
         minimum=0,
@@ -41,50 +56,65 @@ class DataSettings(Section):
     )
     group_column: str | None = setting(
         None,
-        "Rows with the same value in this column stay on one side of --val-fraction, and count as one in intervals",
+        "Rows with the same value in this column stay on one side of --val-fraction, and count as one in "
+        "confidence intervals",
         INDEX | RESUME,
         "--group-column NAME",
         on_saved_runs=True,
     )
     split_version: Literal[1, 2] = setting(
-        2, "The rule for --val-fraction. Runs saved by version 0.1 use 1, which links rows only by image files", NOTHING
+        2,
+        "The version of the rule for --val-fraction; runs of release 0.1 use 1, which links rows only by "
+        "their image files",
+        NOTHING,
     )
     prompt: str | None = _reading("The instruction for rows that have none", "--prompt TEXT")
-    system: str | None = _reading("The system turn for rows that have none", "--system TEXT")
-    tools: str | None = _reading("The tools of rows that have none, as a JSON list in OpenAI's form", "--tools JSON")
-    prompt_first: bool = setting(False, "With plain columns, put the question before the image", INDEX | PREDICTIONS)
+    system: str | None = _reading("The system message for rows that have none", "--system TEXT")
+    tools: str | None = _reading("The tools for rows that have none, as a JSON list in OpenAI's format", "--tools JSON")
+    prompt_first: bool = setting(
+        False, "Put the question before the image, for rows with plain columns", INDEX | PREDICTIONS
+    )
     layout: Layout = setting(
-        "auto", "How a row's columns make a conversation", INDEX | PREDICTIONS, "--layout", on_saved_runs=True
+        "auto", "How the columns of a row make a conversation", INDEX | PREDICTIONS, "--layout", on_saved_runs=True
     )
     folder_layout: Literal["auto", "table", "captions", "classes", "images"] = setting(
         "auto",
-        "Where an image folder's answers are: a data file, .txt files, folder names, or nowhere",
+        "Where the answers for a folder of images are: in a data file, in .txt files, in the folder names, or nowhere",
         INPUTS,
         "--folder-layout",
         on_saved_runs=True,
     )
     image_column: str | None = _reading(
-        "The column with the images; several with commas, or '' for none", "--image-column NAME"
+        "The column with the images; separate several with commas, or give '' for none", "--image-column NAME"
     )
     question_column: str | None = _reading(
-        "The column with the question; several with commas", "--question-column NAME"
+        "The column with the question; separate several with commas", "--question-column NAME"
     )
     answer_column: str | None = _reading("The column with the answer", "--answer-column NAME")
-    rejected_column: str | None = _reading("The column with the rejected answer of a pair", "--rejected-column NAME")
+    rejected_column: str | None = _reading(
+        "The column with the rejected answer of a preference pair", "--rejected-column NAME"
+    )
     ignore_keys: str | None = _reading(
-        "Keys of a row, a turn or a part to leave unread on purpose; several with commas", "--ignore-keys KEYS"
+        "The keys of a row, a turn or a part that are to be left unread; separate several with commas",
+        "--ignore-keys KEYS",
     )
     choice_answers: Literal["auto", "from_0", "from_1", "text", "letter"] = setting(
-        "auto", "How an answer names one of a question's options", INDEX, "--choice-answers", on_saved_runs=True
+        "auto",
+        "How the answer to a multiple-choice question names its option",
+        INDEX,
+        "--choice-answers",
+        on_saved_runs=True,
     )
     box_format: Literal["auto", "xywh", "xyxy", "xywh_relative", "xyxy_relative", "yolo"] = setting(
         "auto", "What the numbers of a `bbox` in an `objects` column mean", INDEX, "--box-format", on_saved_runs=True
     )
-    boxes_before_exif: bool = setting(False, "Boxes were drawn on images as stored, before EXIF rotation", INDEX)
-    one_row_per_question: bool = setting(False, "Make a row of each question and answer in a `texts` column", INDEX)
+    boxes_before_exif: bool = setting(False, "Read boxes as drawn on the stored image, before its EXIF rotation", INDEX)
+    one_row_per_question: bool = setting(
+        False, "Make a separate row of each question and answer in a `texts` column", INDEX
+    )
     video_frames: int = setting(
         8,
-        "Most frames taken from a video, evenly spaced",
+        "The most frames that are taken from a video, evenly spaced",
         INDEX | RESUME | PREDICTIONS,
         "--video-frames N",
         on_saved_runs=True,
@@ -94,27 +124,41 @@ class DataSettings(Section):
     image_root: str | None = setting(
         None, "The folder that image paths start from", INPUTS, "--image-root DIR", is_path=True
     )
-    eval_image_root: str | None = setting(None, "The same for --eval-dataset", NOTHING, is_path=True)
+    eval_image_root: str | None = setting(
+        None, "The folder that the image paths of --eval-dataset start from", NOTHING, is_path=True
+    )
     shared_image_root: str | None = setting(
-        None, "One more place to look for any dataset's images", INPUTS, is_path=True
+        None, "One more folder in which to look for the images of any dataset", INPUTS, is_path=True
     )
     fetch_urls: bool = setting(
         False, "Download the images that the data gives as URLs", INDEX, "--fetch-urls", on_saved_runs=True
     )
-    url_seconds: float = setting(30.0, "Time limit for one download", INDEX, above=0, below=86400)
-    url_megabytes: float = setting(50.0, "Size limit for one download", INDEX, above=0)
-    page: str | None = _reading("The pages of a PDF or TIFF, for rows that choose none; by default all", "--page PAGES")
+    url_seconds: float = setting(30.0, "The time limit for one download, in seconds", INDEX, above=0, below=86400)
+    url_megabytes: float = setting(50.0, "The size limit for one download, in megabytes", INDEX, above=0)
+    page: str | None = _reading(
+        "The pages to read from a PDF or TIFF, for rows that name none; by default all", "--page PAGES"
+    )
     max_pages: int = setting(
-        32, "Most pages that a row takes of one PDF or TIFF", INDEX, "--max-pages", minimum=1, on_saved_runs=True
+        32,
+        "The most pages that a row may take from one PDF or TIFF",
+        INDEX,
+        "--max-pages",
+        minimum=1,
+        on_saved_runs=True,
     )
     skip_bad_rows: bool = setting(
         False, "Leave bad rows out and list them, instead of stopping", INDEX, "--skip-bad-rows", on_saved_runs=True
     )
     max_length: int | None = setting(
-        None, "Token limit for one row; by default the model's context length", INDEX, "--max-length", minimum=2
+        None, "The most tokens in one row; by default the model's context length", INDEX, "--max-length", minimum=2
     )
-    truncate: bool = setting(False, "Cut the end off rows over --max-length", INDEX, "--truncate")
-    train_on: Literal["answers", "all"] = setting("answers", "Which text carries loss", INDEX | RESUME, "--train-on")
+    truncate: bool = setting(False, "Cut off the end of rows that are longer than --max-length", INDEX, "--truncate")
+    train_on: Literal["answers", "all"] = setting(
+        "answers",
+        "Which tokens the loss is computed on: those of the answers, or all text",
+        INDEX | RESUME,
+        "--train-on",
+    )
     transform: Callable[..., Any] | None = setting(
         None,
         "Your function that rewrites each record before it is read; it returns a dict, a list of dicts or None",
@@ -136,19 +180,31 @@ class DataSettings(Section):
         "--collate-fn FILE.py:NAME",
         is_code=True,
     )
-    gbs: int = setting(16, "Rows in one optimizer step, over all devices", RESUME, "--gbs", minimum=1)
-    mbs: int | None = setting(None, "Most rows in one forward pass on one device", NOTHING, "--mbs", minimum=1)
-    micro_batch_tokens: int | None = setting(
-        None, "Most tokens in one forward pass; without --mbs, chosen for the device and the rows", NOTHING, minimum=1
+    gbs: int = setting(
+        16, "The global batch size: the rows in one optimizer step, over all devices", RESUME, "--gbs", minimum=1
     )
-    rehearse: bool | None = setting(None, "Try the largest forward pass before step 1; by default on a GPU", NOTHING)
-    group_size: int = setting(8, "Most rows about one image that the sampler keeps together", RESUME, minimum=1)
+    mbs: int | None = setting(
+        None, "The micro-batch size: the most rows in one forward pass on one device", NOTHING, "--mbs", minimum=1
+    )
+    micro_batch_tokens: int | None = setting(
+        None,
+        "The most tokens in one forward pass; without --mbs, it is chosen to suit the device and the rows",
+        NOTHING,
+        minimum=1,
+    )
+    rehearse: bool | None = setting(
+        None, "Try the largest forward pass before the first step; by default only on a GPU", NOTHING
+    )
+    group_size: int = setting(8, "The most rows about one image that the sampler keeps together", RESUME, minimum=1)
     workers: int | None = setting(
-        None, "Loader processes a device; by default 4 on a GPU, none on a CPU", NOTHING, minimum=0
+        None,
+        "The number of data loader processes for each device; by default 4 on a GPU and 0 on a CPU",
+        NOTHING,
+        minimum=0,
     )
     fit_groups: bool | None = setting(
         None,
-        "End steps between images' groups where possible; by default on, and a resumed run keeps its order",
+        "Keep the rows about one image in one step where possible; on by default, and a resumed run keeps its order",
         RESUME,
     )
 

@@ -1,4 +1,4 @@
-"""How a run is judged: by generated answers, by its validation, and by its speed."""
+"""Declares the settings that say how a run is measured: by its validation, its generated answers and its speed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,11 +27,13 @@ LOWER_IS_BETTER = ("loss", "cer")
 
 @dataclass(kw_only=True, slots=True)
 class EvaluationSettings(Section):
+    """The settings for generating and scoring answers, and for choosing the best checkpoint."""
+
     scores: bool | None = setting(
         None, "Generate and score answers at each validation; W&B and --monitor imply it", NOTHING, "--val-scores"
     )
     max_rows: int = setting(
-        256, "Most validation rows that are answered and scored during training", NOTHING, minimum=1
+        256, "The most validation rows that are answered and scored during training", NOTHING, minimum=1
     )
     monitor: ScoreName = setting("loss", "The validation score that picks the best checkpoint", NOTHING, "--monitor")
     patience: int | None = setting(
@@ -40,24 +42,25 @@ class EvaluationSettings(Section):
     compare: bool = setting(False, "After training, score the base and the tuned model on the validation rows", NOTHING)
     max_new_tokens: int | None = setting(
         None,
-        "The longest answer that is generated; by default a margin over the longest reference",
+        "The most tokens in a generated answer; by default a little more than the longest reference",
         PREDICTIONS,
         saved_as=("--max-new-tokens", "max_new_tokens"),
         minimum=1,
     )
-    batch_size: int = setting(16, "Rows that are generated together", NOTHING, minimum=1)
+    batch_size: int = setting(16, "How many answers are generated together", NOTHING, minimum=1)
     json_schema: str | dict[str, Any] | None = setting(
-        None, "A JSON Schema that the answers of evaluate and predict are held to", INPUTS, is_path=True
+        None, "A JSON Schema that the answers of evaluate and predict must follow", INPUTS, is_path=True
     )
     confidence: bool = setting(False, "Give each answer of evaluate and predict a confidence, from 0 to 1", PREDICTIONS)
 
     @property
     def monitored(self) -> str:
-        """Its key in `metrics.jsonl`."""
+        """The key of the --monitor score in `metrics.jsonl`."""
         return f"val_{self.monitor}"
 
     @property
     def mode(self) -> Literal["min", "max"]:
+        """Whether the best value of the --monitor score is the lowest or the highest."""
         return "min" if self.monitor in LOWER_IS_BETTER else "max"
 
     def conflicts(self) -> Iterator[str]:
@@ -67,5 +70,7 @@ class EvaluationSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class EfficiencySettings(Section):
-    report: bool = setting(False, "Report mean step time, tokens a second and peak memory", NOTHING)
-    warmup_steps: int = setting(2, "First steps that the report leaves out", NOTHING, minimum=0)
+    """The settings of the report on speed and memory."""
+
+    report: bool = setting(False, "Report the mean step time, the tokens per second and the peak memory", NOTHING)
+    warmup_steps: int = setting(2, "How many steps at the start the report leaves out", NOTHING, minimum=0)

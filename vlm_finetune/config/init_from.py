@@ -1,11 +1,10 @@
-"""What `--init-from` names: a finished run or a PEFT adapter, as its files describe it."""
+"""Finds the finished run or the PEFT adapter that `--init-from` names, and refuses saved configs that load code."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from vlm_finetune.config.named_code import refuse_code_in
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import read_object
 
@@ -13,7 +12,12 @@ ADAPTER_CONFIG, MODEL_CONFIG = "adapter_config.json", "config.json"
 
 
 def saved_folder(path: Path, called: str) -> Path:
-    """The run folder that `path` is or is the result of, or else `path` as a bare adapter or model."""
+    """Return the run folder that `path` is or belongs to, or else `path` itself if it is a bare adapter or model.
+
+    Args:
+        path: The folder that the user has named.
+        called: The words by which the error message refers to that folder.
+    """
     run = path.parent if path.name in ("adapter", "model") and path.is_dir() else path
     for folder, mark in [(path, "recipe.json"), (run, "recipe.json"), (path, ADAPTER_CONFIG), (path, MODEL_CONFIG)]:
         if (folder / mark).is_file():
@@ -24,18 +28,21 @@ def saved_folder(path: Path, called: str) -> Path:
 
 @dataclass(frozen=True)
 class InitSource:
+    """The run or the adapter from whose weights a new run starts."""
+
     name: str
-    """As it was given."""
+    """The value of --init-from, as the user gave it."""
     folder: Path
-    """Of the weights."""
+    """The folder with the weights."""
     run: Path | None
-    """None for an adapter without its run folder."""
+    """The run folder, or None for an adapter without one."""
 
     @classmethod
     def find(cls, name: str) -> Self:
+        """Return the source that `--init-from name` refers to, or raise a `UserError` if it cannot be used."""
         path = saved_folder(Path(name).expanduser().resolve(), f"--init-from {name}")
         if (path / "recipe.json").is_file():
-            results = [path / each for each in ("model", "adapter") if (path / each).is_dir()]
+            results = [path / kind for kind in ("model", "adapter") if (path / kind).is_dir()]
             if not results:
                 raise UserError(f"--init-from {name} has no adapter/, so it has not finished. Use --resume on it.")
             start = cls(name, results[0], path)
@@ -53,6 +60,7 @@ class InitSource:
 
     @property
     def is_full(self) -> bool:
+        """Whether the source is a run that has trained the whole model, and not an adapter."""
         return self.run is not None and self.folder.name == "model"
 
     @property
@@ -65,17 +73,40 @@ class InitSource:
 
     @cached_property
     def sources(self) -> dict[str, Any]:
-        """The run's `sources.json`. Empty where there is none."""
+        """The content of the run's `sources.json`, or an empty dict if there is no such file."""
         return read_object(self.run / "sources.json") if self.run and (self.run / "sources.json").exists() else {}
 
     @property
     def chat_template(self) -> str | None:
-        """The one that was saved beside the weights."""
+        """The chat template that was saved beside the weights, if there is one."""
         path = self.folder / "chat_template.jinja"
         return path.read_text(encoding="utf-8") if path.is_file() else None
 
 
 def refuse_code_of_base(name: str) -> None:
-    """The earlier run chose this model, and the user may never have seen it."""
-    if (config := Path(name).expanduser() / MODEL_CONFIG).is_file():
+    """Raise a `UserError` if the config of an inherited base model would load code.
+
+    The earlier run chose this model, so the user may never have seen it.
+    """
+    config = Path(name).expanduser() / MODEL_CONFIG
+    if config.is_file():
         refuse_code_in(config, read_object(config), "If you trust it, name it as --model.")
+
+
+def refuse_code_in(path: Path, values: dict[str, Any], advice: str, inside: str = "") -> None:
+    """Raise a `UserError` if a saved config has an entry that makes a library import code without asking.
+
+    Such entries name a kernel on the Hub, or PEFT's Megatron module.
+
+    Args:
+        path: The config's file, for the message.
+        values: The config's content.
+        advice: The sentence that ends the message.
+        inside: The keys that lead to `values`, if it is nested in the config.
+    """
+    for key, value in values.items():
+        is_kernel = "_implementation" in inside + key and isinstance(value, str) and "/" in value
+        if is_kernel or (key == "megatron_config" and value):
+            raise UserError(f"{path} sets {key}, which would load the code that it names. {advice}")
+        if isinstance(value, dict):
+            refuse_code_in(path, value, advice, inside + key)

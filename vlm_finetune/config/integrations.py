@@ -13,12 +13,14 @@ DEFAULT_WANDB_PROJECT = "uncategorized"
 
 @dataclass(kw_only=True, slots=True)
 class WandbSettings(Section):
+    """The settings for logging to Weights & Biases."""
+
     project: str | None = setting(None, "Log the run to this W&B project", NOTHING, "--wandb-project NAME")
-    entity: str | None = setting(None, "The W&B team or user; by default the login's", NOTHING)
+    entity: str | None = setting(None, "The W&B team or user; by default the one that is logged in", NOTHING)
     name: str | None = setting(
-        None, "The run's name; by default made of the model, the devices and the strategy", NOTHING
+        None, "The name of the W&B run; by default it is made of the model, the devices and the strategy", NOTHING
     )
-    tags: list[str] = setting([], "The run's tags", NOTHING)
+    tags: list[str] = setting([], "The tags of the W&B run", NOTHING)
     table_rows: int = setting(
         0,
         "Send W&B the prompt, and this many rows with their images and answers at each validation",
@@ -35,28 +37,34 @@ class WandbSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class HubSettings(Section):
+    """The settings for uploading the result to the Hugging Face Hub."""
+
     repo: str | None = setting(None, "Upload the result to this Hub repository", NOTHING, "--push-to-hub REPO")
-    private: bool = setting(True, "Keep the repository private", NOTHING)
+    private: bool = setting(True, "Keep the Hub repository private", NOTHING)
     card_prompt: bool = setting(False, "Show the prompt and the tools in the model card of the result", NOTHING)
 
 
 @dataclass(kw_only=True, slots=True)
 class NemoSettings(Section):
-    exp_manager: bool = setting(False, "Hand the run to NeMo's exp_manager", NOTHING)
+    """The settings for NeMo's experiment manager and schedules, which need the `nemo` extra."""
+
+    exp_manager: bool = setting(False, "Let NeMo's exp_manager manage the run", NOTHING)
     exp_dir: str = setting(
-        "nemo_experiments", "Where experiment folders go, unless --output-dir is given", NOTHING, is_path=True
+        "nemo_experiments", "The folder for NeMo's experiments, unless --output-dir is given", NOTHING, is_path=True
     )
-    name: str = setting("default", "The experiment's name", NOTHING)
+    name: str = setting("default", "The name of the NeMo experiment", NOTHING)
     resume_if_exists: bool = setting(True, "Keep one folder for the experiment, and continue the run in it", NOTHING)
-    max_time_per_run: str | None = setting(None, "Save and leave after this long, as DD:HH:MM:SS", NOTHING)
+    max_time_per_run: str | None = setting(
+        None, "Save a checkpoint and stop after this long, given as DD:HH:MM:SS", NOTHING
+    )
     options: dict[str, Any] = setting(
-        {}, "Other keys of exp_manager's config, such as create_tensorboard_logger", NOTHING
+        {}, "Further keys of exp_manager's config, such as create_tensorboard_logger", NOTHING
     )
     schedule: str | None = setting(
-        None, "A NeMo learning-rate schedule, such as CosineAnnealing, in place of ours", NOTHING
+        None, "A learning-rate schedule of NeMo's, such as CosineAnnealing, to use in place of schedule.name", NOTHING
     )
     schedule_options: dict[str, Any] = setting(
-        {}, "That schedule's arguments, such as warmup_steps and min_lr", NOTHING
+        {}, "The arguments of nemo.schedule, such as warmup_steps and min_lr", NOTHING
     )
 
     def conflicts(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The datasets of a mixed run, each with the settings that it is read by."""
+"""Works out the datasets of a run, each with its name and the settings that it is read with."""
 
 import os
 import re
@@ -14,12 +14,12 @@ from vlm_finetune.utils.errors import UserError, suggestion
 _SETTINGS = DataSettings.declared()
 _READINGS = ("layout", "choice_answers", "one_row_per_question", "box_format", "boxes_before_exif")
 _DEFAULTS = {
-    name: each.default
-    for name, each in _SETTINGS.items()
-    if (each.about.affects is INPUTS or name.startswith("eval_") or name.endswith("_column") or name in _READINGS)
+    name: declared.default
+    for name, declared in _SETTINGS.items()
+    if (declared.about.affects is INPUTS or name.startswith("eval_") or name.endswith("_column") or name in _READINGS)
     and name not in ("shared_image_root", "group_column")
 }
-"""What describes --dataset alone, so that a further dataset starts from the default."""
+"""The defaults of the settings that describe only --dataset. A further dataset starts from these defaults."""
 _SHARED = (
     "prompt",
     "system",
@@ -32,23 +32,29 @@ _SHARED = (
     "truncate",
     "fetch_urls",
 )
-"""The run's, unless a dataset has its own."""
+"""The settings that a further dataset takes from the run, unless its entry sets them."""
 KEYS = {name: _SETTINGS[name] for name in (*_DEFAULTS, *_SHARED) if name != "mix"}
-KEYS["name"] = _SETTINGS["prompt"]  # optional text, like it
+KEYS["name"] = _SETTINGS["prompt"]  # a dataset's name has the same type: optional text
 _NAME = re.compile(r"[\w-]+")
 
 Entry = dict[str, Any]
+"""One item of `data.mix` as a dict. Its keys are among `KEYS`."""
 
 
 @dataclass(frozen=True)
 class MixComponent:
+    """One dataset of a run."""
+
     name: str
     data: DataSettings
-    """As for a run on this dataset alone."""
+    """The settings that a run on this dataset alone would have."""
 
 
 def as_entry(given: str | Entry) -> Entry:
-    """`DATASET=WEIGHT` has no weight where the whole of it is a path, as `year=2024` may be."""
+    """Convert an item of `data.mix`, which may be the text `DATASET=WEIGHT`, to a dict.
+
+    If the whole text is an existing path, as `year=2024` may be, then it has no weight.
+    """
     if not isinstance(given, str):
         return dict(given)
     dataset, equals, weight = given.rpartition("=")
@@ -63,38 +69,44 @@ def as_entry(given: str | Entry) -> Entry:
 
 
 def names_of(dataset: str | None, entries: list[Entry]) -> list[str]:
-    """--dataset's first. A file's name, with its subset, its split or its folder where another has the same."""
+    """Return a name for --dataset, and then one for each entry of the mix.
+
+    By default it is the file's name. If two would be equal, the subset, the split or the folder is put in front.
+    """
     entries = [{"dataset": dataset}, *entries]
-    paths = [str(each.get("dataset") or "") for each in entries]
-    stems, names = [each.get("name") or _stem(path) for each, path in zip(entries, paths, strict=True)], list[str]()
+    paths = [str(entry.get("dataset") or "") for entry in entries]
+    stems = [entry.get("name") or _stem(path) for entry, path in zip(entries, paths, strict=True)]
+    names: list[str] = []
     for entry, path, name in zip(entries, paths, stems, strict=True):
         if not entry.get("name") and stems.count(name) > 1:
             part = entry.get("config") or entry.get("split") or ""
             name = _word(f"{part if paths.count(path) > 1 else Path(path).absolute().parent.name}_{name}")
-            name += f"_{len(names) + 1}" * (name in names)
+            if name in names:
+                name += f"_{len(names) + 1}"
         names.append(name)
     return names
 
 
 def mix_components(data: DataSettings) -> list[MixComponent]:
-    """--dataset, and then those of --mix."""
+    """Return the run's datasets: --dataset, and then those of --mix."""
     entries = list(map(as_entry, data.mix or []))
     shared = replace(data, **_DEFAULTS, shared_image_root=data.shared_image_root or data.image_root)
     found = [replace(data, mix=None)]
     for entry in entries:
         has_validation = entry.get("eval_dataset") or entry.get("eval_split")
-        own = {key: value for key, value in entry.items() if key != "name"}
-        found.append(replace(replace(shared, val_fraction=0.0) if has_validation else shared, **own))
-    return [MixComponent(*each) for each in zip(names_of(data.dataset, entries), found, strict=True)]
+        inherited = replace(shared, val_fraction=0.0) if has_validation else shared
+        found.append(replace(inherited, **{key: value for key, value in entry.items() if key != "name"}))
+    return [MixComponent(*pair) for pair in zip(names_of(data.dataset, entries), found, strict=True)]
 
 
 def weights_of(data: DataSettings) -> list[float] | None:
-    """None where the datasets count by their sizes. Beside one that has a weight, the others have 1."""
-    given = [each.data.weight for each in mix_components(data)]
+    """Return each dataset's weight, with 1 where none is given. Return None if the datasets count by their sizes."""
+    given = [component.data.weight for component in mix_components(data)]
     return [weight or 1.0 for weight in given] if data.mix and any(given) else None
 
 
 def mix_problems(data: DataSettings) -> Iterator[str]:
+    """Yield a message for each thing that is wrong with the entries of --mix."""
     entries = list(map(as_entry, data.mix or []))
     if data.weight is not None and not entries:
         yield "data.weight weighs --dataset against those of --mix. Add one, or drop it."
@@ -111,17 +123,20 @@ def mix_problems(data: DataSettings) -> Iterator[str]:
 
 
 def declared_key(name: str, key: str) -> Declared:
+    """Return the declaration of `data.mix.NAME.KEY`, or raise a `UserError` if one dataset cannot have that setting."""
     if key not in KEYS:
-        mend = f"It holds for the whole run: set data.{key}." if key in _SETTINGS else suggestion(key, KEYS)
-        raise UserError(f"There is no setting data.mix.{name}.{key}. {mend}")
+        advice = f"It applies to the whole run: set data.{key}." if key in _SETTINGS else suggestion(key, KEYS)
+        raise UserError(f"There is no setting data.mix.{name}.{key}. {advice}")
     return replace(KEYS[key], path=f"data.mix.{name}.{key}", about=replace(KEYS[key].about, flag=None))
 
 
 def _exists(path: str) -> bool:
-    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111  Path's raise for odd names.
+    # Unlike these two functions, the methods of Path raise for odd names.
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
 
 
 def _stem(dataset: str) -> str:
+    """Return the name of a dataset's file or folder as one word, without its suffix or glob pattern."""
     last = Path(dataset.removeprefix("builtin:")).absolute()
     return _word(re.split(r"[.*?{\[]", last.name)[0]) or _word(last.parent.name) or "data"
 

@@ -1,4 +1,4 @@
-"""Which model is tuned, and which of its weights."""
+"""Declares the settings that say which model is tuned, and which of its weights."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,21 +10,28 @@ from vlm_finetune.utils.imports import import_bitsandbytes
 FAMILY_TABLE = 2
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
-_LORA_OWN_LOOPS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "megatron_config", "monteclora_config")
-_LORA_STARTS = ("gaussian", "mica", "nora", "olora", "orthogonal", "pissa")
-_LORA_STARTS_FROM_DATA = ("astra", "corda", "eva", "loftq", "lora_ga")
+_UNSUPPORTED_LORA = ("alora_invocation_tokens", "arrow_config", "kasa_config", "megatron_config", "monteclora_config")
+_LORA_INITS = ("gaussian", "mica", "nora", "olora", "orthogonal", "pissa")
+_LORA_INITS_FROM_DATA = ("astra", "corda", "eva", "loftq", "lora_ga")
 
 
 def _quantising(default: Any, help: str, usage: str = "") -> Any:
+    """Declare one of the settings of quantisation. Saved files record them together, as `quantisation`."""
     return setting(default, help, RESUME | PREDICTIONS, usage, saved_as=("The quantisation", "quantisation"))
 
 
 @dataclass(kw_only=True, slots=True)
 class ModelSettings(Section):
+    """The settings that choose the model, its precision, and the parts of it that are trained."""
+
     name: str = setting(
-        "HuggingFaceTB/SmolVLM-256M-Instruct", "Hub id or folder", INPUTS, "--model MODEL", is_path=True
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "The model to fine-tune: a Hub id or a folder",
+        INPUTS,
+        "--model MODEL",
+        is_path=True,
     )
-    revision: str | None = setting(None, "Branch, tag or commit on the Hub", INPUTS)
+    revision: str | None = setting(None, "The branch, tag or commit of the model on the Hub", INPUTS)
     init_from: str | None = setting(
         None, "Start from the weights of this run or PEFT adapter", INPUTS, "--init-from RUN|ADAPTER", is_path=True
     )
@@ -35,13 +42,16 @@ class ModelSettings(Section):
         False, "Run the Python code that the model ships, or that a saved recipe names", NOTHING, "--trust-remote-code"
     )
     attn_implementation: str | None = setting(
-        None, "The attention of the stock forward pass, such as eager or sdpa", NOTHING
+        None, "The attention implementation of the stock forward pass, such as eager or sdpa", NOTHING
     )
     precision: Precision = setting(
-        "auto", "Compute dtype; auto suits the device and the model", PREDICTIONS, "--precision"
+        "auto",
+        "The data type to compute in; auto picks one that suits the device and the model",
+        PREDICTIONS,
+        "--precision",
     )
     max_image_tokens: int = setting(
-        1024, "Token budget for one image", INDEX | RESUME | PREDICTIONS, "--max-image-tokens", minimum=1
+        1024, "The most tokens that one image may become", INDEX | RESUME | PREDICTIONS, "--max-image-tokens", minimum=1
     )
     family: Any = setting(
         None,
@@ -51,47 +61,61 @@ class ModelSettings(Section):
         is_code=True,
     )
     family_table: int = setting(
-        FAMILY_TABLE, "The edition of the table of families. A saved run keeps its own", RESUME, minimum=1
+        FAMILY_TABLE,
+        "The version of the built-in table of model families; a saved run keeps the one that it began with",
+        RESUME,
+        minimum=1,
     )
     template_date: str | None = setting(
         None, "The date, as YYYY-MM-DD, for a chat template that writes one; by default the day the run began", NOTHING
     )
     always_append_eos: bool = setting(
-        False, "End each answer with EOS, even where the template puts another end token after it", NOTHING
+        False, "End each answer with EOS, and accept control tokens in answers, as release 0.1 did", NOTHING
     )
-    train_vision: bool = setting(False, "LoRA also reaches the vision tower", RESUME, "--train-vision")
+    train_vision: bool = setting(False, "Add LoRA to the vision tower too", RESUME, "--train-vision")
     gradient_checkpointing: bool = setting(
-        False, "Recompute activations to save memory", NOTHING, "--gradient-checkpointing"
+        False, "Recompute activations in the backward pass, to save memory", NOTHING, "--gradient-checkpointing"
     )
     train_connector: bool = setting(
-        False, "Also train all weights of the connector, from tower to language model", RESUME, "--train-connector"
+        False,
+        "Also train all weights of the connector between the vision tower and the language model",
+        RESUME,
+        "--train-connector",
     )
     full: bool = setting(False, "Train all weights, with no adapter", RESUME, "--full")
     freeze_vision: bool = setting(
         False,
-        "With --full, leave the tower and the connector frozen",
+        "With --full, keep the vision tower and the connector frozen",
         RESUME,
         "--freeze-vision",
         saved_as=("--freeze-vision", "full_but_for_vision"),
     )
-    use_4bit: bool = _quantising(False, "QLoRA: keep the language model's frozen weights in 4 bits", "--use-4bit")
+    use_4bit: bool = _quantising(False, "Keep the language model's frozen weights in 4 bits (QLoRA)", "--use-4bit")
     use_8bit: bool = _quantising(False, "Keep the language model's frozen weights in int8", "--use-8bit")
-    quant_type: Literal["nf4", "fp4"] = _quantising("nf4", "The 4-bit data type")
-    nested_quant: bool = _quantising(False, "With 4 bits, quantise the scales too")
-    use_liger: bool = setting(False, "Use Liger's Triton kernels, on a GPU", NOTHING, "--use-liger")
-    device_map: Literal["auto"] | None = setting(None, "auto splits one model over all GPUs, in one process", NOTHING)
+    quant_type: Literal["nf4", "fp4"] = _quantising("nf4", "The data type of 4-bit weights")
+    nested_quant: bool = _quantising(False, "With --use-4bit, quantise the scales too")
+    use_liger: bool = setting(False, "Use Liger's Triton kernels, which need a GPU", NOTHING, "--use-liger")
+    device_map: Literal["auto"] | None = setting(
+        None, "Set this to auto to split one model over all GPUs, in one process", NOTHING
+    )
 
     @property
     def quantisation_flag(self) -> str | None:
-        return "--use-4bit" if self.use_4bit else "--use-8bit" if self.use_8bit else None
+        """The flag that quantises the model, for messages. It is None if the model is not quantised."""
+        if self.use_4bit:
+            return "--use-4bit"
+        return "--use-8bit" if self.use_8bit else None
 
     @property
     def quantisation(self) -> str:
-        four_bits = self.quant_type + ", nested" * self.nested_quant
-        return four_bits if self.use_4bit else "int8" if self.use_8bit else "none"
+        """The kind of quantisation in words, such as "nf4, nested", "int8" or "none"."""
+        if self.use_4bit:
+            return f"{self.quant_type}, nested" if self.nested_quant else self.quant_type
+        return "int8" if self.use_8bit else "none"
 
     @property
     def full_but_for_vision(self) -> bool:
+        """Whether all weights are trained except those of the vision tower and the connector."""
         return self.full and self.freeze_vision
 
     def conflicts(self) -> Iterator[str]:
@@ -105,13 +129,17 @@ class ModelSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class LoraSettings(OpenSection):
-    """Any other argument of `peft.LoraConfig` can be set beside these."""
+    """The settings of the LoRA adapter. Any other argument of `peft.LoraConfig` can be set beside these."""
 
     extra_affects = RESUME | PREDICTIONS
-    rank: int = setting(16, "LoRA rank", RESUME | PREDICTIONS, minimum=1)
-    alpha: float = setting(32, "LoRA alpha; updates are scaled by alpha / rank", RESUME | PREDICTIONS, above=0)
-    dropout: float = setting(0.0, "Dropout on the adapter's input", RESUME, minimum=0, below=1)
-    targets: list[str] | None = setting(None, "Globs over layer names; by default *_proj", RESUME | PREDICTIONS)
+    rank: int = setting(16, "The rank of the LoRA matrices", RESUME | PREDICTIONS, minimum=1)
+    alpha: float = setting(
+        32, "LoRA's alpha; the adapter's output is scaled by alpha / rank", RESUME | PREDICTIONS, above=0
+    )
+    dropout: float = setting(0.0, "The dropout probability on the adapter's input", RESUME, minimum=0, below=1)
+    targets: list[str] | None = setting(
+        None, "The layers that get an adapter, as glob patterns of their names; by default *_proj", RESUME | PREDICTIONS
+    )
     modules: list[str] | str | None = setting(
         None, "PEFT's target_modules, in place of lora.targets; --init-from takes them from a bare adapter", RESUME
     )
@@ -123,7 +151,7 @@ class LoraSettings(OpenSection):
         return LoraConfig
 
     def extra_annotations(self) -> dict[str, Any]:
-        return OpenSection.extra_annotations(self) | {"init_lora_weights": bool | str}  # `conflicts` has the choices
+        return OpenSection.extra_annotations(self) | {"init_lora_weights": bool | str}  # `conflicts` checks the name
 
     def reserved(self) -> dict[str, str]:
         return {
@@ -137,12 +165,13 @@ class LoraSettings(OpenSection):
     def conflicts(self) -> Iterator[str]:
         if self.modules and self.targets:
             yield "lora.modules and lora.targets both choose the adapter's layers. Keep one."
-        for name in _LORA_OWN_LOOPS:
+        for name in _UNSUPPORTED_LORA:
             if self.extra.get(name):
                 yield f"lora.{name} needs PEFT's own forward pass or an extra loss, which this trainer lacks. Drop it."
-        if (start := self.extra.get("init_lora_weights")) in _LORA_STARTS_FROM_DATA:
-            yield f"lora.init_lora_weights={start} needs a preparation step that this trainer lacks. Choose another."
-        elif str(start).startswith("pissa_niter"):
-            yield f"lora.init_lora_weights={start} is random, so loading would not repeat it. Use pissa."
-        elif isinstance(start, str) and start not in _LORA_STARTS:
-            yield f"lora.init_lora_weights must be true, false or one of {', '.join(_LORA_STARTS)}, not {start!r}."
+        init = self.extra.get("init_lora_weights")
+        if init in _LORA_INITS_FROM_DATA:
+            yield f"lora.init_lora_weights={init} needs a preparation step that this trainer lacks. Choose another."
+        elif str(init).startswith("pissa_niter"):
+            yield f"lora.init_lora_weights={init} is random, so loading would not repeat it. Use pissa."
+        elif isinstance(init, str) and init not in _LORA_INITS:
+            yield f"lora.init_lora_weights must be true, false or one of {', '.join(_LORA_INITS)}, not {init!r}."

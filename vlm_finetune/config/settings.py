@@ -1,4 +1,4 @@
-"""Everything that describes a run."""
+"""Defines `Settings`, the root of all settings of a run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -6,26 +6,40 @@ from operator import attrgetter
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.evaluation import EfficiencySettings, EvaluationSettings
-from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.integrations import HubSettings, NemoSettings, WandbSettings
 from vlm_finetune.config.mix import mix_problems
 from vlm_finetune.config.model import LoraSettings, ModelSettings
 from vlm_finetune.config.objective import ObjectiveSettings
 from vlm_finetune.config.section import NOTHING, RESUME, Section, setting
-from vlm_finetune.config.training import CheckpointSettings, OptimizerSettings, ScheduleSettings, TrainerSettings
+from vlm_finetune.config.training import (
+    CheckpointSettings,
+    FastSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    TrainerSettings,
+)
 from vlm_finetune.utils.errors import raise_together
-
-SUPERVISED_RATES = {"lora": 2e-4, "full": 2e-5}
-PREFERENCE_RATES = {"lora": 2e-5, "full": 1e-6}
-"""DPO and GRPO adjust a model that can already do the task, so they take smaller steps."""
 
 
 @dataclass(kw_only=True, slots=True)
 class Settings(Section):
+    """All settings of a run, in sections. A setting's path, such as `lora.rank`, is its attribute path here."""
+
     output_dir: str | None = setting(
-        None, "The run folder; by default a new one under runs/", NOTHING, "--output-dir DIR", is_path=True
+        None,
+        "The folder that the run is written to; by default a new one under runs/",
+        NOTHING,
+        "--output-dir DIR",
+        is_path=True,
     )
-    seed: int = setting(0, "Seeds the row order, the adapter and dropout", RESUME, "--seed", minimum=0, below=2**32)
+    seed: int = setting(
+        0,
+        "The seed for the order of the rows, the adapter's first weights and dropout",
+        RESUME,
+        "--seed",
+        minimum=0,
+        below=2**32,
+    )
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     data: DataSettings = field(default_factory=DataSettings)
@@ -43,10 +57,10 @@ class Settings(Section):
 
     @property
     def learning_rate(self) -> float:
+        """The peak learning rate: --lr, or else the objective's default."""
         if self.optimizer.lr is not None:
             return self.optimizer.lr
-        rates = SUPERVISED_RATES if self.objective.needs.is_supervised else PREFERENCE_RATES
-        return rates["full" if self.model.full else "lora"]
+        return self.objective.needs.default_lr(self.model.full)
 
     @property
     def wants_best_weights(self) -> bool:
@@ -77,11 +91,13 @@ class Settings(Section):
             )
         if model.quantisation_flag and self.lora.extra.get("bias", "none") != "none":
             yield f"lora.bias trains biases that {model.quantisation_flag} keeps in the compute dtype. Keep one."
-        start = str(self.lora.extra.get("init_lora_weights"))
-        if model.quantisation_flag and start.startswith(("pissa", "olora")):
-            yield f"lora.init_lora_weights={start} rewrites weights that {model.quantisation_flag} rounds. Keep one."
+        init = str(self.lora.extra.get("init_lora_weights"))
+        if model.quantisation_flag and init.startswith(("pissa", "olora")):
+            yield f"lora.init_lora_weights={init} rewrites weights that {model.quantisation_flag} rounds. Keep one."
         if not self.objective.needs.is_supervised and self.data.train_on == "all":
-            yield f"--objective {self.objective.name} trains on answers alone. Drop --train-on all."
+            yield f"{self.objective.label} trains on answers alone. Drop --train-on all."
+        if self.schedule.factory is not None and self.nemo.schedule:
+            yield "schedule.factory and nemo.schedule both give the learning-rate schedule. Keep one."
         if model.device_map and (trainer.strategy != "auto" or trainer.world_size > 1):
             yield (
                 "model.device_map=auto splits one model over all GPUs in one process. "
@@ -95,3 +111,4 @@ class Settings(Section):
 
 
 DECLARED = {declared.path: declared for declared in Settings.all_declared()}
+"""The declaration of every setting, by its path."""

@@ -14,6 +14,7 @@ _SEQUENCES = (list, tuple, set, collections.abc.Iterable, collections.abc.Sequen
 
 
 def conforms(value: Any, annotation: Any) -> bool:
+    """Return whether `value` has the annotated type. An int counts as a float, and a bool counts as neither."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if annotation is Any:
         return True
@@ -34,6 +35,7 @@ def conforms(value: Any, annotation: Any) -> bool:
 
 
 def describe(annotation: Any) -> str:
+    """Return the annotated type in words, such as "a whole number or none"."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         return " or ".join(dict.fromkeys(map(describe, arguments)))
@@ -47,9 +49,9 @@ def describe(annotation: Any) -> str:
 
 
 def parse(text: str, annotation: Any) -> Any:
-    """The first reading of `text` that fits: a literal, the text itself, or a comma-separated list.
+    """Read command-line text as the annotated type: as a literal, as the text itself, or as a comma-separated list.
 
-    Where none fits, the first reading, for validation to refuse.
+    The first of these readings that has the type is returned. If none has, the first is, for validation to refuse.
     """
     literal: list[Any] = []
     if text.strip().lower() in _WORDS:

@@ -15,9 +15,8 @@ from typing import Any, Self
 import torch
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.init_from import ADAPTER_CONFIG, saved_folder
+from vlm_finetune.config.init_from import ADAPTER_CONFIG, refuse_code_in, saved_folder
 from vlm_finetune.config.mix import KEYS, as_entry, mix_components, mix_problems
-from vlm_finetune.config.named_code import refuse_code_in
 from vlm_finetune.config.recipe import saved_code, saved_settings
 from vlm_finetune.config.recipe.components import SavedCode, load_component
 from vlm_finetune.config.recipe.loading import load_saved_code, warn_if_changed
@@ -135,7 +134,7 @@ class SavedRun:
         if data.mix and self.boxes and "prompt" not in self.flags and is_runs_data:
             # The prompt of the boxes would make questions of another dataset's plain text.
             data = replace(data, prompt=saved_settings(self.folder.recipe).data.prompt)
-        if dataset and data.mix:
+        if dataset:
             parts = [component.data for component in mix_components(data)]
             data = next((part for part in parts if dataset in (part.dataset, part.eval_dataset)), parts[0])
             for flag in ANSWERING:  # the command's flags win over the settings of one dataset in the mix

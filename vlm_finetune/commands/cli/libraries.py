@@ -7,7 +7,7 @@ from vlm_finetune.utils.isolation import import_libraries, quieten_libraries
 
 
 def load_libraries(verbose: bool, will_train: bool = False) -> None:
-    """Import torch, transformers and Lightning. Call this before a command's imports, since libraries warn as they load.
+    """Import torch, transformers and Lightning. Call this before a command's imports, since they warn as they load.
 
     Args:
         verbose: Leave the libraries' logs and warnings on.

@@ -68,11 +68,11 @@ def _compare(arguments: argparse.Namespace) -> int:
     keywords = _scoring_keywords(arguments)
     _prepare_to_answer(arguments)
     from vlm_finetune.commands.compare.compare import compare
-    from vlm_finetune.commands.compare.display import show_standings
+    from vlm_finetune.commands.compare.display import show_comparison
     from vlm_finetune.utils.terminal import say
 
     found = compare(arguments.run, *arguments.others, **keywords)
-    show_standings(found.standings)
+    show_comparison(found.comparison)
     say(f"Scores and changed rows: {found.path}\nPage with every row: {found.path.with_suffix('.html')}")
     return 0
 

@@ -21,10 +21,10 @@ from vlm_finetune.commands.evaluate.report_files import COMPARISON, ReportFiles,
 from vlm_finetune.commands.evaluate.rows import seen_locations
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config import Settings
-from vlm_finetune.config.fast import FastSettings
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
+from vlm_finetune.config.training import FastSettings
 from vlm_finetune.data.linked_rows import positions_by_dataset
 from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor

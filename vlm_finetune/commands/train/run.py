@@ -65,6 +65,7 @@ def train(settings: Settings, recipe: dict[str, Any], callers_wandb_run: Any = N
             settings.model.revision = _resumed_commit(run, settings) or settings.model.revision
         _assign(settings, recipe, "model.template_date", data.encoder.spec.template_date)
         module = FinetuneModule(settings)
+        _assign(settings, recipe, "objective.summary", settings.objective.summary)  # the module has filled it in
         if trainer.is_global_zero:
             identity, checkpoint = _prepare(run, data, module.objective, recipe, stack)
             repo = prepare_repository(settings.hub) if settings.hub.repo else None
