@@ -8,6 +8,7 @@ import psutil
 import pytest
 import wandb
 
+import vlm_finetune as vf
 from tests.support.data import read_jsonl
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import column, run_here, train_flags
@@ -131,3 +132,30 @@ def test_training_outlives_the_wandb_service(flags, tmp_path, monkeypatch, capsy
     assert column(tmp_path / "run", "step")[-1] == 8
     assert (tmp_path / "run/adapter/adapter_model.safetensors").is_file()
     assert "W&B failed" in capsys.readouterr().err
+
+
+def test_a_trial_of_a_sweep_logs_to_the_run_that_the_agent_has_made(tiny_model, dataset, tmp_path, monkeypatch):
+    for name, value in {"SWEEP_ID": "sweep1", "RUN_ID": "trial1", "PROJECT": "swept"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    run = tmp_path / "run"
+    assert run_here(*train_flags(tiny_model, dataset, run, "--max-steps=2", "--plain=True", "--lora.rank=2")) == 0
+    (records,) = read_records(run)
+    started = of_kind(records, "run")[0]
+    assert (started.sweep_id, started.run_id, started.project) == ("sweep1", "trial1", "swept")
+    assert as_dict(started.config.update)["lora"]["rank"] == 2
+    assert list(series(records, "train/loss").values()) == column(run, "loss")
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_train_logs_to_the_callers_run_and_leaves_it_open(devices, tiny_model, dataset, tmp_path):
+    keywords = {"model": tiny_model, "accelerator": "cpu", "gbs": 4, "max_steps": 2, "plain": True, "devices": devices}
+    with wandb.init(project="mine", dir=tmp_path, config={"model": "my own words"}) as callers_run:
+        run = vf.train(dataset, output_dir=tmp_path / "run", precision="fp32", **keywords)
+        assert wandb.run is callers_run
+        assert callers_run.config["model"] == "my own words"
+        callers_run.log({"afterwards": 1, "trainer/global_step": 3})
+    (records,) = read_records(tmp_path)
+    assert read_records(run.folder) == []
+    assert list(series(records, "train/loss").values()) == column(run.folder, "loss")
+    assert series(records, "afterwards") == {3: 1}
+    assert len(of_kind(records, "exit")) == 1

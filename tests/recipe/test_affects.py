@@ -8,7 +8,7 @@ from typing import Literal, get_args, get_origin
 import pytest
 
 from tests.support.runs import make_settings
-from vlm_finetune import FinetuneDataModule, Settings
+from vlm_finetune import Family, FinetuneDataModule, Settings
 from vlm_finetune.commands.train.resume import compared_settings
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, setting
 from vlm_finetune.config.types import conforms
@@ -28,6 +28,8 @@ BESIDE = {
 
 
 def another_value(declared):
+    if declared.about.is_code:
+        return Family if declared.path == "model.family" else print
     kinds = [declared.annotation, *get_args(declared.annotation)]
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     values = [*choices, True, False, 0.25, 5, "other", ["other"], {"other": 1}]
@@ -57,8 +59,10 @@ def test_a_change_reaches_what_is_declared_and_nothing_else(declared, keys):
     after.assign(declared.path, another_value(declared))
     was, now = keys(before), keys(after)
     changed = {what for what in was if was[what] != now[what]}
-    checked_by_the_checkpoint = {RESUME} if declared.path == "data.fit_groups" else set()
-    assert changed | checked_by_the_checkpoint == set(declared.about.affects) - {INPUTS}
+    # The checkpoint's own state decides the order of rows, and `check_same_code` compares the user's code.
+    is_checked_elsewhere = declared.path == "data.fit_groups" or declared.about.is_code
+    checked_elsewhere = {RESUME} & set(declared.about.affects) if is_checked_elsewhere else set()
+    assert changed | checked_elsewhere == set(declared.about.affects) - {INPUTS}
 
 
 class Watched:
@@ -86,7 +90,7 @@ def test_a_resume_compares_every_lora_setting_and_allows_what_the_manual_says():
     resumed = {each.path for each in DECLARED if RESUME in each.about.affects}
     assert {each.path for each in DECLARED if each.path.startswith("lora.")} <= resumed
     assert not {"data.mbs", "model.precision", "optimizer.lr", "data.eval_dataset", "model.name"} & resumed
-    assert not [path for path in resumed if path.startswith(("trainer.", "schedule.", "fast."))]
+    assert [path for path in resumed if path.startswith(("trainer.", "schedule.", "fast."))] == ["schedule.factory"]
 
 
 def test_whatever_names_a_file_or_folder_is_a_path_and_is_not_compared_by_name():
