@@ -58,7 +58,7 @@ def _read_by(run: SavedRun, owner: SavedRun, dataset: str | None) -> Split:
     if owner.settings.objective.needs.row_kind == "pair":
         # The rows are read as pairs, even if this run was trained on only one side of them.
         sides = replace(run.settings.data, answer_column=data.answer_column, rejected_column=data.rejected_column)
-        objective = replace(run.settings.objective, name="dpo")
+        objective = run.settings.objective.reading_pairs()
         run = replace(run, settings=replace(run.settings, data=sides, objective=objective))
     if dataset:
         return rows_to_score(run, dataset)[0]
