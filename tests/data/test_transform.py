@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from tests.support.data import write_jsonl
-from tests.support.runs import make_settings
+from tests.support.data import read_jsonl, write_jsonl
+from tests.support.runs import make_settings, run_here, train_flags
 from vlm_finetune import FinetuneDataModule, Settings, UserError
 from vlm_finetune.data.index import parallel, scan
 from vlm_finetune.data.index.reading import read_rows
@@ -167,3 +167,20 @@ def test_an_index_is_reused_only_for_the_same_function_and_arguments(folder, tin
     first, other, again = map(training_rows, ["One?", "Two?", "One?"])
     assert [split.rows()[0].question for split in (first, other, again)] == ["One?", "Two?", "One?"]
     assert first.index.folder == again.index.folder != other.index.folder
+
+
+def test_check_counts_what_the_function_did_and_predict_writes_its_records(folder, tiny_model, tmp_path, capsys):
+    path, run, output = colours(folder), tmp_path / "run", tmp_path / "answers.jsonl"
+    transform = "--transform", f"{__file__}:ask_colours"
+    flags = train_flags(tiny_model, path, run, *transform, "--plain", "--max-steps", 1)
+    assert run_here("check", *flags) == 0
+    plan = " ".join(capsys.readouterr().out.split())
+    assert "--transform read 4 records" in plan
+    assert "dropped 1 and added 3" in plan
+
+    assert run_here("train", *flags) == 0
+    answering = "--dataset", colours(folder, "new.jsonl", 3), *transform, "--plain", "--max-new-tokens", 2
+    assert run_here("predict", run, *answering, "--output", output) == 0
+    assert [line["answer"] for line in read_jsonl(output)] == ["red", "red", "green"]
+    assert run_here("evaluate", run, *answering) == 0
+    assert "3 rows" in capsys.readouterr().out.rpartition("answers.jsonl")[2]

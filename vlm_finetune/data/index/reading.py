@@ -20,7 +20,7 @@ from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.data.media.box_images import with_placed_boxes
 from vlm_finetune.data.raw_records import read_raw_record
-from vlm_finetune.data.row import BadRow, Row, VideoReference
+from vlm_finetune.data.row import BadRow, ImageReference, MediaReference, Part, Row, VideoReference
 from vlm_finetune.data.sources import Record, Source, exact_json, open_source
 from vlm_finetune.utils.cache import copies_folder, trim
 from vlm_finetune.utils.errors import UserError
@@ -168,8 +168,14 @@ def find_images(record: Record, reading: Reading | Row | BadRow, finder: MediaFi
         raise reading
     row = replace(reading.row if isinstance(reading, Reading) else reading, location=record.location)
     root = record.image_root or Path.cwd()
-    row = row.resolved(lambda media: finder.find_video(media, root) if isinstance(media, VideoReference) else media)
-    return with_placed_boxes(row.resolved(lambda image: finder.find(image.source or "", root, image.page)))
+
+    def find_video(media: MediaReference) -> Part:
+        return finder.find_video(media, root) if isinstance(media, VideoReference) else media
+
+    def find_image(media: MediaReference) -> Part | tuple[Part, ...]:
+        return finder.find(media.source or "", root, media.page) if isinstance(media, ImageReference) else media
+
+    return with_placed_boxes(row.resolved(find_video).resolved(find_image))
 
 
 def read_rows(

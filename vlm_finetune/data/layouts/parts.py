@@ -97,7 +97,7 @@ def _kind(cells: Cells) -> str:
     return "text" if cells.filled(_WORDS) else next(iter(cells.unread()), "text")
 
 
-def _image(cells: Cells) -> ImageReference:
+def _image(cells: Cells) -> ImageReference | VideoReference:
     """Read a part that is an image or a file. Its MIME type may show that it is a video."""
     key = cells.filled((*_SOURCES, "value"))
     image, number = cells.take(key), str(cells.take("index"))

@@ -9,7 +9,7 @@ from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.layouts.values import is_empty, parsed_if_like
 from vlm_finetune.data.media.images import may_have_pages
-from vlm_finetune.data.row import BadRow, ImageReference, Part, Row, Text, Turn
+from vlm_finetune.data.row import BadRow, ImageReference, MediaReference, Part, Row, Text, Turn
 from vlm_finetune.utils.terminal import counted
 
 _BARE = r"<image>|<IMG_CONTEXT>|<image_placeholder>|(?:<Img>)?<ImageHere>(?:</Img>)?"
@@ -88,7 +88,7 @@ def _split(turn: Turn, tags: re.Pattern[str], image: Callable[[re.Match[str]], I
     return Turn.of(turn.role, *(part for part in parts if part != ""), trained=turn.trained)
 
 
-def _fill(references: list[ImageReference], column: list[str | bytes]) -> list[str | bytes]:
+def _fill(references: list[MediaReference], column: list[str | bytes]) -> list[str | bytes]:
     """Return the source of each reference: its own, or else an image of the column. Raise BadRow if counts differ."""
     inline_sources = [reference.source for reference in references if reference.source is not None]
     if len(inline_sources) == len(references) and len(column) in (0, len(inline_sources)):
@@ -133,11 +133,8 @@ def with_pages(row: Row, cells: Cells) -> Row:
     A list in that column gives the pages of the row's only document, or else one entry for each of the row's files.
     """
     references = row.references
-    documents = [
-        file
-        for file in references
-        if type(file) is ImageReference and file.page is None and may_have_pages(file.source or "")
-    ]
+    images = [reference for reference in references if isinstance(reference, ImageReference)]
+    documents = [image for image in images if image.page is None and may_have_pages(image.source or "")]
     value = take_page(cells) if documents else None
     if value in (None, []):
         return row
@@ -147,8 +144,10 @@ def with_pages(row: Row, cells: Cells) -> Row:
     is_paired = is_listed and len(value) == len(references) and (len(documents) > 1 or None in value)
     choices = map(page_choice, value if is_paired else [value] * len(references))
 
-    def paged(reference: ImageReference) -> ImageReference:
+    def paged(reference: MediaReference) -> Part:
         choice = next(choices)
+        if not isinstance(reference, ImageReference):
+            return reference
         return replace(reference, page=reference.page or choice)
 
     return row.resolved(paged)

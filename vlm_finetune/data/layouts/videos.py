@@ -12,7 +12,7 @@ from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.layouts.values import image_of, is_empty, unpacked
 from vlm_finetune.data.media.images import is_image_name, suffix_of
 from vlm_finetune.data.media.videos import is_video_name, video_suffix_of
-from vlm_finetune.data.row import BadRow, ImageReference, Part, Row, Text, Turn, VideoReference
+from vlm_finetune.data.row import BadRow, MediaReference, Part, Row, Text, Turn, VideoReference
 from vlm_finetune.utils.terminal import counted
 
 VIDEO_PARTS = ("video", "video_url", "input_video")
@@ -154,7 +154,7 @@ def _is_still(item: Any) -> bool:
     return is_image_name(source) and ".gif" not in source[-5:].lower()
 
 
-def _is_video(image: ImageReference) -> bool:
+def _is_video(image: MediaReference) -> bool:
     """Return whether a reference that was read as an image really names a video.
 
     A column such as `file_name`, or one that --image-column names, may contain clips.

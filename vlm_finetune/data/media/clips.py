@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from math import ceil, sqrt
+from typing import cast
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vlm_finetune.data.media.images import load_image
 from vlm_finetune.data.media.videos import decode_video
-from vlm_finetune.data.row import Frame, MediaFile, VideoFile
+from vlm_finetune.data.row import Frame, ImageFile, MediaFile, VideoFile
 from vlm_finetune.utils.files import fingerprint
 
 _SHEET_PIXELS = 1440
@@ -17,7 +18,8 @@ _SHEET_PIXELS = 1440
 def clip_of_stills(stills: Sequence[MediaFile], times: Sequence[float], seconds: float) -> VideoFile:
     """Return a clip whose frames are these images, shown at these times in seconds."""
     first, digest = stills[0], fingerprint([still.digest for still in stills], times, seconds)
-    return VideoFile(first.path, digest, first.width, first.height, times=(*times,), seconds=seconds, stills=(*stills,))
+    images = cast(tuple[ImageFile, ...], tuple(stills))
+    return VideoFile(first.path, digest, first.width, first.height, times=(*times,), seconds=seconds, stills=images)
 
 
 @lru_cache(maxsize=1)  # a model without a video processor asks for the frames one by one
