@@ -119,12 +119,10 @@ class Split:
         """Return the digests of the images that these rows show."""
         return set(self.index.image_digests[self.distinct_images()].astype(str).tolist())
 
-    def sampler(self, settings: Settings, fits: bool | None = None) -> StepSampler:
-        """Return the sampler that orders these rows into steps. If `fits` is given, it replaces `data.fit_groups`."""
+    def sampler(self, settings: Settings) -> StepSampler:
+        """Return the sampler that orders these rows into steps."""
         data = settings.data
-        if fits is None:
-            fits = data.fit_groups is not False
-        key = settings.seed, data.gbs, data.group_size, fits
+        key = settings.seed, data.gbs, data.group_size, data.fit_groups is not False
         if key not in self._samplers:
             arguments = self.numbers, self.index.leading_images(self.numbers), *key
             weights = weights_of(data)

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from vlm_finetune.commands.check.page import render_page
 from vlm_finetune.commands.check.plan import plan_facts
 from vlm_finetune.commands.check.samples import Sample, samples
 from vlm_finetune.commands.check.statistics import gather_statistics
+from vlm_finetune.commands.check.user_code import try_user_code
 from vlm_finetune.config import Settings
 from vlm_finetune.data.splits import refuse_bad_rows, scan_splits
 from vlm_finetune.datamodule import FinetuneDataModule
@@ -23,6 +25,7 @@ from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import write_atomically
 from vlm_finetune.utils.ownership import claim_file, page_titled
 from vlm_finetune.utils.terminal import error_console, say, show_facts
+from vlm_finetune.utils.user_code import user_errors
 
 TERMINAL_ROWS = 3
 PAGE_ROWS = 20
@@ -44,7 +47,9 @@ def check(settings: Settings, as_json: bool, report: Path | None, rows: int | No
     data, objective = FinetuneDataModule(settings), objective_of(settings)
     outline = outline_model(data.encoder.spec, settings)
     train, _ = data.splits = scan_splits(data.encoder, settings)
-    objective.check(train)
+    with user_errors("objective.factory") if settings.objective.factory else nullcontext():
+        objective.check(train)
+    try_user_code(data, objective, device)
     plan, statistics = plan_facts(data, outline, device), gather_statistics(data, outline, device, gpu_gb)
     if assumes_bf16:
         plan = [(label, ASSUMED_PRECISION if label == "Precision" else text) for label, text in plan]
