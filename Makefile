@@ -14,7 +14,7 @@ QUICK_TESTS ?= tests/cli tests/models tests/data tests/recipe/test_recipes.py te
 	tests/training/test_objective.py tests/evaluation/test_scores.py tests/evaluation/test_predict.py
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: install install-all install-llama-cpp demo test test-quick test-nemo test-oldest architectures lint
+.PHONY: install install-all install-llama-cpp demo test test-slow test-quick test-nemo test-oldest architectures lint
 
 install: $(VENV)/.installed
 
@@ -58,7 +58,10 @@ demo: install
 	$(BIN)/python -m vlm_finetune
 
 test: install
-	PATH="$$PATH:$(abspath $(LLAMA_CPP))/bin" OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
+	PATH="$$PATH:$(abspath $(LLAMA_CPP))/bin" OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) -m "not slow"
+
+test-slow: install
+	PATH="$$PATH:$(abspath $(LLAMA_CPP))/bin" OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) -m slow
 
 test-quick: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) $(QUICK_TESTS)

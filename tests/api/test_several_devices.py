@@ -21,7 +21,8 @@ try:
     vf.train(**keywords, set={{"trainer.callbacks": [fiddle.Config(Interrupt, os.getpid())]}})
 except KeyboardInterrupt as stop:
     print(stop)
-print("Steps:", vf.train(**keywords, strategy="fsdp2", resume=True).summary["steps"])
+steps = vf.train(**keywords, strategy="fsdp2", resume=True).summary["steps"]
+print("Steps: " + str(steps))  # in one piece, since two ranks may print at once
 assert not torch.distributed.is_initialized()
 """
 

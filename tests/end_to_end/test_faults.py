@@ -44,7 +44,7 @@ def test_nan_on_one_rank_stops_all_and_names_the_rows(flags, tmp_path):
     outcome = run_ranks(2, *flags(tmp_path, *RECIPE, "--save-every", 1), **fault("nan", step=2, rank=1))
     assert outcome.statuses == [1, 0]
     assert outcome.output.count("Step 3 has a loss of nan") == 1
-    assert outcome.output.count("rows.jsonl:") == 4
+    assert outcome.output.partition("Its rows:")[2].count("rows.jsonl:") == 4
     assert column(tmp_path, "step") == RunFolder(tmp_path).checkpoint_steps() == [1, 2]
 
 

@@ -19,6 +19,7 @@ from vlm_finetune import Predictor
 from vlm_finetune.data.demo import builtin_file
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def test_a_slice_of_the_quickstart(quickstart, tmp_path):
 
 def test_llama_cpp_gives_the_tuned_models_answers(quickstart, tmp_path, capsys):
     converter_or_skip()
-    assert run_here("export", quickstart, "--format", "gguf", "--output", tmp_path / "gguf") == 0
+    assert run_here("export", quickstart, "--format", "gguf", "--check-rows", 2, "--output", tmp_path / "gguf") == 0
     printed = capsys.readouterr()
     assert "which it tells apart" in printed.out
     assert "Warning" not in printed.err

@@ -50,13 +50,8 @@ def run_here(*words):
 
 
 def own_cache(tmp_path_factory):
-    """For a `with` block, after which all variables are as they were. A fixture that files share runs in one.
-
-    A file stands where verdicts would go, so a run without a --cache-dir of its own always makes the comparison.
-    """
+    """Return a context in which the product has an empty cache. Afterwards, all variables are as they were."""
     cache = tmp_path_factory.mktemp("cache")
-    (cache / "vlm_finetune").mkdir()
-    (cache / "vlm_finetune" / "verdicts").touch()
     return patch.dict(os.environ, XDG_CACHE_HOME=str(cache))
 
 

@@ -8,6 +8,7 @@ import torch
 from tests.support.runs import ROOT, run_process
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch, though no GPU")
 def test_cuda_branches_run_on_a_fake_gpu(tmp_path):
     cases = ["tests/training/fake_cuda_cases.py", "tests/gpu/test_cuda.py::test_varlen_kernel_equals_masked_attention"]
