@@ -15,11 +15,11 @@ from vlm_finetune.data.column_names import IMAGE_ROOT, plain_name
 from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
 from vlm_finetune.data.index.image_finder import MediaFinder, guess_root, is_relative, save_embedded
+from vlm_finetune.data.index.raw_records import read_raw_record
 from vlm_finetune.data.layouts import Reading, divided
 from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.requirements import RowRequirements
 from vlm_finetune.data.media.box_images import with_placed_boxes
-from vlm_finetune.data.raw_records import read_raw_record
 from vlm_finetune.data.row import BadRow, ImageReference, MediaReference, Part, Row, VideoReference
 from vlm_finetune.data.sources import Record, Source, exact_json, open_source
 from vlm_finetune.utils.cache import copies_folder, trim
