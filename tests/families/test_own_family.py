@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.support import own_family
-from tests.support.runs import make_settings
+from tests.support.ranks import train_on_ranks
+from tests.support.runs import column, make_settings, run_here, train_flags
 from tests.support.steps import one_step
 from vlm_finetune.engine.vision.encoder import feature_fingerprint
 from vlm_finetune.models.families.idefics import Idefics
@@ -61,6 +62,24 @@ def test_error_names_its_line_in_a_worker_too(tiny_model, tmp_path):
     for copy in (spec, sent):
         with pytest.raises(UserError, match=rf"broken\.py:{len(SOURCE.splitlines()) + 1}: ZeroDivisionError"):
             copy.family.least_width(copy.processor, 10)
+
+
+def test_run_on_two_ranks_resumes_and_opens_with_its_family(tiny_model, dataset, tmp_path, capsys):
+    family = "--family", f"{own_family.__file__}:OneTile"
+
+    def flags(name, *more):
+        common = "--max-image-tokens", 8, "--save-every", 1, "--set", "schedule.name=constant"
+        return train_flags(tiny_model, dataset, tmp_path / name, *family, *common, *more)
+
+    assert run_here("check", *flags("checked")) == 0
+    assert "family_table" not in capsys.readouterr().out
+    assert run_here(*flags("whole", "--max-steps", 2)) == 0
+    train_on_ranks(2, *flags("sharded", "--max-steps", 1, "--strategy", "fsdp2"))
+    train_on_ranks(2, *flags("sharded", "--max-steps", 2, "--strategy", "ddp", "--resume"))
+    assert column(tmp_path / "sharded", "loss") == pytest.approx(column(tmp_path / "whole", "loss"), rel=1e-4)
+    evaluate = "evaluate", tmp_path / "whole", "--dataset", dataset, "--max-new-tokens", 2
+    assert run_here(*evaluate) == 2
+    assert run_here(*evaluate, *family) == 0
 
 
 def test_anything_but_a_family_is_refused(tiny_model):

@@ -1,6 +1,6 @@
 """A user's own family, in one file outside the package. It gives Idefics3 an image budget of one tile or all tiles."""
 
-from vlm_finetune.models.families import Family
+from vlm_finetune import Family
 
 
 class OneTile(Family):

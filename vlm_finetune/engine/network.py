@@ -33,8 +33,7 @@ from vlm_finetune.utils.ranks import to_device
 class Network(nn.Module):
     """Computes log-probabilities and generates tokens with a transformers model.
 
-    `path` says which optimizations are on. Make batches with `collator()`, and run them inside `with
-    network.passes():`.
+    `path` says which optimizations are on. Make batches with `collator()`, and run them inside `passes()`.
 
     Under FSDP2 this is the root module. `ENTRY_POINTS` names the methods other than `forward` that must gather its
     weights.
@@ -217,6 +216,7 @@ class Network(nn.Module):
         return max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
 
     def _autocast(self) -> torch.autocast:
+        """Return the autocast context in which every pass of the model runs."""
         # T5 overflows fp16 unless some layers stay in fp32, as transformers loads them. Autocast would undo that.
         as_loaded = self.dtype == torch.float16 and self.encoder.spec.is_seq2seq
         return autocast(self.device, torch.float32 if as_loaded else self.dtype)

@@ -142,7 +142,7 @@ class _Rotation(torch.autograd.Function):
 def _rotated(heads: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, ...]:
     """Rotate each tensor by the angles if `direction` is 1, and back if it is -1."""
     half = cos.shape[-1] // 2
-    cos, sin = cos[:, :, None], sin[:, :, None, :half]  # both halves hold the same angles
+    cos, sin = cos[:, :, None], sin[:, :, None, :half]  # both halves have the same angles
     outputs = tuple(states * cos for states in heads)
     for states, output in zip(heads, outputs, strict=True):
         (first, second), (new_first, new_second) = states.chunk(2, -1), output.chunk(2, -1)

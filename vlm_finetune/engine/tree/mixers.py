@@ -92,6 +92,7 @@ class TreeMixers:
         return forward(*args, **kwargs)
 
     def _mix(self, forward: Callable[..., Tensor], mixer: nn.Module, hidden_states: Tensor, **_: Any) -> Tensor:
+        """Run one mixer on the tree. The first mixer of a pass makes the plan, and the others reuse it."""
         if self._scan is None or self._scan.tree is not self._layout.tree:
             self._scan = TreeScan(self._layout.tree, hidden_states.device)
         self._layout.uses += 1

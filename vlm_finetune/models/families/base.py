@@ -44,8 +44,8 @@ class Family:
     - `box_convention` names the format of bounding boxes.
     - `mixes_image_and_text_rows` allows rows with different numbers of images in one padded batch.
 
-    The other members may change between versions. Most of them serve the fast path. A mistake in those costs only
-    speed, because the start-up comparison switches off whatever disagrees with the stock forward pass.
+    The other members may change between versions. Many of them serve only the fast path, and the start-up comparison
+    switches off whatever then disagrees with the stock forward pass. It cannot check the public members.
     """
 
     mixes_image_and_text_rows = False
