@@ -1,4 +1,4 @@
-"""SmolVLM-256M learns to read invoices of two pages, which the package draws as PDFs. Needs the pdf extra.
+"""SmolVLM-256M learns to read invoices of two pages, which the package draws as PDFs. It needs the pdf extra.
 
 For files of your own, pass --dataset, and a --max-image-tokens that small print needs, such as 640.
 """

@@ -1,4 +1,4 @@
-"""DPO on the quickstart's parcel labels: each right answer against another parcel's."""
+"""Trains with DPO on the parcel labels of the quickstart. The rejected answer is that of another parcel."""
 
 import fiddle as fdl
 

@@ -1,4 +1,4 @@
-"""GRPO on the quickstart's parcel labels. chrF gives partial credit until there are exact answers to reward."""
+"""Trains with GRPO on the parcel labels of the quickstart. chrF gives partial credit until answers are exact."""
 
 import fiddle as fdl
 

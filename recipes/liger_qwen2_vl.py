@@ -1,4 +1,4 @@
-"""Liger's Qwen2-VL example: full fine-tuning on diagram questions. Needs the liger extra and a GPU.
+"""Liger's Qwen2-VL example: full fine-tuning on diagram questions. It needs the liger extra and a GPU.
 
 For LoRA, add --use_adapters --lr 2e-4.
 """

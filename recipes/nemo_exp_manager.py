@@ -1,4 +1,4 @@
-"""A run under NeMo's experiment manager, with its cosine schedule. Needs the nemo extra.
+"""A run under NeMo's experiment manager, with its cosine schedule. It needs the nemo extra.
 
 Run the same command again after a stop, and it continues.
 """

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, Section, setting
-from vlm_finetune.utils.errors import UserError
 
 Layout = Literal["auto", "messages", "conversations", "texts", "completion", "objects", "alpaca", "text", "columns"]
 
@@ -211,12 +210,6 @@ class DataSettings(Section):
     @property
     def has_validation(self) -> bool:
         return bool(self.val_fraction or self.eval_dataset or self.eval_split)
-
-    def resumed_order(self, fits_groups: bool) -> bool:
-        if self.fit_groups not in (None, fits_groups):
-            was, now = str(fits_groups).lower(), str(not fits_groups).lower()
-            raise UserError(f"Cannot resume: data.fit_groups was {was}, and is now {now}. Leave it unset.")
-        return fits_groups
 
     def conflicts(self) -> Iterator[str]:
         if not self.dataset:

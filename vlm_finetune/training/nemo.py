@@ -17,8 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.integrations import NemoSettings
-from vlm_finetune.utils.environment import environment_variable
 from vlm_finetune.utils.errors import UserError, first_line, suggestion
+from vlm_finetune.utils.isolation import environment_variable
 from vlm_finetune.utils.terminal import say
 
 # NeMo's checkpoints would be a second format, and its epoch loop would not know the step that a run resumes at.

@@ -1,4 +1,4 @@
-"""One cap over all in the cache folder that can be made again: vision features, indexes and copied images."""
+"""Keeps the cache under one size limit. The limit covers vision features, indexes of rows, and copied images."""
 
 import os
 import re
@@ -18,7 +18,7 @@ DEFAULT_CAP_BYTES = 20 * 10**9
 INDEXES, COPIES, FEATURES = "index", "copies", "features"
 FEATURES_SUFFIX = ".features"
 # --cache-dir may be a folder with a features/ or an index/ of the user's own. So an entry is ours only if it has
-# exactly the name that we would give it, and a folder only if our hold file lies beside it. A kill leaves ".partial".
+# exactly the name that we would give it, and a folder only if our lease file lies beside it. A kill leaves ".partial".
 _DIGEST = "[0-9a-f]{32}"
 _OUR_FEATURES = re.compile(rf"{_DIGEST}/[^./]+\.features(\.{_DIGEST}\.partial)?")
 _OUR_FOLDER = re.compile(rf"\.?{_DIGEST}(-{_DIGEST})?((\.replaced)?\.partial)?")
@@ -29,15 +29,18 @@ _copies_in_use: dict[Path, "CacheLease"] = {}
 
 
 class CacheLease:
-    """No process evicts the folder while this object lives. The system lets go for a process that was killed."""
+    """A shared lock on a folder in the cache. No process evicts the folder while this object exists.
+
+    If the process is killed, the operating system releases the lock.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file: int | None = None
-        with suppress(OSError):  # where that cannot be written or locked, nothing can be evicted either
+        with suppress(OSError):  # if the file cannot be written or locked, nothing can be evicted either
             folder.parent.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(_hold_file(folder), os.O_RDONLY | os.O_CREAT, 0o666)
+            self._file = os.open(_lease_file(folder), os.O_RDONLY | os.O_CREAT, 0o666)
             _lock(self._file, is_shared=True)
-            mark_used(_hold_file(folder))
+            mark_used(_lease_file(folder))
 
     def __del__(self) -> None:
         if self._file is not None:
@@ -46,13 +49,17 @@ class CacheLease:
 
 @contextmanager
 def copies_folder(cache: Path, dataset: str) -> Iterator[Path]:
-    """For a dataset's embedded images. Rows name them by path and go anywhere, so it is held until the process ends."""
-    hold = CacheLease(folder := cache.absolute() / COPIES / fingerprint(dataset))
+    """Yield the folder for copies of the images that are embedded in a dataset.
+
+    Rows refer to these copies by path, and may be used at any later time. So the lease lasts until the process ends.
+    """
+    folder = cache.absolute() / COPIES / fingerprint(dataset)
+    lease = CacheLease(folder)
     try:
         yield folder
     finally:
         if folder.exists():
-            _copies_in_use[folder] = hold
+            _copies_in_use[folder] = lease
 
 
 def cap_in_bytes(gigabytes: float | None) -> int | None:
@@ -60,12 +67,15 @@ def cap_in_bytes(gigabytes: float | None) -> int | None:
 
 
 def mark_used(path: Path) -> None:
+    """Set a file's modification time to now. Eviction takes that as the time when the file was last used."""
     now = time.time_ns()  # the file system's own clock is coarser, and may lag behind `CacheQuota`'s
     with suppress(OSError):
         os.utime(path, ns=(now, now))
 
 
 class _Entry(NamedTuple):
+    """One thing that can be evicted: a file of features, or the folder of an index or of copied images."""
+
     path: Path
     size: int
     used_ns: int
@@ -73,7 +83,13 @@ class _Entry(NamedTuple):
 
 
 class CacheQuota:
-    """Counts the features in `root`, and the indexes and copies in `cache`. All processes share the count."""
+    """Counts the bytes in the cache, and evicts old entries to stay under the limit. All processes share the count.
+
+    Args:
+        root: The folder with the vision features.
+        cache: The cache folder, whose indexes and copied images count too.
+        cap_bytes: The limit. By default it is 20 GB or half the free disk, whichever is less.
+    """
 
     def __init__(self, root: Path, cache: Path | None, cap_bytes: int | None = None) -> None:
         self._root, self._cache = root, cache
@@ -86,42 +102,50 @@ class CacheQuota:
         self.cap_bytes = min(DEFAULT_CAP_BYTES, half_the_disk) if cap_bytes is None else cap_bytes
 
     def lock(self) -> FileLock:
-        """For `make_room` and `record`."""
+        """Return the lock that a caller must acquire around `make_room` and `record`."""
         return FileLock(self._root / _LOCK_FILE)
 
     def make_room(self, wanted: int = 0, last: Path | None = None) -> int:
-        """Evicts what was not used since this began, the oldest first and `last` last. Returns the bytes in use."""
+        """Evict entries until `wanted` more bytes fit, and return the number of bytes that are then in use.
+
+        The least recently used entries go first, and the features in the folder `last` go last. An entry that has been
+        used since this object was made is never evicted.
+        """
         used = int((self._root / _USAGE_FILE).read_text())
         if used + wanted <= self.cap_bytes or wanted > self.cap_bytes:
             return used
         entries, target = list(self._entries()), self.cap_bytes * (1 - _EVICTED_SHARE) - wanted
         used = sum(entry.size for entry in entries)
         for entry in sorted(entries, key=lambda entry: (entry.path.parent == last, entry.used_ns)):
-            if used > target and entry.used_ns < self._opened_ns and _evicted(entry):
+            if used > target and entry.used_ns < self._opened_ns and _evict(entry):
                 used -= entry.size
         return self.record(used)
 
     def record(self, used: int) -> int:
+        """Store the number of bytes in use, for all processes to read, and return it."""
         write_atomically(self._root / _USAGE_FILE, str(used).encode())
         return used
 
     def _entries(self) -> Iterator[_Entry]:
+        """Yield the entries of the cache that we have written. A user's own files in it are left out."""
         for path in self._root.glob(f"*/*{FEATURES_SUFFIX}*"):
             if _OUR_FEATURES.fullmatch(f"{path.parent.name}/{path.name}"):
                 status = path.stat()
                 yield _Entry(path, status.st_size, status.st_mtime_ns, False)
         cache = self._cache
         for folder in (*cache.glob(f"{INDEXES}/*"), *cache.glob(f"{COPIES}/*")) if cache else ():
-            if _OUR_FOLDER.fullmatch(folder.name) and folder.is_dir() and _hold_file(folder).exists():
+            if _OUR_FOLDER.fullmatch(folder.name) and folder.is_dir() and _lease_file(folder).exists():
                 with suppress(FileNotFoundError):  # an index that is being built has just got its name
                     size = sum(map(_size, os.scandir(folder)))
-                    yield _Entry(folder, size, _hold_file(folder).stat().st_mtime_ns, True)
+                    yield _Entry(folder, size, _lease_file(folder).stat().st_mtime_ns, True)
 
 
 def trim(cache: Path, gigabytes: float | None) -> None:
-    """After an index or copies have been added."""
-    with suppress(OSError), (budget := CacheQuota(cache / FEATURES, cache, cap_in_bytes(gigabytes))).lock():
-        budget.make_room()
+    """Bring the cache back under its limit. Call this after an index or copied images have been added."""
+    with suppress(OSError):
+        quota = CacheQuota(cache / FEATURES, cache, cap_in_bytes(gigabytes))
+        with quota.lock():
+            quota.make_room()
 
 
 def _size(file: os.DirEntry[str]) -> int:
@@ -131,13 +155,16 @@ def _size(file: os.DirEntry[str]) -> int:
         return 0
 
 
-def _hold_file(folder: Path) -> Path:
-    """Also that of the folder while it is built or replaced. It stays, since to delete a lock's file is a race."""
+def _lease_file(folder: Path) -> Path:
+    """Return the file that a lease on `folder` locks. It is the same file while the folder is built or replaced.
+
+    The file is never deleted, since deleting it would race with a process that is about to lock it.
+    """
     return folder.with_name(folder.name.lstrip(".").partition(".")[0] + ".hold")
 
 
 def _lock(file: int, is_shared: bool) -> None:
-    """Only a shared one is waited for."""
+    """Lock an open file. Wait for a shared lock, but raise `OSError` if an exclusive one is not free at once."""
     if sys.platform == "win32":
         raise OSError("Windows has no shared locks.")
     import fcntl
@@ -145,14 +172,16 @@ def _lock(file: int, is_shared: bool) -> None:
     fcntl.flock(file, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _evicted(entry: _Entry) -> bool:
+def _evict(entry: _Entry) -> bool:
+    """Delete an entry, and return whether that was possible. A folder on which a process has a lease is kept."""
     with suppress(OSError), ExitStack() as stack:
         if not entry.is_folder:
             entry.path.unlink()
             return True
-        _lock(stack.enter_context(_hold_file(entry.path).open("a")).fileno(), is_shared=False)
+        _lock(stack.enter_context(_lease_file(entry.path).open("a")).fileno(), is_shared=False)
         # Renamed first, so that a kill leaves no index that lacks some of its files.
-        shutil.rmtree(gone := partial_folder(entry.path), ignore_errors=True)
+        gone = partial_folder(entry.path)
+        shutil.rmtree(gone, ignore_errors=True)
         shutil.rmtree(entry.path.rename(gone))
         return True
     return False

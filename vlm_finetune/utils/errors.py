@@ -1,4 +1,4 @@
-"""The failures that are reported as a message, without a traceback."""
+"""Defines the two errors that are shown as a message without a traceback, and helps to word such messages."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
-    """The user's input is wrong. The message names the cause and the mend."""
+    """The user's input is wrong. The message names the cause and the fix."""
 
 
 class RunError(Exception):
@@ -18,7 +18,7 @@ class RunError(Exception):
 
 
 def raise_together(problems: Iterable[str]) -> None:
-    """Report every problem at once, so that mending them takes one try."""
+    """Raise one `UserError` that lists all problems, if there are any, so that the user can fix them in one try."""
     found = list(problems)
     if len(found) == 1:
         raise UserError(found[0])
@@ -27,7 +27,7 @@ def raise_together(problems: Iterable[str]) -> None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or all of them where none is near."""
+    """Return a sentence that suggests the known name nearest to `name`, or lists all of them if none is near."""
     names = sorted(known)
     nearest = get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
@@ -48,4 +48,5 @@ def full_disk_explained(next_step: str = "run the command again") -> Iterator[No
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or the name of its class if it has no message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,4 +1,4 @@
-"""Writes that a kill cannot leave half done, and the names that caches are kept under."""
+"""Writes files and folders so that a kill cannot leave them half done, and makes the keys of caches."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """Of a JSON file in a run's or a model's folder."""
+    """Return the JSON object in a file of a run's or a model's folder. Raise a `UserError` if the file is damaged."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -25,14 +25,17 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def cache_root(cache_dir: str | None) -> Path:
+    """Return the cache folder: --cache-dir, or else our folder in the user's cache."""
     return Path(cache_dir).expanduser() if cache_dir else user_cache_path("vlm_finetune")
 
 
 def fingerprint(*parts: Any) -> str:
+    """Return a hash of the values, as 32 hexadecimal digits. It is the same in every process."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write a file under a temporary name and then rename it, so that no reader ever sees only a part of it."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         partial.write_bytes(content)
@@ -42,14 +45,17 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def seed_of(*values: Any) -> int:
+    """Return a seed for a random generator that depends only on the values."""
     return int(fingerprint(*values)[:15], 16)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` as indented JSON, atomically."""
     write_atomically(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def partial_folder(path: Path) -> Path:
+    """Return the hidden folder beside `path` in which its content is written until it is complete."""
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
@@ -68,7 +74,7 @@ def publish_folder(partial: Path, path: Path) -> None:
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes the cache entry `path` if the block succeeds. The caller holds a lock."""
+    """Yield an empty folder that becomes the cache entry `path` if the block succeeds. The caller must lock it."""
     partial = partial_folder(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)

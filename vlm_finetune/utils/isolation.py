@@ -1,4 +1,4 @@
-"""Keeps a call of the Python API from changing the process that made it."""
+"""Imports the libraries quietly, and keeps a call of the Python API from changing the process that made it."""
 
 import csv
 import logging
@@ -45,6 +45,20 @@ def isolated(verbose: bool = False) -> Iterator[None]:
             _calls -= 1
             if not _calls:
                 _restore.close()
+
+
+@contextmanager
+def environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable inside the block, for a library that has no argument for the same purpose."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def import_libraries(verbose: bool, *more: str) -> None:

@@ -74,8 +74,9 @@ def _with_renamed_rows(recipe: dict[str, Any], rename: Callable[[str, str], str]
     for entry in [data, *(mix if isinstance(mix, list) else [])]:
         for key in ("dataset", "eval_dataset"):
             dataset = entry.get(key) if isinstance(entry, dict) else None
-            if isinstance(dataset, str) and (name := kept_name(dataset)):
-                entry[key] = rename(dataset, name)
+            name = kept_name(dataset) if isinstance(dataset, str) else None
+            if name:
+                entry[key] = rename(entry[key], name)
     return recipe
 
 

@@ -1,4 +1,4 @@
-"""The rule for writing where users keep their own files: we replace or remove only what we can tell that we wrote.
+"""Writes into places where users keep their own files. We replace or remove only what we can tell that we wrote.
 
 We recognise a single file, such as a report, by its content. A folder of files, such as an adapter, carries a hidden
 list of the files that we wrote there, each with its digest. Every other file in that folder belongs to the user.
@@ -49,7 +49,7 @@ def page_titled(title_start: str) -> ContentTest:
 
 
 def may_replace(path: Path, is_ours: ContentTest) -> bool:
-    """Say whether nothing is lost by writing to `path`: it is absent, empty, or a file that we wrote."""
+    """Return whether nothing is lost by writing to `path`: it is absent, empty, or a file that we wrote."""
     if path.is_symlink():
         return False  # we never make links
     try:
@@ -180,7 +180,8 @@ def _publish(staged: Path, folder: Path) -> None:
     old = _read_file_list(folder)
     present = [name for name in old | new if os.path.lexists(folder / name)]
     changed = [name for name in present if not _has_digest(folder / name, old.get(name, []) + new.get(name, []))]
-    if taken := [name for name in changed if name not in old and name != MODEL_CARD]:
+    taken = [name for name in changed if name not in old and name != MODEL_CARD]
+    if taken:
         raise UserError(
             f"{folder} already has a file {taken[0]} that vlm-finetune did not write. "
             "Nothing was changed. Choose a new folder."

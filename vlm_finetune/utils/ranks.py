@@ -1,4 +1,4 @@
-"""How ranks agree with each other."""
+"""Exchanges values between the ranks of a run. Every rank must call these collectives, in the same order."""
 
 import gc
 from collections.abc import Callable
@@ -15,23 +15,23 @@ Value = TypeVar("Value")
 
 
 class AgreedFailure(RunError):
-    """Raised on every rank at once, so one of them is enough to report it."""
+    """A failure that every rank raises at the same time, so that only one of them needs to report it."""
 
 
 class AgreedUserError(AgreedFailure, UserError):
-    pass
+    """An `AgreedFailure` that is caused by the user's input."""
 
 
 def sum_over_ranks(device: torch.device, **values: Tensor | float) -> dict[str, float]:
-    """One collective, and one wait for the device."""
-    stacked = torch.stack([to_device(torch.as_tensor(each, dtype=torch.float32), device) for each in values.values()])
+    """Return the sum of each scalar over all ranks. It takes one all-reduce, and waits only once for the device."""
+    stacked = torch.stack([to_device(torch.as_tensor(value, dtype=torch.float32), device) for value in values.values()])
     if dist.is_initialized():
         dist.all_reduce(stacked)
     return dict(zip(values, stacked.tolist(), strict=True))
 
 
 def gather(value: Value) -> list[Value]:
-    """Every rank's value, on every rank."""
+    """Return the values of all ranks, in the order of the ranks. Every rank gets the same list."""
     if not dist.is_initialized():
         return [value]
     values = [value] * dist.get_world_size()
@@ -40,11 +40,15 @@ def gather(value: Value) -> list[Value]:
 
 
 def first_problem(problem: str | None) -> str | None:
+    """Return the message of the lowest rank that has a problem, or None if no rank has one."""
     return next(filter(None, gather(problem)), None)
 
 
 def in_turns(trainer: Trainer, load: Callable[[], Value]) -> Value:
-    """A node's ranks call `load` one at a time, rank 0 last, so that its memory holds one whole model at most."""
+    """Call `load` on one rank of a machine at a time, and return this rank's result.
+
+    Rank 0 goes last. In this way, the machine's memory never contains more than one whole model.
+    """
     for turn in reversed(range(trainer.num_devices)):
         if turn == trainer.local_rank:
             loaded = load()
@@ -54,10 +58,12 @@ def in_turns(trainer: Trainer, load: Callable[[], Value]) -> Value:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the work that a GPU has queued."""
+    """Copy a tensor to the device, without waiting for the work that a GPU has queued."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def most_on_any_rank(count: int, device: torch.device) -> int:
-    dist.all_reduce(most := torch.tensor(count, device=device), dist.ReduceOp.MAX)
+    """Return the largest `count` among all ranks."""
+    most = torch.tensor(count, device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)

@@ -12,7 +12,7 @@ from vlm_finetune.config.integrations import HubSettings
 from vlm_finetune.config.sharing import public_copy
 from vlm_finetune.utils.errors import RunError, UserError, first_line
 
-# What an earlier upload of another kind may have left, and a loader would prefer or mix in.
+# An earlier upload of another kind may have left these files, which a loader would prefer to ours or mix with them.
 _REPLACED = (
     *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
     *("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"),
@@ -21,7 +21,7 @@ _REPLACED = (
 
 
 def prepare_repository(settings: HubSettings) -> str:
-    """Make the repository now, so that missing rights show before any time is spent. Returns its full id."""
+    """Create the repository and return its full id. Call this before training, so that missing rights show early."""
     repo = str(settings.repo)
     try:
         validate_repo_id(repo)

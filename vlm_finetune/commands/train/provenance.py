@@ -25,7 +25,7 @@ _SAMPLED_ROWS = 5000
 
 
 def _split_record(data: FinetuneDataModule) -> SplitRecord:
-    """Record what this run trains on and holds out, together with what the runs behind --init-from did."""
+    """Return the rows that this run trains on and holds out, together with those of the runs behind --init-from."""
     train, settings = data.splits[0], data.settings
     held_out = earlier_record(settings.model.init_from).held_out
     if train.drawn is None:
@@ -34,15 +34,18 @@ def _split_record(data: FinetuneDataModule) -> SplitRecord:
     return SplitRecord(trained_rows(data), held_out, train.index.summary["digest"], tuple(train.drawn.tolist()))
 
 
-def _habits(split: Split, encoder: RowEncoder) -> dict[str, Any]:
+def _prompt_defaults(split: Split, encoder: RowEncoder) -> dict[str, Any]:
     """Return the fields of `Provenance` that shape later prompts and answers, from a sample of each dataset."""
-    rows = [split.index.row(number) for own in split.by_dataset() for number in own[:: len(own) // _SAMPLED_ROWS + 1]]
-    systems = {turn.text if (turn := row.turns[0]).role == "system" and not turn.media else None for row in rows}
+    rows = []
+    for numbers in split.by_dataset():
+        rows += [split.index.row(number) for number in numbers[:: len(numbers) // _SAMPLED_ROWS + 1]]
+    first_turns = [row.turns[0] for row in rows]
+    systems = {turn.text if turn.role == "system" and not turn.media else None for turn in first_turns}
     reasoning_rows = sum(map(encoder.reasons_in, (dict(enumerate(rows)) | scorable(rows)).values()))
     return {
         "system": _only(systems),
         "reasons": 2 * reasoning_rows > len(rows),
-        "boxes": _box_habits(split, rows, encoder.boxes.name),
+        "boxes": _box_record(split, rows, encoder.boxes.name),
         "tools": _only({row.tools.text if row.tools else None for row in rows}),
         "layouts": sorted(split.index.summary["layouts"]),
         "images_first": images_come_first(rows),
@@ -50,14 +53,18 @@ def _habits(split: Split, encoder: RowEncoder) -> dict[str, Any]:
 
 
 def _only(values: set[str | None]) -> str | None:
+    """Return the value that all rows share, or None if they differ."""
     return values.pop() if len(values) == 1 else None
 
 
-def _box_habits(split: Split, rows: list[Row], convention: str) -> dict[str, Any] | None:
-    if not (parts := [(row, part) for row in rows for part in box_parts(row.turns)]):
+def _box_record(split: Split, rows: list[Row], convention: str) -> dict[str, Any] | None:
+    """Return the `boxes` field of `Provenance`, which says how the answers write boxes. It is None without boxes."""
+    parts = [(row, part) for row in rows for part in box_parts(row.turns)]
+    if not parts:
         return None
     prompts = {row.question for row, part in parts if part.form == "list"}
-    prompt, most = min(prompts) if len(prompts) == 1 else None, int(split.index.facts["labels"][split.numbers].max())
+    prompt = prompts.pop() if len(prompts) == 1 else None
+    most = int(split.index.facts["labels"][split.numbers].max())
     forms = sorted({part.form for _, part in parts})
     numbers = sorted({len(box.corners) for _, part in parts for box in part.boxes})
     return {
@@ -78,21 +85,24 @@ def _answers_with_boxes(row: Row) -> bool:
 
 
 class ProvenanceWriter(Callback):
-    """For rank 0 only."""
+    """A callback for rank 0 that writes `sources.json` and `split.json` when training starts."""
 
     def __init__(self, run: RunFolder, data: FinetuneDataModule) -> None:
         self._run = run
         spec, (train, validation), settings = data.encoder.spec, data.splits, data.settings
         self._split = _split_record(data)
-        subjects = sorted(self._split.trained.link_names)
+        trained_on = sorted(self._split.trained.link_names)
         is_drawn = train.drawn is not None
         held_out = row_digests(validation) if validation and is_drawn else None
-        habits = _habits(train, data.encoder)
+        defaults = _prompt_defaults(train, data.encoder)
         start = settings.model.init_from
-        if start and not settings.objective.needs.is_supervised and not habits["boxes"]:  # it still writes them
+        # A model that has learnt boxes in the starting run still writes them, even if these rows have none.
+        if start and not settings.objective.needs.is_supervised and not defaults["boxes"]:
             boxes = InitSource.find(start).sources.get("boxes")
-            habits["boxes"] = boxes and boxes | {"in_every_answer": False}
-        self._sources = Provenance(str(Path.cwd()), weights_signature(spec), subjects, spec.commit, held_out, **habits)
+            defaults["boxes"] = boxes and boxes | {"in_every_answer": False}
+        self._sources = Provenance(
+            str(Path.cwd()), weights_signature(spec), trained_on, spec.commit, held_out, **defaults
+        )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._split.write(self._run.path)

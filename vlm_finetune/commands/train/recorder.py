@@ -26,13 +26,14 @@ if TYPE_CHECKING:
 
 
 def on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    """Install `handler` for SIGINT and SIGTERM."""
     if threading.current_thread() is threading.main_thread():  # no other thread gets signals
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, handler)
 
 
 class Stopped(AgreedFailure):
-    """A signal ended the run. Every rank raises it, after the same step."""
+    """The exception that ends a run after a signal. Every rank raises it, after the same step."""
 
     def __init__(self, number: int, step: int, run: RunFolder) -> None:
         super().__init__(number, step, run)
@@ -43,7 +44,10 @@ class Stopped(AgreedFailure):
 
 
 class RunRecorder(Callback):
-    """A step is recorded once its validation, if it has one, is over."""
+    """Writes the run's recipe, metrics and checkpoints, tracks the best validation, and stops the run on a signal.
+
+    A step is recorded when the next one starts, or when training ends. By then its validation, if any, is over.
+    """
 
     def __init__(
         self, run: RunFolder, settings: CheckpointSettings, identity: dict[str, Any], recipe: dict[str, Any]
@@ -96,7 +100,8 @@ class RunRecorder(Callback):
             if trainer.is_global_zero:
                 os.write(2, b"\nStopping after this step.\n")
 
-        # In place of Lightning's handler, which runs a collective from inside the signal. It restores both afterwards.
+        # This replaces Lightning's handler, which would run a collective from inside the signal handler.
+        # Lightning restores the original handlers after `fit`.
         on_stop_signals(ask_to_stop)
 
     def on_train_batch_start(self, trainer: Trainer, module: "FinetuneModule", batch: Any, *_: Any) -> None:  # type: ignore[override]
@@ -112,17 +117,18 @@ class RunRecorder(Callback):
         self._record(trainer, module, force_save=True)
 
     def _record(self, trainer: Trainer, module: "FinetuneModule", force_save: bool = False) -> None:
-        step, figures, now = trainer.global_step, module.latest_metrics, time.monotonic()
+        """Write the latest step's metrics, and save a checkpoint if one is due. Each step is recorded only once."""
+        step, metrics, now = trainer.global_step, module.latest_metrics, time.monotonic()
         if step == self._recorded_step:
             return
         self._recorded_step = step
         self.train_seconds, self._clock = self.train_seconds + now - self._clock, now
         if trainer.is_global_zero:
-            self.run.append_metrics(figures)
-        is_best = self._is_best(figures, module.settings.evaluation)
+            self.run.append_metrics(metrics)
+        is_best = self._is_best(metrics, module.settings.evaluation)
         if is_best:
             key = module.settings.evaluation.monitored
-            self.best, self._loss_at_best = {"step": step, key: figures[key]}, figures["val_loss"]
+            self.best, self._loss_at_best = {"step": step, key: metrics[key]}, metrics["val_loss"]
             self._best_is_outdated = False
             if self._settings.disabled and module.settings.wants_best_weights:
                 self.best_weights = None  # frees the earlier copy first
@@ -132,7 +138,7 @@ class RunRecorder(Callback):
             self._save(trainer)
 
     def _is_best(self, metrics: dict[str, float], evaluation: EvaluationSettings) -> bool:
-        """Say whether this step has the best validation score so far. Of two equal scores, the lower loss wins."""
+        """Return whether this step has the best validation score so far. Of two equal scores, the lower loss wins."""
         key = evaluation.monitored
         if not math.isfinite(metrics.get(key, math.nan)):
             return False
@@ -142,10 +148,12 @@ class RunRecorder(Callback):
         return (sign * metrics[key], metrics["val_loss"]) < (sign * self.best[key], self._loss_at_best)
 
     def _is_due(self, step: int, seconds: float) -> bool:
+        """Return whether enough steps or enough time have passed for another checkpoint."""
         steps, minutes = self._settings.every_steps, self._settings.every_minutes
         return bool((steps and step % steps == 0) or (minutes and seconds - self._saved_at >= 60 * minutes))
 
     def _save(self, trainer: Trainer) -> None:
+        """Save a checkpoint, and delete the old ones beyond `checkpoint.keep`, except the best."""
         trainer.save_checkpoint(self.run.checkpoint(trainer.global_step), weights_only=False)
         if trainer.is_global_zero:
             for step in self.run.checkpoint_steps()[: -self._settings.keep]:

@@ -16,7 +16,7 @@ from vlm_finetune.utils.errors import UserError, first_line, raise_together
 
 
 def build_trainer(settings: TrainerSettings) -> Trainer:
-    """It starts no process until `fit`, and already knows its rank."""
+    """Return Lightning's Trainer for these settings. It knows its rank at once, and starts no process until `fit`."""
     arguments: dict[str, Any] = {
         "logger": False,
         "enable_progress_bar": False,
@@ -47,6 +47,7 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
 
 
 def _slurm_arguments() -> dict[str, Any]:
+    """Return the Trainer's further arguments for a run inside a Slurm job."""
     # Lightning would resume from any hpc_ckpt_*.ckpt in its root, which is otherwise the working directory.
     arguments: dict[str, Any] = {"default_root_dir": "runs"}
     if not TorchElasticEnvironment.detect():
@@ -65,8 +66,9 @@ def srun_tasks() -> int:
 
 
 def _is_in_a_shell_of_srun() -> bool:
-    """After `srun --ntasks=4 --pty bash`, a command that is typed has the variables of four tasks and runs once.
+    """Return whether this command was typed into an interactive shell that srun has started.
 
+    After `srun --ntasks=4 --pty bash`, such a command has the variables of four tasks, but runs only once.
     A further srun in that shell passes SLURM_PTY_PORT on to its tasks, but those have no terminal.
     """
     if "SLURM_PTY_PORT" not in os.environ:
@@ -79,7 +81,10 @@ def _is_in_a_shell_of_srun() -> bool:
 
 
 def _launcher_problems(settings: TrainerSettings, trainer: Trainer) -> Iterator[str]:
-    """Processes that the flags do not account for would each train alone, or wait for ever."""
+    """Yield a message if the number of started processes differs from what --devices and --num-nodes ask for.
+
+    The processes would then each train alone, or wait for ever.
+    """
     if TorchElasticEnvironment.detect():
         launcher, started = "torchrun", TorchElasticEnvironment().world_size()
     elif srun_tasks() > 1:
@@ -100,7 +105,7 @@ def _launcher_problems(settings: TrainerSettings, trainer: Trainer) -> Iterator[
 
 
 def _other_nodes_can_join(trainer: Trainer) -> bool:
-    """Without torchrun or srun, they can under another launcher that Lightning knows, or when started by hand."""
+    """Return whether other nodes can join without torchrun or srun: under another launcher, or if started by hand."""
     if not isinstance(getattr(trainer.strategy, "cluster_environment", None), LightningEnvironment):
         return True
     return "MASTER_PORT" in os.environ and ("NODE_RANK" in os.environ or "GROUP_RANK" in os.environ)

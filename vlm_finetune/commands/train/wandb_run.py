@@ -16,9 +16,9 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.sharing import public_copy, public_recipe
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.runs.folder import RunFolder
-from vlm_finetune.utils.environment import environment_variable
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.files import write_atomically
+from vlm_finetune.utils.isolation import environment_variable
 from vlm_finetune.utils.ownership import claim_file
 from vlm_finetune.utils.terminal import warn
 

@@ -60,6 +60,8 @@ def resolve_recipe(base: str | Recipe | None, flags: dict[str, Any], overrides: 
         else:
             set_value(recipe, *override)
     spell_out_mix(recipe)
+    if "objective.factory" in named:
+        recipe.objective.summary = None  # a saved summary describes the factory that has just been replaced
     if "evaluation.monitor" in named and recipe.evaluation.monitor == "loss" and recipe.checkpoint.result == "auto":
         recipe.checkpoint.result = "best"  # the settings alone cannot tell `--monitor loss` from the default
     if os.environ.get("WANDB_SWEEP_ID") and "wandb.project" not in named:  # `wandb agent` has started this run
