@@ -1,6 +1,6 @@
 """Every setting is changed in turn, and what it declares is held to what happens."""
 
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from functools import cache
 from operator import attrgetter
 from typing import Literal, get_args, get_origin
@@ -8,7 +8,7 @@ from typing import Literal, get_args, get_origin
 import pytest
 
 from tests.support.runs import make_settings
-from vlm_finetune import Family, FinetuneDataModule, Settings
+from vlm_finetune import Family, FinetuneDataModule, ObjectiveNeeds, Settings
 from vlm_finetune.commands.train.resume import compared_settings
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, setting
 from vlm_finetune.config.types import conforms
@@ -28,6 +28,8 @@ BESIDE = {
 
 
 def another_value(declared):
+    if declared.path == "objective.summary":
+        return {"description": "Mine", **asdict(ObjectiveNeeds("pair"))}
     if declared.about.is_code:
         return Family if declared.path == "model.family" else print
     kinds = [declared.annotation, *get_args(declared.annotation)]
@@ -41,11 +43,11 @@ def keys(tiny_model, dataset):
     """Of the index, of a resume and of a prediction job, for the same model and rows."""
     settings = make_settings(tiny_model, dataset)
     source = open_reader(str(dataset), None, settings).source
-    spec = cache(lambda budget: load_spec(replace(settings.model, max_image_tokens=budget)))
+    spec = cache(lambda budget, family: load_spec(replace(settings.model, max_image_tokens=budget, family=family)))
     return lambda settings: {
         INDEX: index_key(
             Reader(source, settings.data, purpose=RowRequirements.of(settings.objective)),
-            RowEncoder(spec(settings.model.max_image_tokens), "answers"),
+            RowEncoder(spec(settings.model.max_image_tokens, settings.model.family), "answers"),
         ),
         RESUME: compared_settings(settings),
         PREDICTIONS: settings.affecting(PREDICTIONS),

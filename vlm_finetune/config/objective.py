@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Self, get_args
 
-from vlm_finetune.config.section import INDEX, NOTHING, RESUME, Section, setting
+from vlm_finetune.config.section import INDEX, RESUME, Section, setting
 from vlm_finetune.utils.errors import UserError
 
 DPO_BETA = 0.1
@@ -136,10 +136,13 @@ class ObjectiveSettings(Section):
         "sft", "Learn from answers, from chosen and rejected answers, or from rewards", INDEX | RESUME, "--objective"
     )
     factory: Callable[..., Any] | None = setting(
-        None, "Your subclass of Objective, or your function that makes one from the settings", RESUME, is_code=True
+        None,
+        "Your subclass of Objective, or your function that makes one from the settings",
+        INDEX | RESUME,
+        is_code=True,
     )
     summary: dict[str, Any] | None = setting(
-        None, "What objective.factory needs; a run fills this in, so that it can be opened without that code", NOTHING
+        None, "What objective.factory needs; a run fills this in, so that it can be opened without that code", INDEX
     )
     beta: float | None = setting(
         None,

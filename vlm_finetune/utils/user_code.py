@@ -219,7 +219,7 @@ def _parts_of(value: Any) -> list[Any]:
     if isinstance(value, ModuleType):
         return [value.__name__]
     if isinstance(value, CodeType):
-        return [(each.opname, each.argval) for each in dis.get_instructions(value)]
+        return [(op.opname, op.argval) for op in dis.get_instructions(value)]
     if isinstance(value, UserFunction):
         return [value.function]
     if isinstance(value, functools.partial):
@@ -243,13 +243,13 @@ def _parts_of(value: Any) -> list[Any]:
 
 def _parts_of_function(function: FunctionType) -> list[Any]:
     instructions = list(_all_instructions(function.__code__))
-    global_names = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+    global_names = sorted({op.argval for op in instructions if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
     used = [function.__globals__.get(name, getattr(builtins, name, None)) for name in global_names]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the variable has no value yet
             used.append(cell.cell_contents)
     # Of a module of the user's, as in `helpers.clean(text)`, only the attributes that the function names count.
-    attributes = sorted({each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")})
+    attributes = sorted({op.argval for op in instructions if op.opname in ("LOAD_ATTR", "LOAD_METHOD")})
     modules = [value for value in used if isinstance(value, ModuleType) and _is_users(value)]
     used += [vars(module).get(name) for module in modules for name in attributes]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, used]

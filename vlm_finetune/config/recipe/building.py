@@ -20,11 +20,7 @@ def default_recipe() -> Recipe:
 def _defaults(section: type[Section]) -> Recipe:
     values = {name: declared.default for name, declared in section.declared().items()}
     children = {name: _defaults(child) for name, child in section.subsections().items()}
-    return fdl.Config(_constructor(section), **values, **children)
-
-
-def _constructor(section: type[Section]) -> Any:
-    return section.collect if issubclass(section, OpenSection) else section
+    return fdl.Config(section.collect if issubclass(section, OpenSection) else section, **values, **children)
 
 
 def is_recipe(value: Any) -> bool:
@@ -36,9 +32,7 @@ def check_sections(recipe: Recipe) -> None:
     """Raise a `UserError` if the recipe has replaced a whole section, as `config.optimizer = fdl.Partial(...)` does."""
     for name, value in fdl.ordered_arguments(recipe).items():
         section = Settings.subsections().get(name)
-        if not section or (
-            isinstance(value, fdl.Config) and fdl.get_callable(value) in (section, _constructor(section))
-        ):
+        if section is None or _is_config_of(value, section):
             continue
         code = [f"config.{path}" for path in CODE_SETTINGS if path.startswith(f"{name}.")]
         advice = f" Assign your own code to {' or '.join(code)}." if code else ""
@@ -47,6 +41,12 @@ def check_sections(recipe: Recipe) -> None:
             f"The recipe replaces config.{name}, which is a group of settings such as {example}. "
             f"Set them one by one.{advice}"
         )
+
+
+def _is_config_of(value: Any, section: type[Section]) -> bool:
+    """Return whether `value` is a fiddle config that calls the class `section`, or its method `collect`."""
+    target = fdl.get_callable(value) if isinstance(value, fdl.Config) else None
+    return getattr(target, "__self__", target) is section
 
 
 def build_settings(recipe: Recipe, check_conflicts: bool = True) -> Settings:
