@@ -75,7 +75,7 @@ def test_faults_are_named(given, cause):
     [
         (["--objective", "grpo"], "needs a --reward"),
         (["--reward", "chrf"], "is for --objective grpo"),
-        (["--beta", 0.1], "--beta is for"),
+        (["--beta", 0.1], "(objective.beta) is for"),
         (["--objective", "dpo", "--beta", 0], "above 0"),
         (["--objective", "grpo", "--reward", "chrf=high"], "weight must be a number"),
         (["--objective", "grpo", "--reward", "chrf", "--train-on", "all"], "answers alone"),

@@ -7,9 +7,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from tests.support import faults
-from vlm_finetune import default_recipe
-from vlm_finetune.config.objective import ObjectiveNeeds
-from vlm_finetune.training.objectives.base import Objective
+from vlm_finetune import Objective, ObjectiveNeeds, default_recipe
 
 RECIPE = ["--recipe", __file__]
 

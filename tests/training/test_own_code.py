@@ -17,10 +17,9 @@ from tests.support.own_training import RECIPE, MeanMargin, OddSGD, halving, two_
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, make_settings, run_here, train_flags
 from tests.support.steps import quiet_trainer
-from vlm_finetune import FinetuneDataModule, FinetuneModule, UserError
+from vlm_finetune import FinetuneDataModule, FinetuneModule, UserError, make_strategy
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO
-from vlm_finetune.strategies import make_strategy
 from vlm_finetune.training.objectives import objective_of
 from vlm_finetune.training.optimization import make_optimizer, make_scheduler
 
