@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -115,7 +114,7 @@ class FinetuneModule(LightningModule):
             self._loss_scale = LossScale(_FIRST_FP16_LOSS_SCALE, is_dynamic=True)
         commit = strategy.broadcast(encoder.spec.commit)  # a branch on the Hub may move while the ranks start
         settings = replace(self.settings, model=at_commit(self.settings.model, commit))
-        self.network = self.parallelism.shard(partial(load_network, encoder, settings, dtype, strategy.root_device))
+        self.network = load_network(encoder, settings, dtype, strategy.root_device, shard=self.parallelism.shard)
         if self.settings.objective.needs_reference:  # this must happen before a checkpoint replaces the weights
             self._starting_weights = StartingWeights(self.trainable, self.parallelism.release)
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.data import as_example, draw
 from tests.support.families import BUILDERS
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.data.encoding import long_rows
+from vlm_finetune.data.encoding import truncation
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.truncation import fit
 from vlm_finetune.data.index.entries import Entry
@@ -37,7 +37,7 @@ def test_cut_gives_the_tokens_and_the_digest_of_the_whole_row(encoder, tmp_path,
         return " ".join(rng.choices(["red", "one", "7", "é,"], k=rng.choice([1, 1, 5, 2000])))
 
     def outcome(row, least_size):
-        monkeypatch.setattr(long_rows, "_LEAST_SIZE", least_size)
+        monkeypatch.setattr(truncation, "_LEAST_SIZE", least_size)
         try:
             fitted = fit(row, encoder, 80, truncate=True)
         except BadRow:

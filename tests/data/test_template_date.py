@@ -7,8 +7,8 @@ import pytest
 from tests.support.families import real_template
 from tests.support.templates import NAMES, encoder_of
 from vlm_finetune.commands.export.template import served_processor
+from vlm_finetune.data.encoding.chat_format import dated_processor
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.row import Row, Turn
 from vlm_finetune.runs.saved_run import SavedRun
 

@@ -11,7 +11,7 @@ import pytest
 from tests.support.families import real_template
 from tests.support.templates import NAMES, encoder_of
 from vlm_finetune.commands.export.template import serving_template
-from vlm_finetune.data.encoding.replies import syntax_of, with_calls
+from vlm_finetune.data.encoding.tool_calls import syntax_of, with_calls
 from vlm_finetune.data.encoding.truncation import fit
 from vlm_finetune.data.row import BadRow, Generation, Reasoning, Row, ToolCall, Turn
 

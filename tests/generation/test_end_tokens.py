@@ -79,5 +79,11 @@ def test_an_answer_with_a_token_that_predict_would_drop_is_a_bad_row(name, token
     if name != "bart":
         rows.append(replace(EXCHANGE, turns=(*EXCHANGE.turns[:-1], answer)))
     for row in rows:
-        with pytest.raises(BadRow, match=f"its answer holds {token}"):
+        with pytest.raises(BadRow, match=f"its answer contains {token}"):
             encoder.encode(row)
+
+
+def test_a_run_of_release_0_1_still_trains_such_an_answer():
+    encoder = RowEncoder(replace(templates.encoder_of("qwen2_5").spec, appends_eos=True))
+    encoded = encoder.encode(Row("", (Turn.of("user", "question"), Turn.of("assistant", "old <pad> new"))))
+    assert encoder.spec.tokenizer.pad_token_id in encoded.input_ids[encoded.supervised]

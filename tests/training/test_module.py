@@ -115,10 +115,10 @@ def test_forward_gives_transformers_loss_and_a_later_validation_gets_the_same_ba
     expected = AutoModelForImageTextToText.from_pretrained(tiny_model)(**batch).loss.item()
     assert -log_probs.mean().item() == pytest.approx(expected, rel=1e-5)
 
-    data = FinetuneDataModule(settings)
-    (metrics,) = quiet_trainer(max_steps=1).validate(module, data, verbose=False)
+    data, module.latest_metrics = FinetuneDataModule(settings), {}
+    quiet_trainer(max_steps=1).validate(module, data, verbose=False)
     assert data.plan.packed
-    assert metrics["val_loss"] == pytest.approx(expected, rel=1e-5)
+    assert module.latest_metrics["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_module_of_the_users_own_gets_a_new_order_in_each_epoch(tiny_model, dataset):

@@ -65,9 +65,9 @@ class Augmentation:
         digest = f"{origin}-augmented.{seed}{file.digest.removeprefix(origin)}"
         if isinstance(file, VideoFile):
             frames = [self._call(frame.copy(), seed) for frame in load_frames(file)]
-            return AugmentedVideo(**_values(file, VideoFile) | {"digest": digest}, frames=frames)
+            return AugmentedVideo(**_values(file, VideoFile, digest), frames=frames)
         picture = self._call(load_picture(file), seed)
-        return AugmentedImage(**_values(file, ImageFile) | {"digest": digest}, picture=picture)
+        return AugmentedImage(**_values(file, ImageFile, digest), picture=picture)
 
     def _call(self, image: Image.Image, seed: int) -> Image.Image:
         """Call the function, and scale its result back to the image's size, for which the tokens were counted."""
@@ -82,8 +82,9 @@ class Augmentation:
         return result.convert("RGB").resize(size, Image.Resampling.BICUBIC)
 
 
-def _values(file: MediaFile, kind: type[MediaFile]) -> dict[str, Any]:
-    return {declared.name: getattr(file, declared.name) for declared in fields(kind)}
+def _values(file: MediaFile, kind: type[MediaFile], digest: str) -> dict[str, Any]:
+    """Return the fields that `file` has as a `kind`, with another digest."""
+    return {declared.name: getattr(file, declared.name) for declared in fields(kind)} | {"digest": digest}
 
 
 def refuse_boxes(rows: Iterable[Row]) -> None:

@@ -1,4 +1,4 @@
-"""Boxes as a row holds them: in pixels of the upright original image, whatever the data or the model measures in."""
+"""Bounding boxes and points. A row keeps them in pixels of the upright original image, whatever the data uses."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +12,15 @@ RELATIVE: Size = (1, 1)
 
 @dataclass(frozen=True)
 class Box:
+    """A labelled bounding box, or a labelled point."""
+
     label: str
     corners: tuple[float, ...]
     """Left, top, right and bottom, or a point's x and y."""
     image: int = 0
-    """Its place among the row's images."""
+    """The position among the row's images of the image that the box lies on."""
     ignored: Literal["", "crowd", "difficult"] = ""
-    """Such a box is not trained, and a model may find it or not."""
+    """Why the box is ignored, if it is. It is then not trained, and a score does not depend on finding it."""
 
     @property
     def is_point(self) -> bool:
@@ -29,9 +31,13 @@ class Box:
         return [round(float(number), 1) for number in self.corners]
 
     def to_json(self) -> dict[str, Any]:
-        return {"label": self.label, "xyxy": self.rounded} | ({self.ignored: True} if self.ignored else {})
+        content: dict[str, Any] = {"label": self.label, "xyxy": self.rounded}
+        if self.ignored:
+            content[self.ignored] = True
+        return content
 
     def mapped(self, point: Callable[[float, float], tuple[float, float]]) -> Self:
+        """Return the box after moving each corner with `point`, with its corners in order again."""
         xs, ys = zip(*map(point, self.corners[::2], self.corners[1::2]), strict=True)
         return replace(self, corners=(min(xs), min(ys), max(xs), max(ys))[: len(self.corners)])
 
@@ -44,23 +50,26 @@ class Box:
 
 @dataclass(frozen=True)
 class Frame:
-    """How a model's numbers lie on an original image."""
+    """The coordinate frame of a model: it converts between the model's numbers and the original image's pixels."""
 
     original: Size
     seen: Size
-    """In the original's pixels and about its centre. Larger with margins, and smaller where it is cropped."""
+    """The area that the model sees, centred on the original and in its pixels. Margins enlarge it, crops shrink it."""
     scale: Size
-    """What the sides of that measure for the model."""
+    """The width and the height of that area in the model's numbers, such as 1000 by 1000."""
     y_first: bool
 
     def shows(self, box: Box) -> bool:
+        """Return whether any part of the box lies in the area that the model sees."""
         left, top, right, bottom = (box.mapped(self._scaled).corners * 2)[:4]
         return right >= 0 and bottom >= 0 and left <= self.scale[0] and top <= self.scale[1]
 
     def to_model(self, box: Box) -> Box:
+        """Convert a box from the original's pixels to the model's numbers."""
         return self._in_order(box.mapped(self._scaled).clipped(*self.scale))
 
     def to_original(self, box: Box) -> Box:
+        """Convert a box from the model's numbers to the original's pixels."""
         return self._in_order(box).mapped(self._unscaled).clipped(*self.original)
 
     def _scaled(self, *point: float) -> tuple[float, float]:
@@ -74,31 +83,34 @@ class Frame:
         return x, y
 
     def _in_order(self, box: Box) -> Box:
+        """Swap x and y if the model writes y first."""
         return box.mapped(lambda x, y: (y, x)) if self.y_first else box
 
 
 @dataclass(frozen=True)
 class Boxes(Text):
-    """Text that stands for boxes. It is a placeholder until a model's `BoxFormat` has written it."""
+    """A part of a turn that stands for boxes. Its text is a placeholder until `BoxFormat.written` has replaced it."""
 
     form: Literal["list", "box", "name"]
-    """A whole answer that lists objects, or within a sentence one box or one object's name."""
+    """`list` is a whole answer that lists objects. `box` and `name` are one box or one object's name in a sentence."""
     boxes: tuple[Box, ...]
     measured_on: Size | None = None
-    """The image's size as the data has it. Finding the row's images settles this and what follows."""
+    """The image size that the data's numbers refer to. It and `before_exif` are applied once the image is found."""
     before_exif: bool = False
     frame: Frame | None = None
-    """That of the text, once it is written. An answer to the row is read in it."""
+    """The coordinate frame of the text, once that is written. A model's answer to the row is read in the same frame."""
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         boxes = tuple(Box(**box | {"corners": tuple(box["corners"])}) for box in saved["boxes"])
-        if frame := saved["frame"]:
+        frame = saved["frame"]
+        if frame:
             frame = Frame(tuple(frame["original"]), tuple(frame["seen"]), tuple(frame["scale"]), frame["y_first"])
         return cls(saved["text"], saved["form"], boxes, frame=frame)
 
 
 def box_parts(turns: Sequence[Turn]) -> list[Boxes]:
+    """Return the parts of these turns that have coordinates."""
     return [part for turn in turns for part in turn.parts if isinstance(part, Boxes) and part.form != "name"]
 
 
@@ -107,7 +119,7 @@ def boxes_in(turns: Sequence[Turn]) -> list[Box]:
 
 
 def with_each(row: Row, change: Callable[[Row, Turn], Turn]) -> Row:
-    """Changes the turns that hold boxes, on both sides of a pair."""
+    """Return the row with `change` applied to each turn that contains boxes, on both sides of a preference pair."""
 
     def changed(turn: Turn) -> Turn:
         return change(row, turn) if any(isinstance(part, Boxes) for part in turn.parts) else turn

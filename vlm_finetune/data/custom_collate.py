@@ -20,10 +20,9 @@ from vlm_finetune.config import Settings
 from vlm_finetune.data.augment import frames_of, picture_of, seeded
 from vlm_finetune.data.batch import Labels, MicroBatch
 from vlm_finetune.data.collate import row_errors
-from vlm_finetune.data.encoding.chat_format import Span
+from vlm_finetune.data.encoding.chat_format import Span, dated_processor
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.image_tokens import cast_pixels
-from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.index.raw_records import raw_example
 from vlm_finetune.data.row import BadRow, MediaFile, Row, VideoFile
 from vlm_finetune.models.spec import ModelSpec

@@ -10,7 +10,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
-from vlm_finetune.data.encoding.replies import with_calls
+from vlm_finetune.data.encoding.tool_calls import with_calls
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Generation, Row, uses_tools
 from vlm_finetune.metrics.detection import ROW_SCORE, Detections, labelled_boxes

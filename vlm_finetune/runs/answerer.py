@@ -8,7 +8,7 @@ from typing import Any
 
 from vlm_finetune.config.section import PREDICTIONS
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.data.encoding.long_rows import encode_enough
+from vlm_finetune.data.encoding.truncation import encode_enough
 from vlm_finetune.data.row import BadRow, Generation, Row
 from vlm_finetune.engine.generation.answerer import OnToken
 from vlm_finetune.engine.generation.generator import OPEN_LIMIT, Sampling

@@ -5,7 +5,7 @@ import json
 from functools import partial
 from typing import Any
 
-from vlm_finetune.data.encoding.template_date import dated_processor
+from vlm_finetune.data.encoding.chat_format import dated_processor
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Turn
 from vlm_finetune.runs.saved_run import SavedRun

@@ -1,1 +1,1 @@
-"""Rows to tokens and labels."""
+"""Turns rows into tokens and a loss mask. Start with `encoder.py`."""

@@ -1,4 +1,4 @@
-"""How each family writes boxes, for the image as it gets it."""
+"""Writes boxes as text in the convention of each model family, scaled to the image as the model sees it."""
 
 import json
 import re
@@ -16,17 +16,23 @@ NO_OBJECT = "[]"
 
 @dataclass(frozen=True)
 class Convention:
+    """The way in which a model family writes boxes and points."""
+
     scale: int | None
-    """What a whole side measures. None for the pixels of the resized image."""
+    """The number that stands for the image's whole width or height. None means pixels of the resized image."""
     item: str
-    """One object of a list: its `label`, or that `quoted`, its `place` as in a sentence, or its `padded` numbers."""
+    """The format of one object in a list.
+
+    Its fields are `label`, `quoted` (the label as JSON), `place` (the box as in a sentence) and `padded` (the bare
+    numbers with three digits each).
+    """
     is_json: bool = False
     y_first: bool = False
     box: str = "[{}, {}, {}, {}]"
     point: str = "[{}, {}]"
     name: str = "{}"
     separator: str = "\n"
-    """Between the objects of a list that is not JSON."""
+    """The text between the objects of a list that is not JSON."""
 
     @property
     def description(self) -> str:
@@ -38,7 +44,7 @@ class Convention:
 _QWEN_JSON = '{{"bbox_2d": {place}, "label": {quoted}}}'
 # Saved runs name their convention, so an entry never changes.
 CONVENTIONS = {
-    # For models that were taught none. With three digits each, a digit's place says what it is worth.
+    # This is for models that were taught none. With three digits each, a digit's position says what it is worth.
     "plain": Convention(999, "{label} {padded}"),
     "gemma": Convention(1000, '{{"box_2d": {place}, "label": {quoted}}}', is_json=True, y_first=True),
     "internvl": Convention(
@@ -66,6 +72,8 @@ CONVENTIONS = {
 
 
 class BoxFormat:
+    """Writes the boxes of a row for one model, and recognises that model's way of writing them."""
+
     def __init__(self, spec: ModelSpec, image_tokens: ImageTokens | None) -> None:
         self._spec, self._image_tokens = spec, image_tokens
         self.name = spec.family.box_convention
@@ -75,11 +83,11 @@ class BoxFormat:
         return CONVENTIONS[self.name]
 
     def written(self, row: Row) -> Row:
-        """With the text of each `Boxes` part as this model is to read or write it."""
+        """Return the row with the text of each `Boxes` part written in this model's convention."""
         return with_each(row, self._written_turn)
 
     def is_list(self, text: str) -> bool:
-        """Whether it begins as this model's lists of objects do."""
+        """Return whether a text begins as this model's lists of objects do."""
         item = self._item(Box("\ue001", (0,) * 4))
         pattern = re.escape(item).replace("\ue001", ".+").replace(r"0\.000", "0").replace("000", r"\d{3}")
         pattern = pattern.replace("0", r"[\d.]+")
@@ -88,20 +96,20 @@ class BoxFormat:
     def is_trained_form(self, place: str, lengths: Collection[int], in_list: bool) -> bool:
         """Tell whether a box or a point is written as training wrote them.
 
-        `lengths` holds 4 if training had boxes and 2 if it had points. `in_list` says that `place` stands in a list
+        `lengths` contains 4 if training had boxes and 2 if it had points. `in_list` says that `place` stands in a list
         of objects, where some conventions write bare numbers.
         """
-        forms = {punctuation_of(self._place(Box("", (0,) * length))) for length in lengths}
+        forms = {punctuation_of(self._coordinates(Box("", (0,) * length))) for length in lengths}
         return in_list or punctuation_of(place) in forms
 
     def frame(self, image: MediaFile) -> Frame:
+        """Return the model's coordinate frame for this image, after the processor's margins and crops."""
         spec, convention = self._spec, self.convention
         if self._image_tokens is None:
             raise BadRow(f"it has boxes, and {spec.name} reads only text. Choose a vision --model.")
         given = self._image_tokens.at_budget(image)
         width, height = self._image_tokens.fitted_size(given.width, given.height)
-        if spec.config.model_type == "llava" and getattr(spec.processor.image_processor, "do_center_crop", False):
-            width = height = (max if getattr(spec.processor.image_processor, "do_pad", False) else min)(width, height)
+        width, height = spec.family.visible_size(spec.processor, width, height)
         side = convention.scale
         scale = (side, side) if side else spec.family.box_frame(spec.processor, width, height)
         assert scale, "a convention in pixels is for a family that resizes"
@@ -116,7 +124,7 @@ class BoxFormat:
         if part.form == "name":
             return replace(part, text=self.convention.name.format(part.boxes[0].label))
         frame = self.frame(images[part.boxes[0].image if part.boxes else 0])
-        # From the top down: an order that the model can learn, where the order of labelling is chance.
+        # Objects are sorted from the top down. A model can learn that order, and not the order of the labelling.
         ordered = sorted(part.boxes, key=lambda box: (box.corners[1], box.corners, box.label))
         shown = [frame.to_model(box) for box in ordered if not box.ignored and frame.shows(box)]
         if part.form == "list":
@@ -124,25 +132,29 @@ class BoxFormat:
             lines = self.convention.separator.join(items) or NO_OBJECT
             text = f"[{', '.join(items)}]" if self.convention.is_json else lines
         elif shown:
-            text = self._place(shown[0])
+            text = self._coordinates(shown[0])
         else:
             raise BadRow(f"its box lies outside the square that {self._spec.name} crops from the image.")
         return replace(part, text=text, frame=frame)
 
     def _item(self, box: Box) -> str:
-        padded, quoted = " ".join(f"{each:03.0f}" for each in box.corners), json.dumps(box.label, ensure_ascii=False)
-        return self.convention.item.format(label=box.label, quoted=quoted, place=self._place(box), padded=padded)
+        """Write one object of a list."""
+        padded = " ".join(f"{number:03.0f}" for number in box.corners)
+        quoted = json.dumps(box.label, ensure_ascii=False)
+        return self.convention.item.format(label=box.label, quoted=quoted, place=self._coordinates(box), padded=padded)
 
-    def _place(self, box: Box) -> str:
-        numbers = (f"{each:.{3 if self.convention.scale == 1 else 0}f}" for each in box.corners)
+    def _coordinates(self, box: Box) -> str:
+        """Write the numbers of one box or point."""
+        decimals = 3 if self.convention.scale == 1 else 0
+        numbers = (f"{number:.{decimals}f}" for number in box.corners)
         return (self.convention.point if box.is_point else self.convention.box).format(*numbers)
 
 
 def _with_labels(turn: Turn) -> Turn:
-    """A box in a sentence has the label that would be read beside it in a model's answer."""
+    """Give each box in a sentence the label that `label_at` would find for it in a model's answer."""
     parts, text, start = list(turn.parts), turn.text, 0
-    for place, part in enumerate(parts):
+    for number, part in enumerate(parts):
         if isinstance(part, Boxes) and part.form == "box":
-            parts[place] = replace(part, boxes=(replace(part.boxes[0], label=label_at(text, start)),))
+            parts[number] = replace(part, boxes=(replace(part.boxes[0], label=label_at(text, start)),))
         start += len(part.text) if isinstance(part, Text) else 0
     return replace(turn, parts=tuple(parts))

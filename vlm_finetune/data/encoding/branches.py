@@ -1,4 +1,4 @@
-"""Rows that fork: a pair's two answers, and the answers that are drawn after a prompt."""
+"""Encodes rows that have several answers to one prompt: preference pairs, and prompts whose answers are generated."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,21 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.data.encoding.long_rows import encode_enough
-from vlm_finetune.data.encoding.truncation import Fitted, fit, require_answer
+from vlm_finetune.data.encoding.truncation import Fitted, encode_enough, fit, require_answer
 from vlm_finetune.data.row import BadRow, Row
 
 
 class Fork(NamedTuple):
+    """Says where the sequences of such a row begin to differ."""
+
     shared: int = 0
-    """The tokens that all of a row's branches begin with."""
+    """The number of tokens that all of the row's sequences begin with."""
     rejected_tokens: int = 0
+    """The length of a pair's rejected sequence."""
 
 
 UNFORKED = Fork()
 
 
 def fit_pair(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool) -> tuple[Fitted, Fork]:
+    """Fit both sides of a preference pair into the token limit. Raise `BadRow` if they are the same."""
     assert row.rejected
     require_answer(row.rejected.turns)
     chosen, rejected = (fit(side, encoder, limit, truncate) for side in (row, row.rejected))
@@ -31,13 +34,16 @@ def fit_pair(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool) -
     images = zip(one.images, other.images, one.image_spans, strict=False)  # documents may differ in pages
     shared = min(differing + [span[0] for first, second, span in images if first.digest != second.digest])
     if shared == len(one) == len(other):
-        cut = " as far as --max-length keeps them" * is_truncated
+        cut = " as far as --max-length keeps them" if is_truncated else ""
         raise BadRow(f"its chosen and its rejected answer are the same{cut}, so there is nothing to prefer.")
     return Fitted(row, replace(chosen.row, rejected=rejected.row), one, is_truncated), Fork(shared, len(other))
 
 
 def fit_prompt(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool) -> tuple[Fitted, Fork]:
-    """A prompt is never cut. An answer after it is only a reference for scores."""
+    """Encode a row whose answers will be generated. Raise `BadRow` if its prompt leaves no room for an answer.
+
+    A prompt is never cut. If the row has an answer, that is only a reference for scores.
+    """
     asked = replace(row, turns=row.prompt)
     part, prompt = encode_enough(asked, encoder.encode_prompt, limit, encoder.spec.is_seq2seq)
     if limit and len(prompt) >= limit:
@@ -52,7 +58,10 @@ def fit_prompt(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool)
 
 
 def continued(prompt: EncodedRow, answer: Sequence[int], encoder: RowEncoder) -> EncodedRow:
-    """With the very tokens that were drawn, since their text might be tokenized in another way."""
+    """Return the prompt followed by a generated answer, with loss on the answer.
+
+    It takes the generated tokens themselves, because their text might be tokenized in another way.
+    """
     added = np.array([*encoder.answer_start, *answer], dtype=np.int64)
     input_ids = np.concatenate([prompt.input_ids, added])
     supervised = np.arange(len(input_ids)) >= len(input_ids) - len(answer)

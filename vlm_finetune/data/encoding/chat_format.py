@@ -1,8 +1,11 @@
 """Renders turns with the model's chat template, and finds the answers in the result."""
 
+import copy
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from itertools import islice, pairwise, zip_longest
 from os.path import commonprefix
@@ -10,26 +13,28 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from vlm_finetune.data.encoding.template_date import dated_processor
 from vlm_finetune.data.row import BadRow, ImageReference, Reasoning, Text, Turn, VideoFile, split_reasoning
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.errors import UserError, first_line
 
 Span = tuple[int, int]
 
-# Stands for an answer while we look at what the template puts around one.
+# These stand in for an answer and its reasoning while we look at what the template puts around them.
 _MARK = "\ue000answer\ue000"
 _QUESTION = Turn.of("user", "question")
 _MARKED = Turn.of("assistant", _MARK)
 _THOUGHT = "\ue000reasoning\ue000"
 _REASONED = Turn.of("assistant", Reasoning(_THOUGHT), _MARK)
+_ASKS_FOR_TODAY = re.compile(r"""\bstrftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """A chat after the template has been applied."""
+
     text: str
     answers: tuple[Span, ...]
-    """The characters of each trained answer, with its end-of-turn token."""
+    """The start and the end in `text` of each trained answer, with its end-of-turn token."""
 
 
 def _medium(part: object) -> dict[str, str]:
@@ -37,13 +42,21 @@ def _medium(part: object) -> dict[str, str]:
 
 
 class ChatFormat:
-    """Needs no generation markers: it renders a chat twice, once with its answers blanked, and compares."""
+    """Applies a model's chat template, and finds where the answers are in the text.
+
+    The template needs no `{% generation %}` markers. Each chat is rendered twice, once with a mark in place of each
+    answer, and the two texts are compared.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._processor, self._name = spec, dated_processor(spec), spec.name
         self._takes_parts = spec.reads_images
         self._eos: str = spec.tokenizer.eos_token or ""
-        self._appended = self.lead = self._document_start = ""
+        self.lead = ""
+        """The white space between the generation prompt and an answer. The model writes it, so it is trained."""
+        self._appended = ""
+        """The end token that we add to an answer, if the template writes none."""
+        self._document_start = ""
         self._user_turn_ends_answer = False
         """True for a template such as GLM's, where the token that opens a user's turn also ends the answer before."""
         self.end_tokens: tuple[str, ...] = (self._eos,)
@@ -54,12 +67,14 @@ class ChatFormat:
                 self._document_start = bos  # the processor adds a BOS to all rows of a batch, or to none
 
     def _study_template(self, control_tokens: list[str]) -> None:
+        """Find out which tokens end an answer, and which white space comes before one."""
         before, *after_answers = self._apply([_QUESTION, _MARKED, _QUESTION, _MARKED]).split(_MARK)
         longest_first = sorted((token for token in control_tokens if token.strip()), key=len, reverse=True)
         closers = [next((t for t in longest_first if text.lstrip().startswith(t)), None) for text in after_answers]
+        opener = closers[0] if closers else None  # the control token between the first answer and the next turn
         if closers and all(closers):
             self.end_tokens = tuple(dict.fromkeys(filter(None, closers)))
-        elif closers and (opener := closers[0]) and opener in self._declared_ends and not self._spec.appends_eos:
+        elif opener and opener in self._declared_ends and not self._spec.appends_eos:
             # The template writes this token only if a user's turn follows, so we add it after the other answers.
             self.end_tokens, self._user_turn_ends_answer = (opener,), True
             self._appended = after_answers[0].partition(opener)[0] + opener
@@ -67,7 +82,6 @@ class ChatFormat:
             self._appended = self._eos  # the template closes no answer, so the model would never learn to stop
         else:
             raise UserError(f"The model {self._name} has no token that ends an answer. Give its tokenizer an EOS.")
-        # White space between the generation prompt and the answer is the model's to write, so it is trained.
         prompt = self.render_served([_QUESTION])
         if before.startswith(prompt) and before[len(prompt) :].isspace():
             self.lead = before[len(prompt) :]
@@ -75,6 +89,7 @@ class ChatFormat:
             self.lead = " "
 
     def render(self, turns: Sequence[Turn]) -> Rendered:
+        """Return the text of a chat with the spans of its trained answers. Raise `BadRow` if one gets lost."""
         if turns[0].role == "document":
             text = self.render_prompt(turns) + self._eos
             return Rendered(text, ((0, len(text)),))
@@ -92,33 +107,8 @@ class ChatFormat:
         spans = self._locate(text, frames)
         return Rendered(text, tuple(span for span, turn in zip(spans, answers, strict=True) if turn.trained))
 
-    def render_plain(
-        self, turns: Sequence[tuple[str, list[Any], bool]], apply: Callable[[list[dict[str, Any]]], str]
-    ) -> tuple[str, list[Span]]:
-        """As `render`, for roles with their texts and images, and whether they are trained."""
-        messages, blanked, taught = [], [], []
-        for (role, parts, trained), next_role in zip_longest(turns, [turn[0] for turn in turns[1:]]):
-            text = "".join([part for part in parts if type(part) is str])
-            self.refuse_control_tokens(text, is_answer=role == "assistant" and trained)
-            if role == "assistant":
-                messages.append(self._plain_message(role, [text + self._answer_ending(next_role)]))
-                blanked.append(self._plain_message(role, [_MARK + self._answer_ending(next_role)]))
-                taught.append(trained)
-            else:
-                messages.append(message := self._plain_message(role, parts if self._takes_parts else [text]))
-                blanked.append(message)
-        text = apply(messages)
-        spans = self._locate(text, apply(blanked).split(_MARK))
-        return text, [span for span, trained in zip(spans, taught, strict=True) if trained]
-
-    def _plain_message(self, role: str, parts: list[Any]) -> dict[str, Any]:
-        if not self._takes_parts:
-            return {"role": role, "content": parts[0]}
-        content = [{"type": "text", "text": part} if type(part) is str else {"type": "image"} for part in parts]
-        return {"role": role, "content": content}
-
     def refuse_lost_reasoning(self, turns: Sequence[Turn], text: str) -> None:
-        """Some templates cut inline reasoning out of an answer. `text` is what they rendered."""
+        """Raise `BadRow` if the template has cut an answer's inline `<think>` block out of the rendered `text`."""
         for turn in turns:
             thought = split_reasoning(turn.text)[0] if turn.role == "assistant" and turn.trained else ""
             if thought.partition("</think>")[0].strip() not in text:
@@ -128,32 +118,33 @@ class ChatFormat:
                 )
 
     def _no_place_for(self, reasoning: Reasoning) -> str:
-        cause, mend = "has no place for", "Choose a --model that thinks, write it into the answer"
+        """Return the message for reasoning that the template does not render."""
+        cause, fix = "has no place for", "Choose a --model that thinks, write it into the answer"
         if _THOUGHT in self._apply([_QUESTION, _REASONED]):
-            cause, mend = "leaves out an earlier answer's", "End a row at each answer that has some"
-        return f"the model's chat template {cause} {reasoning.key}. {mend}, or pass --ignore-keys {reasoning.key}."
+            cause, fix = "leaves out an earlier answer's", "End a row at each answer that has some"
+        return f"the model's chat template {cause} {reasoning.key}. {fix}, or pass --ignore-keys {reasoning.key}."
 
     def render_prompt(self, turns: Sequence[Turn], reasons: bool = False) -> str:
-        """The text before the answer that follows `turns`, or before its reasoning, exactly as training renders it."""
+        """Return the text before the next answer exactly as training renders it, or before its reasoning."""
         if turns[0].role == "document":
             return self._document_start + turns[0].text.removeprefix(self._document_start)
         answer, mark = self.placeholder_answer(reasons)
         return self._apply([*turns, answer]).rpartition(mark)[0].removesuffix(self.lead)
 
     def render_served(self, turns: Sequence[Turn]) -> str:
-        """The template's own prompt, which may differ from training's."""
+        """Return the template's own generation prompt, as a server would use it. It may differ from training's."""
         return self._apply(turns, add_generation_prompt=True)
 
     def placeholder_answer(self, reasons: bool) -> tuple[Turn, str]:
-        """An answer to render after a prompt, and the mark in it at which the model's part begins."""
+        """Return a stand-in answer to render after a prompt, and the mark in it where the model's text begins."""
         return (_REASONED, _THOUGHT) if reasons and self._after_reasoning else (_MARKED, _MARK)
 
     def without_reasoning(self, text: str) -> str:
-        """Of what the model wrote after a prompt that opens its reasoning."""
+        """Return the answer alone, from a text that the model wrote after a prompt that opened its reasoning."""
         return text.rpartition(self._after_reasoning)[2].strip() if self._after_reasoning else text
 
     def stop_tokens(self, reasons: bool) -> Sequence[str]:
-        """An end token may close the reasoning too, and the answer has to follow."""
+        """Return the end tokens that stop an answer. One that also closes reasoning does not, if the model reasons."""
         return [token for token in self.end_tokens if not (reasons and token in self._after_reasoning)]
 
     def end_ids(self, reasons: bool) -> list[int]:
@@ -191,29 +182,31 @@ class ChatFormat:
 
     @cached_property
     def _after_reasoning(self) -> str:
-        """What parts reasoning from its answer. Empty where the template has no place for reasoning."""
+        """The text between reasoning and its answer. It is empty if the template has no place for reasoning."""
         text = self._apply([_QUESTION, _REASONED]) if self._processor.chat_template else ""
         return text.partition(_THOUGHT)[2].partition(_MARK)[0].strip()
 
     def check_turn(self, turn: Turn) -> None:
-        """Raise `BadRow` if a turn's text or reasoning holds a token that it must not."""
+        """Raise `BadRow` if a turn's text or reasoning contains a token that it must not."""
         words = turn.text + (turn.reasoning.text if turn.reasoning else "")
         self.refuse_control_tokens(words, is_answer=turn.role == "assistant" and turn.trained)
 
     def refuse_control_tokens(self, text: str, is_answer: bool) -> None:
-        """Refuse text that would end its turn early, and an answer that generation could not give back whole."""
+        """Raise `BadRow` for text that would end its turn early, or an answer that generation could not repeat."""
         for token in self.end_tokens:
             if token in text:
-                raise BadRow(f"the text holds {token}, which ends a turn for this model. Remove it.")
-        for token in self._hidden_tokens if is_answer else ():
+                raise BadRow(f"the text contains {token}, which ends a turn for this model. Remove it.")
+        if not is_answer or self._spec.appends_eos:  # runs of release 0.1 trained such answers, and must still resume
+            return
+        for token in self._hidden_tokens:
             if token in text:
                 raise BadRow(
-                    f"its answer holds {token}, which this model keeps for ending or padding a text, so it could never "
-                    "appear in a prediction. Remove it, or spell it in another way."
+                    f"its answer contains {token}, which this model keeps for ending or padding a text, so it could "
+                    "never appear in a prediction. Remove it, or spell it in another way."
                 )
 
     def without_and_with_image(self) -> tuple[str, str]:
-        """A turn without an image and with one. The control tokens that only the second has are image markers."""
+        """Render a user turn without an image and with one. Control tokens in only the second are image markers."""
         return self._apply([_QUESTION]), self._apply([Turn.of("user", ImageReference(), *_QUESTION.parts)])
 
     @cached_property
@@ -221,10 +214,11 @@ class ChatFormat:
         return re.compile("|".join(map(re.escape, self.end_tokens)))
 
     def _locate(self, text: str, frames: list[str]) -> list[Span]:
+        """Return the span of each answer in `text`. `frames` are the template's texts around the answers."""
         end_token = self._end_token
         spans, cursor = [], 0
         for whole_frame, next_frame in pairwise(frames):
-            # Reasoning is trained with its answer, and so is what parts them, which may hold an end token.
+            # Reasoning is trained with its answer, and so is the text between them, which may have an end token.
             frame, _, between = whole_frame.partition(_THOUGHT)
             start, last_in_frame = cursor + len(frame), 0
             if not text.startswith(frame, cursor):  # a template may move part of an answer, such as reasoning, into it
@@ -234,7 +228,9 @@ class ChatFormat:
             framed_end = end_token.search(next_frame)
             if end is None or framed_end is None or start - cursor < last_in_frame:
                 raise BadRow("the model's chat template renders it so that its answer cannot be found.")
-            spans.append((start - len(self.lead) * text.endswith(self.lead, 0, start), end.end()))
+            if text.endswith(self.lead, 0, start):
+                start -= len(self.lead)
+            spans.append((start, end.end()))
             cursor = end.end() - framed_end.end()
         return spans
 
@@ -264,6 +260,7 @@ class ChatFormat:
         return "" if self._user_turn_ends_answer and next_role == "user" else self._appended
 
     def message(self, turn: Turn, next_role: str | None = None) -> dict[str, Any]:
+        """Return one turn in the form that the template takes."""
         message: dict[str, Any] = {"role": turn.role}
         if turn.reasoning:  # templates read one name or the other
             message |= dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning.text)
@@ -273,3 +270,28 @@ class ChatFormat:
             return message | {"content": turn.text}
         content = [{"type": "text", "text": p.text} if isinstance(p, Text) else _medium(p) for p in turn.parts]
         return message | {"content": content}
+
+
+def dated_processor(spec: ModelSpec) -> Any:
+    """Return the model's processor, or a copy whose chat template has `spec.template_date` written into it.
+
+    So a prompt has the same tokens on every day. The date goes into the template's text,
+    and not into an argument, so that an export keeps it in any program.
+    """
+    templates = spec.processor.chat_template
+    if not (spec.template_date and templates):
+        return spec.processor
+    day = date.fromisoformat(spec.template_date)
+    if isinstance(templates, dict):
+        dated: str | dict[str, str] = {name: _with_date(template, day) for name, template in templates.items()}
+    else:
+        dated = _with_date(templates, day)
+    if dated == templates:
+        return spec.processor
+    processor = copy.copy(spec.processor)
+    processor.chat_template = dated
+    return processor
+
+
+def _with_date(template: str, day: date) -> str:
+    return _ASKS_FOR_TODAY.sub(lambda call: json.dumps(day.strftime(call["format"]), ensure_ascii=False), template)

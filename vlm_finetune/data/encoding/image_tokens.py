@@ -84,7 +84,7 @@ class ImageTokens:
         """Raise `BadRow` if the data's text contains an image token or a marker."""
         typed = self._typed_marker.search(text)
         if typed:
-            raise BadRow(f"the text holds {typed[0]}, which this model reads as part of an image. Remove it.")
+            raise BadRow(f"the text contains {typed[0]}, which this model reads as part of an image. Remove it.")
 
     def pixels(self, image: Image.Image, dtype: torch.dtype, among_others: bool = False) -> Pixels:
         """Return the processor's tensors for one image, without the tensors that describe the text."""

@@ -1,4 +1,4 @@
-"""Chats for a model that reads its whole prompt both ways, as PaliGemma does."""
+"""The chat format of a model whose prompt tokens attend to each other in both directions, such as PaliGemma."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,15 +10,16 @@ from vlm_finetune.data.row import Turn
 
 
 class PrefixChatFormat(ToolChatFormat):
+    """Renders a chat as one prefix, which is not trained, and one answer."""
+
     def render(self, turns: Sequence[Turn]) -> Rendered:
-        """Only the last answer is trained: each token before it sees the next."""
+        """Render the chat with only its last answer trained, because each token before that sees the next one."""
         rendered = super().render(turns)
         return replace(rendered, answers=rendered.answers[-1:])
 
     def _render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, **options: Any) -> str:
-        """With what the processor adds to the template's text."""
+        """Apply the template, and add what the processor would: a BOS after the images, a newline after a prompt."""
         text = super()._render(messages, add_generation_prompt, **options)
         before, image, after = text.rpartition(self._processor.image_token)
-        return (
-            before + image + self._processor.tokenizer.bos_token + after + "\n" * (messages[-1]["role"] != "assistant")
-        )
+        ending = "" if messages[-1]["role"] == "assistant" else "\n"
+        return before + image + self._processor.tokenizer.bos_token + after + ending

@@ -1,4 +1,4 @@
-"""What an encoder reads of a row, and what its decoder writes."""
+"""Splits a row into the source that a seq2seq model's encoder reads and the target that its decoder writes."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from vlm_finetune.utils.errors import UserError
 
 
 class Seq2SeqFormat:
+    """Formats rows for a model with an encoder and a decoder, such as T5 or BART."""
+
     def __init__(self, spec: ModelSpec, chat: ChatFormat) -> None:
         self._tokenizer, self._chat = spec.tokenizer, chat
         start = getattr(spec.config, "decoder_start_token_id", None)
@@ -20,7 +22,10 @@ class Seq2SeqFormat:
         self.start: int = start
 
     def source_and_target(self, turns: Sequence[Turn]) -> tuple[str, str]:
-        """The target is never part of the source, or the model would learn to copy."""
+        """Return the text before the last trained answer, and that answer.
+
+        The target is never a part of the source, or the model would learn to copy it.
+        """
         if turns[0].role == "document":
             return _halves(turns[0].text)
         answers = [number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
@@ -29,6 +34,7 @@ class Seq2SeqFormat:
         return self.source(turns[: answers[-1]]), turns[answers[-1]].text
 
     def source(self, turns: Sequence[Turn]) -> str:
+        """Return the encoder's text. Without a chat template, the turns are joined as plain text."""
         if turns[0].role == "document" or self._tokenizer.chat_template:
             return self._chat.render_prompt(turns)
         if all(turn.role != "assistant" for turn in turns):
@@ -36,23 +42,27 @@ class Seq2SeqFormat:
         return "".join(f"{turn.role.capitalize()}: {turn.text}\n" for turn in turns) + "Assistant:"
 
     def decoder_ids(self, text: str) -> list[int]:
-        """The start token, then the target with one end token."""
+        """Return the decoder's tokens: its start token, then the target, then exactly one end token."""
         self._chat.refuse_control_tokens(text, is_answer=True)
         ids = list(self._tokenizer(text_target=text, verbose=False)["input_ids"])
         end = self._tokenizer.convert_tokens_to_ids(self._chat.end_tokens[-1])
-        return [self.start, *(ids[1:] if ids[:1] == [self.start] else ids), *([] if ids[-1:] == [end] else [end])]
+        ending = [] if ids[-1:] == [end] else [end]
+        if ids[:1] == [self.start]:
+            ids = ids[1:]
+        return [self.start, *ids, *ending]
 
 
 def _halves(text: str) -> tuple[str, str]:
-    """Plain text teaches continuation."""
-    if len(text := text.strip()) < 2:
-        raise BadRow("its text is too short to part into an input and a continuation.")
+    """Split a plain document in the middle, so that the model learns to continue the first half."""
+    text = text.strip()
+    if len(text) < 2:
+        raise BadRow("its text is too short to split into an input and a continuation.")
     cut = middle_of(text)
     return text[:cut].rstrip(), text[cut:].lstrip()
 
 
 def middle_of(text: str) -> int:
-    """The first space after the middle, or else the middle."""
+    """Return the position of the first space soon after the middle of the text, or else the middle itself."""
     middle = len(text) // 2
     space = re.compile(r"\s").search(text, middle, middle + middle // 2 + 1)
     return space.start() if space else middle

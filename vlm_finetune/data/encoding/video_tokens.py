@@ -1,4 +1,4 @@
-"""What a clip becomes in a row's tokens, for a model that has a video processor of its own."""
+"""Works out which tokens stand for a video in a row, for a model that has a video processor."""
 
 from typing import Any
 
@@ -14,13 +14,14 @@ from vlm_finetune.models.families.video import VideoFormat
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.errors import first_line
 
-_REMEMBERED_SIZES = 4096
+_MAX_CACHED_SIZES = 4096
 
 
 class VideoTokens:
-    """A clip's features stand at image tokens, like an image's, so that all else treats the two alike.
+    """Turns a video into the text of its tokens, and its frames into the processor's pixel tensors.
 
-    Where the model has a token of its own for videos, only the stock batch has it.
+    A video is written with image tokens, so that the rest of the code can treat videos and images alike. If the model
+    has a separate video token, only the stock collator puts it back.
     """
 
     def __init__(self, spec: ModelSpec, format: VideoFormat, images: ImageTokens) -> None:
@@ -29,24 +30,27 @@ class VideoTokens:
         self._shapes: dict[tuple[int, int, int], dict[str, Any]] = {}
 
     def expansion(self, clip: VideoFile) -> str:
-        """The text that the processor puts in place of the clip, timestamps included. No frame is decoded."""
-        if (key := (clip.width, clip.height, len(clip.times))) not in self._shapes:
-            if len(self._shapes) >= _REMEMBERED_SIZES:
+        """Return the text that the processor puts in place of the video, with its timestamps. No frame is decoded."""
+        key = clip.width, clip.height, len(clip.times)
+        if key not in self._shapes:
+            if len(self._shapes) >= _MAX_CACHED_SIZES:
                 self._shapes.clear()
             try:
                 prepared = self._process(clip, [Image.new("RGB", key[:2], "white")] * len(clip.times))
             except (ValueError, ZeroDivisionError) as error:
                 raise BadRow(f"the model cannot take a video of {key[0]}x{key[1]}: {first_line(error)}") from error
-            self._shapes[key] = {name: each.to("meta") if "pixel" in name else each for name, each in prepared.items()}
+            # Only the shape of the pixels is needed again, so they move to the meta device, which takes no memory.
+            self._shapes[key] = {name: item.to("meta") if "pixel" in name else item for name, item in prepared.items()}
         inputs = self._shapes[key] | {"video_metadata": [_metadata(clip)]}
         text = str(self._processor.replace_video_token(inputs, video_idx=0))
         return text.replace(self._processor.video_token, self._images.placeholder)
 
     def pixels(self, clip: VideoFile, frames: list[Image.Image], dtype: torch.dtype) -> Pixels:
+        """Return the processor's tensors for one video, under the names that an image's tensors have."""
         return cast_pixels(self.format.as_image(self._process(clip, frames)), dtype)
 
     def _process(self, clip: VideoFile, frames: list[Image.Image]) -> dict[str, torch.Tensor]:
-        """The frames are chosen already. To sample them again would shift their timestamps."""
+        """Run the processor on frames that are chosen already. Sampling them again would shift their timestamps."""
         frames = frames + frames[-1:] * (-len(frames) % self.format.frames_together(self._processor))
         prepared = self._processor(
             text=[self.placeholder],
@@ -62,5 +66,8 @@ class VideoTokens:
 
 
 def _metadata(clip: VideoFile) -> VideoMetadata:
-    """Processors divide a frame's index by the rate. At a rate of 1, the index is its time, which any rate can give."""
+    """Describe a video to the processor, which computes a frame's time as its index divided by the frame rate.
+
+    We give a rate of 1 and the times as the indices. That is exact even for a video whose frame rate varies.
+    """
     return VideoMetadata(clip.seconds, fps=1.0, duration=clip.seconds, frames_indices=list(clip.times))

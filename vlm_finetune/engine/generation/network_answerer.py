@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlm_finetune.data.encoding.box_answers import list_in_pixels, sentence_in_pixels
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.data.encoding.replies import with_calls
+from vlm_finetune.data.encoding.tool_calls import with_calls
 from vlm_finetune.data.row import Generation, Row, uses_tools
 from vlm_finetune.engine.generation.answerer import OnToken
 from vlm_finetune.engine.generation.generator import Generator

@@ -9,7 +9,7 @@ from torch import Tensor
 from vlm_finetune.config import Settings
 from vlm_finetune.config.objective import BUILT_IN_NEEDS
 from vlm_finetune.data.batch import MicroBatch, StepBatch
-from vlm_finetune.data.encoding.replies import with_calls
+from vlm_finetune.data.encoding.tool_calls import with_calls
 from vlm_finetune.data.row import Generation
 from vlm_finetune.data.splits import Split
 from vlm_finetune.metrics.rewards import CHECKED_ROWS, Rewarded, Rewards
