@@ -9,8 +9,11 @@ import pytest
 import vlm_finetune as vf
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import run_here, train_flags
+from vlm_finetune.commands.compare.compare import differing_settings
 from vlm_finetune.commands.compare.display import show_comparison
+from vlm_finetune.config.recipe.components import SavedCode
 from vlm_finetune.engine.vision.encoder import ImageEncoder
+from vlm_finetune.runs.saved_run import SavedRun
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +144,15 @@ def test_wrong_input(barely, tmp_path, monkeypatch, capsys, words, message):
     (tmp_path / "run").symlink_to(barely)
     assert run_here("compare", "run", *words) == 2
     assert message in capsys.readouterr().err
+
+
+def test_runs_that_differ_only_in_the_users_code_show_it(trained, tmp_path):
+    runs = [SavedRun.open(trained, {})]
+    for digest in ("a" * 16, "b" * 16):
+        shutil.copytree(trained, tmp_path / digest, ignore=shutil.ignore_patterns("checkpoints"))
+        path = tmp_path / digest / runs[0].folder.recipe.name
+        recipe = json.loads(path.read_text())
+        recipe["data"]["augment"] = SavedCode("flip", digest).to_json()
+        path.write_text(json.dumps(recipe))
+        runs.append(SavedRun.open(path.parent, {}))
+    assert differing_settings(runs) == {"data.augment": [None, "flip@aaaaaaaa", "flip@bbbbbbbb"]}

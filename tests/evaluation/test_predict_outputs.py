@@ -186,6 +186,13 @@ def test_two_devices_write_what_one_does(predictor, trained, dataset, tmp_path, 
     assert set(psutil.Process().children()) <= children
 
 
+def test_a_lambda_as_transform_works_on_two_devices(predictor, trained):
+    flags = {"max_new_tokens": 6, "devices": 2, "accelerator": "cpu"}
+    on_two = vf.Predictor(trained, transform=lambda record: {"question": record["odd"]}, **flags)
+    questions = ["Say no.", "Say hi."]
+    assert on_two.predict([{"odd": question} for question in questions]) == list(map(predictor, questions))
+
+
 def test_a_lost_device_is_named(trained, dataset, monkeypatch):
     def killed(*arguments, start=subprocess.Popen, **options):
         (process := start(*arguments, **options)).kill()

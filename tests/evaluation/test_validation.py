@@ -15,7 +15,7 @@ from tests.support.steps import quiet_trainer
 from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.data.linked_rows import batches_by_image
-from vlm_finetune.training.callbacks.scoring import _validation_answer, scored_rows
+from vlm_finetune.training.callbacks.scoring import _validation_answer, scored_rows, wants_scores
 
 SCORES = ("val_exact_match", "val_anls", "val_cer", "val_chrf")
 
@@ -125,3 +125,10 @@ def test_a_users_own_trainer_logs_and_monitors_scores(tiny_model, dataset, unsee
     )
     assert list(logged(tmp_path, "perf/rows_per_second")) == [2, 3]
     assert saver.best_model_score.item() == pytest.approx(min(logged(tmp_path, "val/cer").values()))
+
+
+def test_wandb_implies_scores_unless_the_users_collator_builds_the_prompts(tiny_model, dataset):
+    settings = make_settings(tiny_model, dataset, wandb__project="project")
+    assert wants_scores(settings)
+    settings.data.collate_fn = lambda records: {}
+    assert not wants_scores(settings)

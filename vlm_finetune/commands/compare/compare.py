@@ -258,4 +258,6 @@ def _trained_with(run: SavedRun) -> dict[str, Any]:
     for section in Settings.subsections():
         extra = getattr(getattr(settings, section), "extra", {})
         values |= {f"{section}.{name}": value for name, value in extra.items()}
+    for path, code in run.saved_code.items():  # the settings have None for the user's code, which is not loaded
+        values[path] = f"{code.name}@{code.digest[:8]}" if code.digest else code.name
     return values | {"optimizer.lr": settings.learning_rate}

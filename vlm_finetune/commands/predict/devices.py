@@ -22,6 +22,7 @@ from vlm_finetune.models.devices import device_problems
 from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import RunError, UserError, raise_together
+from vlm_finetune.utils.user_code import pack, unpack
 
 
 class OtherDevice:
@@ -94,7 +95,7 @@ def on_devices(first: RunAnswerer, count: int, verbose: bool) -> Iterator[MultiD
             stack.callback(process.communicate)
             stack.callback(process.kill)
             others.append(OtherDevice(number, process))
-        flags = {**run.flags, "devices": 1}
+        flags = pack({**run.flags, "devices": 1}) if others else None  # they may contain a lambda, which pickle refuses
         for device in others:
             device.send((run.folder.path, flags, run.encoder.meets_clips, first.images_to_store, threads))
         first.speed_up()
@@ -107,7 +108,7 @@ def answer_shares(requests: IO[bytes], replies: IO[bytes]) -> None:
         folder, flags, meets_clips, images_to_store, threads = pickle.load(requests)
         torch.set_num_threads(threads)
         try:
-            answerer = RunAnswerer(SavedRun.open(folder, flags, WEIGHTS + PREDICTING))
+            answerer = RunAnswerer(SavedRun.open(folder, unpack(flags), WEIGHTS + PREDICTING))
             answerer.images_to_store = images_to_store
             answerer.run.encoder.meets_clips = meets_clips
             answerer.speed_up()
