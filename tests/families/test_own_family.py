@@ -88,5 +88,5 @@ def test_anything_but_a_family_is_refused(tiny_model):
 
 
 def test_checks_for_unknown_models_stay_on_unless_a_builtin_family_is_extended(tiny_model):
-    assert not spec_with(tiny_model, own_family.OneTile).has_own_family
-    assert spec_with(tiny_model, type("Extended", (Idefics,), {})).has_own_family
+    assert not spec_with(tiny_model, own_family.OneTile).has_builtin_family
+    assert spec_with(tiny_model, type("Extended", (Idefics,), {})).has_builtin_family

@@ -91,7 +91,7 @@ class StockCollator:
             inputs |= joined(pixels) if pixels else {}
         elif any(row.images for row in rows):
             inputs = self._processor_inputs(rows, inputs)
-        elif not spec.has_own_family and _TOKEN_TYPES in spec.processor.model_input_names:
+        elif not spec.has_builtin_family and _TOKEN_TYPES in spec.processor.model_input_names:
             inputs[_TOKEN_TYPES] = torch.zeros_like(inputs["input_ids"])  # some models refuse to train without them
         return MicroBatch(rows, inputs, Labels.of_padded(rows, inputs["input_ids"].shape[1]))
 
@@ -207,7 +207,7 @@ def tried_encoder(spec: ModelSpec, train_on: Literal["answers", "all"], is_plain
     This refuses a processor that breaks transformers' conventions before any row or weight is read. The fast path's
     start-up comparison puts its image before the text. A plain run makes none, so either order is enough for it.
     """
-    if spec.has_own_family or not spec.reads_images:
+    if spec.has_builtin_family or not spec.reads_images:
         return RowEncoder(spec, train_on)
     if is_plain:
         with suppress(UserError):

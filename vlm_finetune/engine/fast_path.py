@@ -126,7 +126,7 @@ def _why_no_positions(spec: ModelSpec) -> str | None:
     Not every processor declares the token types of M-RoPE, and in 16 bits the start-up comparison could take wrong
     positions for rounding noise.
     """
-    if spec.has_own_family:
+    if spec.has_builtin_family:
         return None
     for mapping in (MODEL_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
         if hasattr(mapping.get(type(spec.config), None), "get_rope_index"):

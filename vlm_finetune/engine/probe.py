@@ -216,7 +216,7 @@ def probing(network: Network, in_batches: bool, trial: Trial | None, agree: Agre
     """
     spec = network.encoder.spec
     # A model of an unknown family may count the markers of its images, which two of them can share in a prefix.
-    second_image = in_batches or (spec.reads_images and not spec.has_own_family)
+    second_image = in_batches or (spec.reads_images and not spec.has_builtin_family)
     gpus = {parameter.device for parameter in network.parameters() if parameter.device.type == "cuda"}
     path, store = network.path, network.images.store
     network.images.store = None

@@ -73,7 +73,7 @@ class ModelSpec:
         return self.kind == "vision"
 
     @property
-    def has_own_family(self) -> bool:
+    def has_builtin_family(self) -> bool:
         """Whether a built-in family was written for this kind of model, or the user's family derives from one.
 
         Other models get extra checks, which a user's direct subclass of `Family` does not switch off.
