@@ -2,6 +2,7 @@
 
 import signal
 from collections import deque
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from tests.support.own_training import RECIPE, MeanMargin, OddSGD, halving, two_
 from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import assert_same_run, column, make_settings, run_here, train_flags
 from tests.support.steps import quiet_trainer
-from vlm_finetune import FinetuneDataModule, FinetuneModule, UserError, make_strategy
+from vlm_finetune import FinetuneDataModule, FinetuneModule, Objective, ObjectiveNeeds, UserError, make_strategy
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO
 from vlm_finetune.training.objectives import objective_of
@@ -197,3 +198,36 @@ def test_a_checkpoint_keeps_the_types_of_an_optimizers_state(tmp_path):
     assert repr(AdapterCheckpointIO().load_checkpoint(tmp_path / "good")["optimizer_states"]) == repr([state])
     with pytest.raises(UserError, match="cannot store the object at optimizer_states/weight"):
         AdapterCheckpointIO().save_checkpoint({"optimizer_states": [{"weight": object()}]}, tmp_path / "bad")
+
+
+class AvoidsItsOwnAnswers(Objective):
+    needs = ObjectiveNeeds("prompt")
+
+    def prepare(self, step, context):
+        generated = context.generate(step)
+        answers = [(key, answer.token_ids, -0.5) for key in generated for answer in generated[key] if answer.token_ids]
+        tokens = sum(context.gather(sum(len(token_ids) for _, token_ids, _ in answers)))
+        return replace(step, micro_batches=context.micro_batches(step, answers), supervised_tokens=tokens)
+
+    def loss(self, log_probs, batch):
+        return -(batch.extras["advantages"] * (log_probs - log_probs.detach()).exp()).sum()
+
+
+def test_an_objective_can_train_on_answers_that_it_generates(tiny_model, tmp_path):
+    values = {"objective__generations": 2, "objective__max_new_tokens": 3, "data__gbs": 2, "fast__plain": True}
+    settings = make_settings(
+        tiny_model, rewards.prompt_file(tmp_path), objective__factory=AvoidsItsOwnAnswers, **values
+    )
+    module = FinetuneModule(settings)
+    quiet_trainer(max_steps=1).fit(module, FinetuneDataModule(settings))
+    assert module.latest_metrics["loss"] == pytest.approx(0.5)
+    assert module.latest_metrics["grad_norm"] > 0
+    assert module.latest_metrics["lr"] == 2e-5
+
+
+def test_an_error_in_the_loss_names_its_line(tiny_model, dataset, tmp_path, capsys):
+    file = tmp_path / "mine.py"
+    file.write_text("import vlm_finetune\nclass Mine(vlm_finetune.Objective):\n  def loss(self, *_):\n    1 / 0\n")
+    flags = ["--plain", "--set", f"objective.factory={file}:Mine"]
+    assert run_here(*train_flags(tiny_model, dataset, tmp_path / "run", *flags)) == 2
+    assert "mine.py:4: ZeroDivisionError" in " ".join(capsys.readouterr().err.split())
