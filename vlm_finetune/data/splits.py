@@ -66,6 +66,7 @@ class Split:
 
     @classmethod
     def _of_parts(cls, index: RowIndex, parts: dict[str, "Split"]) -> "Split":
+        """Return the split of `index` that has the rows of these parts, which are in the order of its datasets."""
         numbers = [part.numbers + start for part, start in zip(parts.values(), index.starts[:-1], strict=True)]
         damaged = tuple(problem for part in parts.values() for problem in part.damaged)
         return cls(index, np.concatenate(numbers), sum(part.left_out for part in parts.values()), damaged, parts)
@@ -262,10 +263,12 @@ def _held_out_marks(whole: Split, fractions: list[float], settings: Settings) ->
 
 
 def _is_resumed(settings: Settings) -> bool:
+    """Return whether this run continues from a checkpoint. --resume alone may also start a new run."""
     return settings.checkpoint.resume and any(Path(settings.output_dir or "").expanduser().glob("checkpoints/step-*"))
 
 
 def _mix_flags_advice(name: str) -> str:
+    """Return advice on how to pass a flag for a dataset that --mix adds."""
     return f"For {name}, which --mix adds, give a flag as a setting: --image-root is --set data.mix.{name}.image_root."
 
 

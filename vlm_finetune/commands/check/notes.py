@@ -71,6 +71,7 @@ def upload_facts(settings: Settings) -> Iterator[tuple[str, str]]:
 
 
 def _sent_to_wandb(settings: Settings, result: str) -> str:
+    """Return sentences that say what W&B gets. `result` is "the model" or "the adapter"."""
     wandb = settings.wandb
     if wandb.project:
         sent = f"the metrics, the settings and {result}" if wandb.artifact else "the metrics and the settings"

@@ -117,6 +117,7 @@ class ProcessedImages:
         return self._found[file]
 
     def _process(self, file: MediaFile) -> ProcessedImage:
+        """Run the processor on one file, and return its pictures as JPEGs with a caption."""
         try:
             pictures = seen_pictures(file, self._encoder)
         except BadRow:  # The page lists this image among the bad rows.

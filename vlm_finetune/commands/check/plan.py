@@ -87,10 +87,12 @@ def _dataset_facts(data: FinetuneDataModule) -> Iterator[Fact]:
 
 
 def _size(split: Split) -> str:
+    """Return the split's numbers of rows and of images, in words."""
     return f"{counted(len(split), 'row')} about {counted(len(split.distinct_images()), 'image')}"
 
 
 def _origin(split: Split, name: str | None) -> str:
+    """Return the name of the split's dataset, with its format unless it is a built-in dataset."""
     summary = split.index.summary
     return f"{name}" if name in BUILTINS else f"{summary['source']} ({summary['format']})"
 

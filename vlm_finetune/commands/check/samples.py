@@ -98,6 +98,7 @@ def _times(image: MediaFile) -> list[float]:
 
 
 def _label(image: MediaFile) -> str:
+    """Return the words that stand for an image on the terminal, such as "image" or "frame at 1.5 s"."""
     times = ", ".join(f"{time:.1f}" for time in _times(image))
     return f"{'frame' if isinstance(image, Frame) else 'video'} at {times} s" if times else "image"
 

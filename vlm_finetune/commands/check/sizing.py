@@ -118,6 +118,7 @@ class _Estimates:
         }
 
     def _estimate(self, changes: dict[str, Any]) -> int:
+        """Return the least bytes on one GPU with these settings changed. Raise if a run would refuse them."""
         settings = copy.deepcopy(self._settings)
         for path, value in changes.items():
             settings.assign(path, value)

@@ -142,6 +142,7 @@ class RowIndex:
         return dict(json.loads((self.folder / "summary.json").read_text(encoding="utf-8")))
 
     def _mapped(self, name: str) -> NDArray[Any]:
+        """Memory-map one of the index's arrays."""
         return np.asarray(np.load(self.folder / name, mmap_mode="r"))  # A plain array is faster to index.
 
     def row(self, number: int) -> Row:

@@ -32,6 +32,8 @@ def turns_without_media(row: Row) -> list[Any]:
 
 
 def _turns_to_json(row: Row, media_to_json: Callable[[Any], Any]) -> list[Any]:
+    """Return each turn as `[role, parts, trained]`. `media_to_json` converts an image, a clip or boxes."""
+
     def part_to_json(part: Part) -> Any:
         if isinstance(part, Boxes):
             return media_to_json(part) or part.text

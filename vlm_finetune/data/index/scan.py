@@ -156,6 +156,7 @@ class Scanner:
         return Entry.from_counts(row, known) if known else self._tokenize(row)
 
     def _require_trainable_answer(self, row: Row) -> None:
+        """Raise `BadRow` unless the row has an answer that this model can be trained on."""
         require_answer(row.turns)
         reasoning = row.turns[-1].reasoning
         if reasoning and self.encoder.spec.is_seq2seq:
