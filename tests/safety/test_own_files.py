@@ -102,7 +102,7 @@ def test_save_loses_nothing_in_any_folder(tiny_model, dataset, tmp_path, monkeyp
 def test_train_refuses_a_folder_with_a_users_file_under_one_of_its_names(flags, tmp_path, capsys, name, more):
     write(tmp_path, {name: '{"seed": 1}'})
     assert run_here(*flags(tmp_path, *more)) == 2
-    assert f"already holds {name}" in capsys.readouterr().err
+    assert f"already contains {name}" in capsys.readouterr().err
     assert texts(tmp_path) == {name: '{"seed": 1}'}
 
 

@@ -98,13 +98,13 @@ class RunFolder:
             raise UserError(f"--output-dir {self.path} is a file. Choose a new folder.")
         taken = [name for name, is_ours in _WRITTEN_FIRST.items() if not may_replace(self.path / name, is_ours)]
         if self.recipe.exists() and self.recipe.name not in taken and not resume:
-            raise UserError(f"{self.path} holds another run. Pass --resume to continue it, or a new --output-dir.")
+            raise UserError(f"{self.path} contains another run. Pass --resume to continue it, or a new --output-dir.")
         if not self.recipe.exists():
             written_later = [self.adapter, self.summary, self.metrics, self.model, self.path / "checkpoints"]
             taken += [path.name for path in written_later if path.exists()]
         if taken:
             raise UserError(
-                f"{self.path} already holds {taken[0]}, which this run did not write and would replace. "
+                f"{self.path} already contains {taken[0]}, which this run did not write and would replace. "
                 "Choose a new --output-dir."
             )
 
