@@ -71,6 +71,7 @@ class Table:
             writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in self._rows())
 
     def _write_parquet(self, path: Path, columns: Columns) -> None:
+        """Write the rows as Parquet, one row group at a time, so that they need not all fit in memory."""
         schema, rows = pyarrow.schema((_text(name), column_type) for name, column_type in columns.items()), self._rows()
         with parquet.ParquetWriter(path, schema) as writer:
             while group := list(islice(rows, _GROUP_ROWS)):

@@ -59,11 +59,15 @@ class _Object(BaseModel):
 
 
 class _TextPart(_Object):
+    """A piece of text in a message."""
+
     type: Literal["text"]
     text: str
 
 
 class _Address(_Object):
+    """The data URI or the URL of an image or a video."""
+
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
     """Ignored: the run's image budget always decides the size."""
@@ -73,16 +77,22 @@ _AddressOrUrl = Annotated[_Address, BeforeValidator(lambda given: {"url": given}
 
 
 class _ImagePart(_Object):
+    """An image or a document in a message."""
+
     type: Literal["image_url"]
     image_url: _AddressOrUrl
 
 
 class _VideoPart(_Object):
+    """A video in a message."""
+
     type: Literal["video_url"]
     video_url: _AddressOrUrl
 
 
 class _Message(_Object):
+    """One turn of the chat. Content that is a plain string is read as a single text part."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[_TextPart | _ImagePart | _VideoPart, Field(discriminator="type")]],
@@ -93,23 +103,31 @@ class _Message(_Object):
 
 
 class _Function(_Object):
+    """A function that the model may call. `parameters` is the JSON schema of its arguments."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
 class _Tool(_Object):
+    """One item of a request's `tools`."""
+
     type: Literal["function"]
     function: _Function
 
 
 class _Schema(_Object):
+    """The `json_schema` object of a response format. The answer always follows it, whatever `strict` says."""
+
     content: dict[str, Any] = Field(alias="schema")
     description: str = ""
     strict: bool = True
 
 
 class _Format(_Object):
+    """A request's `response_format`: free text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
@@ -121,6 +139,8 @@ class _Format(_Object):
 
 
 class _StreamOptions(_Object):
+    """A request's `stream_options`, which say whether the stream ends with the token counts."""
+
     include_usage: bool = False
 
 

@@ -188,12 +188,14 @@ class RecentFeatures(FeatureStore):
         self._lock = RLock()
 
     def get(self, digest: str) -> Features | None:
+        """Return an image's features and mark them as recently used, or return None if they are not in memory."""
         with self._lock:
             if digest in self._recent:
                 self._recent[digest] = self._recent.pop(digest)  # the most recently used entry is last
             return self._alive.get(digest)
 
     def put(self, digest: str, features: Features) -> None:
+        """Store an image's features, and evict the least recently used ones until the store fits its cap."""
         with self._lock:
             if self.get(digest) is None:
                 # The tensors are copied, because a view would keep its whole batch in memory.
