@@ -1,6 +1,5 @@
 """Fine-tune Hugging Face vision-language models. The names in `__all__` are the whole public API."""
 
-from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -45,9 +44,9 @@ def __getattr__(name: str) -> Any:
     """Import a public name when it is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # Merely importing the libraries changes global state, and may fetch a kernel, so that is isolated too.
-    needs_torch = _HOMES[name] not in _WITHOUT_TORCH
-    with import_module(f"{__name__}.utils.isolation").isolated() if needs_torch else nullcontext():
+    # Merely importing a library can change global state. For example, Rich draws a random number when it loads.
+    isolation = import_module(f"{__name__}.utils.isolation")
+    with isolation.python_state() if _HOMES[name] in _WITHOUT_TORCH else isolation.isolated():
         globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]
 

@@ -159,6 +159,10 @@ def test_the_digest_follows_what_the_code_does(old, new, changes, tmp_path):
     assert code_digest(unpack(pack(one))) == code_digest(one)
 
 
+def test_a_librarys_class_is_sent_by_name():
+    assert unpack(pack(partial(torch.optim.RAdam, lr=1e-3))).func is torch.optim.RAdam
+
+
 def test_settings_reach_a_spawned_process_with_their_code(tmp_path):
     (tmp_path / "neighbour_of_mine.py").write_text("def shout(text):\n    return text.upper()\n")
     (tmp_path / "mine.py").write_text("import neighbour_of_mine\nf = lambda record: neighbour_of_mine.shout(record)\n")

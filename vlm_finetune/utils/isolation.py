@@ -33,7 +33,7 @@ def isolated(verbose: bool = False) -> Iterator[None]:
         with _lock:
             _calls += 1
             if _calls == 1:
-                _restore.enter_context(_python_state())
+                _restore.enter_context(python_state())
                 import_libraries(verbose, "datasets")
                 _restore.enter_context(_library_state())
                 if not verbose:
@@ -92,8 +92,8 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def _python_state() -> Iterator[None]:
-    """Restore the global state of Python's standard library after the block."""
+def python_state() -> Iterator[None]:
+    """Restore the global state of Python's standard library after the block, such as that of `random`."""
     environment, rng, field_limit = dict(os.environ), random.getstate(), csv.field_size_limit()
     level, handlers = logging.root.level, list(logging.root.handlers)
     try:

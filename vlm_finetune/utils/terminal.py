@@ -30,9 +30,9 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def warn(text: str) -> None:
-    """Print a warning to stderr."""
+    """Print a warning to stderr. Its further lines are indented, which shows that they belong to it."""
     with _bars_hidden():
-        error_console.print(f"Warning: {text}", style="yellow")
+        error_console.print("Warning: " + text.replace("\n", "\n  "), style="yellow")
 
 
 def _bars_hidden() -> AbstractContextManager[Any]:

@@ -5,6 +5,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import io
 import pickle
 import re
 import runpy
@@ -14,6 +15,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -137,15 +139,33 @@ class UserFunction:
         self.function, self.label = unpack(state[0]), state[1]
 
 
+class _Pickler(dill.Pickler):
+    """Pickles by name whatever another process can import, and leaves only the rest to dill, which copies it.
+
+    Left to itself, dill also copies torch's optimizer classes, because `torch.optim` hides their modules. Such a copy
+    is no subclass of the real `Optimizer`. It also copies the contents of a module that is not installed.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and value.__name__ != "__main__" and sys.modules.get(value.__name__) is value:
+            return import_module, (value.__name__,)
+        if not isinstance(value, type | FunctionType) or value.__module__ == "__main__":
+            return NotImplemented
+        is_importable = getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+        return value.__qualname__ if is_importable else NotImplemented
+
+
 def pack(value: Any) -> bytes:
     """Serialize `value` for another process. Unlike pickle, this takes lambdas and the functions of a notebook."""
+    pickled = io.BytesIO()
     try:
-        return pickle.dumps((_script_folders, dill.dumps(value, recurse=True)))
+        _Pickler(pickled, recurse=True).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UserError(
             f"Your code cannot be sent to another process: {first_line(error)}. "
             "Create that object inside the function that uses it."
         ) from error
+    return pickle.dumps((_script_folders, pickled.getvalue()))
 
 
 def unpack(packed: bytes) -> Any:
