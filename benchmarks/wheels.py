@@ -12,7 +12,18 @@ WHEELS = ROOT / ".wheels"
 MOST_BYTES = 55 * 10**6
 
 # The oldest `datasets` takes any pyarrow. TRL declares a newer one, but its side of the benchmark runs on this.
-_PINNED = ["bitsandbytes", "datasets", "fiddle", "imagehash", "liger-kernel", "num2words", "peft", "platformdirs", "rapidfuzz", "trl"]
+_PINNED = [
+    "bitsandbytes",
+    "datasets",
+    "fiddle",
+    "imagehash",
+    "liger-kernel",
+    "num2words",
+    "peft",
+    "platformdirs",
+    "rapidfuzz",
+    "trl",
+]
 _THEIR_NEEDS = ["dill==0.3.8", "multiprocess==0.70.16", "graphviz==0.21", "libcst==1.10.0"]
 _PLATFORMS = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_24", "2014")]
 

@@ -15,7 +15,9 @@ from tests.support.reference import stock_batch
 from tests.support.runs import ROOT, column, run_here
 
 PAGE = (ROOT / "docs/extending.md").read_text(encoding="utf-8").replace("\\\n", " ")
-ROWS = [{"image": f"{n}.png", "question": "What is it?", "answer": answer} for n, answer in enumerate(["red", "one two"])]
+ROWS = [
+    {"image": f"{n}.png", "question": "What is it?", "answer": answer} for n, answer in enumerate(["red", "one two"])
+]
 
 
 @pytest.fixture(scope="module")
