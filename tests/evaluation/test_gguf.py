@@ -136,7 +136,7 @@ def test_sigterm_leaves_no_file_and_no_process(tmp_path):
 
 def test_users_are_sent_to_the_tested_converter():
     assert f"LLAMA_SOURCE := {SOURCE_RELEASE}\n" in (ROOT / "Makefile").read_text()
-    assert f"llama-cpp-python=={SOURCE_RELEASE}\n" in (ROOT / "docs/gguf.md").read_text()
+    assert f"llama-cpp-python=={SOURCE_RELEASE}\n" in (ROOT / "docs/export.md").read_text()
 
 
 def test_a_text_model_at_q8_0_that_thinks_and_whose_turns_end_with_an_unknown_token(tmp_path, capsys, monkeypatch):

@@ -1,1 +1,1 @@
-"""A saved run, in another format."""
+"""The `export` command, which merges a run into weights for transformers or for llama.cpp."""

@@ -1,4 +1,4 @@
-"""Compares an export's answers with those of the run, on a sample of the run's own rows."""
+"""Answers a sample of the run's own rows with the run, so that the export's answers can be compared with them."""
 
 import gc
 from collections.abc import Iterator
@@ -11,14 +11,16 @@ from vlm_finetune.commands.evaluate.rows import rows_to_score
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS
 from vlm_finetune.data.row import Generation, Row
 from vlm_finetune.data.splits import Split, load_candidates
-from vlm_finetune.engine.generation.generator import Generator, Sampling, answer_limit
+from vlm_finetune.engine.generation.answerer import answer_rows
+from vlm_finetune.engine.generation.generator import Sampling, answer_limit
+from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer
 from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.references import scorable
 from vlm_finetune.runs.answerer import sampling_of
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network
 from vlm_finetune.utils.errors import RunError, UserError
-from vlm_finetune.utils.terminal import ProgressBar, counted
+from vlm_finetune.utils.terminal import counted
 
 DEFAULT_ROWS = 16
 
@@ -38,7 +40,7 @@ class Sample:
 
     questions: list[Question]
     source: str
-    """Says which rows they were taken from, such as "the run's 40 validation rows"."""
+    """Words that say where the sample comes from, such as "the run's 40 validation rows"."""
     dtype: torch.dtype
     """The precision in which the run answered."""
 
@@ -54,8 +56,8 @@ def answered_sample(exported: SavedRun) -> Sample:
     flags = {name: value for name, value in exported.flags.items() if name != "precision"}
     run = SavedRun.open(exported.folder.path, flags, WEIGHTS + EXPORTING)
     split, kind = _own_rows(run)
-    places = np.linspace(0, len(split), min(size, len(split)), endpoint=False, dtype=int)
-    rows = [split.index.row(number) for number in split.numbers[places]]
+    positions = np.linspace(0, len(split), min(size, len(split)), endpoint=False, dtype=int)
+    rows = [split.index.row(number) for number in split.numbers[positions]]
     rows = list((dict(enumerate(rows)) | scorable(rows)).values())
 
     limit = _token_limit(run, rows)
@@ -75,10 +77,11 @@ def answered_sample(exported: SavedRun) -> Sample:
 
 def advice_on_differences(run: SavedRun, sample: Sample) -> Iterator[str]:
     """Yield the causes of different answers that no format of export can avoid."""
-    if flag := run.settings.model.quantisation_flag:
+    flag = run.settings.model.quantisation_flag
+    if flag:
         yield f"The run was trained and scored with {flag}, and the export has the unquantised weights."
     if run.settings.evaluation.json_schema is not None:
-        yield "The run holds its answers to a JSON schema, which you must give to the export's server yourself."
+        yield "The run's answers follow a JSON schema, which you must give to the export's server yourself."
     if sample.dtype != torch.float32:
         yield "The run computes in 16 bits, where rounding can tip a close choice of token in either model."
 
@@ -103,17 +106,18 @@ def _own_rows(run: SavedRun) -> tuple[Split, str]:
 
 
 def _token_limit(run: SavedRun, rows: list[Row]) -> int:
+    """Return the most tokens that an answer to these rows may have."""
     settings = run.settings
-    if settings.objective.needs.generates:  # its rows need have no reference to go by
+    if settings.objective.needs.generates:  # its rows may have no reference answer to measure
         return settings.evaluation.max_new_tokens or settings.objective.max_new_tokens
     return answer_limit(run.encoder, rows, settings.evaluation)
 
 
 def _answer(run: SavedRun, rows: list[Row], sampling: Sampling) -> tuple[list[Generation], torch.dtype]:
+    """Load the run, and return its answers to the rows and the dtype in which it computed them."""
     network = open_network(run)
     speed_up(network, run.settings, "scoring")
-    with ProgressBar("Answering with the run", len(rows)) as bar:
-        generator = Generator(network, batch_size=run.settings.evaluation.batch_size, on_token=bar.advance)
-        network.images.begin_step(())
-        answers, _ = generator.generate_and_score(rows, sampling, scored=())
-    return answers, network.dtype
+    batch_size = run.settings.evaluation.batch_size
+    answerer = NetworkAnswerer(network, batch_size, postprocessor=None)  # the export's raw text is compared
+    answerer.images_to_store = ()
+    return answer_rows(answerer, rows, sampling, batch_size, "Answering with the run"), network.dtype

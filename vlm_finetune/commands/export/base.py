@@ -1,4 +1,4 @@
-"""What a format must provide. Loading, merging, staging and the model card are in `export`."""
+"""`Exporter`, the protocol of an export format. `export.py` does the loading and merging for all formats."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,23 +20,25 @@ from vlm_finetune.runs.saved_run import SavedRun
 
 
 class Exporter(Protocol):
+    """Writes a merged model in one format, and checks the files. To add a format, add it to `EXPORTERS`."""
+
     def problems(self, run: SavedRun) -> Iterator[str]:
-        """Why this run cannot be written, before any weight loads."""
+        """Yield each reason why this run cannot be written in this format. No weights are loaded yet."""
 
     def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, str | None]:
         """Choose the `dtype` of the other methods, from the unmerged model. A note explains an unusual choice."""
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
-        """The name of the written weights' type."""
+        """Return the name of the type in which the weights are written, such as `bf16` or `q8_0`."""
 
     def probe(self, model: nn.Module, run: SavedRun) -> torch.Tensor:
-        """What `check` compares the files with, from the tuned model before it is merged."""
+        """Return outputs of the tuned model before it is merged. `check` gets them as `expected`."""
 
     def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
-        """`merged` is in fp32 on the CPU, and may be changed."""
+        """Write the files into the folder `staged`. The model `merged` is in fp32 on the CPU, and may be changed."""
 
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
-        """Try the files, once the merged model is freed. Says what was found, or raises `RunError`."""
+        """Load the files and compare them with `expected`. Return what was found in words, or raise `RunError`."""
 
     def require_runner(self, run: SavedRun) -> None:
         """Raise `UserError` if the program that `answers` needs is not installed."""
@@ -48,9 +50,10 @@ class Exporter(Protocol):
         """Yield what would bring this format's answers nearer to the run's."""
 
     def usage(self, run: SavedRun) -> Usage | None:
-        """For the model card, where transformers does not load the files."""
+        """Return the model card's instructions for using the files, or None if transformers loads them."""
 
-    def how_to_serve(self, run: SavedRun, folder: Path, dtype: torch.dtype) -> str: ...
+    def how_to_serve(self, run: SavedRun, folder: Path, dtype: torch.dtype) -> str:
+        """Return a note with the command that serves the exported folder."""
 
 
 def unquantised(settings: ModelSettings) -> ModelSettings:
@@ -60,7 +63,10 @@ def unquantised(settings: ModelSettings) -> ModelSettings:
 
 @torch.no_grad()
 def probe_logits(model: nn.Module, encoder: RowEncoder) -> torch.Tensor:
-    """Of a row with an image, if the model takes any, and of one without."""
+    """Return the logits at the labels of two made-up rows, shape (labels, vocabulary).
+
+    The first row has an image if the model takes images, and the second has none.
+    """
     network = Network(model.eval(), encoder, torch.float32)
     with TemporaryDirectory() as folder:
         rows = probe_rows(encoder, Path(folder))

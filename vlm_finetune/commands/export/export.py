@@ -1,4 +1,4 @@
-"""Merges a run's weights, and has an exporter write them into a new folder."""
+"""Merges a run's adapter into its base model, writes the result into a new folder, and checks it."""
 
 from dataclasses import dataclass, field
 from os import PathLike
@@ -29,16 +29,16 @@ EXPORTERS: dict[str, Exporter] = {"transformers": StockExporter(), "gguf": GgufE
 
 @dataclass(frozen=True)
 class Export:
-    """What `export` wrote. It can stand wherever its folder's path can."""
+    """The result of `export`. You can pass it to any function that takes the path of its folder."""
 
     folder: Path
     precision: str
     notes: list[str]
     """What the checks found, and how to serve the folder."""
     compared_rows: int = 0
-    """On how many of the run's rows the export's answers were compared with the run's."""
+    """The number of rows on which the export's answers were compared with the run's."""
     differing_rows: list[str] = field(default_factory=list)
-    """Where the rows on which the answers differ stand in their dataset."""
+    """The locations of the rows on which the answers differ."""
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -54,7 +54,7 @@ def export(run: str | PathLike[str], output: str | PathLike[str], *, verbose: bo
         **flags: Any flag of the `export` command, such as `checkpoint="best"` or `precision="bf16"`.
 
     Raises:
-        UserError: An argument is wrong. The message names the mend.
+        UserError: An argument is wrong. The message says how to fix it.
     """
     with isolated(verbose):
         return _export(SavedRun.open(run, flags, WEIGHTS + EXPORTING), as_path(output, "--output"))
@@ -73,9 +73,19 @@ def _export(run: SavedRun, output: Path) -> Export:
         compared, differing, note = _compare_answers(exporter, run, staged, dtype)
         steps = run.step or run.result_step
         boxes = run.boxes["convention"] if run.boxes else None
-        card = model_card(run.spec, run.settings, dtype, steps, exported=True, usage=exporter.usage(run), boxes=boxes)
+        card = model_card(
+            run.spec,
+            run.settings,
+            dtype,
+            steps,
+            exported=True,
+            usage=exporter.usage(run),
+            boxes=boxes,
+            has_custom_rates=bool({"optimizer.factory", "schedule.factory"} & run.saved_code.keys()),
+        )
         card.save(staged / "README.md")
-    if flag := settings.quantisation_flag:
+    flag = settings.quantisation_flag
+    if flag:
         notes.append(f"The base weights are unquantised here. The run had {flag}, so some answers may change.")
     notes += [note, exporter.how_to_serve(run, output, dtype)]
     return Export(output.absolute(), exporter.precision(run, dtype), notes, compared, differing)
@@ -100,7 +110,7 @@ def _write_checked(exporter: Exporter, run: SavedRun, staged: Path) -> tuple[tor
 
 
 def _compare_answers(exporter: Exporter, run: SavedRun, staged: Path, dtype: torch.dtype) -> tuple[int, list[str], str]:
-    """Return how many rows were compared, the places of those with another answer, and a note that says so."""
+    """Return how many rows were compared, the locations of the rows that differ, and a note for the user."""
     try:
         exporter.require_runner(run)
         sample = answered_sample(run)
@@ -111,7 +121,8 @@ def _compare_answers(exporter: Exporter, run: SavedRun, staged: Path, dtype: tor
         return 0, [], f"Its answers were not compared with the run's: {first_line(obstacle)}"
     finally:
         free_memory()
-    differing = [each.row.location for each, answer in zip(questions, answers, strict=True) if answer != each.answer]
+    pairs = zip(questions, answers, strict=True)
+    differing = [question.row.location for question, answer in pairs if answer != question.answer]
     note = (
         f"It gives the run's answer on {len(questions) - len(differing)} of {counted(len(questions), 'row')}, "
         f"taken from {sample.source}."

@@ -1,4 +1,4 @@
-"""Weights and a processor that stock transformers loads."""
+"""Exports merged weights and a processor that stock transformers, vLLM and SGLang can load."""
 
 import json
 import shlex
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.commands.export.base import probe_logits
-from vlm_finetune.commands.export.rounding import MOST_LOST, share_lost
 from vlm_finetune.commands.export.template import served_processor, without_text
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
@@ -30,9 +30,13 @@ from vlm_finetune.utils.files import write_json
 from vlm_finetune.utils.terminal import warn
 
 _VLLM_TEMPLATE = "vllm_chat_template.jinja"
+MOST_LOST = 0.01
+"""By default, an export is written in 16 bits only if that loses no more than this share of the adapter."""
 
 
 class StockExporter:
+    """The `Exporter` for transformers' own format."""
+
     def problems(self, run: SavedRun) -> Iterator[str]:
         for keyword in ("gguf_type", "llama_cpp"):
             if keyword in run.flags:
@@ -40,15 +44,16 @@ class StockExporter:
 
     def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, str | None]:
         """Use --precision. Otherwise use the run's, unless that would round part of the adapter away."""
-        if asked := DTYPES.get(run.flags.get("precision", "")):
+        asked = DTYPES.get(run.flags.get("precision", ""))
+        if asked:
             lost = share_lost(model, asked)
             return asked, _loss_note(asked, lost) if lost > MOST_LOST else None
-        own = _own_dtype(run)
-        lost = share_lost(model, own)
+        run_dtype = _training_dtype(run)
+        lost = share_lost(model, run_dtype)
         if lost <= MOST_LOST:
-            return own, None
-        smaller = f"--precision {precision_name(own)} would halve their size."
-        return torch.float32, f"{_loss_note(own, lost)} So the weights are in fp32. {smaller}"
+            return run_dtype, None
+        smaller = f"--precision {precision_name(run_dtype)} would halve their size."
+        return torch.float32, f"{_loss_note(run_dtype, lost)} So the weights are in fp32. {smaller}"
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
         return precision_name(dtype)
@@ -57,11 +62,12 @@ class StockExporter:
         return probe_logits(model, run.encoder)
 
     def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
+        """Save the weights, a generation config for greedy decoding, and a processor that gives training's prompts."""
         greedy = greedy_options(run.encoder, bool(run.encoder.trained_to_reason))
         # transformers refuses to save sampling or beam options beside greedy ones.
         unset = "temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"
         merged.generation_config.update(**greedy, max_new_tokens=token_limit_of(run), **dict.fromkeys(unset))
-        for parameter in merged.parameters():  # and not the buffers
+        for parameter in merged.parameters():  # the buffers keep their dtype
             parameter.data = parameter.data.to(dtype)
         for module in merged.modules():
             if isinstance(module, PreTrainedModel):
@@ -78,24 +84,24 @@ class StockExporter:
         write_json(path, json.loads(path.read_bytes()) | {"temperature": 0.0})
 
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
+        """Reload the folder with transformers, and compare its logits with the tuned model's."""
         spec, trust = run.spec, run.settings.model.trust_remote_code
         model = spec.auto_class.from_pretrained(staged, dtype=torch.float32, trust_remote_code=trust)
         processor = spec.processor_class.from_pretrained(staged, trust_remote_code=trust)
         processor.chat_template = spec.processor.chat_template  # the probe's rows have no system turn
         found = probe_logits(model, _encoder_with(processor, run))
-        largest, relative = (found - expected).abs().max().item(), ((found - expected).norm() / expected.norm()).item()
+        largest = (found - expected).abs().max().item()
+        relative = ((found - expected).norm() / expected.norm()).item()
         if not relative <= TOLERANCES[dtype]:
             if dtype == torch.float32 or not found.isfinite().all():
-                mend = "" if dtype == torch.float32 else " Try --precision fp32."
-                raise RunError(
-                    f"The exported logits differ by {relative:.1e} of their size. Nothing was written.{mend}"
-                )
+                fix = "" if dtype == torch.float32 else " Try --precision fp32."
+                raise RunError(f"The exported logits differ by {relative:.1e} of their size. Nothing was written.{fix}")
             warn(f"Rounding to {precision_name(dtype)} changes this model noticeably. Try --precision fp32.")
         whose = "the run's" if run.is_full else "the adapter's"
         return f"Reloaded with stock transformers, its logits differ from {whose} by at most {largest:.1e}."
 
     def require_runner(self, run: SavedRun) -> None:
-        """transformers is always installed."""
+        """Do nothing, because transformers is always installed."""
 
     def answers(self, staged: Path, run: SavedRun, questions: Sequence[Question]) -> Iterator[str]:
         """Answer one row at a time with transformers' `generate`, from the export's own processor and settings."""
@@ -120,23 +126,27 @@ class StockExporter:
         return None
 
     def how_to_serve(self, run: SavedRun, folder: Path, dtype: torch.dtype) -> str:
-        """Our own server gets the run, since the export has neither its --prompt nor its convention of boxes."""
+        """Return the commands for our server and for vLLM.
+
+        Our server is given the run and not the export, which has neither the run's --prompt nor its box convention.
+        """
         given = {name: run.flags[name] for name in ("checkpoint", "model") if name in run.flags}
-        trust = ["--trust-remote-code"] * run.settings.model.trust_remote_code
-        own = [str(run.folder.path.absolute()), *(f"--{name}={value}" for name, value in given.items()), *trust]
-        own += ["--allow-other-base"] * run.flags.get("allow_other_base", False)
-        ours = f"Serve it:\n  python -m vlm_finetune serve {shlex.join(own)}"
+        trust = ["--trust-remote-code"] if run.settings.model.trust_remote_code else []
+        arguments = [str(run.folder.path.absolute()), *(f"--{name}={value}" for name, value in given.items()), *trust]
+        if run.flags.get("allow_other_base"):
+            arguments.append("--allow-other-base")
+        ours = f"Serve it:\n  python -m vlm_finetune serve {shlex.join(arguments)}"
         if run.spec.is_seq2seq:
             return ours
         words = [str(folder.absolute()), *trust]
-        if dtype == torch.float32 and _own_dtype(run) != torch.float32:
+        if dtype == torch.float32 and _training_dtype(run) != torch.float32:
             words += ["--dtype", "float32"]  # it was chosen to keep the adapter, and vLLM would round it to 16 bits
         if _vllm_adds_image_tokens(run):
             words += ["--chat-template", str(folder.absolute() / _VLLM_TEMPLATE)]
         return f"{ours}\nOr, for heavy traffic:\n  vllm serve {shlex.join(words)}"
 
 
-def _own_dtype(run: SavedRun) -> torch.dtype:
+def _training_dtype(run: SavedRun) -> torch.dtype:
     """Return the dtype that the run was trained in or, for a bare folder, the one that this machine would choose."""
     trained_in = DTYPES.get(run.summary.get("precision", ""))
     return trained_in or compute_dtype(run.settings.model.precision, run.device.type, run.spec.config)
@@ -154,5 +164,24 @@ def _encoder_with(processor: Any, run: SavedRun) -> RowEncoder:
 
 
 def _vllm_adds_image_tokens(run: SavedRun) -> bool:
-    """For PaliGemma, vLLM puts the image tokens before the prompt, and does not remove the template's placeholder."""
+    """Return whether vLLM puts the image tokens before the prompt itself, and leaves the template's placeholder in."""
     return isinstance(run.spec.family, PaliGemma)
+
+
+@torch.no_grad()
+def share_lost(model: nn.Module, dtype: torch.dtype) -> float:
+    """Return the share of the adapter's change to the weights that merging into `dtype` would round away.
+
+    A weight does not move at all if its change is under half the distance to the next number of that type. So a small
+    adapter shrinks towards the base model, while a large one only gains unbiased noise. This measures the shrinking:
+    it projects the change that survives onto the whole change. `model` is in fp32, and is not yet merged.
+    """
+    surviving = whole = 0.0
+    for layer in model.modules():
+        if isinstance(layer, lora.Linear):
+            weight = layer.get_base_layer().weight
+            change = layer.get_delta_weight(layer.active_adapters[0])
+            rounded_change = (weight + change).to(dtype).float() - weight.to(dtype).float()
+            surviving += (rounded_change * change).sum().item()
+            whole += change.square().sum().item()
+    return max(1 - surviving / whole, 0.0) if whole else 0.0

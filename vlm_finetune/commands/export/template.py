@@ -1,4 +1,4 @@
-"""The chat template of an export, whose prompts are by default those of training."""
+"""Builds an export's chat template, so that other servers give the model the same prompts as training did."""
 
 import copy
 import json
@@ -29,11 +29,14 @@ _CHATS = ([Turn.of("user", "one")], [Turn.of("user", "one"), Turn.of("assistant"
 
 
 def serving_template(template: str, chat: ToolChatFormat, system: str | None, reasons: bool) -> str:
-    """`template` is the one that `chat` renders. It comes back as it is where it gives those prompts already."""
+    """Return a template whose generation prompt is training's, and which adds the run's system turn.
+
+    `template` is the one that `chat` renders. It is returned unchanged if it gives those prompts already.
+    """
     if any(chat.render_prompt(turns, reasons) != chat.render_served(turns) for turns in _CHATS):
         answer, mark = chat.placeholder_answer(reasons)
         literals = {"answer": literal(chat.message(answer)), "mark": literal(mark), "lead": literal(chat.lead)}
-        unless = " and not tools" * (chat.announces_text and not reasons)
+        unless = " and not tools" if chat.announces_text and not reasons else ""
         template = _PROMPT.format(template=template.removesuffix("\n"), unless=unless, **literals)
     if system:
         template = _SYSTEM.format(turn=literal(chat.message(Turn.of("system", system)))) + template
@@ -46,17 +49,19 @@ def without_text(template: str, text: str) -> str:
 
 
 def literal(value: object) -> str:
-    """Jinja reads JSON's strings, lists and objects, so the user's text stays text."""
+    """Return a value as a Jinja literal, so that the user's text is never run as code. Jinja reads JSON's syntax."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def served_processor(run: SavedRun) -> Any:
+    """Return a copy of the run's processor that has the `serving_template`."""
     processor, encoder = copy.copy(dated_processor(run.spec)), run.encoder
     serving = partial(
         serving_template, chat=encoder.chat, system=run.settings.data.system, reasons=bool(encoder.trained_to_reason)
     )
-    if isinstance(named := processor.chat_template, dict):
-        processor.chat_template = named | {"default": serving(named["default"])}
-    elif named:
-        processor.chat_template = serving(named)
+    template = processor.chat_template
+    if isinstance(template, dict):
+        processor.chat_template = template | {"default": serving(template["default"])}
+    elif template:
+        processor.chat_template = serving(template)
     return processor

@@ -1,1 +1,1 @@
-"""GGUF files for llama.cpp, which its own converter writes and its own server checks."""
+"""Exports GGUF files for llama.cpp. Its own converter writes them, and its own server checks them."""

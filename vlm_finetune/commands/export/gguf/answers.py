@@ -1,4 +1,4 @@
-"""Asks llama-server the rows on which an export is compared with its run."""
+"""Gets llama-server's answers to the rows on which an export is compared with its run."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ from vlm_finetune.runs.saved_run import SavedRun
 
 def answers_in_server(command: Command, run: SavedRun, questions: Sequence[Question]) -> Iterator[str | None]:
     """Yield the server's answer to each question, or None for one that it refuses."""
-    longest = max(len(run.encoder.encode_prompt(each.row)) + each.token_limit for each in questions)
+    longest = max(len(run.encoder.encode_prompt(asked.row)) + asked.token_limit for asked in questions)
     with serving(command.for_one_request(longest)) as server:
         for question in questions:
             try:
@@ -28,7 +28,7 @@ def answers_in_server(command: Command, run: SavedRun, questions: Sequence[Quest
 
 
 def chat_request(row: Row, run: SavedRun) -> tuple[dict[str, Any], list[str]]:
-    """Return a row's prompt as a client sends it, and its pictures in base64. A clip is sent as its frames."""
+    """Return a row's prompt as a client sends it, and its pictures in base64. A video is sent as its frames."""
     row = run.encoder.boxes.written(row)
     if run.encoder.image_tokens:
         row = row.with_images(run.encoder.image_tokens.at_budget)  # it says at which size a PDF's page is drawn
@@ -61,5 +61,6 @@ def _generate(server: Server, run: SavedRun, question: Question) -> list[int]:
 
 
 def _as_base64(picture: MediaFile) -> str:
-    load_picture(picture).save(content := io.BytesIO(), "PNG", compress_level=1)
+    content = io.BytesIO()
+    load_picture(picture).save(content, "PNG", compress_level=1)
     return base64.b64encode(content.getvalue()).decode()

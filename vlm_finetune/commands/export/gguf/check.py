@@ -1,4 +1,4 @@
-"""Puts made-up questions to llama-server, and compares its replies with the tuned model's."""
+"""Checks exported GGUF files: it asks llama-server made-up questions, and compares the replies with the model's."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,8 @@ _QUESTION = "What is it?"
 _SQUARE_SIZE = (896, 896)  # llama.cpp pads other shapes for some families, which would hide a fault in the features
 _WIDE_SIZE = (2400, 800)  # for counting tokens: over any usual budget, and yet few tiles
 _LIKELIEST = 20
-# The mean error of the likeliest tokens' log-probabilities, as a share of their spread over the vocabulary.
+# These are limits for the mean error of the likeliest tokens' log-probabilities, as a share of the standard
+# deviation over the vocabulary.
 _NOTICEABLE, _BROKEN = 0.2, 0.6
 _CLEARLY_NEARER = 2
 """A reply is clearly nearer to one model than to another if it is this many times as far from the other."""
@@ -44,22 +45,28 @@ Reply = dict[int, float]
 
 @dataclass(frozen=True)
 class Probe:
+    """A made-up question, in the forms that the model and the server take."""
+
     prompt: EncodedRow
     messages: list[dict[str, Any]]
-    """As a client sends them, without the run's system turn."""
+    """The same prompt as a client sends it, without the run's system turn."""
 
 
 @contextmanager
 def probes(run: SavedRun) -> Iterator[list[Probe]]:
-    """A question alone and, if the model takes any, about each of two images."""
+    """Provide the probes: a question without an image and, for a vision model, the same about each of two images."""
     with TemporaryDirectory() as folder:
-        images = [_draw(Path(folder), seed, _SQUARE_SIZE) for seed in range(2 * run.spec.reads_images)]
+        seeds = (0, 1) if run.spec.reads_images else ()
+        images = [_draw(Path(folder), seed, _SQUARE_SIZE) for seed in seeds]
         yield [_probe(run, shown) for shown in ([], *([image] for image in images))]
 
 
 @torch.no_grad()
 def next_token_log_probs(model: nn.Module, run: SavedRun) -> Tensor:
-    """After each probe's prompt, with the blank line that llama.cpp puts before an image of one tile."""
+    """Return the log-probabilities of the token after each probe's prompt, shape (probes, vocabulary).
+
+    The prompts get the blank line that llama.cpp puts before an image of one tile.
+    """
     encoder, found = run.encoder, []
     with probes(run) as asked:
         for prompt in (probe.prompt for probe in asked):
@@ -89,7 +96,7 @@ def base_log_probs(run: SavedRun) -> Tensor | None:
 def check_in_server(command: Command, run: SavedRun, tuned: Tensor, base: Tensor | None) -> str:
     """Run the files in llama-server, and return what was found. Warns of a doubt, and raises `RunError` on a fault.
 
-    `tuned` and `base` hold the `next_token_log_probs` of those models.
+    `tuned` and `base` are the `next_token_log_probs` of those models.
     """
     with probes(run) as asked, TemporaryDirectory() as folder:
         wide = [_probe(run, [_draw(Path(folder), 0, _WIDE_SIZE)])] if run.spec.reads_images else []
@@ -99,7 +106,8 @@ def check_in_server(command: Command, run: SavedRun, tuned: Tensor, base: Tensor
             for probe in asked:
                 _check_prompt(server, run, probe)
             replies = [_likeliest(server, run, probe) for probe in asked + wide][: len(asked)]
-    return judge_replies(replies, tuned, base) + _BLANK_LINE * is_one_tile(run)
+    finding = judge_replies(replies, tuned, base)
+    return finding + _BLANK_LINE if is_one_tile(run) else finding
 
 
 def judge_replies(replies: list[Reply], tuned: Tensor, base: Tensor | None) -> str:
@@ -123,17 +131,17 @@ def _check_images(replies: list[Reply], tuned: Tensor) -> None:
     """Require that each reply is clearly nearer to the tuned model's on its own image than on the other one."""
     if replies[0] == replies[1]:
         raise _failed("gives the same reply to two different images")
-    own = sum(map(_gap, replies, tuned))
+    same = sum(map(_gap, replies, tuned))
     other = sum(map(_gap, replies, tuned.flip(0)))
-    if not own * _CLEARLY_NEARER < other:
+    if not same * _CLEARLY_NEARER < other:
         raise _failed(
-            f"does not see images as the tuned model does: its log-probabilities are {own / 2:.2g} from that model's "
-            f"on the same image, and {other / 2:.2g} on another image"
+            f"does not see images as the tuned model does: its log-probabilities are {same / 2:.2g} from that "
+            f"model's on the same image, and {other / 2:.2g} on another image"
         )
 
 
 def _compare_with_base(replies: list[Reply], gaps: list[float], base: Tensor) -> str:
-    """Require that the files hold the training, wherever llama.cpp's own error is small enough to tell."""
+    """Raise if the files reply like the base model, where llama.cpp's own error is small enough to tell."""
     base_gaps = list(map(_gap, replies, base))
     for to_tuned, to_base in zip(gaps, base_gaps, strict=True):
         if to_base * _CLEARLY_NEARER < to_tuned:
@@ -154,7 +162,8 @@ def _draw(folder: Path, seed: int, size: tuple[int, int]) -> Path:
     """Draw a reddish image for the seed 0 and a bluish one for 1. It is smooth, so any filter scales it alike."""
     colours = np.random.RandomState(seed).randint(0, 128, (4, 4, 3), dtype=np.uint8)
     colours[..., 2 * seed] += 128
-    Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC).save(path := folder / f"{seed}.png")
+    path = folder / f"{seed}.png"
+    Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC).save(path)
     return path
 
 
@@ -166,12 +175,14 @@ def _probe(run: SavedRun, images: list[Path]) -> Probe:
 
 
 def _check_end_of_turn(server: Server, run: SavedRun) -> None:
+    """Raise unless the server stops at the token that ends an answer in training."""
     forced = [[run.spec.tokenizer.convert_tokens_to_ids(end_of_turn(run)), 1000]]
     if server.ask("/completion", {"prompt": _QUESTION, "n_predict": 2, "logit_bias": forced})["stop_type"] != "eos":
         raise _failed(f"does not end an answer at {end_of_turn(run)}")
 
 
 def _check_prompt(server: Server, run: SavedRun, probe: Probe) -> None:
+    """Raise unless the server renders the probe to the same text as training does."""
     found = re.sub(r"<__media\w*__>", "[image]", server.ask("/apply-template", {"messages": probe.messages})["prompt"])
     wanted, bos = probe.prompt.text, run.spec.tokenizer.bos_token or ""
     if probe.prompt.images:
@@ -182,18 +193,22 @@ def _check_prompt(server: Server, run: SavedRun, probe: Probe) -> None:
 
 
 def _likeliest(server: Server, run: SavedRun, probe: Probe) -> Reply:
+    """Ask the server for the likeliest first tokens. Warn if its prompt has another length than training's."""
     options: dict[str, Any] = {"max_tokens": 1, "logprobs": True, "top_logprobs": _LIKELIEST, "cache_prompt": False}
     # The log-probabilities come from before this bias. It picks a whole character, for which alone they are reported.
     options |= {"logit_bias": [[run.spec.tokenizer("a", add_special_tokens=False)["input_ids"][-1], 1000]]}
     reply = server.ask("/v1/chat/completions", {"messages": probe.messages, **options})
     found, wanted = reply["usage"]["prompt_tokens"], len(probe.prompt)
-    if found != wanted + bool(probe.prompt.images and is_one_tile(run)):
+    blank_line_tokens = 1 if probe.prompt.images and is_one_tile(run) else 0
+    if found != wanted + blank_line_tokens:
         about = next((f"an image of {image.width}x{image.height}" for image in probe.prompt.images), "text")
         warn(f"A prompt with {about} has {found} tokens in llama.cpp and {wanted} in training, so answers may differ.")
-    return {each["id"]: each["logprob"] for each in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]}
+    likeliest = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    return {token["id"]: token["logprob"] for token in likeliest}
 
 
 def _gap(found: Reply, expected: Tensor) -> float:
+    """Return the mean absolute difference between a reply's log-probabilities and `expected`, shape (vocabulary,)."""
     values = torch.tensor([torch.nan if value is None else value for value in found.values()])  # JSON has no NaN
     return (values - expected[list(found)]).abs().mean().item()
 

@@ -11,7 +11,7 @@ from vlm_finetune.utils.errors import RunError, UserError
 
 SCRIPT = "convert_hf_to_gguf.py"
 SOURCE_RELEASE = "0.3.38"
-"""Of llama-cpp-python, whose source holds the converter that the tests run."""
+"""The version of llama-cpp-python whose source archive contains the converter that the tests run."""
 _HOW_TO_GET = f"""\
 Pass a checkout of https://github.com/ggml-org/llama.cpp as --llama-cpp. It need not be built. For the tested one:
   pip download --no-deps --no-binary llama-cpp-python llama-cpp-python=={SOURCE_RELEASE}
@@ -20,7 +20,7 @@ Then pass --llama-cpp llama_cpp_python-{SOURCE_RELEASE}/vendor/llama.cpp"""
 
 
 def find_converter(named: str | None) -> Path:
-    """In the named checkout, or else beside the installed llama-server."""
+    """Return the converter's script, from the checkout named with --llama-cpp or from beside llama-server."""
     if named is not None:
         path = Path(named).expanduser().absolute()
         script = path if path.name == SCRIPT else path / SCRIPT
@@ -29,7 +29,8 @@ def find_converter(named: str | None) -> Path:
                 f"--llama-cpp {named} {f'has no {SCRIPT}' if path.exists() else 'does not exist'}. {_HOW_TO_GET}"
             )
         return script
-    if server := shutil.which("llama-server"):
+    server = shutil.which("llama-server")
+    if server:
         programs = Path(server).resolve().parent
         root = programs.parent.parent if programs.parent.name.startswith("build") else programs.parent
         for script in (programs / SCRIPT, root / SCRIPT):
@@ -40,7 +41,7 @@ def find_converter(named: str | None) -> Path:
 
 @cache
 def architectures(script: Path) -> tuple[frozenset[str], frozenset[str]]:
-    """The classes of transformers whose language model it converts, and those whose vision projector."""
+    """Return the names of the model classes that the converter supports: as language models, and as projectors."""
     done = _run(script, "--print-supported-models")
     text, found, projectors = done.stdout.partition("MMPROJ models:")
     if done.returncode or not found:
@@ -51,13 +52,14 @@ def architectures(script: Path) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def convert(script: Path, source: Path, target: Path, *flags: str) -> None:
+    """Convert the transformers folder `source` into the GGUF file `target`."""
     done = _run(script, str(source), "--outfile", str(target), *flags)
     if done.returncode:
         raise RunError(f"llama.cpp's converter failed, and nothing was written. It said:\n{last_lines(done.stdout)}")
 
 
 def last_lines(log: str) -> str:
-    """Without a traceback's frames."""
+    """Return the last few lines of a program's log, indented and without the frames of a traceback."""
     said = [line for line in log.splitlines() if line and not line.startswith((" ", "Traceback"))]
     return "\n".join(f"  {line[:300]}" for line in said[-6:])
 

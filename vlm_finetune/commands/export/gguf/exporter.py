@@ -1,4 +1,4 @@
-"""A language model and its vision projector, as two GGUF files."""
+"""`GgufExporter` writes a language model and its vision projector as two GGUF files."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,23 +21,26 @@ from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.imports import require
 
-# The converter expects their layers for predicting several tokens, which transformers does not load.
+# For these model types the converter expects layers that predict several tokens, which transformers does not load.
 _WITH_DRAFT_LAYERS = ("qwen3_5", "qwen3_next")
 
 
 class GgufExporter:
+    """The `Exporter` for llama.cpp's format."""
+
     def problems(self, run: SavedRun) -> Iterator[str]:
         if "precision" in run.flags:
             yield "--format gguf takes --gguf-type f16 or q8_0, in place of --precision."
         try:
-            if reason := _why_llama_cpp_cannot_run(run):
+            reason = _why_llama_cpp_cannot_run(run)
+            if reason:
                 what = f"{run.settings.model.name} is a {run.spec.config.model_type}"
                 yield f"{what}, {reason}. Export it without --format gguf."
         except UserError as missing:
             yield str(missing)
 
     def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, None]:
-        """The converter always reads fp32, and --gguf-type says what it writes."""
+        """Return fp32, which the converter always reads. --gguf-type says what it writes."""
         return torch.float32, None
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
@@ -51,15 +54,16 @@ class GgufExporter:
         flags = ["--outtype", _type(run), f"--model-name={run.folder.path.resolve().name}"]
         has_drafts = run.spec.config.model_type.startswith(_WITH_DRAFT_LAYERS) and b"--no-mtp" in script.read_bytes()
         architecture = next(name for name in language_architectures(run) if name in architectures(script)[0])
-        with TemporaryDirectory(dir=staged) as folder:  # the system's own may be too small
-            write_source(merged, run, architecture, source := Path(folder))
-            convert(script, source, model, *flags, *["--no-mtp"] * has_drafts)
+        with TemporaryDirectory(dir=staged) as folder:  # the system's temporary folder may be too small
+            source = Path(folder)
+            write_source(merged, run, architecture, source)
+            convert(script, source, model, *flags, *(["--no-mtp"] if has_drafts else []))
             if run.spec.reads_images:
                 convert(script, source, projector, *flags, "--mmproj")
 
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
         if not _server(run):
-            return f"The files are unchecked, since {PROGRAM} is not installed. docs/gguf.md shows how to get it."
+            return f"The files are unchecked, since {PROGRAM} is not installed. docs/export.md shows how to get it."
         return check_in_server(local_command(run, staged), run, expected, base_log_probs(run))
 
     def require_runner(self, run: SavedRun) -> None:
@@ -83,7 +87,7 @@ class GgufExporter:
 
 
 def local_command(run: SavedRun, folder: Path) -> Command:
-    """For the llama-server of this machine. The one that is printed is the one that is checked."""
+    """Return the command that serves the folder on this machine. The same command is checked and printed."""
     server = _server(run)
     command = _command(run, folder, server or PROGRAM)
     return command.with_projector_on_blas() if server and run.spec.reads_images else command
@@ -96,7 +100,7 @@ def _command(run: SavedRun, folder: Path, server: str) -> Command:
 
 
 def _budget_flags(run: SavedRun) -> list[str]:
-    """What the projector's file has no place for."""
+    """Return the server's flags for the run's image token budget, which the projector's file cannot store."""
     processor, family, flags = run.spec.processor, run.spec.family, {}
     images = processor.image_processor
     if isinstance(family, Qwen2VL):
@@ -109,7 +113,10 @@ def _budget_flags(run: SavedRun) -> list[str]:
 
 
 def _why_llama_cpp_cannot_run(run: SavedRun) -> str | None:
-    """The first three need no converter to tell, and its list names some of them."""
+    """Return the end of a sentence that says why llama.cpp cannot run this model, or None if it can.
+
+    The known cases are tested first: they need no converter, and the converter lists some of them as supported.
+    """
     spec, config = run.spec, run.spec.config
     if spec.is_seq2seq:
         return f"and {PROGRAM} runs no seq2seq model"
@@ -138,4 +145,5 @@ def _type(run: SavedRun) -> str:
 
 
 def _files(run: SavedRun, folder: Path) -> tuple[Path, Path]:
+    """Return the paths of the language model's file and of the vision projector's file."""
     return folder / f"model-{_type(run)}.gguf", folder / f"mmproj-model-{_type(run)}.gguf"

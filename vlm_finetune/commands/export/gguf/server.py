@@ -21,17 +21,19 @@ from vlm_finetune.utils.errors import RunError, first_line
 
 PROGRAM = "llama-server"
 _HOST = "127.0.0.1"
-_PATIENCE = 1800
-"""Seconds, for loading and for each answer. A large model on a CPU takes minutes."""
+_TIMEOUT_SECONDS = 1800
+"""The time limit for loading and for each answer. A large model on a CPU takes minutes."""
 
 
 def find_server(checkout: Path) -> str | None:
-    """The checkout's own build goes first, since it knows every model that the checkout converts."""
+    """Return the llama-server to run, or None. The checkout's build comes first, since it matches the converter."""
     return shutil.which(PROGRAM, path=checkout / "build/bin") or (PROGRAM if shutil.which(PROGRAM) else None)
 
 
 @dataclass(frozen=True)
 class Command:
+    """A command line for llama-server, with the environment variables that it needs."""
+
     words: list[str]
     variables: dict[str, str] = field(default_factory=dict)
 
@@ -44,7 +46,10 @@ class Command:
         return type(self)([*self.words, "--ctx-size", str(context), "--parallel", "1"], self.variables)
 
     def with_projector_on_blas(self) -> Self:
-        """Where BLAS is its only device. Otherwise a portable CPU build encodes images without vector instructions."""
+        """Return the command with the vision projector on BLAS, if BLAS is the server's only device.
+
+        Without that, a portable CPU build encodes images with no vector instructions.
+        """
         listing = subprocess.run([self.words[0], "--list-devices"], capture_output=True, text=True, errors="replace")
         devices = listing.stdout.partition("Available devices:")[2].strip().splitlines()
         if len(devices) != 1 or not devices[0].startswith("BLAS:"):
@@ -54,12 +59,15 @@ class Command:
 
 @dataclass(frozen=True)
 class Server:
+    """A client for a llama-server that `serving` has started."""
+
     port: int
     key: str
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Send a request, with POST if it has a body, and return the JSON reply."""
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
-        with closing(HTTPConnection(_HOST, self.port, timeout=_PATIENCE)) as connection:
+        with closing(HTTPConnection(_HOST, self.port, timeout=_TIMEOUT_SECONDS)) as connection:
             connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
             reply = connection.getresponse()
             content = reply.read()
@@ -70,9 +78,10 @@ class Server:
 
 @contextmanager
 def serving(command: Command) -> Iterator[Server]:
+    """Run llama-server on a free loopback port, with a random API key, for the length of the block."""
     with socket.create_server((_HOST, 0)) as free:
         server = Server(free.getsockname()[1], secrets.token_hex())
-    # Those variables stand for flags, and are meant for the user's own server.
+    # The LLAMA_ variables stand for flags, and are meant for the user's own server.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
@@ -97,7 +106,8 @@ def serving(command: Command) -> Iterator[Server]:
 
 
 def _await_loading(server: Server, process: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    """Wait until the server is ready. Raise `OSError` if it exits or takes too long."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(OSError, HTTPException):
             server.ask("/health")

@@ -1,4 +1,4 @@
-"""The folder that the converter reads: a stock export, changed where llama.cpp reads it otherwise than transformers."""
+"""Writes the folder that llama.cpp's converter reads: a stock export, with the changes that llama.cpp needs."""
 
 import json
 import shutil
@@ -21,7 +21,10 @@ from vlm_finetune.utils.files import write_json
 
 
 def write_source(merged: PreTrainedModel, run: SavedRun, architecture: str, folder: Path) -> None:
-    """In fp32, since the converter computes with some weights, such as Gemma's norms, in the dtype that it finds."""
+    """Write the converter's input into `folder`.
+
+    The weights are in fp32, because the converter computes with some, such as Gemma's norms, in the dtype it finds.
+    """
     StockExporter().write(merged, run, torch.float32, folder)
     (folder / "chat_template.jinja").write_text(gguf_template(run), encoding="utf-8")
     _change(folder / "tokenizer_config.json", ["eos_token"], end_of_turn(run))
@@ -33,21 +36,24 @@ def write_source(merged: PreTrainedModel, run: SavedRun, architecture: str, fold
 
 
 def language_architectures(run: SavedRun) -> list[str]:
-    """The names under which the converter may know the language model, first the one that it would look up."""
+    """Return the names under which the converter may know the language model. It looks up the first by default."""
     text = run.spec.config.get_text_config()
     names = [*(text.architectures or []), model_class(run), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type)]
     return [name for name in names if name] if run.spec.reads_images else [model_class(run)]
 
 
 def model_class(run: SavedRun) -> str:
-    """As `save_pretrained` names it in the config."""
+    """Return the name of the model's class, as `save_pretrained` writes it into the config."""
     config = run.spec.config
     known = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if run.spec.reads_images else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return str(known.get(config.model_type) or (config.architectures or [""])[0])
 
 
 def end_of_turn(run: SavedRun) -> str:
-    """llama.cpp stops at the file's EOS, and at other tokens only if it knows their names."""
+    """Return the token that ends an answer, to be written as the file's EOS.
+
+    llama.cpp always stops at the EOS, but at other tokens only if it knows their names.
+    """
     chat, eos = run.encoder.chat, run.spec.tokenizer.eos_token
     stops = chat.stop_tokens(bool(run.encoder.trained_to_reason))
     ends = [token for token in chat.end_tokens if token in stops]  # without the token that ends only a tool call
@@ -55,10 +61,12 @@ def end_of_turn(run: SavedRun) -> str:
 
 
 def is_one_tile(run: SavedRun) -> bool:
+    """Return whether this is an Idefics model, such as SmolVLM, that sees each image whole and without tiles."""
     return isinstance(run.spec.family, Idefics) and not run.spec.processor.image_processor.do_image_splitting
 
 
 def _change(path: Path, keys: list[str], value: Any) -> None:
+    """Set one nested value in a JSON file."""
     content = inner = json.loads(path.read_bytes())
     for key in keys[:-1]:
         inner = inner.setdefault(key, {})
@@ -67,7 +75,7 @@ def _change(path: Path, keys: list[str], value: Any) -> None:
 
 
 def _copy_sentencepiece(run: SavedRun, folder: Path) -> None:
-    """transformers no longer saves this file, and the converter needs it for Gemma 3, among others."""
+    """Copy the base model's `tokenizer.model`. transformers does not save it, and the converter may need it."""
     try:
         found = cached_file(run.settings.model.name, "tokenizer.model", revision=run.settings.model.revision)
     except (OSError, ValueError):  # most models have none, and full weights need no base model

@@ -1,4 +1,4 @@
-"""The chat template in a GGUF, with which llama-server's prompts are those of training."""
+"""Builds the chat template of a GGUF file, so that llama-server gives the model the same prompts as training."""
 
 import re
 
@@ -12,8 +12,9 @@ _AS_TRAINED = """\
 {{%- set enable_thinking = left_undefined %}}
 {{%- set eos_token = {eos} %}}
 """
-# It gives the template an image as a marker inside the text, `<__media_ANYTHING__>`, and a template may space or order
-# text and images differently. So the turns get their parts back, and the marker replaces what is rendered for an image.
+# llama-server gives the template an image as a marker inside the text, `<__media_ANYTHING__>`. But a template may space
+# or order text and images differently. So this code splits each turn into parts again, and in the end puts the marker
+# in place of the text that the template renders for an image.
 _WITH_IMAGES = """\
 {{%- set as_given = namespace(marker='', turns=[], parts=[], words='') %}}
 {{%- for given in messages %}}
@@ -42,6 +43,7 @@ _WITH_IMAGES = """\
 
 
 def gguf_template(run: SavedRun) -> str:
+    """Return the run's serving template, wrapped in the code that adapts it to llama-server."""
     template, data = served_processor(run).chat_template, run.settings.data
     template = template["default"] if isinstance(template, dict) else template
     if run.spec.reads_images:
@@ -58,9 +60,9 @@ def gguf_template(run: SavedRun) -> str:
 
 
 def image_text(encoder: RowEncoder) -> tuple[str, str, str]:
-    """What the template renders for an image, and the white space that the processor puts before and after it.
+    """Return the template's text for an image, and the white space that the processor puts before and after it.
 
-    llama.cpp adds an image's control tokens itself, and not that white space.
+    llama.cpp adds an image's control tokens itself, but not that white space.
     """
     images = encoder.image_tokens
     assert images
