@@ -1,4 +1,4 @@
-"""The manual's commands and links are held to the product."""
+"""The manual's commands and links agree with the product."""
 
 import re
 import shlex
@@ -9,6 +9,8 @@ from tests.support import settings_page
 from tests.support.runs import ROOT
 from vlm_finetune.commands.cli.main import COMMANDS
 from vlm_finetune.commands.cli.parser import Parser
+from vlm_finetune.config.recipe import build_settings
+from vlm_finetune.config.recipe.resolving import resolve_recipe
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TYPED = [
@@ -44,9 +46,16 @@ def test_pages_that_the_code_names_exist():
 
 
 @pytest.mark.parametrize("typed", TYPED)
-def test_documented_command_parses(typed):
+def test_documented_command_has_real_flags_settings_and_recipes(typed):
     words = shlex.split(typed, comments=True)
     name = words.pop(0) if words and words[0] in COMMANDS else "train"
     parser = Parser()
     COMMANDS[name].add_arguments(parser)
-    assert parser.parse_known_args(words)[1] == []
+    arguments = parser.parse(words)
+    if name in ("train", "check"):
+        flags = {flag: value for flag, value in vars(arguments).items() if flag.startswith("--") and value is not None}
+        # Files that the examples only make up cannot be opened. tests/test_extending.py runs those with code.
+        flags = {flag: value for flag, value in flags.items() if flag != "--init-from" and ".py:" not in str(value)}
+        overrides = [override for override in arguments.set if ".py:" not in override]
+        recipe = None if str(arguments.recipe).endswith(".json") else arguments.recipe
+        build_settings(resolve_recipe(recipe, flags, overrides), check_conflicts=False)

@@ -69,7 +69,7 @@ def test_each_shortcut_is_left_out_of_equal_steps_in_turn(tiny_model, dataset, t
             steps.append((tuple(module.network.path.taken), figures["computed_tokens"], figures["images_encoded"] > 0))
             super().on_train_batch_end(trainer, module, *others)
 
-    alternation = Watching(2, ["fused_lora"], ["product_attention", "product_attention"])
+    alternation = Watching(2, ["fused_lora"], ["product_attention"])
     lines = list(shortcuts.table(shortcuts.step_settings(job, new_images), alternation))
     assert [line[0] for line in lines] == ["nothing", "fused_lora"]
     paths = [("fused_layers",), ("fused_lora", "fused_layers")]
