@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from tests.support.data import draw, write_jsonl
+from tests.support.families import BUILDERS
 from tests.support.runs import make_settings
 from tests.support.steps import one_step
 from vlm_finetune import FinetuneDataModule, UserError
@@ -98,6 +99,21 @@ def test_both_sides_of_a_pair_see_the_same_pixels(tiny_model, rows, tmp_path):
     ).train_dataloader()
     chosen, rejected = step.micro_batches[0].inputs["pixel_values"]
     assert torch.equal(chosen, rejected)
+
+
+@pytest.mark.parametrize(
+    ("family", "dataset"),
+    [("qwen2_vl", "builtin:motion"), ("idefics3", "builtin:motion"), ("idefics3", "builtin:invoices")],
+)
+def test_videos_and_pages_are_augmented_too(family, dataset, tmp_path):
+    settings = make_settings(BUILDERS[family](tmp_path), dataset, data__split="train[:1]", data__video_frames=2)
+
+    def pixels(augment):
+        settings.data.augment = augment
+        (step,) = FinetuneDataModule(settings).train_dataloader()
+        return [value.tolist() for name, value in step.micro_batches[0].inputs.items() if "pixel_values" in name]
+
+    assert pixels(None) == pixels(Image.Image.copy) != pixels(noisy)
 
 
 def test_boxes_and_tensors_are_refused(tiny_model, rows):

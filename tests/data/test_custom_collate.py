@@ -13,7 +13,7 @@ from tests.support.data import draw, write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.runs import ROOT, column, make_settings, run_here, run_process
 from tests.support.steps import one_step
-from vlm_finetune import FinetuneDataModule, UserError, skipped_token_ids
+from vlm_finetune import FinetuneDataModule, UserError, skipped_token_ids, train
 
 ANSWERS = ["red", "a blue square on white", "two", "nothing at all"]
 
@@ -23,7 +23,7 @@ def messages_of(answer):
     return [{"role": "user", "content": user}, {"role": "assistant", "content": [{"type": "text", "text": answer}]}]
 
 
-def usual(examples, processor, side="right", shifted=False):
+def usual(examples, processor, side="right", as_in_nemo=False):
     texts = [processor.apply_chat_template(example["messages"], tokenize=False) for example in examples]
     images = [example["images"] for example in examples]
     processor.tokenizer.padding_side = side
@@ -31,7 +31,10 @@ def usual(examples, processor, side="right", shifted=False):
     batch["pixel_values"] = batch["pixel_values"].to(torch.bfloat16)
     labels = batch["input_ids"].clone()
     labels[torch.isin(labels, skipped_token_ids(processor))] = -100
-    batch["labels"] = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100) if shifted else labels
+    batch["labels"] = labels
+    if as_in_nemo:  # shifted already, and masked by a tensor of its own
+        batch["labels"] = batch["input_ids"].roll(-1, 1).index_fill(1, torch.tensor(labels.shape[1] - 1), -100)
+        batch["loss_mask"] = labels.roll(-1, 1) != -100
     return batch
 
 
@@ -60,7 +63,7 @@ def chats(tmp_path):
     ("family", "file", "function", "side"),
     [
         ("idefics3", "chats.jsonl", partial(usual, side="left"), "left"),
-        ("idefics3", "chats.jsonl", partial(usual, shifted=True), "right"),
+        ("idefics3", "chats.jsonl", partial(usual, as_in_nemo=True), "right"),
         ("qwen2_vl", "own.jsonl", own_columns, "right"),
         ("gemma3", "chats.parquet", "no processor parameter", "right"),
     ],
@@ -126,6 +129,17 @@ def test_the_shipped_recipe_with_a_mix_in_check_on_two_ranks_and_resumed(tiny_mo
     for name in ("supervised_tokens", "loss", "grad_norm"):
         assert column(two, name) == pytest.approx(column(one, name), rel=1e-4)
     assert column(two, "val_loss")[-1] == pytest.approx(column(one, "val_loss")[-1], rel=1e-4)
+
+
+def test_evaluate_finds_the_held_out_row_of_records_given_in_python(tiny_model, chats, tmp_path, capsys):
+    options = {"val_fraction": 0.25, "max_steps": 1, "accelerator": "cpu", "precision": "fp32"}
+    train(model=str(tiny_model), dataset=chats, collate_fn=usual, output_dir=tmp_path / "run", **options)
+    assert run_here("evaluate", tmp_path / "run", "--max-new-tokens", 1) == 0
+    shown = capsys.readouterr()
+    assert "Answering 1 row" in shown.out + shown.err
+    assert "collate_fn usual" in shown.err
+    assert "differ from" not in shown.err
+    assert "no longer has" not in shown.err
 
 
 @pytest.mark.parametrize(

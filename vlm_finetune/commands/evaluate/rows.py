@@ -113,6 +113,8 @@ def _held_out(whole: Split, run: SavedRun, provenance: Provenance, name: str) ->
 
 def _warn_if_changed(run: SavedRun, rows: Split, name: str) -> None:
     """Warn if the run's training data, which `rows` was just read from, has another digest than the run recorded."""
+    if "data.collate_fn" in run.saved_code:  # Its digest covers the whole raw records, which are not read here.
+        return
     recorded = _recorded_digest(run)
     if recorded not in (None, rows.index.summary["digest"]) and not _is_read_in_another_way_on_purpose(run):
         warn(

@@ -59,7 +59,7 @@ class Progress(Callback):
         show_facts([("Loading", "the model's weights ...")])
 
     def on_fit_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
-        if not module.settings.fast.plain:
+        if not module.settings.fast.plain and module.settings.data.collate_fn is None:
             show_facts([("Checking", "the fast path against the stock pass ...")])
 
     def on_train_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
