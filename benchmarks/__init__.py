@@ -1,1 +1,1 @@
-"""Benchmarks, run from a clone with `python -m benchmarks.NAME`."""
+"""Contains the benchmarks. Run one from a clone of the repository, with `python -m benchmarks.NAME`."""

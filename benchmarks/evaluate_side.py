@@ -1,4 +1,7 @@
-"""Runs the `evaluate` command, with a clock around its start-up comparison and answering, and one around the tower."""
+"""Runs and times the `evaluate` command, as our side of `benchmarks.versus_generate`.
+
+The total covers the start-up comparison and the answering. The time in the vision tower is also reported alone.
+"""
 
 import json
 import sys
@@ -16,6 +19,7 @@ from vlm_finetune.engine.vision.encoder import ImageEncoder
 
 
 def evaluate(output: Path, words: list[str]) -> None:
+    """Run `evaluate` with these arguments, and write its answers, times and peak memory to `summary.json`."""
     timings, module = {"seconds": 0.0, "tower_seconds": 0.0}, import_module("vlm_finetune.commands.evaluate.evaluate")
     collect_outputs = module.collect_outputs
 
@@ -36,7 +40,8 @@ def evaluate(output: Path, words: list[str]) -> None:
     output.mkdir()
     timed_speed_up = timed("seconds", module.speed_up)
     with patch.object(module, "collect_outputs", answer), patch.object(module, "speed_up", timed_speed_up):
-        if status := main(["evaluate", *words, f"--output={output / 'evaluation.json'}"]):
+        status = main(["evaluate", *words, f"--output={output / 'evaluation.json'}"])
+        if status:
             sys.exit(status)
     found = json.loads((output / "evaluation.json").read_text(encoding="utf-8"))
     texts = {name: [row[name] for row in found["answers"]] for name in ("base", "tuned")}

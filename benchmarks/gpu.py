@@ -16,14 +16,17 @@ from benchmarks.wheels import ROOT, WHEELS
 
 TARGET_SPEED_UP = 4
 TARGET_EPOCHS = 3
-# In seconds of eight minutes. Each but the first pays for imports once, and the benchmark three times.
+# The seconds of each stage under the default deadline of eight minutes. They include the time to import the
+# libraries, which each stage but the first does once, and the benchmark three times.
 SHARES = {"wheels": 20, "tests": 100, "doctor": 70, "gradients": 90, "benchmark": 200}
 _CLOSING_SECONDS = 5  # to delete the model and the wheels' folder
 
 
 def plan(arguments: argparse.Namespace, others: list[str], output: Path, scratch: Path) -> list[Stage]:
+    """Return the stages to run, in order. `others` are the flags that go to `benchmarks.versus_trl`."""
     job = [f"--folder={scratch}", f"--images={arguments.images}", f"--gbs={arguments.gbs}"]
-    job += ["--small"] * arguments.small
+    if arguments.small:
+        job.append("--small")
     install = ["--no-index", "--no-deps", "--no-cache-dir", "--no-compile", "--disable-pip-version-check"]
     wheels = sorted(map(str, WHEELS.glob("*.whl")))
     modules = {
@@ -42,7 +45,10 @@ def plan(arguments: argparse.Namespace, others: list[str], output: Path, scratch
 
 
 def against_target(path: Path, small: bool) -> str:
-    """From what `benchmarks.versus_trl --json` had written when it ended."""
+    """Return a text that compares the results of `benchmarks.versus_trl --json` with the speed target.
+
+    The file may be missing or incomplete, if the benchmark ran out of time.
+    """
     target = f"The target on an H100 is {TARGET_SPEED_UP}x TRL with Liger, at no more peak memory"
     found = json.loads(path.read_text()) if path.exists() else {"runs": []}
     ours = sorted((run for run in found["runs"] if run["name"] == "Ours, cold"), key=lambda run: run["train_seconds"])
@@ -52,11 +58,11 @@ def against_target(path: Path, small: bool) -> str:
     cold = ours[len(ours) // 2]
     trl = min(theirs, key=lambda run: ("Liger" not in run["name"], run["train_seconds"]))
     speed_up = trl["train_seconds"] / cold["train_seconds"]
-    verdict = "met" if speed_up >= TARGET_SPEED_UP and cold["memory_gb"] <= trl["memory_gb"] else "MISSED"
+    result = "met" if speed_up >= TARGET_SPEED_UP and cold["memory_gb"] <= trl["memory_gb"] else "MISSED"
     if small or "Liger" not in trl["name"] or found["epochs"] != TARGET_EPOCHS:
-        verdict = f"not judged, as that takes the full model, Liger and {TARGET_EPOCHS} epochs"
+        result = f"not judged, as that takes the full model, Liger and {TARGET_EPOCHS} epochs"
     sides = (f"{run['name']}: {run['train_seconds']:.1f} s, {run['memory_gb']:.2f} GB" for run in (cold, trl))
-    return f"{'. '.join(sides)}. That is {speed_up:.2f}x on {found['device']}.\n{target}: {verdict}."
+    return f"{'. '.join(sides)}. That is {speed_up:.2f}x on {found['device']}.\n{target}: {result}."
 
 
 def _parse(words: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
@@ -72,6 +78,7 @@ def _parse(words: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
 
 
 def main(words: list[str] | None = None) -> int:
+    """Run the stages, write `summary.txt`, and return 0 if all of them passed."""
     arguments, others = _parse(words)
     output = arguments.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
@@ -98,6 +105,6 @@ def main(words: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGTERM, signal.SIGHUP):  # which do not reach a stage's own process group
+    for number in (signal.SIGTERM, signal.SIGHUP):  # these do not reach a stage's own process group
         signal.signal(number, signal.default_int_handler)
     sys.exit(main())

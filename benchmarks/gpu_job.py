@@ -1,4 +1,4 @@
-"""The two stages of `benchmarks.gpu` that train the random model: the bf16 gradient check, and the benchmark."""
+"""Runs the two stages of `benchmarks.gpu` that train the random model: the bf16 gradient check and the benchmark."""
 
 import argparse
 import gc
@@ -19,15 +19,20 @@ from vlm_finetune.models.devices import device_type
 MOST_ERROR = 2
 """How many times the stock bf16 gradient's error the fast path may have."""
 
-# One step of plain SGD at a rate of 1 takes each gradient from its weight. A random adapter gives all of them one.
+# One step of plain SGD at a rate of 1 subtracts each gradient from its weight, so the change is the gradient.
+# The adapter starts at random values, because with zeros in B the matrices A would get no gradient.
 _ONE_STEP = ["--max-steps=1", "--lr=1", "--disable-ckpt"]
 _SETTINGS = ["optimizer.name=sgd", "trainer.gradient_clip_val=0", "lora.init_lora_weights=false", "data.workers=0"]
 
 
 def check_gradients(job: list[str], folder: Path) -> None:
-    """Both bf16 gradients are held against the stock one in fp32."""
+    """Compare the stock and the fast bf16 gradients with the stock fp32 gradient.
+
+    Exit with an error if the fast path is too far off, or if the start-up comparison switched any of it off.
+    """
 
     def adapter(name: str, *flags: str) -> torch.Tensor:
+        """Train for one step with these flags, and return the adapter's weights as one flat tensor."""
         run = [f"--output-dir={folder / name}", f"--cache-dir={folder / 'cache'}", *(f"--set={s}" for s in _SETTINGS)]
         if run_command([*job, *_ONE_STEP, *run, *flags]):
             sys.exit(f"The run with {' '.join(flags)} failed.")
@@ -39,10 +44,11 @@ def check_gradients(job: list[str], folder: Path) -> None:
     exact = start - adapter("exact", "--precision=fp32", "--plain", "--mbs=2")
     stock = start - adapter("stock", "--precision=bf16", "--plain")
     fast = start - adapter("fast", "--precision=bf16")
-    stock_error, fast_error = (((each - exact).norm() / exact.norm()).item() for each in (stock, fast))
+    stock_error, fast_error = (((grads - exact).norm() / exact.norm()).item() for grads in (stock, fast))
     print(f"\nRelative gradient error in bf16: {stock_error:.2e} with --plain, {fast_error:.2e} on the fast path")
     summary = json.loads((folder / "fast" / "summary.json").read_text())
-    if off := summary["fast_path_off"] | summary["shortcuts_off"]:
+    off = summary["fast_path_off"] | summary["shortcuts_off"]
+    if off:
         sys.exit(f"The start-up comparison switched these off: {off}")
     if not fast_error <= MOST_ERROR * stock_error:
         sys.exit(f"The fast path's error is more than {MOST_ERROR} times that of the stock pass.")
@@ -54,8 +60,12 @@ def _free_memory() -> None:
 
 
 def _inputs(folder: Path, device: str, small: bool, images: int) -> Path:
-    """Made by the first stage that needs them. One that is stopped half-way leaves nothing under this name."""
-    if not (inputs := folder / "inputs").exists():
+    """Return the folder with the random model and its rows, and make it if no earlier stage has.
+
+    The folder gets its name only when it is complete, so a stage that is stopped leaves no half-made inputs.
+    """
+    inputs = folder / "inputs"
+    if not inputs.exists():
         unfinished = Path(mkdtemp(dir=folder))
         save_model(unfinished / "model", device, small)
         write_rows(unfinished / "data", images)

@@ -1,4 +1,4 @@
-"""One training job, described so that TRL and we can run the same one. None of this is timed."""
+"""Describes one training job, so that TRL and vlm_finetune can run the same one. Nothing in this file is timed."""
 
 import argparse
 import json
@@ -24,7 +24,7 @@ REWARD = f"{Path(__file__).with_name('reward.py')}:likeness"
 
 @dataclass(frozen=True)
 class Options:
-    """Each is the training flag of the same name."""
+    """Stores the options of a job. Each field stands for the training flag of the same name."""
 
     model: str
     dataset: str
@@ -40,10 +40,12 @@ class Options:
 
     @classmethod
     def of(cls, arguments: argparse.Namespace, precision: str) -> "Options":
+        """Return the options from the parsed command line, with one of its precisions."""
         given = {name: value for name, value in vars(arguments).items() if name in cls.__annotations__}
         return replace(cls(**given), precision=precision)
 
     def flags(self) -> list[str]:
+        """Return the options as flags of the `train` command."""
         given = {f"--{name.replace('_', '-')}": value for name, value in asdict(self).items() if value}
         if self.objective == "grpo":
             given |= {"--reward": REWARD, "--generations": GENERATIONS, "--max-new-tokens": ANSWER_TOKENS}
@@ -51,6 +53,7 @@ class Options:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that describe a job to the parser."""
     parser.add_argument("--model", default=Settings().model.name)
     parser.add_argument("--dataset", required=True)
     parser.add_argument("--split", default="train")
@@ -63,7 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def jobs(arguments: argparse.Namespace) -> Iterator["Job"]:
-    """One for each precision. `auto` may be one of the others."""
+    """Yield a job for each precision. If `auto` gives the same dtype as another precision, that job comes only once."""
     done = set()
     for precision in arguments.precision:
         with TemporaryDirectory() as folder:
@@ -74,6 +77,8 @@ def jobs(arguments: argparse.Namespace) -> Iterator["Job"]:
 
 
 class Job:
+    """Loads a job's rows and processor, and writes them to `folder` in a form that both sides can read."""
+
     def __init__(self, options: Options, folder: Path) -> None:
         self.options, self.folder = options, folder
         folder.mkdir(parents=True)
@@ -87,14 +92,15 @@ class Job:
         settings.model.train_vision, settings.fast.cache_dir = options.train_vision, str(folder / "cache")
         settings.objective.name = "dpo" if options.objective == "dpo" else "sft"  # GRPO's rows have answers too
         self.device = device_type(options.accelerator)
-        self.encoder = (data := FinetuneDataModule(settings)).encoder
+        data = FinetuneDataModule(settings)
+        self.encoder = data.encoder
         self.dtype = compute_dtype(options.precision, self.device, self.encoder.spec.config)
         self.rows = data.splits[0].rows()
         if self.encoder.spec.kind == "seq2seq" or any(row.answer is None for row in self.rows):
             raise UserError("TRL's side needs a decoder-only model, and rows that each end with an answer.")
 
     def with_one_row_an_image(self, folder: Path, train_vision: bool) -> "Job":
-        """One epoch over the first row about each image, in which there is nothing to share."""
+        """Return a job of one epoch over the first row about each image, in which the fast path can share nothing."""
         firsts: dict[Any, Row] = {}
         for number, row in enumerate(self.rows):
             firsts.setdefault(row.images[0].digest if row.images else number, row)
@@ -104,6 +110,7 @@ class Job:
 
     @cached_property
     def for_trl(self) -> dict[str, Any]:
+        """Return the job as the JSON object that `trl_side.py` reads, and write the files that it names."""
         spec, options, settings = self.encoder.spec, self.options, self.settings
         spec.processor.save_pretrained(self.folder / "processor")  # with the image budget
         return {
@@ -126,7 +133,10 @@ class Job:
         }
 
     def operations(self, metrics: list[dict[str, float]]) -> float:
-        """In the products with frozen weights that one of our runs made. Attention and LoRA are not counted."""
+        """Return the floating-point operations that one of our runs spent on matrix products with frozen weights.
+
+        `metrics` are the lines of the run's `metrics.jsonl`. Attention and LoRA are not counted.
+        """
         shapes = Shapes(self._outline, self.encoder)
         tokens, labels, images = (
             sum(line[name] for line in metrics) for name in ("computed_tokens", "supervised_tokens", "images_encoded")
@@ -140,7 +150,7 @@ class Job:
         return outline_model(self.encoder.spec, self.settings)
 
     def write_rows(self, rows: list[Row], path: Path) -> Path:
-        """In TRL's conversational forms, which both sides read. Only the last answer carries loss."""
+        """Write the rows in TRL's conversational format, which both sides read. Only the last answer carries loss."""
         has_images = any(row.images for row in rows)
         with path.open("w", encoding="utf-8") as file:
             for row in rows:

@@ -40,10 +40,11 @@ ALTERATIONS: dict[str, tuple[Callable[[Image.Image], Image.Image], int | None]] 
     "x 1.3": (lambda image: brightened(image, 1.3), None),
     "all three": (lambda image: brightened(resized(image, 0.75), 1.15), 70),
 }
-"""Each has its change to the pixels, and its JPEG quality if it is not saved without loss."""
+"""The ways to alter an image: a change to its pixels, and a JPEG quality, or None to save it without loss."""
 
 
 def altered_copy(image: Image.Image, alteration: str, stem: Path) -> MediaFile:
+    """Save a copy of the image with one of `ALTERATIONS`, and return its file."""
     change, quality = ALTERATIONS[alteration]
     path = stem.with_suffix(".jpg" if quality else ".bmp")
     change(image).save(path, quality=quality)
@@ -56,12 +57,14 @@ def pictures_of(files: list[MediaFile], hashes: list[bytes]) -> Pictures:
 
 
 def distinct_images(folder: Path) -> list[MediaFile]:
+    """Return the images below the folder, without exact duplicates. A document counts as its first page."""
     paths = sorted(path for path in folder.rglob("*") if is_image_name(path.name))
     first_pages = (inspect_pages(path, "1", 1)[0] for path in paths)
     return list({file.digest: file for file in first_pages}.values())
 
 
 def measure(folder: Path, source_count: int) -> list[str]:
+    """Return lines that report the false matches in the folder, and how many altered copies were found."""
     files = distinct_images(folder)
     hashes = list(map(perceptual_hash, files))
     pairs = np.unique(find_copies(pictures_of(files, hashes)), axis=0)

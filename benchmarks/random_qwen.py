@@ -1,4 +1,4 @@
-"""The shapes of the benchmark's random Qwen2-VL, which `doctor`'s code builds."""
+"""Defines the sizes of the benchmark's random Qwen2-VL, which the code of `doctor` builds."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ _SMALL: dict[str, dict[str, Any]] = {
 
 
 def save_model(folder: Path, device: str, small: bool) -> Path:
-    """`small` keeps the architecture and shrinks it, to try the script out."""
+    """Save a random Qwen2-VL of the 2B size in `folder`. With `small`, it is tiny, for trying the script out."""
     return random_qwen.save_model(folder, _SMALL if small else _2B, device)
 
 

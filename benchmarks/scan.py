@@ -25,7 +25,10 @@ PROSE = [word for word in " ".join(topics.values()).split() if re.fullmatch(r"[\
 
 
 def write_rows(folder: Path, numbers: range, are_chats: bool = False) -> Path:
-    """Appends rows about distinct JPEGs of 256 x 192, in random order, so that an image's rows are far apart."""
+    """Append rows about distinct JPEGs of 256 x 192 pixels to `rows.jsonl`, and return its path.
+
+    The rows are in random order, so that those about one image are far apart.
+    """
     rng = random.Random(numbers.start)
     (folder / "images").mkdir(parents=True, exist_ok=True)
     for number in numbers[::ROWS_PER_IMAGE]:
@@ -41,7 +44,7 @@ def write_rows(folder: Path, numbers: range, are_chats: bool = False) -> Path:
 
 
 def chat(rng: random.Random) -> list[dict[str, str]]:
-    """One to five exchanges as LLaVA writes them, in runs of words from the prose of Python's own help."""
+    """Return one to five questions with answers, in LLaVA's format. The words come from Python's own help texts."""
     turns: list[dict[str, str]] = []
     for role, most in [("human", 20), ("gpt", 100)] * rng.randint(1, 5):
         start = rng.randrange(len(PROSE) - most)
@@ -51,7 +54,7 @@ def chat(rng: random.Random) -> list[dict[str, str]]:
 
 
 def prepare(model: str, dataset: str, cache: str) -> None:
-    """What a run does before it loads weights. Imports and the processor are left out of the time."""
+    """Scan the dataset as a run does, and print the time as JSON. Imports and loading the processor are not timed."""
     from vlm_finetune import FinetuneDataModule, Settings
 
     settings = Settings()
@@ -65,15 +68,18 @@ def prepare(model: str, dataset: str, cache: str) -> None:
 
 
 def measure(model: str, dataset: Path, cache: Path) -> dict[str, float]:
-    """`rss` is the main process's peak. `total` adds what each worker holds alone, as the rest is shared with it."""
+    """Run `prepare` in a new process, and return its times and its peak memory in MB.
+
+    `rss` is the main process's peak. `total` adds each worker's private memory, as the rest is shared.
+    """
     command = [sys.executable, "-m", "benchmarks.scan", "--model", model, "--prepare", str(dataset), str(cache)]
     process = psutil.Popen(command, stdout=subprocess.PIPE)
     rss = total = workers = 0
     while process.poll() is None:
         with suppress(psutil.Error):
-            own, children = process.memory_info().rss, process.children()
-            total = max(total, own + sum(child.memory_full_info().uss for child in children))
-            rss, workers = max(rss, own), max(workers, len(children))
+            main_rss, children = process.memory_info().rss, process.children()
+            total = max(total, main_rss + sum(child.memory_full_info().uss for child in children))
+            rss, workers = max(rss, main_rss), max(workers, len(children))
         time.sleep(0.5)
     if process.returncode:
         sys.exit(f"The scan of {dataset} failed.")
@@ -97,8 +103,8 @@ def main() -> None:
                 if run == "appended":
                     write_rows(Path(folder), range(rows, rows + rows // 100), arguments.chats)
                 found = measure(arguments.model, dataset, Path(folder) / "cache")
-                figures = "{wall:.1f} | {cpu:.1f} | {workers} | {rss:,.0f} | {total:,.0f}".format(**found)
-                print(f"| {rows:,} | {run} | {figures} |", flush=True)
+                cells = "{wall:.1f} | {cpu:.1f} | {workers} | {rss:,.0f} | {total:,.0f}".format(**found)
+                print(f"| {rows:,} | {run} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

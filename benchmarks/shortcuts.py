@@ -24,7 +24,10 @@ NOTHING, ANY = "nothing", "any shortcut"
 
 
 class Alternation(Callback):
-    """Each round takes one step on each path, in a new order. The first round only warms up."""
+    """Switches the fast path before each step, and records the steps' times.
+
+    Each round takes one step on each path, in a new order. The first round only warms up.
+    """
 
     def __init__(self, rounds: int, only: Sequence[str] = (), never: Sequence[str] = ()) -> None:
         self._rounds, self._only, self._never = rounds, only, never
@@ -42,7 +45,7 @@ class Alternation(Callback):
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         module.network.path = self._paths[self._turns[trainer.global_step]]
-        with module.network.passes():  # which a run sets up once
+        with module.network.passes():  # a real run sets this up only once, so it must not be timed
             pass
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
@@ -57,7 +60,7 @@ def _without(path: FastPath, *names: str) -> FastPath:
 
 
 def step_settings(job: Job, new_images: bool) -> Settings:
-    """Every step has the same rows: the job's first."""
+    """Return settings under which every step trains on the same rows, which are the job's first."""
     options, settings = job.options, job.settings
     rows = job.write_rows(job.rows[: options.gbs], job.folder / "step.jsonl")
     return replace(
@@ -70,15 +73,16 @@ def step_settings(job: Job, new_images: bool) -> Settings:
 
 
 def table(settings: Settings, alternation: Alternation) -> Iterator[list[str]]:
+    """Train, and yield a table line for each path, with its step time and its slowdown against all shortcuts."""
     trainer = build_trainer(settings.trainer)
     trainer.callbacks.append(alternation)  # type: ignore[attr-defined]
     trainer.fit(FinetuneModule(settings), datamodule=FinetuneDataModule(settings))
     with_all = alternation.seconds.pop(NOTHING)
     yield [NOTHING, f"{median(with_all):.2f}", "", ""]
     for name, seconds in sorted(alternation.seconds.items()):
-        gains = np.divide(seconds, with_all) - 1
-        medians = np.median(np.random.default_rng(0).choice(gains, (2000, len(gains))), axis=1)
-        middle, (low, high) = np.median(gains), np.quantile(medians, [0.025, 0.975])
+        slowdowns = np.divide(seconds, with_all) - 1
+        medians = np.median(np.random.default_rng(0).choice(slowdowns, (2000, len(slowdowns))), axis=1)
+        middle, (low, high) = np.median(slowdowns), np.quantile(medians, [0.025, 0.975])
         yield [name, f"{median(seconds):.2f}", f"{middle:.1%}", f"{low:.1%} to {high:.1%}"]
 
 

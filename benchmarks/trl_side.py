@@ -1,4 +1,4 @@
-"""Trains one job with one of TRL's trainers, in a process of its own. It imports nothing of ours."""
+"""Trains one job with one of TRL's trainers, in a process of its own. It does not import vlm_finetune."""
 
 import gc
 import json
@@ -19,6 +19,8 @@ WARM_UP_STEPS = 2
 
 
 class EpochClock(transformers.TrainerCallback):
+    """Records the time at which each epoch ends."""
+
     def __init__(self) -> None:
         self.ends: list[float] = []
 
@@ -29,7 +31,7 @@ class EpochClock(transformers.TrainerCallback):
 
 
 def _of_objective(job: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """The classes, and the arguments that are their own."""
+    """Return TRL's config class and trainer class for the job's objective, and the config's arguments for it."""
     whole = {"per_device_train_batch_size": job["batch"], "max_length": None}
     if job["objective"] == "sft":
         by_length = {"train_sampling_strategy": "group_by_length"}  # it never adds padding
@@ -43,12 +45,13 @@ def _of_objective(job: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
 
 
 def make_trainer(job: dict[str, Any], output: Path, max_steps: int = -1) -> transformers.Trainer:
+    """Load the job's model and rows, and return TRL's trainer for them."""
     rows = [json.loads(line) for line in Path(job["rows"]).read_text(encoding="utf-8").splitlines()]
     dataset = Dataset.from_list(rows)
     if "images" in dataset.column_names:
         dataset = dataset.cast_column("images", List(Image()))
     model = getattr(transformers, job["auto_class"]).from_pretrained(job["model"], dtype=job["dtype"])
-    config_class, trainer_class, own = _of_objective(job)
+    config_class, trainer_class, objective_arguments = _of_objective(job)
     config = config_class(
         output_dir=str(output),
         num_train_epochs=job["epochs"],
@@ -65,7 +68,7 @@ def make_trainer(job: dict[str, Any], output: Path, max_steps: int = -1) -> tran
         logging_strategy="epoch",
         save_strategy="no",
         report_to="none",
-        **own,
+        **objective_arguments,
     )
     return trainer_class(
         model,
@@ -77,13 +80,14 @@ def make_trainer(job: dict[str, Any], output: Path, max_steps: int = -1) -> tran
 
 
 def warm_up(job: dict[str, Any], output: Path) -> None:
-    """Triton compiles once on a machine, which is not held against TRL."""
+    """Train a few steps without timing them, so that Triton's one-time compilation does not count against TRL."""
     trainer = make_trainer(job | {"workers": 0}, output, WARM_UP_STEPS)
     trainer.train()
     trainer.model.to("meta")  # or a reference that a library keeps would count in the timed run's memory
 
 
 def train(job: dict[str, Any], output: Path) -> None:
+    """Train the job, and write its times, its last loss and its peak memory to `summary.json`."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side: cuDNN builds a plan for each new shape
     begun = time.perf_counter()
     if job["device"] == "cuda":
@@ -96,15 +100,15 @@ def train(job: dict[str, Any], output: Path) -> None:
     started = time.perf_counter()
     trainer.train()
     trainer.save_model()
-    figures = {
+    summary = {
         "train_seconds": clock.ends[-1] - started,
         "first_epoch_seconds": clock.ends[0] - started,
         "warm_up_seconds": warm_up_seconds,
         "loss": [line["loss"] for line in trainer.state.log_history if "loss" in line][-1],
-        "trainable_parameters": sum(each.numel() for each in trainer.model.parameters() if each.requires_grad),
+        "trainable_parameters": sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad),
         "peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9 if job["device"] == "cuda" else None,
     }
-    (output / "summary.json").write_text(json.dumps(figures))
+    (output / "summary.json").write_text(json.dumps(summary))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,10 @@ COLUMNS = (
 
 
 def table(job: Job, run: SavedRun) -> Iterator[list[str]]:
-    """On the job's rows, `gbs` at a time, from an empty cache. In fp32, answers that differ end the benchmark."""
+    """Time both sides on the job's rows, and yield a table line for each.
+
+    They answer `gbs` rows at a time, from an empty cache. In fp32, answers that differ end the benchmark.
+    """
     if run.is_full or not all(row.images for row in job.rows):
         raise UserError("The stock side needs a run with an adapter, and rows that each have an image.")
     options, folder = job.options, Path(mkdtemp(dir=job.folder))

@@ -1,4 +1,4 @@
-"""Trains the same job with TRL and with us, in turn and in fresh processes. See docs/benchmarks.md."""
+"""Trains the same job with TRL and with vlm_finetune, in turn and in fresh processes. See docs/benchmarks.md."""
 
 import argparse
 import sys
@@ -15,7 +15,7 @@ from vlm_finetune import UserError
 from vlm_finetune.engine.fast_path import PARTS
 from vlm_finetune.runs.saved_run import SavedRun
 
-# Our side again, against the same run of TRL.
+# Each variant runs our side again with these flags, and is compared with the same run of TRL.
 VARIANTS = {
     **{f"no-{name.replace('_', '-')}": ["--set", f"fast.{name}=false"] for name in (*PARTS, "shortcuts")},
     "no-fit-groups": ["--set", "data.fit_groups=false"],
@@ -49,19 +49,21 @@ def table(
     liger_only: bool = False,
     record: Record | None = None,
 ) -> Iterator[list[str]]:
-    """Each line as soon as it is measured."""
+    """Run both sides, and yield each line of the table as soon as it is measured."""
     cache, kept, main_job = f"--cache-dir={job.folder / 'kept'}", record or Record(), job
-    ligers = [True, False][: 1 if liger_only else 2] if _runs_liger(job) else [False]
+    ligers = [False]
+    if _runs_liger(job):
+        ligers = [True] if liger_only else [True, False]
     settings = list(product(workers, ligers))
 
     def ours(case: str, job: Job, *flags: str) -> Measured:
         return kept.add(f"Ours, {case}", job, job is main_job, run_ours(job, *flags))
 
     def trl_lines(job: Job, name: str, settings: list[Setting]) -> Generator[list[str], None, tuple[Measured, Setting]]:
-        """Returns the fastest, which we are then held against."""
+        """Yield a line for each of TRL's settings, and return the fastest run with its setting, as the baseline."""
         runs = []
         for count, liger in settings:
-            title = f"{name}, {count} workers" + ", Liger" * liger
+            title = f"{name}, {count} workers" + (", Liger" if liger else "")
             runs.append(kept.add(title, job, job is main_job, run_trl(job, count, liger)))
             yield _line(title, runs[-1])
         return min(zip(runs, settings, strict=True), key=lambda pair: pair[0].train_seconds)
@@ -76,12 +78,11 @@ def table(
         rounds.append((first or ours("cold", job), theirs))
         yield _line("Ours, cold", *rounds[-1])
     if repeats > 1:
-        spreads = (
-            _spread(each, form) for each, form in zip(zip(*starmap(_ratios, rounds), strict=True), _FORMS, strict=True)
-        )
+        columns = zip(*starmap(_ratios, rounds), strict=True)
+        spreads = [_spread(ratios, form) for ratios, form in zip(columns, _FORMS, strict=True)]
         yield [f"Median and range of {repeats}", *[""] * 6, *spreads]
     if job.options.epochs > 1:
-        firsts = [theirs.first_epoch_seconds / own.first_epoch_seconds for own, theirs in rounds]
+        firsts = [theirs.first_epoch_seconds / run.first_epoch_seconds for run, theirs in rounds]
         yield ["First epoch alone", *[""] * 6, _spread(firsts, _FORMS[0]), "", ""]
     for case in cases:
         if case in WEAK_CASES:
@@ -97,17 +98,19 @@ def _runs_liger(job: Job) -> bool:
 
 
 def _line(name: str, run: Measured, trl: Measured | None = None) -> list[str]:
-    own = [f"{run.train_seconds:.1f}", f"{run.process_seconds:.1f}", f"{run.memory_gb:.2f}", f"{run.loss:.2f}"]
-    own.append(f"{run.rate / 1e9:,.0f}")
+    """Return a run's table line, with its ratios to TRL's run if that is given."""
+    cells = [f"{run.train_seconds:.1f}", f"{run.process_seconds:.1f}", f"{run.memory_gb:.2f}", f"{run.loss:.2f}"]
+    cells.append(f"{run.rate / 1e9:,.0f}")
     if trl is None:
-        return [name, *own, "", "", "", ""]
+        return [name, *cells, "", "", "", ""]
     if run.trainable_parameters != trl.trainable_parameters:
         sys.exit(f"We trained {run.trainable_parameters:,} parameters, and TRL {trl.trainable_parameters:,}.")
     share = f"{run.operations / run.train_seconds / run.rate:.0%}" if run.operations else ""
-    return [name, *own, share, *map(str.format, _FORMS, _ratios(run, trl))]
+    return [name, *cells, share, *map(str.format, _FORMS, _ratios(run, trl))]
 
 
 def _ratios(run: Measured, trl: Measured) -> tuple[float, float, float]:
+    """Return the speed-ups over TRL in training and as a process, and the share of TRL's memory."""
     return (
         trl.train_seconds / run.train_seconds,
         trl.process_seconds / run.process_seconds,
@@ -116,7 +119,8 @@ def _ratios(run: Measured, trl: Measured) -> tuple[float, float, float]:
 
 
 def _spread(values: Sequence[float], form: str) -> str:
-    ends = f" ({form.format(min(values))} to {form.format(max(values))})" * (len(values) > 1)
+    """Return the median of the values as text, followed by their range if there are several."""
+    ends = f" ({form.format(min(values))} to {form.format(max(values))})" if len(values) > 1 else ""
     return form.format(median(values)) + ends
 
 
@@ -124,14 +128,15 @@ def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
     parser.add_argument("--objective", default="sft", choices=["sft", "dpo", "grpo"])
-    parser.add_argument("--repeats", type=int, default=3, help="Of both sides' cold runs")
+    parser.add_argument("--repeats", type=int, default=3, help="How often each side runs from an empty cache")
     parser.add_argument("--cases", nargs="*", choices=CASES, help="Beside the cold run; by default all that apply")
     parser.add_argument("--trl-workers", type=int, nargs="+", help="TRL tries each; by default 0 and 2, or 8 on a GPU")
     parser.add_argument("--trl-liger-only", action="store_true", help="Where Liger runs, leave out TRL without it")
-    parser.add_argument("--json", type=Path, help="Gets each run's figures as it ends")
+    parser.add_argument("--json", type=Path, help="A file that gets each run's results as soon as the run ends")
     parser.add_argument("--evaluate", metavar="RUN", help="Time `evaluate` on this run against stock generate instead")
     arguments = parser.parse_args(words)
-    if run := arguments.evaluate and SavedRun.open(arguments.evaluate, {}):
+    run = SavedRun.open(arguments.evaluate, {}) if arguments.evaluate else None
+    if run:
         arguments.model, arguments.prompt = run.settings.model.name, run.settings.data.prompt
         arguments.max_image_tokens = run.settings.model.max_image_tokens
     record = Record(arguments.json)

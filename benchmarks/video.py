@@ -14,16 +14,19 @@ from vlm_finetune.data.demo.video import draw_clip
 from vlm_finetune.runs.folder import RunFolder
 
 LOSS_TOLERANCE = 1e-4
-"""In fp32. In 16 bits the losses agree only to rounding, and are not judged."""
+"""The largest relative difference between the fp32 losses. Losses in 16 bits are not judged, because of rounding."""
 
 
 @dataclass(frozen=True)
 class Side:
+    """Stores the results of one of the two runs."""
+
     summary: dict[str, Any]
     steps: list[dict[str, Any]]
     process_seconds: float
 
     def line(self, name: str) -> str:
+        """Return the run's line of the Markdown table."""
         encoded = sum(step["images_encoded"] for step in self.steps) if self.summary["fast_path"] else "each time"
         tokens = sum(step["computed_tokens"] for step in self.steps)
         cells = [f"{self.summary['train_seconds']:.1f}", f"{self.process_seconds:.1f}", f"{tokens:,}", encoded]
@@ -31,10 +34,10 @@ class Side:
 
 
 def train(folder: Path, flags: list[str]) -> Side:
-    """In a fresh process, from an empty cache."""
-    places = [f"--output-dir={folder / 'run'}", f"--cache-dir={folder / 'cache'}", "--disable-ckpt"]
+    """Train in a fresh process, from an empty cache, and return the results."""
+    outputs = [f"--output-dir={folder / 'run'}", f"--cache-dir={folder / 'cache'}", "--disable-ckpt"]
     started = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", "vlm_finetune", *flags, *places], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-m", "vlm_finetune", *flags, *outputs], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"Training failed:\n{done.stderr[-4000:]}")
     seconds, run = time.perf_counter() - started, RunFolder(folder / "run")
@@ -42,6 +45,7 @@ def train(folder: Path, flags: list[str]) -> Side:
 
 
 def main(words: list[str] | None = None) -> int:
+    """Run both sides and print the table. Return 1 if their fp32 losses differ by more than `LOSS_TOLERANCE`."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clips", type=int, default=2)
     passed_on = {
@@ -65,7 +69,7 @@ def main(words: list[str] | None = None) -> int:
 
     print("| Run | Training s | Process s | Tokens computed | Clips encoded | Last loss |\n" + "| --- " * 6 + "|")
     print(plain.line("`--plain`"), fast.line("Fast path"), sep="\n")
-    gap = max(abs(own["loss"] / stock["loss"] - 1) for own, stock in zip(fast.steps, plain.steps, strict=True))
+    gap = max(abs(ours["loss"] / stock["loss"] - 1) for ours, stock in zip(fast.steps, plain.steps, strict=True))
     training = plain.summary["train_seconds"] / fast.summary["train_seconds"]
     print(f"\nSpeed-up: {training:.1f}x in training, {plain.process_seconds / fast.process_seconds:.1f}x as a process.")
     print(f"Over {len(fast.steps)} steps, the losses differ by a relative {gap:.1e} at most.")

@@ -19,7 +19,10 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def corrupt(source: Path, output: Path, seed: int) -> None:
-    """The column `flipped`, which training does not read, records which they are."""
+    """Copy the rows to `output`, with some yes/no answers flipped.
+
+    A new column `flipped`, which training does not read, marks those rows.
+    """
     rows = read_rows(source)
     closed = [number for number, row in enumerate(rows) if row["answer"] in OPPOSITE]
     flipped = set(random.Random(seed).sample(closed, round(FLIPPED_SHARE * len(closed))))
@@ -30,15 +33,16 @@ def corrupt(source: Path, output: Path, seed: int) -> None:
 
 
 def count(corrupted: Path, evaluation: Path) -> list[str]:
+    """Return lines that say how many flipped labels are near the top of the evaluation's `suspect_labels`."""
     rows, suspects = read_rows(corrupted), json.loads(evaluation.read_bytes())["suspect_labels"]
-    ranked = [rows[int(each["row"].rpartition(":")[2]) - 1] for each in suspects]
+    ranked = [rows[int(suspect["row"].rpartition(":")[2]) - 1] for suspect in suspects]
     lines = []
     for name, among in [
         ("all rows", ranked),
         ("the yes/no rows", [row for row in ranked if row["answer"] in OPPOSITE]),
     ]:
         top = among[: round(TOP_SHARE * len(among))]
-        found, flipped = (sum(row["flipped"] for row in each) for each in (top, among))
+        found, flipped = (sum(row["flipped"] for row in part) for part in (top, among))
         lines.append(
             f"{found} of {flipped} flipped labels are in the top fifth of {name} ({len(top)} of {len(among)})."
         )

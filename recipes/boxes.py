@@ -1,4 +1,4 @@
-"""SmolVLM-256M learns to find shapes that the package draws itself. For your own boxes, add --dataset."""
+"""Teaches SmolVLM-256M to find shapes that the package draws itself. For your own boxes, add --dataset."""
 
 import fiddle as fdl
 

@@ -1,4 +1,7 @@
-"""Your own collate_fn, as NeMo, TRL and Liger users write it: a chat template, the processor, and labels with -100."""
+"""Trains with your own collate_fn, as NeMo, TRL and Liger users write it.
+
+The function applies the chat template, calls the processor, and sets the labels that carry no loss to -100.
+"""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""SmolVLM-256M learns to read invoices of two pages, which the package draws as PDFs. It needs the pdf extra.
+"""Teaches SmolVLM-256M to read invoices of two pages, which the package draws as PDFs. It needs the pdf extra.
 
-For files of your own, pass --dataset, and a --max-image-tokens that small print needs, such as 640.
+For your own files, pass --dataset. Small print also needs a higher --max-image-tokens, such as 640.
 """
 
 import fiddle as fdl

@@ -1,6 +1,6 @@
-"""Liger's Qwen2-VL example: full fine-tuning on diagram questions. It needs the liger extra and a GPU.
+"""Follows Liger's Qwen2-VL example, which trains the whole model on questions about diagrams.
 
-For LoRA, add --use_adapters --lr 2e-4.
+It needs the liger extra and a GPU. For LoRA, add --use_adapters --lr 2e-4.
 """
 
 import fiddle as fdl

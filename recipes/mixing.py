@@ -1,6 +1,6 @@
-"""SmolVLM-256M learns parcel labels and invoices at once, with a third of its rows on invoices. Needs the pdf extra.
+"""Trains SmolVLM-256M on parcel labels and invoices at once. A third of the rows are invoices.
 
-For data of your own, pass --dataset and --mix, which replaces the list below.
+It needs the pdf extra. For your own data, pass --dataset and --mix, which replaces the list below.
 """
 
 import fiddle as fdl

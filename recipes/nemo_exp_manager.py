@@ -1,6 +1,6 @@
-"""A run under NeMo's experiment manager, with its cosine schedule. It needs the nemo extra.
+"""Trains under NeMo's experiment manager, with NeMo's cosine schedule. It needs the nemo extra.
 
-Run the same command again after a stop, and it continues.
+Run the same command again after a stop, and the run continues.
 """
 
 import fiddle as fdl

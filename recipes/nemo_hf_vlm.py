@@ -1,4 +1,7 @@
-"""NeMo's Hugging Face VLM example: Qwen2-VL learns to describe game items. Add --use-4bit for QLoRA."""
+"""Follows NeMo's Hugging Face VLM example, in which Qwen2-VL learns to describe game items.
+
+Add --use-4bit for QLoRA.
+"""
 
 import fiddle as fdl
 

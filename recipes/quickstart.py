@@ -1,4 +1,7 @@
-"""SmolVLM-256M learns to read parcel labels that the package draws itself. A few minutes on two CPU cores."""
+"""Teaches SmolVLM-256M to read parcel labels that the package draws itself.
+
+It takes a few minutes on two CPU cores.
+"""
 
 import fiddle as fdl
 

@@ -1,7 +1,7 @@
-"""SmolLM2-135M learns to call a depot's tools, on chats that the package writes. Minutes on two CPU cores.
+"""Teaches SmolLM2-135M to call a depot's tools, on chats that the package writes. It takes minutes on two CPU cores.
 
-Its own chat template has no place for tools, so the recipe gives it another. For a model that supports tools, such as
-Qwen/Qwen3-VL-2B-Instruct, pass --model and --chat-template ''.
+The model's chat template has no place for tools, so the recipe gives it another. For a model that supports tools,
+such as Qwen/Qwen3-VL-2B-Instruct, pass --model and --chat-template ''.
 """
 
 from pathlib import Path

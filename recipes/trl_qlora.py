@@ -1,4 +1,4 @@
-"""TRL's QLoRA example: a text model, in 4 bits, on a column of plain text."""
+"""Follows TRL's QLoRA example, which trains a text model with 4-bit weights on a column of plain text."""
 
 import fiddle as fdl
 

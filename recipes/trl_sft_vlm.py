@@ -1,6 +1,6 @@
-"""TRL's sft_vlm.py: Llama 3.2 Vision, fully fine-tuned under ZeRO-3. Needs the deepspeed extra, and several --devices.
+"""Follows TRL's sft_vlm.py, which trains all of Llama 3.2 Vision under ZeRO-3.
 
-For LoRA, add --use_adapters.
+It needs the deepspeed extra, and several --devices. For LoRA, add --use_adapters.
 """
 
 import fiddle as fdl

@@ -1,4 +1,4 @@
-"""SmolVLM2-256M-Video is asked how a shape changes and moves, in clips that the package draws itself."""
+"""Teaches SmolVLM2-256M-Video to say how a shape changes and moves, in clips that the package draws itself."""
 
 import fiddle as fdl
 
