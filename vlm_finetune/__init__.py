@@ -1,4 +1,12 @@
-"""Fine-tune Hugging Face vision-language models. The names in `__all__` are the whole public API."""
+"""Fine-tunes Hugging Face vision-language models. The names in `__all__` are the whole public API.
+
+To read the code, start with `module.py`, `datamodule.py` and `strategies.py`. These words are used everywhere:
+
+- A "record" is one item of a dataset as its file has it. A "row" is the conversation that is made from it.
+- A "step" is one optimizer step. A "pass" is one forward and backward pass over one micro-batch.
+- The "stock pass" computes as transformers does. The "fast path" gives the same results with less work.
+- A "filler" is a tiny micro-batch without loss, which lets a rank join the other ranks' collectives.
+"""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,4 @@
-"""`FinetuneDataModule`, the LightningDataModule. Each of its batches is one rank's share of one optimizer step.
+"""Defines `FinetuneDataModule`, the LightningDataModule. Each of its batches is one rank's share of one optimizer step.
 
 A row goes through these stages. The paths are under `data/`.
 
@@ -70,7 +70,10 @@ class FinetuneDataModule(LightningDataModule):
 
     @cached_property
     def encoder(self) -> RowEncoder:
-        """The object that turns a row into tokens and a loss mask. It has the model's processor, and no weights."""
+        """Return the object that turns a row into tokens and a loss mask.
+
+        It has the model's processor, and no weights.
+        """
         settings, spec = self.settings, load_spec(self.settings.model)
         if settings.data.collate_fn is not None:
             return CollateFnEncoder(spec, settings.data.collate_fn)
@@ -81,7 +84,7 @@ class FinetuneDataModule(LightningDataModule):
 
     @cached_property
     def splits(self) -> tuple[Split, Split | None]:
-        """The training rows, and the validation rows if there are any. The first use scans the dataset."""
+        """Return the training rows, and the validation rows if there are any. The first use scans the dataset."""
         train, validation = load_splits(self.encoder, self.settings, self._step_and_epoch_limits)
         if self._augmentation:
             refuse_boxes(map(train.index.row, train.numbers))
@@ -89,7 +92,7 @@ class FinetuneDataModule(LightningDataModule):
 
     @property
     def sampler(self) -> StepSampler:
-        """The object that says which training rows each step takes."""
+        """Return the object that says which training rows each step takes."""
         return self.splits[0].sampler(self.settings)
 
     @property
@@ -230,7 +233,7 @@ class FinetuneDataModule(LightningDataModule):
 
     @property
     def _step_and_epoch_limits(self) -> Limits:
-        """The most steps and the most epochs: the Trainer's once there is one, and until then the settings'."""
+        """Return the most steps and the most epochs: the Trainer's once there is one, and until then the settings'."""
         if self.trainer is None:
             return self.settings.trainer.max_steps, self.settings.trainer.epoch_limit
         steps, epochs = max(self.trainer.max_steps, 0), max(self.trainer.max_epochs or 0, 0)
@@ -240,7 +243,10 @@ class FinetuneDataModule(LightningDataModule):
 
     @cached_property
     def _last_use(self) -> Numbers:
-        """For each image, the last step that needs it. Until that step, its vision features are worth storing."""
+        """Return, for each image, the last step that needs it.
+
+        Until that step, its vision features are worth storing.
+        """
         index, sampler, total_steps = self.splits[0].index, self.sampler, self.total_steps
         last_use = np.full(index.summary["images"], -1)
         last_epoch = (total_steps - 1) // sampler.steps_per_epoch

@@ -1,4 +1,4 @@
-"""`FinetuneModule`, the LightningModule around a Hugging Face model and its LoRA adapter.
+"""Defines `FinetuneModule`, the LightningModule around a Hugging Face model and its LoRA adapter.
 
 Start reading at `training_step`. One Lightning batch is one whole optimizer step, made of several micro-batches.
 
@@ -85,7 +85,7 @@ class FinetuneModule(LightningModule):
 
     @property
     def data(self) -> FinetuneDataModule:
-        """The Trainer's data module."""
+        """Return the Trainer's data module."""
         datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(datamodule, FinetuneDataModule):
             raise UserError("FinetuneModule needs its data module: trainer.fit(module, FinetuneDataModule(settings)).")

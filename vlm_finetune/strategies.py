@@ -74,6 +74,7 @@ class AdapterCheckpoints(Strategy):
         return {name: parameter.detach() for name, parameter in self.lightning_module.tuned_weights().items()}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy the checkpoint's weights into the model, or raise a `UserError` if their names or shapes differ."""
         saved, tuned = checkpoint["state_dict"], self.lightning_module.tuned_weights()
         # A tuned weight that is frozen may be missing: older checkpoints lack MiCA's matrix B.
         for name in sorted({*saved, *self.lightning_module.trainable()}):

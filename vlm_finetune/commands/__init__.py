@@ -1,1 +1,1 @@
-"""One package for each command. They use the rest of the project, and nothing else imports them."""
+"""Contains one package for each command. They use the rest of the project, and nothing else imports them."""

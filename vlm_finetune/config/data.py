@@ -17,7 +17,7 @@ def _reading(help: str, usage: str) -> Any:
 
 @dataclass(kw_only=True, slots=True)
 class DataSettings(Section):
-    """The settings of the datasets and of the batches."""
+    """Contains the settings of the datasets and of the batches."""
 
     dataset: str | None = setting(
         None, "The rows to train on: a Hub id, a file or a folder", INPUTS, "--dataset DATASET", is_path=True

@@ -27,7 +27,7 @@ LOWER_IS_BETTER = ("loss", "cer")
 
 @dataclass(kw_only=True, slots=True)
 class EvaluationSettings(Section):
-    """The settings for generating and scoring answers, and for choosing the best checkpoint."""
+    """Contains the settings for generating and scoring answers, and for choosing the best checkpoint."""
 
     scores: bool | None = setting(
         None, "Generate and score answers at each validation; W&B and --monitor imply it", NOTHING, "--val-scores"
@@ -55,12 +55,12 @@ class EvaluationSettings(Section):
 
     @property
     def monitored(self) -> str:
-        """The key of the --monitor score in `metrics.jsonl`."""
+        """Return the key of the --monitor score in `metrics.jsonl`."""
         return f"val_{self.monitor}"
 
     @property
     def mode(self) -> Literal["min", "max"]:
-        """Whether the best value of the --monitor score is the lowest or the highest."""
+        """Return whether the best value of the --monitor score is the lowest or the highest."""
         return "min" if self.monitor in LOWER_IS_BETTER else "max"
 
     def conflicts(self) -> Iterator[str]:
@@ -70,7 +70,7 @@ class EvaluationSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class EfficiencySettings(Section):
-    """The settings of the report on speed and memory."""
+    """Contains the settings of the report on speed and memory."""
 
     report: bool = setting(False, "Report the mean step time, the tokens per second and the peak memory", NOTHING)
     warmup_steps: int = setting(2, "How many steps at the start the report leaves out", NOTHING, minimum=0)

@@ -28,7 +28,7 @@ def saved_folder(path: Path, called: str) -> Path:
 
 @dataclass(frozen=True)
 class InitSource:
-    """The run or the adapter from whose weights a new run starts."""
+    """Represents the run or the adapter from whose weights a new run starts."""
 
     name: str
     """The value of --init-from, as the user gave it."""
@@ -60,7 +60,7 @@ class InitSource:
 
     @property
     def is_full(self) -> bool:
-        """Whether the source is a run that has trained the whole model, and not an adapter."""
+        """Return whether the source is a run that has trained the whole model, and not an adapter."""
         return self.run is not None and self.folder.name == "model"
 
     @property
@@ -73,12 +73,12 @@ class InitSource:
 
     @cached_property
     def sources(self) -> dict[str, Any]:
-        """The content of the run's `sources.json`, or an empty dict if there is no such file."""
+        """Return the content of the run's `sources.json`, or an empty dict if there is no such file."""
         return read_object(self.run / "sources.json") if self.run and (self.run / "sources.json").exists() else {}
 
     @property
     def chat_template(self) -> str | None:
-        """The chat template that was saved beside the weights, if there is one."""
+        """Return the chat template that was saved beside the weights, if there is one."""
         path = self.folder / "chat_template.jinja"
         return path.read_text(encoding="utf-8") if path.is_file() else None
 

@@ -13,7 +13,7 @@ DEFAULT_WANDB_PROJECT = "uncategorized"
 
 @dataclass(kw_only=True, slots=True)
 class WandbSettings(Section):
-    """The settings for logging to Weights & Biases."""
+    """Contains the settings for logging to Weights & Biases."""
 
     project: str | None = setting(None, "Log the run to this W&B project", NOTHING, "--wandb-project NAME")
     entity: str | None = setting(None, "The W&B team or user; by default the one that is logged in", NOTHING)
@@ -37,7 +37,7 @@ class WandbSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class HubSettings(Section):
-    """The settings for uploading the result to the Hugging Face Hub."""
+    """Contains the settings for uploading the result to the Hugging Face Hub."""
 
     repo: str | None = setting(None, "Upload the result to this Hub repository", NOTHING, "--push-to-hub REPO")
     private: bool = setting(True, "Keep the Hub repository private", NOTHING)
@@ -46,7 +46,7 @@ class HubSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class NemoSettings(Section):
-    """The settings for NeMo's experiment manager and schedules, which need the `nemo` extra."""
+    """Contains the settings for NeMo's experiment manager and schedules, which need the `nemo` extra."""
 
     exp_manager: bool = setting(False, "Let NeMo's exp_manager manage the run", NOTHING)
     exp_dir: str = setting(

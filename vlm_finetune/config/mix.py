@@ -43,7 +43,7 @@ Entry = dict[str, Any]
 
 @dataclass(frozen=True)
 class MixComponent:
-    """One dataset of a run."""
+    """Represents one dataset of a run."""
 
     name: str
     data: DataSettings

@@ -22,7 +22,7 @@ def _quantising(default: Any, help: str, usage: str = "") -> Any:
 
 @dataclass(kw_only=True, slots=True)
 class ModelSettings(Section):
-    """The settings that choose the model, its precision, and the parts of it that are trained."""
+    """Contains the settings that choose the model, its precision, and the parts of it that are trained."""
 
     name: str = setting(
         "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -101,21 +101,21 @@ class ModelSettings(Section):
 
     @property
     def quantisation_flag(self) -> str | None:
-        """The flag that quantises the model, for messages. It is None if the model is not quantised."""
+        """Return the flag that quantises the model, for messages. It is None if the model is not quantised."""
         if self.use_4bit:
             return "--use-4bit"
         return "--use-8bit" if self.use_8bit else None
 
     @property
     def quantisation(self) -> str:
-        """The kind of quantisation in words, such as "nf4, nested", "int8" or "none"."""
+        """Return the kind of quantisation in words, such as "nf4, nested", "int8" or "none"."""
         if self.use_4bit:
             return f"{self.quant_type}, nested" if self.nested_quant else self.quant_type
         return "int8" if self.use_8bit else "none"
 
     @property
     def full_but_for_vision(self) -> bool:
-        """Whether all weights are trained except those of the vision tower and the connector."""
+        """Return whether all weights are trained except those of the vision tower and the connector."""
         return self.full and self.freeze_vision
 
     def conflicts(self) -> Iterator[str]:
@@ -129,7 +129,7 @@ class ModelSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class LoraSettings(OpenSection):
-    """The settings of the LoRA adapter. Any other argument of `peft.LoraConfig` can be set beside these."""
+    """Contains the settings of the LoRA adapter. Any other argument of `peft.LoraConfig` can be set beside these."""
 
     extra_affects = RESUME | PREDICTIONS
     rank: int = setting(16, "The rank of the LoRA matrices", RESUME | PREDICTIONS, minimum=1)

@@ -1,4 +1,4 @@
-"""The settings of the training objective, and what each objective needs from the rest of the program.
+"""Defines the settings of the training objective, and what each objective needs from the rest of the program.
 
 An objective has two halves. Its loss is in `training/objectives/`, which imports torch. What it needs and which
 settings it takes is here, so that settings can be checked, and saved runs opened, without running a loss's code.
@@ -23,7 +23,10 @@ RowKind = Literal["answer", "pair", "prompt"]
 
 @dataclass(frozen=True)
 class ObjectiveNeeds:
-    """What an objective needs from the rest of the program. Other code reads this, and never the objective's name."""
+    """Says what an objective needs from the rest of the program.
+
+    Other code reads this, and never the objective's name.
+    """
 
     row_kind: RowKind = "answer"
     """What a row must have: an answer, a chosen and a rejected answer, or only a prompt."""
@@ -40,17 +43,20 @@ class ObjectiveNeeds:
 
     @property
     def is_supervised(self) -> bool:
-        """Whether the objective teaches the rows' answers. The others adjust a model that can already do the task."""
+        """Return whether the objective teaches the rows' answers.
+
+        The others adjust a model that can already do the task.
+        """
         return self.row_kind == "answer"
 
     @property
     def generates(self) -> bool:
-        """Whether the model generates its own answers during training."""
+        """Return whether the model generates its own answers during training."""
         return self.row_kind == "prompt"
 
     @property
     def unit(self) -> str:
-        """The word for one of the things that --gbs counts."""
+        """Return the word for one of the things that --gbs counts."""
         return "row" if self.row_kind == "answer" else self.row_kind
 
     def default_lr(self, trains_all_weights: bool) -> float:
@@ -61,7 +67,7 @@ class ObjectiveNeeds:
 
 
 class _BuiltIn:
-    """The half of a built-in objective that concerns the settings. This base class describes supervised training."""
+    """Describes what a built-in objective means for the settings. This base class describes supervised training."""
 
     needs: ClassVar[ObjectiveNeeds] = ObjectiveNeeds()
     settings_taken: ClassVar[tuple[str, ...]] = ()
@@ -130,7 +136,7 @@ BUILT_IN_NEEDS = {name: objective.needs for name, objective in _BUILT_IN.items()
 
 @dataclass(kw_only=True, slots=True)
 class ObjectiveSettings(Section):
-    """What the model learns from: answers, preferences between answers, rewards, or a user's own loss."""
+    """Chooses what the model learns from: answers, preferences between answers, rewards, or a user's own loss."""
 
     name: Literal["sft", "dpo", "grpo"] = setting(
         "sft", "Learn from answers, from chosen and rejected answers, or from rewards", INDEX | RESUME, "--objective"
@@ -176,17 +182,20 @@ class ObjectiveSettings(Section):
 
     @property
     def is_custom(self) -> bool:
-        """Whether the objective is a user's own. A saved run that is opened without its code has only the summary."""
+        """Return whether the objective is a user's own.
+
+        A saved run that is opened without its code has only the summary.
+        """
         return self.factory is not None or self.summary is not None
 
     @property
     def label(self) -> str:
-        """The name by which messages refer to the objective."""
+        """Return the name by which messages refer to the objective."""
         return "objective.factory" if self.is_custom else f"--objective {self.name}"
 
     @property
     def needs(self) -> ObjectiveNeeds:
-        """What the objective needs. A user's objective that declares nothing has the needs of `name`."""
+        """Return what the objective needs. A user's objective that declares nothing has the needs of `name`."""
         if self.factory is not None:
             factory = self.factory.func if isinstance(self.factory, partial) else self.factory
             declared = getattr(factory, "needs", None)
@@ -202,7 +211,7 @@ class ObjectiveSettings(Section):
 
     @property
     def needs_reference(self) -> bool:
-        """Whether training must keep the starting weights, to compute their log-probabilities."""
+        """Return whether training must keep the starting weights, to compute their log-probabilities."""
         reference = self.needs.reference
         return self.effective_beta > 0 if reference == "if_beta" else bool(reference)
 
@@ -212,7 +221,10 @@ class ObjectiveSettings(Section):
 
     @property
     def weighted_names(self) -> list[str]:
-        """The rewards as `NAME=WEIGHT`. Files are left out, so that a run resumes after one was moved or fixed."""
+        """Return the rewards as `NAME=WEIGHT`.
+
+        Files are left out, so that a run resumes after one was moved or fixed.
+        """
         return [f"{reward.name}={reward.weight:g}" for reward in self.named_rewards]
 
     def record_summary(self, description: str) -> None:
@@ -263,7 +275,7 @@ def _saved_needs(summary: dict[str, Any]) -> ObjectiveNeeds:
 
 
 class GivenFunction(str):
-    """A reward that was given as a Python function. It is also the string under which a recipe saves it."""
+    """Represents a reward that was given as a Python function. It is also the string under which a recipe saves it."""
 
     function: Callable[..., Any]
 
@@ -295,7 +307,7 @@ def reward_list(given: Any) -> list[Any] | None:
 
 @dataclass(frozen=True)
 class NamedReward:
-    """One parsed value of --reward, which is `NAME` or `FILE.py:FUNCTION`, with an optional `=WEIGHT`."""
+    """Represents one parsed value of --reward, which is `NAME` or `FILE.py:FUNCTION`, with an optional `=WEIGHT`."""
 
     source: str
     weight: float
@@ -309,7 +321,7 @@ class NamedReward:
 
     @property
     def is_code(self) -> bool:
-        """Whether the reward is a user's function, and not one of the built-in scores."""
+        """Return whether the reward is a user's function, and not one of the built-in scores."""
         return self.source.startswith(FROM_PYTHON) or bool(re.search(r"\.py(:|$)", self.source))
 
     @property

@@ -16,7 +16,7 @@ from vlm_finetune.utils.user_code import code_identity, pack, unpack
 
 
 class Affects(Flag):
-    """The kinds of saved work that become invalid when a setting changes."""
+    """Lists the kinds of saved work that become invalid when a setting changes."""
 
     NOTHING = 0
     INDEX = auto()
@@ -35,7 +35,7 @@ INDEX, RESUME, PREDICTIONS, INPUTS = Affects
 
 @dataclass(frozen=True)
 class About:
-    """What a declaration says about a setting, apart from its type and its default."""
+    """Describes a setting, apart from its type and its default."""
 
     help: str
     affects: Affects
@@ -81,7 +81,7 @@ def setting(default: Any, help: str, affects: Affects, usage: str = "", **about:
 
 @dataclass(frozen=True)
 class Declared:
-    """The declaration of one setting, from which its flag and its error messages are made."""
+    """Contains the declaration of one setting, from which its flag and its error messages are made."""
 
     path: str
     annotation: Any
@@ -90,12 +90,12 @@ class Declared:
 
     @property
     def label(self) -> str:
-        """The setting's name in error messages, such as `--gbs (data.gbs)`."""
+        """Return the setting's name in error messages, such as `--gbs (data.gbs)`."""
         return f"{self.about.flag} ({self.path})" if self.about.flag else self.path
 
     @property
     def keyword(self) -> str:
-        """The flag as a Python keyword, such as `max_steps`."""
+        """Return the flag as a Python keyword, such as `max_steps`."""
         return str(self.about.flag).removeprefix("--").replace("-", "_")
 
     def problems(self, value: Any) -> Iterator[str]:
@@ -110,7 +110,7 @@ class Declared:
 
 @dataclass(kw_only=True, slots=True)
 class Section:
-    """A group of settings. Each field of a subclass is a `setting(...)` or another section."""
+    """Represents a group of settings. Each field of a subclass is a `setting(...)` or another section."""
 
     @classmethod
     def subsections(cls) -> dict[str, type["Section"]]:
@@ -194,7 +194,7 @@ def _unpickle_section(section: type[Section], values: dict[str, Any], packed_cod
 
 @dataclass(kw_only=True, slots=True)
 class OpenSection(Section):
-    """A section that also takes any argument of a library's class. It keeps those arguments in `extra`."""
+    """Represents a section that also takes any argument of a library's class. It keeps those arguments in `extra`."""
 
     extra_affects: ClassVar[Affects]
     extra: dict[str, Any] = field(default_factory=dict)

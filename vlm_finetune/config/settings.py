@@ -23,7 +23,10 @@ from vlm_finetune.utils.errors import raise_together
 
 @dataclass(kw_only=True, slots=True)
 class Settings(Section):
-    """All settings of a run, in sections. A setting's path, such as `lora.rank`, is its attribute path here."""
+    """Contains all settings of a run, in sections.
+
+    A setting's path, such as `lora.rank`, is its attribute path here.
+    """
 
     output_dir: str | None = setting(
         None,
@@ -57,21 +60,21 @@ class Settings(Section):
 
     @property
     def learning_rate(self) -> float:
-        """The peak learning rate: --lr, or else the objective's default."""
+        """Return the peak learning rate: --lr, or else the objective's default."""
         if self.optimizer.lr is not None:
             return self.optimizer.lr
         return self.objective.needs.default_lr(self.model.full)
 
     @property
     def wants_best_weights(self) -> bool:
-        """Whether the run's result is the weights of its best validation, instead of those of its last step."""
+        """Return whether the run's result is the weights of its best validation, instead of those of its last step."""
         if self.checkpoint.result == "auto":
             return self.evaluation.monitor != "loss" or self.evaluation.patience is not None
         return self.checkpoint.result == "best"
 
     @property
     def has_user_code(self) -> bool:
-        """Whether any setting, such as `data.transform`, is set to the user's own code."""
+        """Return whether any setting, such as `data.transform`, is set to the user's own code."""
         return any(declared.about.is_code and attrgetter(path)(self) is not None for path, declared in DECLARED.items())
 
     def conflicts(self) -> Iterator[str]:

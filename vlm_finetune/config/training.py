@@ -12,7 +12,7 @@ DEFAULT_EPOCHS = 3
 
 @dataclass(frozen=True)
 class OptimizerKind:
-    """Where the class of a built-in optimizer is, and which arguments it always gets."""
+    """Says where the class of a built-in optimizer is, and which arguments it always gets."""
 
     module: str
     class_name: str
@@ -24,7 +24,10 @@ class OptimizerKind:
 
     @property
     def works_on_shards(self) -> bool:
-        """Whether the optimizer can update sharded weights. One that keeps its state by block or by row cannot."""
+        """Return whether the optimizer can update sharded weights.
+
+        One that keeps its state by block or by row cannot.
+        """
         return self.module == "torch.optim"
 
 
@@ -55,7 +58,7 @@ SYNONYMS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "a
 
 @dataclass(kw_only=True, slots=True)
 class OptimizerSettings(OpenSection):
-    """The settings of the optimizer. Any other argument of the optimizer's class can be set beside these."""
+    """Contains the settings of the optimizer. Any other argument of the optimizer's class can be set beside these."""
 
     extra_affects = NOTHING
     name: Literal[*OPTIMIZERS, *SYNONYMS] = setting(  # type: ignore[valid-type]
@@ -84,7 +87,7 @@ class OptimizerSettings(OpenSection):
 
     @property
     def kind(self) -> OptimizerKind:
-        """The built-in optimizer that `name` stands for."""
+        """Return the built-in optimizer that `name` stands for."""
         # Validation reads the class's arguments even where it is about to refuse the name.
         return OPTIMIZERS.get(self.canonical_name, OPTIMIZERS["adamw"])
 
@@ -101,7 +104,7 @@ class OptimizerSettings(OpenSection):
 
 @dataclass(kw_only=True, slots=True)
 class ScheduleSettings(Section):
-    """The settings of the learning-rate schedule."""
+    """Contains the settings of the learning-rate schedule."""
 
     name: Literal["linear", "cosine", "constant"] = setting(
         "linear", "How the learning rate decays after the warm-up", NOTHING
@@ -126,7 +129,10 @@ class ScheduleSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class TrainerSettings(OpenSection):
-    """The settings of the devices and of the run's length. Any other argument of Lightning's `Trainer` can be set."""
+    """Contains the settings of the devices and of the run's length.
+
+    Any other argument of Lightning's `Trainer` can be set.
+    """
 
     extra_affects = NOTHING
     strategy: Literal["auto", "ddp", "fsdp2", "deepspeed"] = setting(
@@ -171,19 +177,19 @@ class TrainerSettings(OpenSection):
 
     @property
     def strategy_name(self) -> str | None:
-        """The name of the strategy, with `auto` resolved. It is None for a plain run on one device."""
+        """Return the name of the strategy, with `auto` resolved. It is None for a plain run on one device."""
         if self.strategy != "auto":
             return self.strategy
         return "ddp" if self.world_size > 1 else None
 
     @property
     def shards(self) -> bool:
-        """Whether the strategy splits the weights among the ranks."""
+        """Return whether the strategy splits the weights among the ranks."""
         return self.strategy in ("fsdp2", "deepspeed")
 
     @property
     def epoch_limit(self) -> int | None:
-        """The number of epochs to train for, or None if only --max-steps ends the run."""
+        """Return the number of epochs to train for, or None if only --max-steps ends the run."""
         return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
 
     def upstream(self) -> Callable[..., Any]:
@@ -207,7 +213,7 @@ class TrainerSettings(OpenSection):
 
 @dataclass(kw_only=True, slots=True)
 class CheckpointSettings(Section):
-    """The settings that say when checkpoints are saved, and which weights become the run's result."""
+    """Contains the settings that say when checkpoints are saved, and which weights become the run's result."""
 
     every_steps: int | None = setting(None, "Save a checkpoint every N steps", NOTHING, "--save-every", minimum=1)
     every_minutes: float | None = setting(
@@ -227,7 +233,7 @@ class CheckpointSettings(Section):
 
 @dataclass(kw_only=True, slots=True)
 class FastSettings(Section):
-    """The switches for the optimizations of the fast path, and the settings of the cache."""
+    """Contains the switches for the optimizations of the fast path, and the settings of the cache."""
 
     plain: bool = setting(
         False, "Use transformers' stock forward pass, with padding and without any optimization", NOTHING, "--plain"

@@ -20,7 +20,7 @@ from vlm_finetune.utils.user_code import UserFunction
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentedImage(ImageFile):
-    """An image after augmentation. Its pixels are in memory, and not in the file at `path`."""
+    """Represents an image after augmentation. Its pixels are in memory, and not in the file at `path`."""
 
     picture: Image.Image = field(compare=False)
 
@@ -31,7 +31,7 @@ class AugmentedImage(ImageFile):
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentedVideo(VideoFile):
-    """A video after augmentation. Its frames are in memory, and not in the file at `path`."""
+    """Represents a video after augmentation. Its frames are in memory, and not in the file at `path`."""
 
     frames: list[Image.Image] = field(compare=False)
 
@@ -49,7 +49,7 @@ def frames_of(video: VideoFile) -> list[Image.Image]:
 
 
 class Augmentation:
-    """The user's function from one PIL image to another, such as a torchvision transform."""
+    """Wraps the user's function from one PIL image to another, such as a torchvision transform."""
 
     def __init__(self, function: Callable[[Image.Image], Image.Image]) -> None:
         self._function = UserFunction(function, "--augment")

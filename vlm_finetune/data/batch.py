@@ -1,4 +1,4 @@
-"""The batches that the data module hands to the LightningModule.
+"""Defines the batches that the data module hands to the LightningModule.
 
 A `StepBatch` is one rank's share of an optimizer step. It contains one `MicroBatch` for each forward pass.
 """
@@ -20,7 +20,7 @@ from vlm_finetune.utils.ranks import to_device
 
 @dataclass
 class Labels:
-    """The positions of a micro-batch that carry loss, and the token that each must predict.
+    """Contains the positions of a micro-batch that carry loss, and the token that each must predict.
 
     This is the sparse form of transformers' `labels`, already shifted by one. A token that would have the label -100
     there has no entry here. If rows share a prefix, a label in that prefix is stored only once.
@@ -62,7 +62,7 @@ class Labels:
 
 @dataclass
 class MicroBatch:
-    """The rows of one forward pass."""
+    """Contains the rows of one forward pass."""
 
     rows: list[EncodedRow]
     inputs: dict[str, Tensor]
@@ -95,14 +95,14 @@ class MicroBatch:
 
 
 class Collator(Protocol):
-    """A function that turns encoded rows into the batch for one forward pass."""
+    """Turns encoded rows into the batch for one forward pass."""
 
     def __call__(self, rows: list[EncodedRow]) -> MicroBatch: ...
 
 
 @dataclass
 class StepBatch:
-    """One rank's share of an optimizer step."""
+    """Represents one rank's share of an optimizer step."""
 
     micro_batches: list[MicroBatch]
     supervised_tokens: int
@@ -137,7 +137,7 @@ class StepBatch:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """The kind of micro-batch that a model needs. The defaults describe the stock padded batch."""
+    """Describes the kind of micro-batch that a model needs. The defaults describe the stock padded batch."""
 
     collator: Collator | None = None
     """The fast path's collator, or None for `StockCollator`."""

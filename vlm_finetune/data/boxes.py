@@ -1,4 +1,7 @@
-"""Bounding boxes and points. A row keeps them in pixels of the upright original image, whatever the data uses."""
+"""Defines bounding boxes and points.
+
+A row keeps them in pixels of the upright original image, whatever the data uses.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +15,7 @@ RELATIVE: Size = (1, 1)
 
 @dataclass(frozen=True)
 class Box:
-    """A labelled bounding box, or a labelled point."""
+    """Represents a labelled bounding box, or a labelled point."""
 
     label: str
     corners: tuple[float, ...]
@@ -50,7 +53,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Frame:
-    """The coordinate frame of a model: it converts between the model's numbers and the original image's pixels."""
+    """Converts between a model's box coordinates and the original image's pixels."""
 
     original: Size
     seen: Size
@@ -89,7 +92,10 @@ class Frame:
 
 @dataclass(frozen=True)
 class Boxes(Text):
-    """A part of a turn that stands for boxes. Its text is a placeholder until `BoxFormat.written` has replaced it."""
+    """Represents a part of a turn that stands for boxes.
+
+    Its text is a placeholder until `BoxFormat.written` has replaced it.
+    """
 
     form: Literal["list", "box", "name"]
     """`list` is a whole answer that lists objects. `box` and `name` are one box or one object's name in a sentence."""

@@ -1,4 +1,4 @@
-"""Our `collate_fn` for the stock forward pass: it pads encoded rows, and adds their pixels in the dtype of the run.
+"""Pads encoded rows and adds their pixels in the run's dtype. This is our `collate_fn` for the stock forward pass.
 
 The loss mask is made earlier, by `RowEncoder`. The fast path has its own collator in `engine/tree/collate.py`, and a
 user's `data.collate_fn` is run by `custom_collate.py`.
@@ -51,7 +51,7 @@ def skipped_token_ids(processor: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class PreparedRow(EncodedRow):
-    """A row whose images were loaded in advance, so that collating it opens no file.
+    """Represents a row whose images were loaded in advance, so that collating it opens no file.
 
     The server prepares its requests outside the model's thread. The dictionaries are keyed by an image's digest.
     """

@@ -1,4 +1,4 @@
-"""The names that datasets usually give their columns. In each tuple, the most likely name comes first."""
+"""Defines the names that datasets usually give their columns. In each tuple, the most likely name comes first."""
 
 import re
 from functools import lru_cache

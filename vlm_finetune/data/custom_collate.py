@@ -54,7 +54,7 @@ def collate_fn_conflicts(settings: Settings) -> Iterator[str]:
 
 
 class CollateFnEncoder(RowEncoder):
-    """A `RowEncoder` that gets the tokens and labels of a raw record from the user's `collate_fn`."""
+    """Gets the tokens and labels of a raw record from the user's `collate_fn`."""
 
     def __init__(self, spec: ModelSpec, collate_fn: Callable[..., Any]) -> None:
         super().__init__(spec)

@@ -15,7 +15,7 @@ from vlm_finetune.utils.files import fingerprint
 
 
 class Link(IntEnum):
-    """The ways in which two rows can be about the same thing."""
+    """Lists the ways in which two rows can be about the same thing."""
 
     IMAGE = 0
     NEAR_COPY = 1

@@ -15,7 +15,7 @@ _WORTHWHILE_LOAD = 0.8
 
 @dataclass(frozen=True)
 class RowCost:
-    """What the partition needs to know about one row."""
+    """Contains what the partition needs to know about one row."""
 
     number: int
     image: int
@@ -33,7 +33,7 @@ class RowCost:
 
 
 class Group(NamedTuple):
-    """How many answers an objective generates for each prompt, and how long each may be."""
+    """Says how many answers an objective generates for each prompt, and how long each may be."""
 
     answers: int
     answer_tokens: int
@@ -41,7 +41,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class PassLimits:
-    """The most rows and tokens that one forward pass may have, and how its tokens are counted."""
+    """Describes the most rows and tokens that one forward pass may have, and how its tokens are counted."""
 
     rows: int | None = None
     tokens: int | None = None
@@ -91,7 +91,10 @@ def _by_image(rows: Sequence[RowCost]) -> list[list[RowCost]]:
 
 
 def _among_ranks(groups: list[list[RowCost]], ranks: int, limits: PassLimits) -> list[list[list[RowCost]]]:
-    """Return each rank's groups. A group is halved only if that makes the slowest rank clearly faster."""
+    """Divide groups of rows among the ranks, and return each rank's groups.
+
+    A group is halved only if that makes the slowest rank clearly faster.
+    """
     shares, slowest = _assign_greedily(groups, ranks, limits)
     for _ in range(ranks - 1):
         largest = max((group for group in groups if len(group) > 1), key=limits.cost, default=None)

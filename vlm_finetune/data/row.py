@@ -1,4 +1,4 @@
-"""`Row`, the one form that every dataset is turned into: a list of turns, each made of typed parts."""
+"""Defines `Row`, the one form that every dataset is turned into: a list of turns, each made of typed parts."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -19,14 +19,14 @@ class BadRow(Exception):
 
 @dataclass(frozen=True)
 class Text:
-    """A piece of plain text in a turn."""
+    """Represents a piece of plain text in a turn."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """What the assistant thinks before it answers. It is not included in the turn's `text`."""
+    """Contains what the assistant thinks before it answers. It is not included in the turn's `text`."""
 
     text: str
     key: str = field(default="reasoning_content", compare=False)
@@ -45,7 +45,7 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """One call of a tool by the assistant."""
+    """Represents one call of a tool by the assistant."""
 
     name: str
     arguments: str
@@ -59,7 +59,10 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Tools:
-    """The tools that the model may call. A row keeps them in its first user turn, and the chat template places them."""
+    """Contains the tools that the model may call.
+
+    A row keeps them in its first user turn, and the chat template places them.
+    """
 
     text: str
     """The text of a JSON list in OpenAI's format."""
@@ -71,7 +74,10 @@ class Tools:
 
 @dataclass(frozen=True)
 class MediaReference:
-    """An image or a video as the data names it, before its file is found. `Row.resolved` makes it a `MediaFile`."""
+    """Represents an image or a video as the data names it, before its file is found.
+
+    `Row.resolved` makes it a `MediaFile`.
+    """
 
     source: str | bytes | None = None
     """A path, a URL or a file's bytes. It is None until the layout has taken it from the row's image column."""
@@ -81,7 +87,7 @@ class MediaReference:
 
 @dataclass(frozen=True)
 class ImageReference(MediaReference):
-    """An image or a document as the data names it."""
+    """Represents an image or a document as the data names it."""
 
     page: str | None = None
     """The chosen pages of a PDF or a TIFF, such as `2` or `1,4-6`. None means all pages."""
@@ -89,7 +95,7 @@ class ImageReference(MediaReference):
 
 @dataclass(frozen=True)
 class MediaFile:
-    """A file that a row shows to the model: an `ImageFile` or a `VideoFile`."""
+    """Represents a file that a row shows to the model: an `ImageFile` or a `VideoFile`."""
 
     path: str
     digest: str
@@ -112,12 +118,12 @@ class MediaFile:
 
 @dataclass(frozen=True)
 class ImageFile(MediaFile):
-    """A still image, or one page of a document."""
+    """Represents a still image, or one page of a document."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoReference(MediaReference):
-    """A video as the data names it."""
+    """Represents a video as the data names it."""
 
     frames: tuple[str | bytes, ...] = ()
     """The frames, if the data gives the video as a list of images. `source` is then the first frame."""
@@ -127,7 +133,10 @@ class VideoReference(MediaReference):
 
 @dataclass(frozen=True, kw_only=True)
 class VideoFile(MediaFile):
-    """The frames that were chosen from a video. They count as one image, and the digest depends on the choice."""
+    """Contains the frames that were chosen from a video.
+
+    They count as one image, and the digest depends on the choice.
+    """
 
     times: tuple[float, ...]
     """The time of each chosen frame, in seconds."""
@@ -148,7 +157,10 @@ class VideoFile(MediaFile):
 
 @dataclass(frozen=True, kw_only=True)
 class Frame(ImageFile):
-    """One frame of a video. An encoded row has frames in place of a video if the model has no video processor."""
+    """Represents one frame of a video.
+
+    An encoded row has frames in place of a video if the model has no video processor.
+    """
 
     clip: VideoFile
     number: int
@@ -167,7 +179,7 @@ Part = Text | Reasoning | ToolCall | Tools | MediaReference | MediaFile
 
 @dataclass(frozen=True)
 class Turn:
-    """One message of a conversation."""
+    """Represents one message of a conversation."""
 
     role: Role
     parts: tuple[Part, ...]
@@ -187,7 +199,7 @@ class Turn:
 
     @property
     def media(self) -> tuple[Part, ...]:
-        """The turn's images and videos, as references or as files."""
+        """Return the turn's images and videos, as references or as files."""
         return tuple(part for part in self.parts if not isinstance(part, ToolCall | Tools | Text | Reasoning))
 
     @property
@@ -206,7 +218,7 @@ def uses_tools(turns: Sequence[Turn]) -> bool:
 
 @dataclass(frozen=True)
 class Row:
-    """One example of a dataset, as a conversation."""
+    """Represents one example of a dataset, as a conversation."""
 
     location: str
     """Where the row stands in the user's data, such as `rows.jsonl:12`."""
@@ -229,43 +241,43 @@ class Row:
 
     @property
     def sides(self) -> tuple["Row", ...]:
-        """The chosen and the rejected side of a preference pair, or else the row alone."""
+        """Return the chosen and the rejected side of a preference pair, or else the row alone."""
         return (self, self.rejected) if self.rejected else (self,)
 
     @property
     def all_images(self) -> tuple[MediaFile, ...]:
-        """The row's images, followed by the images that only its rejected side shows."""
+        """Return the row's images, followed by the images that only its rejected side shows."""
         others = self.rejected.images if self.rejected else ()
         return (*self.images, *(image for image in others if image not in self.images))
 
     @property
     def images(self) -> tuple[MediaFile, ...]:
-        """The row's images and videos, in order."""
+        """Return the row's images and videos, in order."""
         return tuple(part for turn in self.turns for part in turn.parts if isinstance(part, MediaFile))
 
     @property
     def references(self) -> list[MediaReference]:
-        """The images and videos whose files have yet to be found."""
+        """Return the images and videos whose files have yet to be found."""
         return [part for turn in self.turns for part in turn.parts if isinstance(part, MediaReference)]
 
     @property
     def answer(self) -> str | None:
-        """The text of the last turn if that is the assistant's, or else None."""
+        """Return the text of the last turn if that is the assistant's, or else None."""
         return self.turns[-1].text if self.turns[-1].role == "assistant" else None
 
     @property
     def prompt(self) -> tuple[Turn, ...]:
-        """All turns before the final answer."""
+        """Return all turns before the final answer."""
         return self.turns if self.answer is None else self.turns[:-1]
 
     @property
     def has_reasoning(self) -> bool:
-        """Whether reasoning comes before the final answer, as a part of its own or in `<think>` tags."""
+        """Return whether reasoning comes before the final answer, as a part of its own or in `<think>` tags."""
         return self.answer is not None and (self.turns[-1].reasoning is not None or "</think>" in self.answer)
 
     @property
     def question(self) -> str:
-        """The text of the last user turn."""
+        """Return the text of the last user turn."""
         return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), "")
 
     @property
@@ -331,7 +343,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Generation:
-    """An answer that a model has generated."""
+    """Represents an answer that a model has generated."""
 
     token_ids: list[int]
     """The generated tokens, without the end token."""

@@ -127,7 +127,7 @@ class StepSampler:
 
 
 class WeightedSampler(StepSampler):
-    """A sampler for a mix whose datasets have weights.
+    """Chooses each step's rows from a mix whose datasets have weights.
 
     An epoch has as many rows as all datasets together, and takes a fixed number of them from each dataset. A dataset is
     shuffled again only when all its rows have been taken, whether that takes many epochs or a part of one.

@@ -43,7 +43,7 @@ _IfNoImages = Literal["refuse", "warn", "accept"]
 
 @dataclass(frozen=True)
 class Split:
-    """Some rows of an index, such as the training rows or the validation rows of a run."""
+    """Contains some rows of an index, such as the training rows or the validation rows of a run."""
 
     index: RowIndex
     numbers: Numbers
@@ -92,7 +92,7 @@ class Split:
 
     @property
     def dataset_sizes(self) -> list[int]:
-        """The number of rows in each of `parts`."""
+        """Return the number of rows in each of `parts`."""
         return [len(part) for part in self.parts.values()]
 
     def by_dataset(self) -> list[Numbers]:
@@ -139,7 +139,7 @@ class Split:
 
     @property
     def problem_count(self) -> int:
-        """The number of bad rows that `problems` yields."""
+        """Return the number of bad rows that `problems` yields."""
         return self.left_out + len(self.damaged)
 
 

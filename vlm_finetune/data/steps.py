@@ -1,4 +1,4 @@
-"""`StepDataset`, the dataset whose items are whole optimizer steps."""
+"""Defines `StepDataset`, the dataset whose items are whole optimizer steps."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -28,7 +28,7 @@ FILLER_ROW = Row("filler", (Turn.of("user", "a"), Turn.of("assistant", "a")))
 
 @dataclass(frozen=True)
 class Placement:
-    """Which rank a dataset serves, and how many ranks there are."""
+    """Says which rank a dataset serves, and how many ranks there are."""
 
     rank: int = 0
     ranks: int = 1
@@ -37,7 +37,7 @@ class Placement:
 
 
 class Visit(NamedTuple):
-    """One use of a row in a step. A weighted mix can use a row several times in the same step."""
+    """Represents one use of a row in a step. A weighted mix can use a row several times in the same step."""
 
     step: int
     position: int
@@ -48,7 +48,7 @@ class Visit(NamedTuple):
 
 @dataclass
 class StepDataset(Dataset[StepBatch | UserError | RunError]):
-    """Item `step` is this rank's share of that step: read, augmented, encoded, and collated into micro-batches."""
+    """Returns this rank's share of a step as one item: read, augmented, encoded, and collated into micro-batches."""
 
     index: RowIndex
     rows_of: Callable[[int], Numbers]

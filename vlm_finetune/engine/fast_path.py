@@ -60,7 +60,7 @@ class FastPath:
 
     @property
     def on(self) -> list[str]:
-        """The names of the parts that are on."""
+        """Return the names of the parts that are on."""
         return [part for part in PARTS if part in self]
 
     def takes(self, shortcut: str) -> bool:
@@ -69,12 +69,12 @@ class FastPath:
 
     @property
     def taken(self) -> list[str]:
-        """The names of the shortcuts that are in use."""
+        """Return the names of the shortcuts that are in use."""
         return [shortcut for shortcut in self.shortcuts if self.takes(shortcut)]
 
     @property
     def decodes(self) -> bool:
-        """Whether answers are generated on the prefix tree. If not, they come from stock `generate`."""
+        """Return whether answers are generated on the prefix tree. If not, they come from stock `generate`."""
         return "packing" in self and DECODING not in self.dropped
 
     def dropping(self, shortcut: str, reason: str) -> "FastPath":

@@ -58,7 +58,7 @@ class Network(nn.Module):
 
     @property
     def base(self) -> PreTrainedModel:
-        """The transformers model without PEFT's wrapper. The adapter's layers are still inside it."""
+        """Return the transformers model without PEFT's wrapper. The adapter's layers are still inside it."""
         return unwrap(self.model)
 
     @property
@@ -131,7 +131,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def label_and_top_log_probs(self, batch: MicroBatch) -> Tensor:
-        """Return a tensor of shape (labels, 2), without gradients.
+        """Return the log-probabilities of each label and of the likeliest token: (labels, 2), without gradients.
 
         Column 0 is what `forward` returns. Column 1 is the log-probability of the likeliest token at that position.
         """

@@ -57,7 +57,10 @@ def on_one_rank(problem: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Errors:
-    """The relative errors of a pass against the stock pass. `loss` and `gradient` are zero without a backward pass."""
+    """Contains the relative errors of a pass against the stock pass.
+
+    `loss` and `gradient` are zero without a backward pass.
+    """
 
     logits: float
     loss: float = 0.0
@@ -66,7 +69,7 @@ class Errors:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The results of running the probe's rows through the model on one path."""
+    """Contains the results of running the probe's rows through the model on one path."""
 
     logits: list[Tensor]
     """For each row, the logits at its labels: (labels, vocabulary)."""
@@ -88,7 +91,10 @@ class Outcome:
         return None
 
     def errors(self, expected: "Outcome") -> Errors:
-        """Return the errors of this outcome against `expected`. The logits' error is that of the worst row."""
+        """Return how far this pass's logits, loss and gradients are from `expected`.
+
+        The logits' error is that of the worst row.
+        """
         # A fault moves a whole row. One position can jump by rounding alone, as when a router picks another expert.
         rows = [_logit_errors(*pair).mean() for pair in zip(self.logits, expected.logits, strict=True)]
         logits = torch.stack(rows).max().item()

@@ -1,4 +1,4 @@
-"""The start-up comparison, which checks the fast path against the stock forward pass of the user's own model.
+"""Runs the start-up comparison, which checks the fast path against the stock forward pass of the user's own model.
 
 Before the first step, a few made-up rows go through both. Any optimization that changes the logits, the loss or the
 gradients by more than rounding is switched off, with a reason that the user sees. `probe.py` measures the errors,

@@ -23,7 +23,7 @@ MIN_COVERED_SHARE = 1 / 3
 
 @dataclass(frozen=True)
 class Confusion:
-    """A confusion matrix over short answers that occur in many rows, such as class names."""
+    """Represents a confusion matrix over short answers that occur in many rows, such as class names."""
 
     labels: list[str]
     """The labels, with the most common one first. Each has its most common spelling."""
@@ -32,7 +32,10 @@ class Confusion:
 
     @property
     def counts(self) -> list[list[int]]:
-        """The matrix, with a row for each label. The last column counts the answers that are none of the labels."""
+        """Return the matrix, with a row for each label.
+
+        The last column counts the answers that are none of the labels.
+        """
         found, size = Counter(self.cells.values()), len(self.labels)
         return [[found[reference, answer] for answer in range(size + 1)] for reference in range(size)]
 
@@ -63,7 +66,7 @@ _THRESHOLDS = 10
 
 @dataclass(frozen=True)
 class Kept:
-    """The scores of the answers whose confidence reaches a threshold."""
+    """Contains the scores of the answers whose confidence reaches a threshold."""
 
     threshold: float
     """The lowest confidence that is kept."""

@@ -49,7 +49,7 @@ def require_scorer(rows: Iterable[Row]) -> None:
 
 @dataclass(frozen=True)
 class _ClassMatches:
-    """The matches between the labelled and the found boxes of one object class, over all rows."""
+    """Contains the matches between the labelled and the found boxes of one object class, over all rows."""
 
     labelled: NDArray[np.int64]
     """The position of the row of each labelled box that is not ignored. The shape is [labelled boxes]."""
@@ -62,7 +62,7 @@ class _ClassMatches:
 
 
 class Detections:
-    """The boxes that one model found, matched with the labelled ones."""
+    """Contains the boxes that one model found, matched with the labelled ones."""
 
     def __init__(self, asked: Mapping[int, Row], answers: Mapping[int, str]) -> None:
         labelled = {position: labelled_boxes(row) for position, row in asked.items()}
@@ -71,7 +71,7 @@ class Detections:
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        """The values of `BOX_SCORES` over all rows. The dict is empty if there is no box to find."""
+        """Return the values of `BOX_SCORES` over all rows. The dict is empty if there is no box to find."""
         if not any(len(matches.labelled) for matches in self._classes):
             return {}
         return dict(zip(BOX_SCORES, self.weighted(np.ones(max(self.labelled) + 1)).tolist(), strict=True))
@@ -109,7 +109,7 @@ class Detections:
 
     @cached_property
     def _classes(self) -> list[_ClassMatches]:
-        """The matches of each object class, taken from pycocotools' results for each image."""
+        """Return the matches of each object class, taken from pycocotools' results for each image."""
         images = defaultdict[int, list[dict[str, Any]]](list)
         for image in filter(None, self._evaluation.evalImgs if self.labelled else ()):
             images[image["category_id"]].append(image)
@@ -127,7 +127,7 @@ class Detections:
 
     @cached_property
     def _evaluation(self) -> Any:
-        """The finished `COCOeval`, in which each row is one image."""
+        """Return the finished `COCOeval`, in which each row is one image."""
         coco, cocoeval = (require(f"pycocotools.{name}", "boxes", "Scoring boxes") for name in ("coco", "cocoeval"))
         labels = dict.fromkeys(lower_case(box.label) for boxes in self.labelled.values() for box in boxes)
         numbers = {label: number for number, label in enumerate(labels, 1)}  # 0 is for all labels that are made up

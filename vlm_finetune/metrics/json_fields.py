@@ -78,7 +78,10 @@ def _leaf_count(value: Any) -> int:
 
 
 def _equal_leaves(found: Any, expected: Any) -> int:
-    """Count the leaves that both have. Items of arrays are paired by content, so a missing item shifts no other."""
+    """Count the leaves that two JSON values share.
+
+    Items of arrays are paired by content, so a missing item shifts no other.
+    """
     if expected and isinstance(expected, dict) and isinstance(found, dict):
         return sum(_equal_leaves(found[key], value) for key, value in expected.items() if key in found)
     if expected and isinstance(expected, list) and isinstance(found, list):

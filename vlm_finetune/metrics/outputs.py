@@ -30,7 +30,10 @@ from vlm_finetune.metrics.text import loops
 
 @dataclass(frozen=True)
 class Outputs:
-    """What one model produced for a list of rows, before it is scored. A row is known by its position in the list."""
+    """Contains what one model produced for a list of rows, before it is scored.
+
+    A row is known by its position in the list.
+    """
 
     answers: dict[int, Generation]
     """The generated answers, with their tool calls parsed. A row of plain text asks nothing, and has no answer."""
@@ -46,7 +49,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class PairedOutputs:
-    """The outputs of the base model and of the tuned model for the same rows."""
+    """Contains the outputs of the base model and of the tuned model for the same rows."""
 
     rows: list[Row]
     base: Outputs
@@ -85,7 +88,7 @@ NO_INTERVAL = "no interval"
 
 @dataclass(frozen=True)
 class Scored:
-    """One model's outputs for a list of rows, together with their scores."""
+    """Contains one model's outputs for a list of rows, together with their scores."""
 
     rows: list[Row]
     answered: dict[int, Row]
@@ -117,7 +120,7 @@ class Scored:
 
     @property
     def asked(self) -> dict[int, Row]:
-        """The rows whose answer is scored against a reference, by position."""
+        """Return the rows whose answer is scored against a reference, by position."""
         return self.built_in.scored_rows
 
     @property
@@ -126,17 +129,17 @@ class Scored:
 
     @cached_property
     def replies(self) -> dict[int, Reply]:
-        """The part of each answer that is scored, by position."""
+        """Return the part of each answer that is scored, by position."""
         return {position: reply_of(answer) for position, answer in self.outputs.answers.items()}
 
     @cached_property
     def totals(self) -> dict[str, float]:
-        """The value of every score over all rows, by name."""
+        """Return the value of every score over all rows, by name."""
         return {name: ratio(tally) for name, tally in self.tallies.items()} | self.detections.scores
 
     @cached_property
     def leading(self) -> list[str]:
-        """The names of the scores that suit these rows best, with the most informative one first."""
+        """Return the names of the scores that suit these rows best, with the most informative one first."""
         names = []
         if self.outputs.preferences:
             names.append(PREFERENCE)
@@ -147,7 +150,10 @@ class Scored:
         return names + self.built_in.leading
 
     def row_score_name(self, name: str) -> str:
-        """Return the score that stands for this one in a single row. A row has no mAP, but it has a box F1."""
+        """Return the name of the score to show for a single row in place of `name`.
+
+        A row has no mAP, but it has a box F1.
+        """
         return ROW_SCORE if name in self.detections.scores else name
 
     def row_weights(self, name: str) -> NDArray[np.float64]:
@@ -169,7 +175,7 @@ class Scored:
 
     @cached_property
     def by_row(self) -> list[dict[str, float]]:
-        """The values of the scores that apply to each row, including its loss."""
+        """Return the values of the scores that apply to each row, including its loss."""
         found: list[dict[str, float]] = [{} for _ in self.rows]
         for name, tally in self.tallies.items():
             for row_scores, value in zip(found, values_by_row(tally), strict=True):
@@ -179,13 +185,13 @@ class Scored:
 
     @cached_property
     def looping(self) -> set[int]:
-        """The positions of the answers that repeat themselves, unless a reference of that row does so too."""
+        """Return the positions of the answers that repeat themselves, unless a reference of that row does so too."""
         repeating = (position for position, reply in self.replies.items() if loops(reply.shown))
         return {position for position in repeating if not any(map(loops, right_answers(self.answered[position])))}
 
     @property
     def cut(self) -> int:
-        """The number of answers that the token limit ended."""
+        """Return the number of answers that the token limit ended."""
         return sum(map(self.is_cut, self.answered))
 
     def is_cut(self, position: int) -> bool:
@@ -211,7 +217,10 @@ class Scored:
 
 @dataclass(frozen=True)
 class Score:
-    """One score of two models on the same rows. When two runs are compared, `base` is the one to measure against."""
+    """Represents one score of two models on the same rows.
+
+    When two runs are compared, `base` is the one to measure against.
+    """
 
     name: str
     base: float
@@ -225,7 +234,7 @@ class Score:
 
     @property
     def verdict(self) -> str:
-        """One word for the difference, such as "better". It is "unclear" if the interval includes zero."""
+        """Return one word for the difference, such as "better". It is "unclear" if the interval includes zero."""
         if self.interval is None:
             return NO_INTERVAL
         if self.interval[0] <= 0 <= self.interval[1]:

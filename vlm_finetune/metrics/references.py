@@ -13,7 +13,7 @@ _TAGGED_ANSWER = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.DOTALL)
 
 @dataclass(frozen=True)
 class Reply:
-    """The part of an answer or of a reference that is scored: its tool calls, or else its text without reasoning."""
+    """Contains the scored part of an answer or a reference: its tool calls, or else its text without reasoning."""
 
     text: str = ""
     """The text, which is empty if there are calls, because text beside a call is not scored."""
@@ -21,7 +21,10 @@ class Reply:
 
     @classmethod
     def of(cls, text: str, calls: Sequence[ToolCall] = ()) -> Self:
-        """Keep the calls if there are any. Otherwise keep the text, without its reasoning and `<answer>` tags."""
+        """Return the scored part of an answer.
+
+        That is its calls if there are any, or else its text without its reasoning and `<answer>` tags.
+        """
         if calls:
             return cls(calls=tuple(calls))
         answer = split_reasoning(text)[1]
@@ -30,7 +33,7 @@ class Reply:
 
     @property
     def shown(self) -> str:
-        """The text that reports show, and that users' metrics get."""
+        """Return the text that reports show, and that users' metrics get."""
         return calls_text(self.calls) if self.calls else self.text
 
 

@@ -28,7 +28,7 @@ _MOST_NAMED_SCORES = 5
 
 @dataclass(frozen=True)
 class Report:
-    """The scores of the base and the tuned model on the same rows, with the notes that the user should read."""
+    """Contains the scores of the base and the tuned model on the same rows, with notes for the user."""
 
     comparison: PairedOutputs
     base: Scored
@@ -47,12 +47,12 @@ class Report:
 
     @property
     def images(self) -> int:
-        """The number of distinct images in the rows."""
+        """Return the number of distinct images in the rows."""
         return count_images(self.comparison.rows)
 
     @property
     def is_of_training_rows(self) -> bool:
-        """Whether most of the rows were in the training data."""
+        """Return whether most of the rows were in the training data."""
         return self.seen is not None and 2 * sum(self.seen) > len(self.seen)
 
     @cached_property
@@ -65,12 +65,12 @@ class Report:
 
     @cached_property
     def kept(self) -> list[Kept]:
-        """The tuned model's accuracy when only its most confident answers are kept."""
+        """Return the tuned model's accuracy when only its most confident answers are kept."""
         return kept_by_confidence(self.tuned) if self.with_confidence else []
 
     @property
     def headline(self) -> str:
-        """One line that gives the leading score of both models."""
+        """Return one line that gives the leading score of both models."""
         if not self.scores:
             return unscored_headline(self.tuned)
         score, rows = self.scores[0], counted(len(self.comparison.rows), "row" if self.warning else "unseen row")

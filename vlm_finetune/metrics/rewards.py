@@ -29,7 +29,7 @@ _STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "reference", 
 
 @dataclass(frozen=True)
 class Rewarded:
-    """The reward of one answer."""
+    """Contains the reward of one answer."""
 
     total: float
     parts: dict[str, float]

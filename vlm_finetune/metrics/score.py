@@ -38,7 +38,7 @@ UNREADABLE_CALLS = (
 
 @dataclass(frozen=True)
 class AnswerScores:
-    """The built-in scores of one model's answers."""
+    """Contains the built-in scores of one model's answers."""
 
     scored_rows: dict[int, Row]
     """The rows that got a score, by position."""
@@ -51,7 +51,7 @@ class AnswerScores:
 
     @property
     def totals(self) -> dict[str, float]:
-        """The value of every score over all rows, by name."""
+        """Return the value of every score over all rows, by name."""
         return {name: ratio(tally) for name, tally in self.tallies.items()} | self.detections.scores
 
     def is_right(self, position: int) -> bool:
@@ -61,7 +61,7 @@ class AnswerScores:
 
     @cached_property
     def leading(self) -> list[str]:
-        """The names of the scores that suit these rows best, with the most informative one first."""
+        """Return the names of the scores that suit these rows best, with the most informative one first."""
         rows = [row for position, row in self.scored_rows.items() if position not in self.detections.labelled]
         if len(self.detections.labelled) > len(rows):
             return [*self.detections.scores, ROW_SCORE]

@@ -1,4 +1,7 @@
-"""Defines the scores' names and formats, and the tally. Most scores are the ratio of two sums over the rows."""
+"""Defines the scores' names and formats, and the tally, which is each row's numerator and denominator.
+
+Most scores are the ratio of two sums over the rows.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

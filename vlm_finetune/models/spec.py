@@ -74,7 +74,7 @@ class ModelSpec:
 
     @property
     def has_builtin_family(self) -> bool:
-        """Whether a built-in family was written for this kind of model, or the user's family derives from one.
+        """Return whether a built-in family was written for this kind of model, or the user's family derives from one.
 
         Other models get extra checks, which a user's direct subclass of `Family` does not switch off.
         """
@@ -86,7 +86,7 @@ class ModelSpec:
 
     @property
     def auto_class(self) -> Any:
-        """The `AutoModelFor...` class of transformers that loads this model."""
+        """Return the `AutoModelFor...` class of transformers that loads this model."""
         return getattr(transformers, AUTO_CLASSES[self.kind])
 
     @property
@@ -99,7 +99,7 @@ class ModelSpec:
 
     @property
     def context_length(self) -> int | None:
-        """The most tokens that the model takes in one row, if its config says so."""
+        """Return the most tokens that the model takes in one row, if its config says so."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
@@ -108,7 +108,7 @@ class ModelSpec:
 
     @property
     def image_token_id(self) -> int | None:
-        """The token whose embedding image features replace."""
+        """Return the token whose embedding image features replace."""
         return getattr(self.config, "image_token_id", None)
 
     def image_fingerprint(self) -> str:

@@ -1,4 +1,4 @@
-"""The `Answerer` for a saved run, which `predict` and `serve` share."""
+"""Defines the `Answerer` for a saved run, which `predict` and `serve` share."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from vlm_finetune.utils.ownership import file_digest
 
 
 class RunAnswerer:
-    """An `Answerer` that gives a saved run's answers to a user. It loads the weights when they are first needed."""
+    """Gives a saved run's answers to a user. It loads the weights when they are first needed."""
 
     def __init__(self, run: SavedRun) -> None:
         self.run = run
@@ -34,14 +34,14 @@ class RunAnswerer:
 
     @cached_property
     def network(self) -> Network:
-        """The run's model. It takes the stock forward pass until `speed_up` is called."""
+        """Return the run's model. It takes the stock forward pass until `speed_up` is called."""
         network = open_network(self.run)
         use_fused_lora(network, self.run.settings)
         return network
 
     @cached_property
     def postprocessor(self) -> Postprocessor:
-        """The post-processing for a user, who gets boxes in pixels and a schema's JSON unchanged."""
+        """Return the post-processing for a user, who gets boxes in pixels and a schema's JSON unchanged."""
         return Postprocessor(self.run.encoder, self.run.boxes, keeps_schema_answers=True)
 
     @cached_property

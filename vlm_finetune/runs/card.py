@@ -24,7 +24,7 @@ _PLAIN = 'inputs = processor(question, return_tensors="pt")'
 
 
 class Usage(NamedTuple):
-    """The card's instructions for exported files that a library other than transformers loads."""
+    """Contains the card's instructions for exported files that a library other than transformers loads."""
 
     library: str
     precision: str

@@ -1,4 +1,4 @@
-"""The checkpoint format: safetensors and JSON, the same for every strategy, with no pickle.
+"""Writes and reads checkpoints as safetensors and JSON, with no pickle. The format is the same for every strategy.
 
 A checkpoint is a folder. Rank 0 writes the tensors that are not sharded, and each rank writes its own shards.
 `checkpoint.json` has all other values, and a checksum of each file.
@@ -41,7 +41,7 @@ _OUR_FILES = (MANIFEST, "rank-*.safetensors", ".tmp*")  # safetensors writes thr
 
 
 class DamagedCheckpoint(Exception):
-    """A file of a checkpoint is missing, cannot be read, or has changed since it was written."""
+    """Raised when a file of a checkpoint is missing, cannot be read, or has changed since it was written."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor that was saved in shards. Each rank reads only what it needs."""
+    """Represents a tensor that was saved in shards. Each rank reads only what it needs."""
 
     key: str
     shape: tuple[int, ...]
@@ -95,6 +95,7 @@ class AdapterCheckpointIO(CheckpointIO):
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """Write a checkpoint folder, which gets its name only when it is complete. Call this on every rank."""
         path, rank = Path(path), dist.get_rank() if dist.is_initialized() else 0
         partial, tensors = partial_folder(path), dict[str, Tensor | Shard]()
         tagged = {key: _tag_types(value, key) if key in _EXACT_PARTS else value for key, value in checkpoint.items()}
@@ -118,6 +119,7 @@ class AdapterCheckpointIO(CheckpointIO):
                 shutil.rmtree(partial, ignore_errors=True)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        """Read a checkpoint folder. A tensor that was saved in shards comes as a `StoredTensor`, not yet read."""
         manifest, tensors = read_manifest(Path(path)), dict[str, Any]()
         for name, entry in sorted(manifest["files"].items()):
             with safe_open(Path(path) / name, "pt") as file:

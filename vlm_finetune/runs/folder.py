@@ -31,7 +31,7 @@ _WRITTEN_FIRST: dict[str, ContentTest] = {
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The paths inside a run folder, with the operations that keep the folder consistent."""
+    """Contains the paths inside a run folder, with the operations that keep the folder consistent."""
 
     path: Path
 
@@ -41,12 +41,12 @@ class RunFolder:
 
     @property
     def model(self) -> Path:
-        """The folder of the whole model, which is the result of a run without an adapter."""
+        """Return the folder of the whole model, which is the result of a run without an adapter."""
         return self.path / "model"
 
     @property
     def result(self) -> Path:
-        """The folder of the run's result: the whole model if there is one, and otherwise the adapter."""
+        """Return the folder of the run's result: the whole model if there is one, and otherwise the adapter."""
         return self.model if self.model.exists() else self.adapter
 
     @property

@@ -13,7 +13,10 @@ from vlm_finetune.utils.errors import UserError, first_line
 
 @dataclass(frozen=True)
 class Provenance:
-    """The content of `sources.json`. A field is None if it does not apply, or if an older run did not record it."""
+    """Records a run's inputs, as `sources.json`.
+
+    A field is None if it does not apply, or if an older run did not record it.
+    """
 
     working_directory: str
     """The folder from which the relative paths in `recipe.json` start."""

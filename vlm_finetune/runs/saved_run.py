@@ -39,7 +39,7 @@ TRUST_ADVICE = "If you trust whoever made the run, pass --trust-remote-code."
 
 @dataclass(frozen=True)
 class SavedRun:
-    """A trained model on disk, with the settings that it was trained with. Make one with `SavedRun.open`."""
+    """Represents a trained model on disk, with the settings that it was trained with. Make one with `SavedRun.open`."""
 
     folder: RunFolder
     settings: Settings
@@ -103,7 +103,7 @@ class SavedRun:
 
     @cached_property
     def saved_code(self) -> dict[str, SavedCode]:
-        """The names and digests of the user's own code that the run was trained with, by the setting's path."""
+        """Return the names and digests of the user's own code that the run was trained with, by the setting's path."""
         return {} if self.is_bare else saved_code(self.folder.recipe)
 
     def name_of(self, dataset: str) -> str:
@@ -181,40 +181,40 @@ class SavedRun:
 
     @property
     def result(self) -> Path:
-        """The folder with the trained adapter, or with the whole trained model."""
+        """Return the folder with the trained adapter, or with the whole trained model."""
         if self.is_bare:
             return self.folder.path
         return self.folder.model if self.is_full else self.folder.adapter
 
     @property
     def start_needed(self) -> str | None:
-        """The run's --init-from, if the checkpoint lacks the processor or frozen weights that came from there."""
+        """Return the run's --init-from, if the checkpoint lacks the processor or frozen weights from there."""
         lacks = not self.result.is_dir() or (self.step is not None and self.settings.model.full_but_for_vision)
         return self.settings.model.init_from if lacks else None
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The content of `summary.json`, which is empty until the run has finished."""
+        """Return the content of `summary.json`, which is empty until the run has finished."""
         return read_object(self.folder.summary) if self.folder.summary.exists() else {}
 
     @property
     def result_step(self) -> int | None:
-        """The step whose weights are in the result. It is None until the run has finished."""
+        """Return the step whose weights are in the result. It is None until the run has finished."""
         return self.summary.get("result_step", self.summary.get("steps"))
 
     @cached_property
     def base_spec(self) -> ModelSpec:
-        """The description of the base model, with the run's processor."""
+        """Return the description of the base model, with the run's processor."""
         return self._spec(self.settings.model.name)
 
     @cached_property
     def spec(self) -> ModelSpec:
-        """The description of the tuned model. A fully trained model needs no base model for it."""
+        """Return the description of the tuned model. A fully trained model needs no base model for it."""
         return self._spec(str(self.result.absolute())) if self.is_full and self.step is None else self.base_spec
 
     @cached_property
     def encoder(self) -> RowEncoder:
-        """The encoder that turns rows into tokens as training did."""
+        """Return the encoder that turns rows into tokens as training did."""
         encoder = RowEncoder(self.spec, self.settings.data.train_on)
         encoder.trained_to_reason = self.provenance.reasons if self.provenance else None
         if self.boxes:
@@ -223,7 +223,7 @@ class SavedRun:
 
     @property
     def boxes(self) -> dict[str, Any] | None:
-        """What the run has recorded about the boxes in its answers, or None if they had none."""
+        """Return what the run has recorded about the boxes in its answers, or None if they had none."""
         return self.provenance.boxes if self.provenance else None
 
     def _spec(self, name: str) -> ModelSpec:

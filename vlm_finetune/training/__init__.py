@@ -1,1 +1,1 @@
-"""The parts that `FinetuneModule` trains with: objectives, the optimizer, validation, callbacks and sharding."""
+"""Contains what `FinetuneModule` trains with: objectives, the optimizer, validation, callbacks and sharding."""

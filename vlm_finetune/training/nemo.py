@@ -47,7 +47,10 @@ def nemo_problems(settings: Settings) -> Iterator[str]:
 
 
 def _switch_telemetry_off() -> None:
-    """Turn OneLogger off. Importing NeMo would start it, with any exporter that is configured on the machine."""
+    """Turn off NeMo's telemetry, OneLogger.
+
+    Importing NeMo would start it, with any exporter that is configured on the machine.
+    """
     if "nemo" not in sys.modules:
         from nv_one_logger.training_telemetry.api.training_telemetry_provider import TrainingTelemetryProvider
 

@@ -13,7 +13,7 @@ from vlm_finetune.utils.ranks import gather, sum_over_ranks
 
 @dataclass
 class _Sums:
-    """The running totals of one dataset."""
+    """Contains the running totals of one dataset."""
 
     loss: torch.Tensor
     denominator: int = 0

@@ -1,1 +1,1 @@
-"""Helpers that every other package may use: errors, files, the cache and the terminal."""
+"""Provides helpers that every other package may use: errors, files, the cache and the terminal."""

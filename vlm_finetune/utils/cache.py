@@ -29,7 +29,7 @@ _copies_in_use: dict[Path, "CacheLease"] = {}
 
 
 class CacheLease:
-    """A shared lock on a folder in the cache. No process evicts the folder while this object exists.
+    """Represents a shared lock on a folder in the cache. No process evicts the folder while this object exists.
 
     If the process is killed, the operating system releases the lock.
     """
@@ -74,7 +74,7 @@ def mark_used(path: Path) -> None:
 
 
 class _Entry(NamedTuple):
-    """One thing that can be evicted: a file of features, or the folder of an index or of copied images."""
+    """Represents one thing that can be evicted: a file of features, or the folder of an index or of copied images."""
 
     path: Path
     size: int

@@ -10,11 +10,11 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
-    """The user's input is wrong. The message names the cause and the fix."""
+    """Raised when the user's input is wrong. The message names the cause and the fix."""
 
 
 class RunError(Exception):
-    """The run failed for a reason that the message explains."""
+    """Raised when a run fails for a reason that the message explains."""
 
 
 def raise_together(problems: Iterable[str]) -> None:

@@ -15,11 +15,11 @@ Value = TypeVar("Value")
 
 
 class AgreedFailure(RunError):
-    """A failure that every rank raises at the same time, so that only one of them needs to report it."""
+    """Raised by every rank at the same time, so that only one of them needs to report it."""
 
 
 class AgreedUserError(AgreedFailure, UserError):
-    """An `AgreedFailure` that is caused by the user's input."""
+    """Raised as an `AgreedFailure` when the cause is the user's input."""
 
 
 def sum_over_ranks(device: torch.device, **values: Tensor | float) -> dict[str, float]:

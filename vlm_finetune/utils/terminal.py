@@ -55,7 +55,7 @@ def counted(number: int, noun: str) -> str:
 
 
 class ProgressBar:
-    """A context manager that shows how much of a job is done, and how long the rest will take.
+    """Shows, as a context manager, how much of a job is done, and how long the rest will take.
 
     In a terminal or a notebook it is a tqdm bar. In a log file it is a plain line every few seconds, because a bar that
     is redrawn would make the file unreadable.

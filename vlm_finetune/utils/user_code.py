@@ -67,7 +67,7 @@ def load_object(reference: str, flag: str) -> Any:
 
 
 def load_function(reference: str, flag: str) -> Callable[..., Any]:
-    """Like `load_object`, but raise a `UserError` unless the object can be called."""
+    """Load the function that `FILE.py:NAME` names, or raise a `UserError` if it cannot be called."""
     function: Callable[..., Any] = load_object(reference, flag)
     if not callable(function):
         raise UserError(f"{flag} {reference} is a {type(function).__name__}, which cannot be called. Name a function.")

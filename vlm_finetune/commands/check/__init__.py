@@ -1,1 +1,4 @@
-"""The `check` command and the plan of `train`. Both describe the data and the run without loading any weights."""
+"""Implements the `check` command and the plan of `train`.
+
+Both describe the data and the run without loading any weights.
+"""

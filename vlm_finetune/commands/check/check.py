@@ -1,4 +1,4 @@
-"""The `check` command: scans the data, and shows the plan, the statistics and some rows, without training."""
+"""Implements `check`, which scans the data and shows the plan, the statistics and some rows, without training."""
 
 import json
 import sys

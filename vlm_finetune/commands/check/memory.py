@@ -78,7 +78,7 @@ def _optimizer_bytes(name: str) -> int:
 
 
 def _saved_per_value(settings: Settings, itemsize: int) -> float:
-    """Return the bytes that the backward pass keeps for each of `Stack.values`.
+    """Return the bytes that are kept for the backward pass for each activation that `Stack.values` counts.
 
     The factors are measured: see docs/benchmarks.md.
     """

@@ -45,7 +45,7 @@ def seen_validation_locations(data: FinetuneDataModule) -> set[str]:
 
 
 def overlap_statistics(data: FinetuneDataModule) -> dict[str, Any] | None:
-    """Return `images_in_both` of `check --json`."""
+    """Return what the validation rows share with trained rows, as `images_in_both` of `check --json`."""
     validation, overlap = data.splits[1], validation_overlap(data)
     if validation is None or overlap is None:
         return None

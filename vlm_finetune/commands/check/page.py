@@ -65,7 +65,7 @@ def _histogram(lengths: Any) -> list[dict[str, int]]:
 
 @dataclass(frozen=True)
 class ProcessedImage:
-    """One image or clip after the processor has resized and tiled it, ready for the page."""
+    """Represents one image or clip after the processor has resized and tiled it, ready for the page."""
 
     pictures: list[tuple[str, int, int]]
     """The data URI, the width and the height of each picture."""
@@ -107,7 +107,7 @@ class ProcessedImages:
 
     @property
     def is_full(self) -> bool:
-        """Whether the page is so large that it should take no more pictures."""
+        """Return whether the page is so large that it should take no more pictures."""
         return self._room <= 0
 
     def __call__(self, file: MediaFile) -> ProcessedImage:

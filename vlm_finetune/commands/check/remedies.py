@@ -12,7 +12,7 @@ NODE_DEVICES = 8
 
 @dataclass(frozen=True)
 class Remedy:
-    """One way to save memory, as the flags that a user would pass."""
+    """Represents one way to save memory, as the flags that a user would pass."""
 
     flags: str
     settings: dict[str, Any]

@@ -16,7 +16,7 @@ from vlm_finetune.data.splits import Split
 
 @dataclass(frozen=True)
 class Piece:
-    """A run of a row's tokens that are all of one kind: context, supervised text, or one image."""
+    """Represents a run of a row's tokens that are all of one kind: context, supervised text, or one image."""
 
     kind: Literal["context", "supervised", "image"]
     text: str
@@ -27,7 +27,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Sample:
-    """One token sequence, divided into pieces for display. A preference pair gives two samples."""
+    """Represents one token sequence, divided into pieces for display. A preference pair gives two samples."""
 
     split: str
     location: str

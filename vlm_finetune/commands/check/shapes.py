@@ -17,7 +17,7 @@ from vlm_finetune.models.loading import trains_vision, unwrap
 
 @dataclass(frozen=True)
 class Stack:
-    """The sizes of all linear layers of the language model, or of the vision tower."""
+    """Contains the sizes of all linear layers of the language model, or of the vision tower."""
 
     weights: int
     values: int
@@ -50,7 +50,7 @@ def count_parameters(outline: nn.Module) -> tuple[int, int]:
 
 
 class Shapes:
-    """The sizes of a model's language side and vision side, for estimates of memory and arithmetic."""
+    """Contains the sizes of a model's language side and vision side, for estimates of memory and arithmetic."""
 
     def __init__(self, outline: nn.Module, encoder: RowEncoder) -> None:
         self.outline, self._encoder, base = outline, encoder, unwrap(outline)
@@ -88,7 +88,7 @@ class Shapes:
 
     @cached_property
     def _patch_values(self) -> int | None:
-        """The number of pixel values in one patch, which is the input size of the tower's first layer."""
+        """Return the number of pixel values in one patch, which is the input size of the tower's first layer."""
         modules = self._tower.modules() if self._tower else ()
         first = next((module for module in modules if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear)), None)
         return None if first is None else first.weight[0].numel()

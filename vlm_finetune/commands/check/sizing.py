@@ -109,7 +109,7 @@ class _Estimates:
         return self._needs[key]
 
     def describe(self, remedies: list[Remedy]) -> dict[str, Any]:
-        """Return one item of `options` in `gpu_fit`."""
+        """Describe this set of remedies, as one item of `gpu_fit.options` in `check --json`."""
         return {
             "flags": [remedy.flags for remedy in remedies],
             "settings": _merged(remedies),

@@ -46,7 +46,7 @@ def _first_step(data: FinetuneDataModule) -> StepBatch:
 
 
 class _NeedsWeightsError(RunError):
-    """The objective has asked for something that only the real model can give, so the trial ends there."""
+    """Raised when the objective has asked for something that only the real model can give, so the trial ends there."""
 
 
 @dataclass

@@ -21,7 +21,7 @@ SAMPLED_EPOCHS = 20
 
 @dataclass(frozen=True)
 class Pass:
-    """The size of one forward pass."""
+    """Contains the size of one forward pass."""
 
     tokens: int
     labels: int
@@ -31,7 +31,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Workload:
-    """The work of a whole run with the fast path, beside its work with the stock pass (`stock_*`)."""
+    """Contains the work of a whole run with the fast path, beside its work with the stock pass (`stock_*`)."""
 
     stock_tokens: int
     tokens: int

@@ -1,4 +1,7 @@
-"""The entry point of the process for each further device of `predict --devices`. See `commands.predict.devices`."""
+"""Defines the entry point of the process for each further device of `predict --devices`.
+
+See `commands.predict.devices`.
+"""
 
 import os
 import sys

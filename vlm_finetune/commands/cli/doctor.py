@@ -1,4 +1,4 @@
-"""The command line of `doctor`."""
+"""Implements the command line of `doctor`."""
 
 import argparse
 import shlex

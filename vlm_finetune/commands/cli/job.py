@@ -1,4 +1,4 @@
-"""The entry point of each rank that `vlm_finetune.train` starts. See `commands.train.launch`."""
+"""Defines the entry point of each rank that `vlm_finetune.train` starts. See `commands.train.launch`."""
 
 import os
 import sys

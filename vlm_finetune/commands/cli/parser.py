@@ -21,7 +21,7 @@ _HELP_TITLES = {"": "run", "optimizer": "training", "trainer": "training", "chec
 
 
 class Command(NamedTuple):
-    """One command of the program, such as `train`."""
+    """Represents one command of the program, such as `train`."""
 
     summary: str
     add_arguments: Callable[[argparse.ArgumentParser], None]
@@ -44,7 +44,7 @@ class _Store(argparse.Action):
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser that raises `UserError`, and suggests the nearest flag for an unknown one.
+    """Parses arguments, raises `UserError` for wrong ones, and suggests the nearest flag for an unknown one.
 
     It also takes the two forms in which `wandb agent` passes parameters: `--PATH=VALUE` for `--set PATH=VALUE`,
     and `--SWITCH=True` or `--SWITCH=False`.

@@ -1,4 +1,4 @@
-"""The command lines of the commands that open a saved run: `evaluate`, `compare`, `predict`, `serve` and `export`."""
+"""Implements the command lines of `evaluate`, `compare`, `predict`, `serve` and `export`, which open a saved run."""
 
 import argparse
 import signal

@@ -1,4 +1,4 @@
-"""The command lines of `train` and `check`, which take the same flags."""
+"""Implements the command lines of `train` and `check`, which take the same flags."""
 
 import argparse
 import json

@@ -1,1 +1,1 @@
-"""The `compare` command, which scores several runs on the same rows."""
+"""Implements the `compare` command, which scores several runs on the same rows."""

@@ -1,4 +1,4 @@
-"""The `compare` command, which scores saved runs against each other."""
+"""Implements the `compare` command, which scores saved runs against each other."""
 
 import gc
 import json
@@ -47,7 +47,7 @@ _UNKNOWN = "(unknown)"
 
 @dataclass(frozen=True, repr=False)
 class Compared:
-    """The result of `compare`, with the same values as the JSON file. Jupyter shows it as the HTML page."""
+    """Contains the result of `compare`, with the same values as the JSON file. Jupyter shows it as the HTML page."""
 
     runs: list[dict[str, Any]]
     """One entry for each run, in the given order, with `run` and `scores[NAME]["value"]`."""

@@ -26,7 +26,7 @@ WITHIN_NOISE = "within noise"
 
 @dataclass(frozen=True)
 class ComparedRun:
-    """One run in a comparison, with its scored answers."""
+    """Represents one run in a comparison, with its scored answers."""
 
     name: str
     """A short name that no other run in the comparison has."""
@@ -40,13 +40,16 @@ class ComparedRun:
 
     @cached_property
     def scores(self) -> dict[str, Score]:
-        """The run's scores by name, each with its value and its own interval. They come from pairing it with itself."""
+        """Return the run's scores by name, each with its value and its own interval.
+
+        They come from pairing it with itself.
+        """
         return {score.name: score for score in paired_scores(self.scored, self.scored)}
 
 
 @dataclass(frozen=True)
 class RunComparison:
-    """Several runs that were scored on the same rows. A run's number is its position in `runs`."""
+    """Contains several runs that were scored on the same rows. A run's number is its position in `runs`."""
 
     runs: list[ComparedRun]
     settings: dict[str, list[Any]]
@@ -59,22 +62,22 @@ class RunComparison:
 
     @property
     def models(self) -> dict[str, Scored]:
-        """The scored answers of each run, by the run's name."""
+        """Return the scored answers of each run, by the run's name."""
         return {run.name: run.scored for run in self.runs}
 
     @property
     def first(self) -> Scored:
-        """The scored answers of the first run, with which the other runs are compared."""
+        """Return the scored answers of the first run, with which the other runs are compared."""
         return self.runs[0].scored
 
     @cached_property
     def score_names(self) -> list[str]:
-        """The names of the scores that every run has. The first is the leading score, which ranks the runs."""
+        """Return the names of the scores that every run has. The first is the leading score, which ranks the runs."""
         return [name for name in self.runs[0].scores if all(name in run.scores for run in self.runs)]
 
     @cached_property
     def pairs(self) -> dict[tuple[int, int], dict[str, Score]]:
-        """The paired scores of each run against each earlier run, by the numbers of the earlier and the later run."""
+        """Return the paired scores of each run against each earlier run, by the two runs' numbers, earlier first."""
         return {
             (one, other): {score.name: score for score in paired_scores(earlier.scored, later.scored)}
             for (one, earlier), (other, later) in combinations(enumerate(self.runs), 2)
@@ -82,7 +85,7 @@ class RunComparison:
 
     @cached_property
     def best(self) -> int:
-        """The number of the run with the best leading score."""
+        """Return the number of the run with the best leading score."""
         if not self.score_names:
             return 0
         sign = -1 if self.score_names[0] in LOWER_IS_BETTER else 1
@@ -91,7 +94,7 @@ class RunComparison:
 
     @cached_property
     def changed(self) -> list[int]:
-        """The positions of the rows on which the runs' answers differ."""
+        """Return the positions of the rows on which the runs' answers differ."""
         return [position for position in self.first.answered if has_changed(list(self.models.values()), position)]
 
     def became_right_and_wrong(self, one: int, other: int) -> tuple[int, int]:
@@ -112,7 +115,7 @@ class RunComparison:
 
     @property
     def headline(self) -> str:
-        """One line with the leading score of every run."""
+        """Return one line with the leading score of every run."""
         if not self.score_names:
             return unscored_headline(self.first)
         name = self.score_names[0]
@@ -122,7 +125,7 @@ class RunComparison:
 
     @property
     def conclusions(self) -> list[str]:
-        """One sentence for each other run, which says how it compares with the best run by the leading score."""
+        """Return one sentence for each other run, which says how it compares with the best run by the leading score."""
         if not self.score_names:
             return []
         name = self.score_names[0]
@@ -168,19 +171,19 @@ class RunComparison:
 
     @property
     def warnings(self) -> list[str]:
-        """A warning for each run that has seen some of the rows in training."""
+        """Return a warning for each run that has seen some of the rows in training."""
         found = {run.name: overlap_warning(run.scored.rows, run.seen) for run in self.runs}
         return [f"{name}: {warning}" for name, warning in found.items() if warning]
 
     @property
     def notes(self) -> list[str]:
-        """Notes on answers that were cut, that repeat themselves, or whose tool calls could not be read."""
+        """Return notes on answers that were cut, that repeat themselves, or whose tool calls could not be read."""
         models = self.models
         return list(filter(None, [unreadable_note(models), cut_note(models, self.max_new_tokens), loop_note(models)]))
 
     @property
     def interval_note(self) -> str | None:
-        """A note that says why some scores have no confidence interval, or None if all have one."""
+        """Return a note that says why some scores have no confidence interval, or None if all have one."""
         return interval_note([self.runs[0].scores[name] for name in self.score_names])
 
 

@@ -53,7 +53,7 @@ def _validates(run: SavedRun) -> bool:
 
 
 def _read_by(run: SavedRun, owner: SavedRun, dataset: str | None) -> Split:
-    """Return the owner's rows as `run` reads them, or the whole dataset from which they were drawn."""
+    """Return the rows of the run `owner` as `run` reads them, or the whole dataset from which they were drawn."""
     data, given = owner.settings.data, run.flags
     if owner.settings.objective.needs.row_kind == "pair":
         # The rows are read as pairs, even if this run was trained on only one side of them.
@@ -81,7 +81,7 @@ def _read_by(run: SavedRun, owner: SavedRun, dataset: str | None) -> Split:
 
 
 def _of_mix(run: SavedRun, owner: SavedRun) -> Split:
-    """Return all rows of the owner's mix of datasets that could be its validation rows, as `run` reads them."""
+    """Return all rows of the run `owner`'s datasets that could be its validation rows, as `run` reads them."""
     prompting = {name: getattr(run.settings.data, name) for name in ("system", "tools", "train_on", "prompt_first")}
     data = replace(owner.settings.data, prompt=run.settings.data.prompt or owner.settings.data.prompt, **prompting)
     reader = replace(run, settings=replace(run.settings, data=data))

@@ -1,1 +1,1 @@
-"""The `doctor` command, which finds out what a run would get on this machine by trying it."""
+"""Implements the `doctor` command, which finds out what a run would get on this machine by trying it."""

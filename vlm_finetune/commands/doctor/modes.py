@@ -33,7 +33,7 @@ _CAUSE = re.compile(r"\w*(?<!ChildFailed)Error: .+|Signal \d+ \(\w+\)")
 
 @dataclass(frozen=True)
 class Finding:
-    """The result of trying one mode. Its fields are keys of the JSON that `doctor` writes."""
+    """Contains the result of trying one mode. Its fields are keys of the JSON that `doctor` writes."""
 
     verdict: Literal["works", "off", "fails", "wrong"]
     """`off`: it cannot be tried here. `fails`: it would stop a run. `wrong`: a run would go on with wrong results."""

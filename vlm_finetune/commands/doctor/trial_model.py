@@ -25,7 +25,7 @@ _UPGRADE = "Try: pip install --upgrade torch transformers peft. If it stays off,
 
 
 class TrialModel:
-    """A loaded model with the rows of its dataset, on which `doctor` runs forward and backward passes."""
+    """Represents a loaded model with the rows of its dataset, on which `doctor` runs forward and backward passes."""
 
     def __init__(self, settings: Settings) -> None:
         data = FinetuneDataModule(settings)

@@ -1,4 +1,4 @@
-"""The script that `doctor` starts on two processes with torchrun. It runs one training step with each strategy."""
+"""Trains on two processes, which `doctor` starts with torchrun. It runs one training step with each strategy."""
 
 import json
 import sys

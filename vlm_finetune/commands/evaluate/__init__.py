@@ -1,1 +1,1 @@
-"""The `evaluate` command, which compares a tuned model with its base model."""
+"""Implements the `evaluate` command, which compares a tuned model with its base model."""

@@ -1,4 +1,4 @@
-"""The `evaluate` command, which scores a saved run against its base model."""
+"""Implements the `evaluate` command, which scores a saved run against its base model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ from vlm_finetune.utils.terminal import counted, say
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """The result of `evaluate`. Jupyter shows it as the HTML page."""
+    """Contains the result of `evaluate`. Jupyter shows it as the HTML page."""
 
     scores: dict[str, dict[str, Any]]
     """For each score's name: `base`, `tuned`, `difference`, `interval`, `tuned_interval` and `groups`."""

@@ -22,7 +22,7 @@ from vlm_finetune.utils.terminal import ProgressBar
 
 
 class Questions:
-    """The rows of an evaluation, as one run reads them. Raises `UserError` if they cannot be scored."""
+    """Contains the rows of an evaluation, as one run reads them. Raises `UserError` if they cannot be scored."""
 
     def __init__(self, split: Split, settings: Settings, has_rewards: bool = False) -> None:
         self.rows = split.rows()
@@ -40,12 +40,15 @@ class Questions:
 
     @cached_property
     def asked(self) -> dict[int, Row]:
-        """The rows that have a question and a reference answer, by their position."""
+        """Return the rows that have a question and a reference answer, by their position."""
         return scorable(self.rows)
 
     @cached_property
     def to_answer(self) -> dict[int, Row]:
-        """The rows that get an answer, by their position. Plain text only gets a loss, unless there is a reward."""
+        """Return the rows that get an answer, by their position.
+
+        Plain text only gets a loss, unless there is a reward.
+        """
         return {
             position: self.asked.get(position, row)
             for position, row in enumerate(self.rows)

@@ -61,13 +61,16 @@ def name_parts(runs: Sequence[SavedRun], dataset: str | None) -> list[str]:
 
 
 class ReportFiles:
-    """The JSON file and the page of one report.
+    """Contains the JSON file and the page of one report.
 
     The constructor refuses a path that cannot be written, so that no answers are generated in vain.
     """
 
     def __init__(self, kind: ReportKind, output: str | PathLike[str] | None, folder: Path, words: list[str]) -> None:
-        """Without `output`, the report goes to `folder`. `words` tell its name from those of other reports there."""
+        """Prepare to save a report at `output`, or without that in `folder`.
+
+        `words` go into its name, to tell it from other reports there.
+        """
         self._kind, self._folder = kind, folder
         self._suffix = "-".join(re.sub(r"\W+", "-", word).strip("-")[:_LONGEST_NAME_PART] for word in words)
         self._is_our_page = page_titled(f"{kind.name.title()} of ")

@@ -1,4 +1,7 @@
-"""The metrics and rewards that a user names. They are computed only after all answers have been generated."""
+"""Loads and runs the metrics and rewards that a user names.
+
+They are computed only after all answers have been generated.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +22,7 @@ from vlm_finetune.utils.terminal import warn
 
 @dataclass(frozen=True)
 class UserScores:
-    """The user's metric functions by name, and the rewards if there are any."""
+    """Contains the user's metric functions by name, and the rewards if there are any."""
 
     metrics: Mapping[str, Metric]
     rewards: Rewards | None

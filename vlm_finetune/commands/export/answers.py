@@ -27,7 +27,7 @@ DEFAULT_ROWS = 16
 
 @dataclass(frozen=True)
 class Question:
-    """One row of the sample, with the answer that the run gives."""
+    """Represents one row of the sample, with the answer that the run gives."""
 
     row: Row
     answer: str
@@ -36,7 +36,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Sample:
-    """The rows on which an export is compared with its run."""
+    """Contains the rows on which an export is compared with its run."""
 
     questions: list[Question]
     source: str

@@ -1,4 +1,4 @@
-"""`Exporter`, the protocol of an export format. `export.py` does the loading and merging for all formats."""
+"""Defines `Exporter`, the protocol of an export format. `export.py` does the loading and merging for all formats."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

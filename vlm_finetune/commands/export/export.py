@@ -29,7 +29,7 @@ EXPORTERS: dict[str, Exporter] = {"transformers": StockExporter(), "gguf": GgufE
 
 @dataclass(frozen=True)
 class Export:
-    """The result of `export`. You can pass it to any function that takes the path of its folder."""
+    """Contains the result of `export`. You can pass it to any function that takes the path of its folder."""
 
     folder: Path
     precision: str

@@ -35,7 +35,7 @@ MOST_LOST = 0.01
 
 
 class StockExporter:
-    """The `Exporter` for transformers' own format."""
+    """Writes and checks an export in transformers' own format."""
 
     def problems(self, run: SavedRun) -> Iterator[str]:
         for keyword in ("gguf_type", "llama_cpp"):
@@ -43,7 +43,10 @@ class StockExporter:
                 yield f"--{keyword.replace('_', '-')} goes with --format gguf. Add that, or leave it out."
 
     def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, str | None]:
-        """Use --precision. Otherwise use the run's, unless that would round part of the adapter away."""
+        """Choose the export's dtype.
+
+        It is --precision, or else the run's dtype, unless that would round part of the adapter away.
+        """
         asked = DTYPES.get(run.flags.get("precision", ""))
         if asked:
             lost = share_lost(model, asked)

@@ -26,7 +26,7 @@ from vlm_finetune.utils.user_code import pack, unpack
 
 
 class OtherDevice:
-    """The connection to one child process, which runs `answer_shares` on its own device."""
+    """Represents the connection to one child process, which runs `answer_shares` on its own device."""
 
     def __init__(self, number: int, process: "subprocess.Popen[bytes]") -> None:
         self._number, self._process = number, process
@@ -50,7 +50,7 @@ class OtherDevice:
 
 
 class MultiDeviceAnswerer:
-    """An `Answerer` that divides each batch among several copies of a saved run, one on each device."""
+    """Answers rows by dividing each batch among several copies of a saved run, one on each device."""
 
     def __init__(self, first: RunAnswerer, others: Sequence[OtherDevice]) -> None:
         self._first, self._others = first, others
@@ -66,7 +66,10 @@ class MultiDeviceAnswerer:
         return answers + [answer for device in busy for answer in device.receive()]
 
     def identity(self) -> dict[str, Any]:
-        """Return the run's identity. The number of devices does not change the answers."""
+        """Return the digests and settings that decide the run's answers.
+
+        The number of devices does not change the answers.
+        """
         return self._first.identity()
 
 

@@ -1,4 +1,4 @@
-"""The output file of `predict`. It is written a batch at a time, can be continued, and is never overwritten."""
+"""Writes the output file of `predict`. It is written a batch at a time, can be continued, and is never overwritten."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ _FIRST_RELEASE_JOB = ("weights", "--prompt", "--max-new-tokens")
 
 
 class PredictionFile:
-    """A file of predictions, which an earlier command may have begun.
+    """Represents a file of predictions, which an earlier command may have begun.
 
     Open it with `opened`. Call `check_next` with each input record, then `continue_after` once, and then `append` with
     each batch of new answers.

@@ -1,4 +1,4 @@
-"""The `Predictor` class, which loads a saved run once and then answers questions or whole datasets."""
+"""Defines the `Predictor` class, which loads a saved run once and then answers questions or whole datasets."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -41,7 +41,7 @@ RecordAndRow = tuple[Record, Row]
 
 
 class Answer(str):
-    """The text of an answer. It is a `str` with a few more attributes."""
+    """Contains the text of an answer. It is a `str` with a few more attributes."""
 
     row: int
     """The position of its row among those given to `predict`, from 0. Skipped rows are counted too."""

@@ -28,7 +28,7 @@ Columns = dict[str, pyarrow.DataType]
 
 
 class Table:
-    """A CSV or Parquet file, with the hidden file of JSON lines (`lines`) from which it is made."""
+    """Represents a CSV or Parquet file, with the hidden file of JSON lines (`lines`) from which it is made."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.lines = path, path.with_name(f".{path.name}.lines")

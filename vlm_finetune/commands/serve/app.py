@@ -1,4 +1,4 @@
-"""The server's HTTP layer: its routes, the checks of who may use them, and the closing of stalled connections."""
+"""Defines the server's HTTP routes, checks who may use them, and closes stalled connections."""
 
 import asyncio
 import ipaddress
@@ -69,7 +69,7 @@ def build_app(completions: Completions, api_key: str | None, host: str) -> Starl
 
 
 class _LocalNamesOnly:
-    """Middleware that refuses a request whose Host header names another machine.
+    """Refuses a request whose Host header names another machine.
 
     Without it, a web site could point its own name at 127.0.0.1 (DNS rebinding) and use a server that has no key.
     """
@@ -93,7 +93,7 @@ class _LocalNamesOnly:
 
 
 class _Guard:
-    """Middleware that checks the API key, and refuses requests that the pages of other web sites make."""
+    """Checks the API key, and refuses requests that the pages of other web sites make."""
 
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app, self._key = app, api_key
@@ -141,7 +141,7 @@ def _page() -> Response:
 
 
 class ClosingProtocol(H11Protocol):
-    """uvicorn's HTTP protocol, with timers that close connections that a client keeps open but does not use.
+    """Extends uvicorn's HTTP protocol with timers that close connections that a client keeps open but does not use.
 
     uvicorn's own timer starts only after a reply, and a single byte stops it. To satisfy these timers, a client must
     send all the headers of a request.

@@ -39,7 +39,10 @@ _SAMPLED_RECORDS = 200
 
 
 class _Object(BaseModel):
-    """The base of every JSON object in a request. A key that could change the answer is either used or refused."""
+    """Validates a JSON object in a request, as the base class of all of them.
+
+    A key that could change the answer is either used or refused.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -59,14 +62,14 @@ class _Object(BaseModel):
 
 
 class _TextPart(_Object):
-    """A piece of text in a message."""
+    """Represents a piece of text in a message."""
 
     type: Literal["text"]
     text: str
 
 
 class _Address(_Object):
-    """The data URI or the URL of an image or a video."""
+    """Contains the data URI or the URL of an image or a video."""
 
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
@@ -77,21 +80,21 @@ _AddressOrUrl = Annotated[_Address, BeforeValidator(lambda given: {"url": given}
 
 
 class _ImagePart(_Object):
-    """An image or a document in a message."""
+    """Represents an image or a document in a message."""
 
     type: Literal["image_url"]
     image_url: _AddressOrUrl
 
 
 class _VideoPart(_Object):
-    """A video in a message."""
+    """Represents a video in a message."""
 
     type: Literal["video_url"]
     video_url: _AddressOrUrl
 
 
 class _Message(_Object):
-    """One turn of the chat. Content that is a plain string is read as a single text part."""
+    """Represents one turn of the chat. Content that is a plain string is read as a single text part."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
@@ -103,7 +106,7 @@ class _Message(_Object):
 
 
 class _Function(_Object):
-    """A function that the model may call. `parameters` is the JSON schema of its arguments."""
+    """Represents a function that the model may call. `parameters` is the JSON schema of its arguments."""
 
     name: str
     description: str | None = None
@@ -111,14 +114,14 @@ class _Function(_Object):
 
 
 class _Tool(_Object):
-    """One item of a request's `tools`."""
+    """Represents one item of a request's `tools`."""
 
     type: Literal["function"]
     function: _Function
 
 
 class _Schema(_Object):
-    """The `json_schema` object of a response format. The answer always follows it, whatever `strict` says."""
+    """Contains the `json_schema` object of a response format. The answer always follows it, whatever `strict` says."""
 
     content: dict[str, Any] = Field(alias="schema")
     description: str = ""
@@ -126,7 +129,7 @@ class _Schema(_Object):
 
 
 class _Format(_Object):
-    """A request's `response_format`: free text, any JSON object, or JSON that fits a schema."""
+    """Represents a request's `response_format`: free text, any JSON object, or JSON that fits a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
@@ -139,13 +142,13 @@ class _Format(_Object):
 
 
 class _StreamOptions(_Object):
-    """A request's `stream_options`, which say whether the stream ends with the token counts."""
+    """Represents a request's `stream_options`, which say whether the stream ends with the token counts."""
 
     include_usage: bool = False
 
 
 class ChatRequest(_Object):
-    """The body of a request, with the parameters of OpenAI's API that this server supports."""
+    """Contains the body of a request, with the parameters of OpenAI's API that this server supports."""
 
     messages: list[_Message] = Field(min_length=1, fail_fast=True)
     model: str = ""
@@ -189,7 +192,10 @@ class ChatRequest(_Object):
             raise Refusal(400, f"{param or 'The body'}: {problem['msg'][:500]}.", param=param) from error
 
     def sampling(self, default: Sampling) -> Sampling:
-        """Return the request's sampling. The token limit and the schema come from `default` unless it has its own."""
+        """Return the settings with which to generate the request's answer.
+
+        The token limit and the schema come from `default` unless it has its own.
+        """
         limit = self.max_completion_tokens or self.max_tokens or default.max_new_tokens
         schema, form = default.schema, self.response_format
         if form:

@@ -27,7 +27,7 @@ BODY_SECONDS = 60
 
 
 class Completions:
-    """The ASGI endpoint for chat completions.
+    """Answers requests for chat completions, as an ASGI endpoint.
 
     Each request has one queue of events. The model's output arrives there, and so does an error if the client leaves or
     the server stops.
@@ -176,7 +176,10 @@ class Completions:
 
 
 async def _unless_interrupted(work: Awaitable[Result], events: asyncio.Queue[Event]) -> Result:
-    """Await the work. If the client leaves or the server stops first, cancel it and raise that event's error."""
+    """Wait for `work` and return its result.
+
+    If the client leaves or the server stops first, cancel it and raise that event's error.
+    """
     working, interruption = asyncio.ensure_future(work), asyncio.create_task(events.get())
     try:
         await asyncio.wait([working, interruption], return_when=asyncio.FIRST_COMPLETED)

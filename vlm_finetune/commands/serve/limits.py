@@ -1,4 +1,4 @@
-"""The limits on one request, which keep it from stalling the server. docs/serving.md lists them."""
+"""Defines the limits on one request, which keep it from stalling the server. docs/serving.md lists them."""
 
 from collections.abc import Sequence
 

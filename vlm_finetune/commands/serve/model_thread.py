@@ -20,7 +20,7 @@ _RELEASE_SECONDS = 0.25
 
 @dataclass(eq=False)
 class Job:
-    """A prepared request, with the queue that gets its answer."""
+    """Represents a prepared request, with the queue that gets its answer."""
 
     model: TunedModel
     row: Row
@@ -33,7 +33,7 @@ class Job:
 
 
 class ModelThread:
-    """The only thread that uses the models.
+    """Runs the models in one thread. No other thread uses them.
 
     Jobs come and go between two decoding steps, so a new request joins the batch that is already running.
     """

@@ -1,4 +1,4 @@
-"""The two models that a server offers, the names by which a request chooses one, and their cache of image features."""
+"""Defines a server's two models, the names by which a request chooses one, and their cache of image features."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext
@@ -34,7 +34,7 @@ CAP_BYTES = 2**30
 
 
 class TunedModel:
-    """The tuned model, as the model thread drives it: `submit` a request, then `advance` until it is done."""
+    """Runs the tuned model for the model thread: `submit` a request, then `advance` until it is done."""
 
     def __init__(self, answerer: RunAnswerer, name: str) -> None:
         self.answerer, self.name = answerer, name
@@ -87,7 +87,10 @@ class TunedModel:
 
 
 class UntunedModel(TunedModel):
-    """The base model. It is the tuned model with its adapter switched off, or else a second set of weights."""
+    """Represents the base model.
+
+    It is the tuned model with its adapter switched off, or else a second set of weights.
+    """
 
     def __init__(self, answerer: RunAnswerer) -> None:
         super().__init__(answerer, BASE)
@@ -111,7 +114,7 @@ class UntunedModel(TunedModel):
 
 
 class Catalogue:
-    """The models that a server offers: `tuned`, and `base` if the base model is known and wanted."""
+    """Contains the models that a server offers: `tuned`, and `base` if the base model is known and wanted."""
 
     def __init__(self, answerer: RunAnswerer, offers_base: bool) -> None:
         run = answerer.run
@@ -170,11 +173,14 @@ def _simplified(name: str) -> str:
 
 
 class _Entry(dict[str, Tensor]):
-    """The features of one image. A subclass of `dict` is needed, because a plain one cannot have a weak reference."""
+    """Contains the features of one image.
+
+    A subclass of `dict` is needed, because a plain one cannot have a weak reference.
+    """
 
 
 class RecentFeatures(FeatureStore):
-    """A feature store in memory that keeps the most recently used images. Any thread may use it.
+    """Keeps the features of the most recently used images in memory. Any thread may use it.
 
     The store on disk does not suit a server: it would keep what clients send, and once full it takes nothing new.
     Features that were evicted are still found while a waiting request refers to them.

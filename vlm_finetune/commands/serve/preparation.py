@@ -90,7 +90,10 @@ class PreparerPool:
             self._free.put_nowait(preparer)
 
     async def prepare(self, row: Row, model: TunedModel) -> tuple[Row, EncodedRow]:
-        """Run `Preparer.prepare`. Cancelling this kills the process that is reading the request's media."""
+        """Turn a row into tokens and pixels, with a free `Preparer`.
+
+        Cancelling this kills the process that is reading the request's media.
+        """
         preparer, abandoned = await self._free.get(), threading.Event()
         work = asyncio.get_running_loop().run_in_executor(self._threads, preparer.prepare, row, model, abandoned)
 

@@ -20,7 +20,7 @@ _ABSOLUTE_PATH = re.compile(r"""(?<![^\s('"])(?:~?/[^\s/]+/|[A-Za-z]:\\)\S*\w"""
 
 @dataclass
 class Refusal(Exception):
-    """An error that is sent to the client, with an HTTP status and the fields of OpenAI's error object."""
+    """Represents an error that is sent to the client, with an HTTP status and the fields of OpenAI's error object."""
 
     status: int
     message: str

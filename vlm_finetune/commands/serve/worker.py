@@ -1,4 +1,4 @@
-"""A child process that decodes media, and that can be killed when it takes too long.
+"""Decodes media in a child process, which can be killed when it takes too long.
 
 A thread cannot be stopped inside PDFium, FFmpeg or Pillow. `multiprocessing` would either fork a process that has
 threads and a GPU, or run the user's script a second time. So this module is started as a program of its own.

@@ -1,4 +1,4 @@
-"""The Python function `train`, and the `Run` that it returns."""
+"""Defines the Python function `train`, and the `Run` that it returns."""
 
 import gc
 import json
@@ -28,7 +28,7 @@ _IN_MEMORY = "rows in memory"
 
 @dataclass(frozen=True)
 class Run(os.PathLike[str]):
-    """A finished run. It can be passed wherever the path of its folder is expected."""
+    """Represents a finished run. It can be passed wherever the path of its folder is expected."""
 
     folder: Path
 
@@ -37,12 +37,12 @@ class Run(os.PathLike[str]):
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of `metrics.jsonl`, one for each step."""
+        """Return the lines of `metrics.jsonl`, one for each step."""
         return RunFolder(Path(self)).read_metrics()
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The content of `summary.json`."""
+        """Return the content of `summary.json`."""
         return dict(json.loads(RunFolder(Path(self)).summary.read_bytes()))
 
 

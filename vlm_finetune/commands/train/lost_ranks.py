@@ -48,7 +48,7 @@ def tied_to_launcher() -> Iterator[None]:
 
 
 class RankWatch(Callback):
-    """A callback for rank 0 that reports which other rank a signal has killed.
+    """Reports, as a callback on rank 0, which other rank a signal has killed.
 
     Lightning itself answers the death of a rank by killing all others, without a message.
     """

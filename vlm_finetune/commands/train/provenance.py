@@ -85,7 +85,7 @@ def _answers_with_boxes(row: Row) -> bool:
 
 
 class ProvenanceWriter(Callback):
-    """A callback for rank 0 that writes `sources.json` and `split.json` when training starts."""
+    """Writes `sources.json` and `split.json` on rank 0 when training starts."""
 
     def __init__(self, run: RunFolder, data: FinetuneDataModule) -> None:
         self._run = run

@@ -1,4 +1,4 @@
-"""The callback that writes a run's metrics and checkpoints, and stops it on a signal."""
+"""Defines the callback that writes a run's metrics and checkpoints, and stops it on a signal."""
 
 import math
 import os
@@ -33,7 +33,7 @@ def on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
 
 
 class Stopped(AgreedFailure):
-    """The exception that ends a run after a signal. Every rank raises it, after the same step."""
+    """Raised to end a run after a signal. Every rank raises it, after the same step."""
 
     def __init__(self, number: int, step: int, run: RunFolder) -> None:
         super().__init__(number, step, run)

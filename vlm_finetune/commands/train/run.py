@@ -32,7 +32,7 @@ from vlm_finetune.utils.terminal import say, show_facts
 
 
 class Trained(NamedTuple):
-    """What the caller needs to know about a finished run, in order to suggest the next commands."""
+    """Contains what the caller needs to know about a finished run, in order to suggest the next commands."""
 
     folder: Path
     is_global_zero: bool

@@ -155,4 +155,4 @@ def _notes(module: FinetuneModule, recorder: RunRecorder, result_step: int) -> I
         choice = (
             "" if module.settings.checkpoint.disabled else f" For the {other} ones, add --checkpoint {other} below."
         )
-        yield f"The result holds the {result} weights.{choice}"
+        yield f"The result has the {result} weights.{choice}"

@@ -40,7 +40,7 @@ _NOTHING_ABOUT_THE_MACHINE: dict[str, Any] = {
 
 
 class WandbRun(WandbLogger):
-    """Rank 0's logger for W&B. Its W&B run stays open after `fit`, so that the result can be added to it."""
+    """Logs to W&B from rank 0. Its W&B run stays open after `fit`, so that the result can be added to it."""
 
     belongs_to_caller = False
     """Whether the caller of `train` has opened the W&B run. It is then also the caller who finishes it."""
@@ -51,6 +51,7 @@ class WandbRun(WandbLogger):
             super().log_metrics(metrics, step)
 
     def finalize(self, status: str) -> None:
+        """Finish the W&B run with an exit code if training has failed or was stopped, unless the caller opened it."""
         if status == "success" or self.belongs_to_caller:
             return
         # Lightning calls this from its handler, and says "failed" for any exception. A stop by a signal has a status.

@@ -22,7 +22,7 @@ CODE_SETTINGS = [path for path, declared in DECLARED.items() if declared.about.i
 
 @dataclass(frozen=True)
 class SavedCode:
-    """What a saved recipe knows about one piece of the user's code."""
+    """Contains what a saved recipe knows about one piece of the user's code."""
 
     name: str
     digest: str | None = None
@@ -64,7 +64,7 @@ class SavedCode:
 
 @dataclass(frozen=True)
 class Component:
-    """A piece of the user's code that is ready to be called."""
+    """Represents a piece of the user's code that is ready to be called."""
 
     value: Any
     saved: SavedCode

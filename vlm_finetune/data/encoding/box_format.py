@@ -16,7 +16,7 @@ NO_OBJECT = "[]"
 
 @dataclass(frozen=True)
 class Convention:
-    """The way in which a model family writes boxes and points."""
+    """Describes the way in which a model family writes boxes and points."""
 
     scale: int | None
     """The number that stands for the image's whole width or height. None means pixels of the resized image."""

@@ -30,7 +30,7 @@ _ASKS_FOR_TODAY = re.compile(r"""\bstrftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)
 
 @dataclass(frozen=True)
 class Rendered:
-    """A chat after the template has been applied."""
+    """Represents a chat after the template has been applied."""
 
     text: str
     answers: tuple[Span, ...]
@@ -169,7 +169,10 @@ class ChatFormat:
 
     @cached_property
     def _declared_ends(self) -> dict[str, int]:
-        """The end tokens of the model's generation config, with their ids. Some configs name ids that do not exist."""
+        """Return the end tokens of the model's generation config, with their ids.
+
+        Some configs name ids that do not exist.
+        """
         tokenizer = self._spec.tokenizer
         size = min(len(tokenizer), self._spec.vocabulary_size)
         known = [number for number in self._spec.declared_end_ids if 0 <= number < size]
@@ -182,7 +185,7 @@ class ChatFormat:
 
     @cached_property
     def _after_reasoning(self) -> str:
-        """The text between reasoning and its answer. It is empty if the template has no place for reasoning."""
+        """Return the text between reasoning and its answer. It is empty if the template has no place for reasoning."""
         text = self._apply([_QUESTION, _REASONED]) if self._processor.chat_template else ""
         return text.partition(_THOUGHT)[2].partition(_MARK)[0].strip()
 

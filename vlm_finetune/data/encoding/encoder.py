@@ -1,4 +1,4 @@
-"""`RowEncoder` turns a row into tokens and a loss mask. Training, `check` and prediction all use it."""
+"""Defines `RowEncoder`, which turns a row into tokens and a loss mask. Training, `check` and prediction all use it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ from vlm_finetune.models.spec import ModelSpec
 
 @dataclass(frozen=True)
 class EncodedRow:
-    """One row as tokens, without padding and without pixels."""
+    """Represents one row as tokens, without padding and without pixels."""
 
     location: str
     text: str
@@ -115,7 +115,7 @@ class RowEncoder:
 
     @property
     def answer_start(self) -> list[int]:
-        """The tokens between an encoded prompt and the first generated token: a seq2seq decoder's start token."""
+        """Return the tokens between a prompt and the first generated token: a seq2seq decoder's start token."""
         return [self._seq2seq.start] if self._seq2seq else []
 
     def as_shown(self, row: Row) -> Row:

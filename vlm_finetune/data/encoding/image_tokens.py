@@ -119,7 +119,7 @@ def cast_pixels(inputs: dict[str, torch.Tensor], dtype: torch.dtype) -> dict[str
 
 
 def processor_marker_ids(processor: Any) -> frozenset[int]:
-    """Return what `ImageTokens.marker_ids` does, for a caller that has only a processor and no model config.
+    """Return the ids of the image tokens and their markers, for a caller that has a processor but no model config.
 
     The result is cached, because a `collate_fn` may ask for it at every call.
     """

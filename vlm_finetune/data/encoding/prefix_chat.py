@@ -1,4 +1,4 @@
-"""The chat format of a model whose prompt tokens attend to each other in both directions, such as PaliGemma."""
+"""Defines the chat format of a model whose prompt tokens attend to each other in both directions, such as PaliGemma."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -29,7 +29,7 @@ _PROBE = ToolCall("look", '{"count": 2, "place": "Oslo"}')
 
 @dataclass(frozen=True)
 class Syntax:
-    """One way of writing tool calls: a pattern that finds them, and a function that parses a match."""
+    """Represents one way of writing tool calls: a pattern that finds them, and a function that parses a match."""
 
     pattern: str
     read: Callable[[re.Match[str], Schemas], Found]

@@ -27,7 +27,7 @@ _WITHOUT = "Where nothing is called, --ignore-keys tools goes on without them"
 
 @dataclass(frozen=True)
 class _TemplateMarkers:
-    """The text that a chat template writes around calls and answers."""
+    """Contains the text that a chat template writes around calls and answers."""
 
     before_call: str
     """The text from where the model begins to write up to the name in its first call."""
@@ -48,7 +48,7 @@ class _PartPosition(NamedTuple):
 
 
 class ToolChatFormat(ChatFormat):
-    """A `ChatFormat` that also handles tools, calls and their results.
+    """Extends `ChatFormat` to handle tools, calls and their results.
 
     It renders such a chat a second time, with a numbered mark at each text, call and result. The marks show where each
     part is, and whether the template has left one out.
@@ -90,7 +90,7 @@ class ToolChatFormat(ChatFormat):
 
     @property
     def announces_text(self) -> bool:
-        """Whether the prompt of an answer without tools would rule a call out."""
+        """Return whether the prompt of an answer without tools would rule a call out."""
         return bool(self._markers and self._markers.before_text.strip())
 
     def without_opening(self, text: str) -> str:
@@ -197,7 +197,7 @@ class ToolChatFormat(ChatFormat):
 
     @cached_property
     def _markers(self) -> _TemplateMarkers | None:
-        """The template's markers, found by rendering made-up chats. It is None if the template has no tools."""
+        """Return the template's markers, found by rendering made-up chats. It is None if the template has no tools."""
         plain, called = self._probe(Turn.of("assistant", _ANSWER)), self._probe(Turn.of("assistant", _CALL))
         exchange = self._probe(Turn.of("assistant", _CALL), Turn.of("tool", _RESULT), Turn.of("assistant", _ANSWER))
         handover, result, _ = exchange.partition(_VALUE)[2].partition(_RESULT)

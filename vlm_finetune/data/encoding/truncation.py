@@ -16,7 +16,7 @@ _MARGIN_TOKENS = 256  # near a cut, tokens may differ from those of the whole ro
 
 
 class Fitted(NamedTuple):
-    """A row together with as many of its tokens as fit the limit."""
+    """Represents a row together with as many of its tokens as fit the limit."""
 
     whole: Row
     row: Row

@@ -14,7 +14,7 @@ _PARTICULAR = re.compile(r"(?<!\S)(?:'[^']*'|(?=\S*(?:[\d/\\]|\w\.\w))\S*[^\s.,:
 
 @dataclass(frozen=True)
 class Problem:
-    """A bad row: where it is in its file, and why it cannot be used."""
+    """Represents a bad row: where it is in its file, and why it cannot be used."""
 
     location: str
     problem: str

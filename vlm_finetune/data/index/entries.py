@@ -35,7 +35,7 @@ _LINKS = np.dtype([("row", np.int64), ("kind", np.int64), ("name", "S32")])
 
 
 class TokenCounts(NamedTuple):
-    """The numbers about a row that only the tokenizer can give. `RowIndex.facts` describes them."""
+    """Contains the numbers about a row that only the tokenizer can give. `RowIndex.facts` describes them."""
 
     tokens: int
     labels: int
@@ -46,7 +46,7 @@ class TokenCounts(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """All that the index stores about one row."""
+    """Contains all that the index stores about one row."""
 
     line: bytes
     """The row's line in rows.jsonl."""

@@ -231,7 +231,7 @@ def _scheme(image: str | bytes) -> str | None:
 
 
 class MediaFinder(ImageFinder):
-    """An `ImageFinder` that also finds videos."""
+    """Extends `ImageFinder` to find videos too."""
 
     @cached_property
     def _clips(self) -> dict[Path, VideoFile]:

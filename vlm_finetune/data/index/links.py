@@ -18,7 +18,10 @@ from vlm_finetune.data.row import MediaFile
 
 @dataclass(frozen=True)
 class RowLinks:
-    """The links of some rows of an index. The "owner" of a link or an image is the position of its row in `rows`."""
+    """Contains the links of some rows of an index.
+
+    The "owner" of a link or an image is the position of its row in `rows`.
+    """
 
     index: RowIndex
     rows: Numbers
@@ -26,7 +29,7 @@ class RowLinks:
 
     @cached_property
     def link_names(self) -> tuple[NDArray[np.bytes_], Numbers, Numbers]:
-        """Three arrays: the name of each image, document, prompt and group of these rows, its owner, and its `Link`.
+        """Return three arrays: the name, the owner and the `Link` of each image, document, prompt and group.
 
         A name means the same in every dataset and run. The name of a group begins with its column, so that patient 7 of
         one run is not taken for site 7 of another.
@@ -43,14 +46,17 @@ class RowLinks:
 
     @cached_property
     def pictures(self) -> Pictures:
-        """The distinct images of these rows with their hashes. This decodes the images that have not been decoded."""
+        """Return the distinct images of these rows with their hashes.
+
+        This decodes the images that have not been decoded.
+        """
         images = self.shown[0]
         hashes = _hashes(self.index, self.rows)[images]
         return Pictures(self.index.image_digests[images], hashes, _ImageFiles(self.index, images))
 
     @cached_property
     def shown(self) -> tuple[Numbers, Numbers, Numbers]:
-        """Three arrays that say which row shows which of `pictures`.
+        """Return three arrays that say which row shows which of `pictures`.
 
         The first has the index's number of each picture. The other two have an item for each image of each row: its
         position in `pictures`, and its owner.
@@ -61,7 +67,7 @@ class RowLinks:
 
     @property
     def cache_folder(self) -> Path:
-        """The folder in which the results of a search for near copies are cached."""
+        """Return the folder in which the results of a search for near copies are cached."""
         return self.index.datasets[0].folder
 
     def groups(self, kinds: tuple[Link, ...] = tuple(Link)) -> Numbers:

@@ -39,7 +39,7 @@ _NO_CANDIDATE = (_WORTH_COMPARING + 1) << _NUMBER_BITS
 
 @dataclass(frozen=True)
 class Pictures:
-    """A set of distinct images, numbered from 0, with the digest and the perceptual hash of each."""
+    """Represents a set of distinct images, numbered from 0, with the digest and the perceptual hash of each."""
 
     digests: NDArray[np.bytes_]
     hashes: Hashes
@@ -51,7 +51,7 @@ class Pictures:
 
 
 def cached_copies(folder: Path, pictures: Pictures, known: Pictures | None = None) -> Numbers:
-    """Return the result of `find_copies`, from a file in the index's `folder` if any process has computed it."""
+    """Return the pairs of near copies from `find_copies`, which are cached in the index's `folder`."""
     both = (side.digests.tobytes() + side.hashes.tobytes() for side in (pictures, known) if side is not None)
     path = folder / f"copies-{fingerprint(*map(content_digest, both))}.npy"
     with FileLock(folder.with_suffix(".lock")):
@@ -98,7 +98,9 @@ def copy_groups(count: int, copies: Numbers) -> Numbers:
 
 
 def _nearest(hashes: Hashes, other_hashes: Hashes, seeking: Numbers, tried: Numbers, groups: Numbers | None) -> Numbers:
-    """Return the best candidate of each seeking image after the one that it last tried, outside its own group.
+    """Return, for each image in `seeking`, the next candidate for a near copy, by the distance of the hashes.
+
+    A candidate comes after the one that was last tried, and is outside the image's own group.
 
     The other hashes are sorted once from each of their bytes on. A copy differs in few bits, so in some of these
     orders it stands next to its original.

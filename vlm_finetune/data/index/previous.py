@@ -33,7 +33,7 @@ class _Table:
 
 
 class PreviousIndex:
-    """The token counts and the image sizes from an earlier scan with the same settings, for lookup."""
+    """Contains the token counts and the image sizes from an earlier scan with the same settings, for lookup."""
 
     def __init__(self, index: RowIndex) -> None:
         self._index = index

@@ -47,7 +47,7 @@ class Reader:
 
     @cached_property
     def image_root(self) -> Path | None:
-        """The folder where the source's relative image paths start, guessed from its first images.
+        """Return the folder where the source's relative image paths start, guessed from its first images.
 
         One folder serves the whole source, so that a missing image is never taken from some other folder.
         """
@@ -65,7 +65,7 @@ class Reader:
 
     @cached_property
     def _agreed(self) -> dict[str, set[str]]:
-        """For each topic, the interpretations that fit every record. See `Agree`.
+        """Return, for each topic, the interpretations that fit every record. See `Agree`.
 
         This takes a pass over the whole source, so it is computed only when a record is ambiguous.
         """

@@ -35,7 +35,7 @@ _DECODED = np.dtype([("is_sound", bool), ("hash", np.uint8, HASH_BYTES)])
 
 
 class RowIndex:
-    """The good rows of one dataset, numbered from 0, with the token counts and the images of each."""
+    """Contains the good rows of one dataset, numbered from 0, with the token counts and the images of each."""
 
     def __init__(self, folder: Path, lease: CacheLease | None = None) -> None:
         self.folder, self._lease = folder, lease
@@ -55,12 +55,12 @@ class RowIndex:
 
     @property
     def datasets(self) -> list["RowIndex"]:
-        """The index of each dataset in this one. Only a `MixedIndex` has more than one."""
+        """Return the index of each dataset in this one. Only a `MixedIndex` has more than one."""
         return [self]
 
     @cached_property
     def starts(self) -> Numbers:
-        """The number of each dataset's first row, followed by the number of all rows."""
+        """Return the number of each dataset's first row, followed by the number of all rows."""
         return np.cumsum([0, *map(len, self.datasets)])
 
     def dataset_of(self, rows: Numbers | int) -> Numbers:
@@ -73,12 +73,12 @@ class RowIndex:
 
     @property
     def renumbered_images(self) -> list[Numbers]:
-        """For each of `datasets`, the number that each of its images has in this index."""
+        """Return, for each of `datasets`, the number that each of its images has in this index."""
         return [np.arange(len(self.image_digests))]
 
     @cached_property
     def facts(self) -> NDArray[Any]:
-        """A structured array with these int64 columns for each row.
+        """Return a structured array with these int64 columns for each row.
 
         - `tokens`: the length of the row, after truncation. For a pair, that of the chosen side.
         - `labels`: the number of tokens that carry loss.
@@ -95,17 +95,17 @@ class RowIndex:
 
     @cached_property
     def image_numbers(self) -> NDArray[np.int64]:
-        """The number of each image of each row, in order. Images with the same content have the same number."""
+        """Return the number of each image of each row, in order. Images with the same content have the same number."""
         return self._mapped("images.npy")
 
     @cached_property
     def image_digests(self) -> NDArray[np.bytes_]:
-        """The digest of each distinct image, by its number."""
+        """Return the digest of each distinct image, by its number."""
         return self._mapped("digests.npy")
 
     @cached_property
     def links(self) -> NDArray[Any]:
-        """What `links_of` returns for all rows, as a structured array with the columns `row`, `kind` and `name`."""
+        """Return the `links_of` of all rows, as a structured array with the columns `row`, `kind` and `name`."""
         return self._mapped("links.npy")
 
     def rows_without_group(self) -> Numbers:
@@ -124,7 +124,7 @@ class RowIndex:
 
     @cached_property
     def _first_rows(self) -> Numbers:
-        """The number of the first row that shows each image."""
+        """Return the number of the first row that shows each image."""
         images, owners = self.images_of(np.arange(len(self)))
         return owners[np.unique(images, return_index=True)[1]]
 
@@ -134,7 +134,7 @@ class RowIndex:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The totals of the scan, and what it recognised, such as the format and the layouts.
+        """Return the totals of the scan, and what it recognised, such as the format and the layouts.
 
         `images` is the number of distinct images. `digest` covers the text and the images of all rows, and does not
         depend on where the files are. `bad_rows` and `truncated_rows` are counts.
@@ -205,7 +205,7 @@ def write_array(path: Path, values: NDArray[Any]) -> None:
 
 
 class MixedIndex(RowIndex):
-    """The indexes of several datasets, joined end to end and read as one.
+    """Contains the indexes of several datasets, joined end to end and read as one.
 
     Each dataset keeps its own files, so another mix of the same datasets scans nothing again. An image that several
     datasets show has one number in the mix.
@@ -245,7 +245,7 @@ class MixedIndex(RowIndex):
 
     @cached_property
     def _images(self) -> tuple[NDArray[np.bytes_], Numbers]:
-        """The distinct digests of the mix, and the number in the mix of each dataset's images.
+        """Return the distinct digests of the mix, and the number in the mix of each dataset's images.
 
         Images are numbered as they first appear, as they would be in the index of one file with all these rows.
         """

@@ -103,7 +103,7 @@ def _fit(row: Row, encoder: RowEncoder, limit: int | None, truncate: bool, kind:
 
 
 class _ReadRow(NamedTuple):
-    """A row as its layout read it, before its images are found."""
+    """Represents a row as its layout read it, before its images are found."""
 
     location: str
     image_root: Path | None
@@ -114,7 +114,7 @@ class _ReadRow(NamedTuple):
 
 @dataclass
 class _Task:
-    """The rows that one worker process gets at a time."""
+    """Contains the rows that one worker process gets at a time."""
 
     rows: list[_ReadRow] = field(default_factory=list)
     record_count: int = 0

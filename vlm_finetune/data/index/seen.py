@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Overlap:
-    """The rows and the images that some data has in common with a `Seen` record."""
+    """Contains the rows and the images that some data has in common with a `Seen` record."""
 
     links: NDArray[np.int64]
     """For each row, the first kind of `Link` that ties it to the record, or -1 if there is none."""
@@ -31,13 +31,13 @@ class Overlap:
 
     @property
     def rows(self) -> NDArray[np.bool_]:
-        """True for each row that is linked to the record."""
+        """Return True for each row that is linked to the record."""
         return self.links >= 0
 
 
 @dataclass(frozen=True)
 class Seen:
-    """A record of some rows, such as those that a run has trained on. It stores digests, and no text or pixels."""
+    """Remembers some rows, such as those that a run has trained on. It stores digests, and no text or pixels."""
 
     link_names: frozenset[str] = frozenset()
     """The names of their images, documents, prompts and groups."""
@@ -69,7 +69,7 @@ class Seen:
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """The content of split.json: what a run and the runs behind its --init-from trained on and held out."""
+    """Records, as split.json, what a run and the runs behind its --init-from trained on and held out."""
 
     trained: Seen = Seen()
     held_out: Seen = Seen()

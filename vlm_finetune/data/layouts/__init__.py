@@ -43,12 +43,12 @@ _NUMBERED_IMAGE = re.compile(r"(?:image|img)(?:_path)?_?(\d\d?)(?:_path)?")
 
 
 class Unrecognised(BadRow):
-    """The record may be valid, but the user has to say which column is which."""
+    """Raised when a record may be valid, but the user has to say which column is which."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The result of reading one record: its row, and which layout and columns were used."""
+    """Contains the result of reading one record: its row, and which layout and columns were used."""
 
     row: Row
     """The row, whose images are still references and whose location is still empty."""

@@ -16,7 +16,7 @@ _DONUT = ("gt_parse", "gt_parses")
 
 @dataclass(frozen=True)
 class Answer:
-    """What an answer column contains: its turns, and all accepted answers if there are several."""
+    """Contains an answer column's turns, and all accepted answers if there are several."""
 
     turns: tuple[Turn, ...] = ()
     """One assistant turn, unless the column contains a list of turns. Such a list may start with the question."""

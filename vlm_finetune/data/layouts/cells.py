@@ -17,7 +17,7 @@ every record of the file.
 
 
 class Cells:
-    """An object's values, looked up by the plain names of their keys, without the keys in `data.ignore_keys`.
+    """Looks up an object's values by the plain names of their keys, and hides the keys in `data.ignore_keys`.
 
     `peek` looks at a value, and `take` also marks it as read. Keys that nothing has read are reported to the user.
     """

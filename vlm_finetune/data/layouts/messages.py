@@ -42,7 +42,7 @@ _TRAINS_QUESTIONS = ("train", "training", "loss_weight")
 
 @dataclass(frozen=True)
 class TurnList:
-    """The layout of a conversation that is stored in one column, which has one of these names."""
+    """Reads a conversation that is stored in one column, which has one of these names."""
 
     columns: tuple[str, ...]
 

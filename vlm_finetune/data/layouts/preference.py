@@ -26,7 +26,7 @@ _CHATS = [name for names in CHATS.values() for name in names]
 
 @dataclass(frozen=True)
 class PairKeys:
-    """The columns of a preference pair, as the record spells them.
+    """Contains the columns of a preference pair, as the record spells them.
 
     Without `chosen`, the chosen answer is where any answer would be, as in ms-swift.
     """

@@ -18,7 +18,7 @@ _SOLUTIONS = ("solution", "ground_truth")
 
 @dataclass(frozen=True)
 class RowRequirements:
-    """What the objective and its rewards need from every row."""
+    """Says what the objective and its rewards need from every row."""
 
     row_kind: Literal["answer", "pair", "prompt"] = "answer"
     """Whether the objective learns from one answer, from a chosen and a rejected answer, or from a prompt alone."""

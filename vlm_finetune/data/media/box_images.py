@@ -34,7 +34,7 @@ def with_placed_boxes(row: Row) -> Row:
 
 
 def _placed_turn(row: Row, turn: Turn) -> Turn:
-    """Return the turn with each of its boxes converted by `_placed`."""
+    """Return the turn with each of its boxes in the pixels of its upright image."""
 
     def placed(part: Part) -> Part:
         if not isinstance(part, Boxes) or part.form == "name":

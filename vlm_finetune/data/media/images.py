@@ -36,7 +36,7 @@ _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp
 
 
 class TooManyPixels(BadRow):
-    """The image is over `MAX_PIXELS`."""
+    """Raised when an image is over `MAX_PIXELS`."""
 
 
 def is_image_name(text: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:

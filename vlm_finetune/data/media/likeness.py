@@ -44,7 +44,7 @@ def perceptual_hash(file: MediaFile) -> bytes:
 
 @dataclass(frozen=True)
 class Thumbnail:
-    """A small copy of an image, with the facts about the original that a comparison needs."""
+    """Represents a small copy of an image, with the facts about the original that a comparison needs."""
 
     image: Image.Image
     original_size: tuple[int, int]

@@ -21,7 +21,7 @@ SPLIT_WORDS = {
 
 @dataclass(frozen=True)
 class Record:
-    """One item of a dataset as its file has it, before a layout turns it into a row."""
+    """Represents one item of a dataset as its file has it, before a layout turns it into a row."""
 
     location: str
     """Where the user can find the record, such as `rows.jsonl:12`."""
@@ -37,7 +37,7 @@ class Record:
 
 @dataclass
 class TransformCounts:
-    """How many records `data.transform` has read, how many of them it dropped, and how many more it returned."""
+    """Says how many records `data.transform` has read, how many of them it dropped, and how many more it returned."""
 
     records: int = 0
     dropped: int = 0
@@ -46,7 +46,7 @@ class TransformCounts:
 
 @dataclass(frozen=True)
 class Source:
-    """A dataset that has been opened, and whose records can be read any number of times.
+    """Represents a dataset that has been opened, and whose records can be read any number of times.
 
     Opening a source reads no records, so the cached index of unchanged data is found at once.
     """

@@ -11,7 +11,7 @@ TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limi
 
 
 class Number(str):
-    """A JSON number, kept as the text that the file has."""
+    """Represents a JSON number, kept as the text that the file has."""
 
     __slots__ = ()
 
@@ -39,7 +39,7 @@ def parse(text: str) -> Any:
 
 
 def within_nesting(value: Any) -> Any:
-    """Return the value unchanged. Raise BadRow if it is nested more than `MAX_NESTING` levels deep."""
+    """Raise BadRow if a JSON value is nested more than `MAX_NESTING` levels deep, and otherwise return it."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         level = [

@@ -37,7 +37,10 @@ def list_files(folder: Path) -> list[str]:
 
 
 class ImageFolder:
-    """The images below a folder, with their caption files. A folder without images gives its PDFs and videos."""
+    """Contains the images below a folder, with their caption files.
+
+    A folder without images gives its PDFs and videos.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, list_files(folder)

@@ -48,7 +48,7 @@ def _lines(path: Path) -> Iterator[Record]:
                 value = exact_json.parse(line)
                 yield Record(f"{path}:{number}", value if isinstance(value, dict) else BadRow(_NOT_AN_OBJECT))
             except BadRow as problem:
-                yield Record(f"{path}:{number}", BadRow(f"{problem} Each line holds one whole object."))
+                yield Record(f"{path}:{number}", BadRow(f"{problem} Each line must contain one whole object."))
 
 
 def _record(location: str, value: Any) -> Record:

@@ -1,4 +1,4 @@
-"""Helpers for Pascal VOC and YOLO folders, which both have a label file for each image and may have splits."""
+"""Provides helpers for Pascal VOC and YOLO folders, which both have a label file for each image and may have splits."""
 
 import hashlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence

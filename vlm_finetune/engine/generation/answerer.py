@@ -1,4 +1,4 @@
-"""The `Answerer` protocol, and the one loop that turns rows into answers.
+"""Defines the `Answerer` protocol, and the one loop that turns rows into answers.
 
 `evaluate`, `compare`, `predict`, validation and the check of an export all call `answer_batches`. To get answers from
 somewhere else, such as a remote endpoint, write a class with the methods of `Answerer` and pass it to that loop.
@@ -28,7 +28,7 @@ OnToken = Callable[[bool], None]
 
 
 class Answerer(Protocol):
-    """Anything that can answer rows: a model in this process, a model on several devices, or a remote service."""
+    """Answers rows. It may be a model in this process, a model on several devices, or a remote service."""
 
     def answer(self, rows: Sequence[Row], sampling: Sampling, on_token: OnToken | None = None) -> list[Generation]:
         """Return one answer for each row, in order.
@@ -45,7 +45,7 @@ class Answerer(Protocol):
 
 @runtime_checkable
 class ScoringAnswerer(Answerer, Protocol):
-    """An answerer that can also compute the log-probabilities of reference answers, from which the loss is taken."""
+    """Answers rows, and also computes the log-probabilities of reference answers, from which the loss is taken."""
 
     def answer_and_score(
         self, rows: Sequence[Row], sampling: Sampling, references: Sequence[EncodedRow], on_token: OnToken | None = None
@@ -59,7 +59,7 @@ class ScoringAnswerer(Answerer, Protocol):
 
 @dataclass(frozen=True)
 class RowBatch:
-    """The rows that an answerer gets in one call. Each key is a row's position among all rows."""
+    """Contains the rows that an answerer gets in one call. Each key is a row's position among all rows."""
 
     questions: dict[int, Row]
     """The rows to answer."""
@@ -69,7 +69,7 @@ class RowBatch:
 
 @dataclass(frozen=True)
 class AnsweredBatch:
-    """What one answerer returned for a batch, under the same keys."""
+    """Contains what one answerer returned for a batch, under the same keys."""
 
     batch: RowBatch
     answers: dict[int, Generation]

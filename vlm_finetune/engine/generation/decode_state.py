@@ -1,4 +1,4 @@
-"""The state of one answer while it is generated, and the step that gives a batch of answers their next tokens."""
+"""Keeps the state of each answer while it is generated, and gives a batch of answers their next tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -29,7 +29,7 @@ class Vocabulary:
 
     @cached_property
     def guidance(self) -> Any:
-        """The tokenizer in the form that JSON schemas need. It is built at its first use."""
+        """Return the tokenizer in the form that JSON schemas need. It is built at its first use."""
         return guidance_tokenizer(self.encoder.spec.tokenizer, self.ends)
 
     def text(self, tokens: Sequence[int]) -> str:
@@ -43,7 +43,7 @@ class Vocabulary:
 
 
 class DecodeState:
-    """One answer while it is generated: its tokens so far, its probability, and whether it is done."""
+    """Represents one answer while it is generated: its tokens so far, its probability, and whether it is done."""
 
     def __init__(
         self,
@@ -150,7 +150,9 @@ class DecodeState:
 
 
 class ScoringJob:
-    """A request for the log-probabilities of a row's labels. It shares a pass with the prompts about its image.
+    """Represents a request for the log-probabilities of a row's labels.
+
+    It shares a pass with the prompts about its image.
 
     After that pass, `log_probs` has shape [labels, 2]: for each label, and for the likeliest token in its position.
     """

@@ -33,7 +33,7 @@ OPEN_LIMIT = 512
 
 @dataclass(frozen=True)
 class Event:
-    """The progress of one submitted request. Its last event has either the `generation` or an `error`."""
+    """Contains the progress of one submitted request. Its last event has either the `generation` or an `error`."""
 
     ticket: int
     text: str = ""
@@ -219,7 +219,10 @@ class Generator:
 
 
 def _isolating_failures(work: Callable[[Any], None], states: Sequence[Any]) -> None:
-    """Call `work(states)`. If it fails, retry each unstarted answer alone, so that one request fails no other."""
+    """Call `work` on several answers together.
+
+    If it fails, retry each unstarted answer alone, so that one request fails no other.
+    """
     try:
         if states:
             work(states)

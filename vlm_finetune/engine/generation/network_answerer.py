@@ -1,4 +1,4 @@
-"""The `Answerer` for a model in this process, and the post-processing of the text that the model writes."""
+"""Defines the `Answerer` for a model in this process, and the post-processing of the text that the model writes."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -63,7 +63,7 @@ class Postprocessor:
 
 
 class NetworkAnswerer:
-    """A `ScoringAnswerer` that generates with a network that is already loaded.
+    """Answers and scores rows with a network that is already loaded.
 
     Args:
         network: The model and its encoder.

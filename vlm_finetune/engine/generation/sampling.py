@@ -14,7 +14,7 @@ from vlm_finetune.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings that say how an answer is generated. A value out of range raises `UserError`."""
+    """Contains the settings that say how an answer is generated. A value out of range raises `UserError`."""
 
     max_new_tokens: int
     temperature: float = 0.0

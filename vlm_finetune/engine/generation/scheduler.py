@@ -1,4 +1,4 @@
-"""Continuous batching for the fast decoder.
+"""Implements continuous batching for the fast decoder.
 
 Prompts go through the model as a prefix tree, and their answers share its keys and values. So no token is computed
 twice.
@@ -19,7 +19,7 @@ MAX_PREFILL_TOKENS = 8192
 
 
 class _Prefilled(NamedTuple):
-    """An answer whose prompt has been computed, and that waits for a free slot."""
+    """Represents an answer whose prompt has been computed, and that waits for a free slot."""
 
     state: DecodeState
     prefixes: Prefixes
@@ -45,7 +45,7 @@ class Scheduler:
 
     @property
     def is_busy(self) -> bool:
-        """True while any job is not done."""
+        """Return True while any job is not done."""
         return bool(self.waiting or self._prefilled or self.running)
 
     def refill(self) -> None:

@@ -1,4 +1,4 @@
-"""Constrained decoding: makes answers fit a JSON schema, with the llguidance library."""
+"""Implements constrained decoding, which makes answers fit a JSON schema, with the llguidance library."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ _GRAMMAR = "start: /[ \\n]{1,2}/? answer\nanswer: %json "
 
 
 class SchemaDeadEnd(RunError):
-    """The answer so far cannot be continued in a way that fits its JSON schema."""
+    """Raised when the answer so far cannot be continued in a way that fits its JSON schema."""
 
 
 def load_schema(source: str | PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:

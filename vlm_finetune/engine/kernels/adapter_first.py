@@ -1,4 +1,4 @@
-"""The `adapter_first` shortcut: it adds the frozen product to the adapter's output, and still calls every module.
+"""Implements `adapter_first`, which adds the frozen product to the adapter's output, and still calls every module.
 
 The order of the sum is that of `fused_lora`, which explains why it matters. ZeRO-3 cannot use `fused_lora`, since it
 gathers a weight only while the module that owns the weight is running.

@@ -1,4 +1,4 @@
-"""The `fused_layers` shortcut: the norms, the attention and the MLP of a Llama-like layer, in fewer operations.
+"""Implements `fused_layers`, which computes a Llama-like layer's norms, attention and MLP in fewer operations.
 
 Each operation that is saved would have been one more pass over the activations in memory.
 """

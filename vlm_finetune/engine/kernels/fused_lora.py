@@ -1,4 +1,4 @@
-"""The `fused_lora` shortcut: frozen linear layers and their adapters as one operation.
+"""Implements the `fused_lora` shortcut, which computes frozen linear layers and their adapters as one operation.
 
 Each layer computes `x @ W.T + scale * (x @ A.T) @ B.T + bias` (LoRA, Hu et al. 2021, arXiv:2106.09685).
 

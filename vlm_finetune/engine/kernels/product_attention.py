@@ -1,4 +1,4 @@
-"""The `product_attention` shortcut: bf16 attention as plain matrix products and a softmax.
+"""Implements the `product_attention` shortcut, which computes bf16 attention as plain matrix products and a softmax.
 
 On AMD CPUs with AVX-512, torch's `scaled_dot_product_attention` (SDPA) multiplies with MKL, which is half as fast
 there as oneDNN. `tower_attention_forwards` serves the vision tower, and `block_attention` the language model.

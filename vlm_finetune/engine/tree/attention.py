@@ -31,7 +31,7 @@ _ACCELERATOR_CALL_COST = 768**2
 
 @dataclass(frozen=True)
 class Block(Branch):
-    """Neighbouring branches whose attention is computed in one kernel call.
+    """Represents neighbouring branches whose attention is computed in one kernel call.
 
     Every ancestor of a node in the block is either in the block, or an ancestor of the block's first node.
     """
@@ -40,7 +40,7 @@ class Block(Branch):
 
     @property
     def is_nearly_a_row(self) -> bool:
-        """Whether the block is one branch with few ancestors.
+        """Return whether the block is one branch with few ancestors.
 
         Plain causal attention, which skips half of the pairs, is then cheaper, even with dummy queries for the
         ancestors.
@@ -49,7 +49,7 @@ class Block(Branch):
 
     @property
     def cost(self) -> int:
-        """The number of query-key pairs in the block."""
+        """Return the number of query-key pairs in the block."""
         return (self.stop - self.start) * (len(self.ancestors) + self.stop - self.start)
 
 
@@ -68,7 +68,9 @@ def plan_blocks(branches: list[Branch], call_cost: int) -> list[Block]:
 
 
 class TreeLayout:
-    """The blocks and masks of one micro-batch's tree. All layers share it, and get it as the argument `tree_layout`.
+    """Contains the blocks and masks of one micro-batch's tree.
+
+    All layers share it, and get it as the argument `tree_layout`.
 
     `is_image` marks the nodes that are image tokens. `sees_whole_image(sliding)` says whether those attend to each
     other in both directions. `prefers_varlen` and `block_kernel` turn on the shortcuts that replace SDPA.
@@ -100,7 +102,7 @@ class TreeLayout:
 
     @cached_property
     def sequences(self) -> Sequences:
-        """The tree's branches in the form that the variable-length kernel takes."""
+        """Return the tree's branches in the form that the variable-length kernel takes."""
         return Sequences.of(self.tree.branches, self._device)
 
     def is_causal(self, window: int | None) -> bool:

@@ -1,4 +1,7 @@
-"""The collator of the fast path. Its batches have a prefix tree in place of padding, and stored image features."""
+"""Implements the collator of the fast path.
+
+Its batches have a prefix tree in place of padding, and stored image features.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +21,10 @@ from vlm_finetune.models.families import Features, Pixels
 
 @dataclass
 class FastBatch(MicroBatch):
-    """A micro-batch for the fast path. Its images are kept apart from `inputs`, once each, by their digests."""
+    """Represents a micro-batch for the fast path.
+
+    Its images are kept apart from `inputs`, once each, by their digests.
+    """
 
     tree: PrefixTree | None = None
     """The rows' prefix tree, or None if the rows are padded."""

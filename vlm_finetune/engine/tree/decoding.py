@@ -1,4 +1,4 @@
-"""The key-value cache for generation. Answers whose prompts have a long common prefix read one copy of it.
+"""Implements the key-value cache for generation. Answers whose prompts have a long common prefix read one copy of it.
 
 The cache is a stack of blocks of equal size, and each slot of a block has one token's key and value. A block serves up
 to `BLOCK_ANSWERS` answers. It has their prompts' nodes first, and then their new tokens in the order of arrival.
@@ -28,7 +28,7 @@ After a prefill they are (nodes, key heads, head size). In the cache they are (b
 
 @dataclass(eq=False)
 class Prefixes:
-    """The result of a prefill: the keys and values of a prefix tree of prompts."""
+    """Contains the result of a prefill: the keys and values of a prefix tree of prompts."""
 
     paths: list[Numbers]
     """For each prompt, the node of each of its tokens."""
@@ -167,7 +167,10 @@ class Step:
         return output.unflatten(2, (-1, group))[blocks, :, ranks].flatten(1, 2)[None]
 
     def _prepare(self, window: int | None, group: int, like: Tensor) -> tuple[Tensor, ...]:
-        """Return the cursors' blocks, ranks and new slots, and the mask: (blocks, 1, ranks * group, slots).
+        """Return where each answer's new token goes in the cache, and the attention mask of this decoding step.
+
+        A place is a block, the answer's position in that block (its "rank"), and a slot. The mask has shape (blocks, 1,
+        ranks * group, slots), where `group` is the number of query heads for each key head.
 
         The results are on the device of `like`, and are cached for the other layers.
         """

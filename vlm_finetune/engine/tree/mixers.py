@@ -1,4 +1,4 @@
-"""Runs "mixers" on the prefix tree. These are the modules that some layers have in place of attention.
+"""Runs the modules that some layers have in place of attention, here called "mixers", on the prefix tree.
 
 Two are supported: Qwen's gated delta rule (Yang et al. 2024, arXiv:2412.06464) and LFM2's short convolution. Each
 function calls every module inside the mixer exactly once, whatever the tree, since ZeRO-3 needs the same calls on all

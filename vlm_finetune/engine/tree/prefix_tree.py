@@ -14,7 +14,7 @@ from vlm_finetune.data.index.row_index import Numbers
 
 @dataclass(frozen=True)
 class Branch:
-    """The consecutive nodes from `start` to `stop` that one row adds to the tree, with the nodes that precede them."""
+    """Describes the nodes from `start` to `stop` that one row adds to the tree, and the nodes that precede them."""
 
     start: int
     stop: int
@@ -22,13 +22,15 @@ class Branch:
 
     @property
     def keys(self) -> Numbers:
-        """The nodes that this branch's nodes may attend to: its ancestors, and then its own nodes."""
+        """Return the nodes that this branch's nodes may attend to: its ancestors, and then its own nodes."""
         return np.concatenate([self.ancestors, np.arange(self.start, self.stop)])
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """A prefix tree whose nodes are numbered in depth-first order. `subtree_end` and `depth` have shape (nodes,).
+    """Represents a prefix tree whose nodes are numbered in depth-first order.
+
+    `subtree_end` and `depth` have shape (nodes,).
 
     Node `k` is node `q` or an ancestor of it exactly when `k <= q < subtree_end[k]`.
     """

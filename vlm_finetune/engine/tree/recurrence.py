@@ -30,7 +30,7 @@ Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class _Run:
-    """A chain of nodes without a fork, which a kernel takes as one sequence."""
+    """Represents a chain of nodes without a fork, which a kernel takes as one sequence."""
 
     nodes: Numbers
     parent: int
@@ -48,7 +48,7 @@ class _Gathering:
 
     @classmethod
     def of(cls, nodes: Numbers, wanted: Numbers, device: torch.device) -> "_Gathering":
-        """Return the gathering for `nodes`, which lists the tree's nodes in the kernel's order.
+        """Build the mapping for `nodes`, which lists the tree's nodes in the kernel's order.
 
         `wanted` has the indices into `nodes` whose output is valid. They must cover every node at least once.
         """
@@ -66,7 +66,7 @@ class _Gathering:
 
 
 class TreeScan:
-    """The plan for convolutions and recurrences over one micro-batch's tree. All layers share it."""
+    """Runs convolutions and recurrences over one micro-batch's tree. All layers share it."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.tree, self._device = tree, device
@@ -122,7 +122,10 @@ class TreeScan:
 
 
 def _levels(tree: PrefixTree) -> list[list[_Run]]:
-    """Cut the tree into runs, and return them level by level. In each level, the longest run comes first."""
+    """Cut the tree into chains of nodes without a fork, and return these runs level by level.
+
+    In each level, the longest run comes first.
+    """
     # A common stretch shorter than this is not worth a level, so each of its rows repeats it. The limit is lower for
     # short rows, so that the start-up comparison's rows also pass a state from one run to the next.
     least = min(_CHUNK, int(tree.depth.max()) // 8 + 1)
@@ -141,7 +144,7 @@ def _levels(tree: PrefixTree) -> list[list[_Run]]:
 
 
 def _group_into_calls(runs: list[_Run]) -> list[list[_Run]]:
-    """Split a level's runs into batches of similar length, so that one long row does not pad all the others."""
+    """Split chains of tree nodes into batches of similar length, so that a long one does not pad all the others."""
     calls: list[list[_Run]] = []
     chunks: list[int] = []
     for run in runs:

@@ -1,4 +1,4 @@
-"""The `varlen_attention` shortcut: tree attention as one call of FlashAttention's variable-length kernel.
+"""Implements `varlen_attention`, which computes tree attention as one call of FlashAttention's variable-length kernel.
 
 It needs no mask and no compiling. Each branch is a sequence whose queries are its own nodes, and whose keys are its
 ancestors and then those nodes. The kernel aligns its causal mask to a sequence's last key, which gives exactly the

@@ -1,4 +1,4 @@
-"""The table of model families. A family describes what is special about the models of one `config.model_type`.
+"""Defines the table of model families. A family describes what is special about the models of one `config.model_type`.
 
 To add a family, write one file in this folder and add a line to `FAMILIES`. A user's own family needs neither: it is
 passed as `model.family`.

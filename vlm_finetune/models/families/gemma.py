@@ -1,4 +1,4 @@
-"""The Gemma 3 and Gemma 4 families, in which the tokens of an image may attend to each other in both directions."""
+"""Defines the Gemma 3 and Gemma 4 families, in which an image's tokens may attend to each other in both directions."""
 
 from collections.abc import Hashable
 from typing import Any

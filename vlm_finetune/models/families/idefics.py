@@ -1,4 +1,4 @@
-"""The Idefics3 and SmolVLM families."""
+"""Defines the Idefics3 and SmolVLM families."""
 
 from collections.abc import Hashable
 from math import isqrt

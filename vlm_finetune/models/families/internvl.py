@@ -1,4 +1,4 @@
-"""The InternVL family."""
+"""Defines the InternVL family."""
 
 from collections.abc import Hashable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The LFM2-VL family."""
+"""Defines the LFM2-VL family."""
 
 from collections.abc import Hashable
 from functools import cache

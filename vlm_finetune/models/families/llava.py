@@ -1,4 +1,4 @@
-"""The LLaVA-1.5 family."""
+"""Defines the LLaVA-1.5 family."""
 
 from collections.abc import Hashable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The LLaVA-NeXT and LLaVA-OneVision families."""
+"""Defines the LLaVA-NeXT and LLaVA-OneVision families."""
 
 from collections.abc import Hashable, Sequence
 from math import inf, isqrt

@@ -1,4 +1,4 @@
-"""The Mistral 3 family."""
+"""Defines the Mistral 3 family."""
 
 from collections.abc import Hashable
 from math import isqrt

@@ -1,4 +1,4 @@
-"""The Mllama (Llama 3.2 Vision) family."""
+"""Defines the Mllama (Llama 3.2 Vision) family."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

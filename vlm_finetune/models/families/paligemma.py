@@ -1,4 +1,4 @@
-"""The family of PaliGemma and PaliGemma 2."""
+"""Defines the family of PaliGemma and PaliGemma 2."""
 
 import inspect
 from collections.abc import Hashable, Sequence

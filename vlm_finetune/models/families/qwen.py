@@ -1,4 +1,4 @@
-"""The families from Qwen2-VL to Qwen3.5.
+"""Defines the families from Qwen2-VL to Qwen3.5.
 
 An image keeps its aspect ratio. Each of its tokens has a time, a row and a column as its position, which is called
 M-RoPE (Wang et al. 2024, arXiv:2409.12191).

@@ -1,4 +1,4 @@
-"""The family of text models with an encoder and a decoder, such as T5 and BART."""
+"""Defines the family of text models with an encoder and a decoder, such as T5 and BART."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""The Lightning callbacks that show, log and score a run while it trains."""
+"""Contains the Lightning callbacks that show, log and score a run while it trains."""

@@ -1,4 +1,4 @@
-"""The callback that shows the answers that GRPO samples, and warns when they teach nothing."""
+"""Defines the callback that shows the answers that GRPO samples, and warns when they teach nothing."""
 
 from collections import deque
 from statistics import fmean

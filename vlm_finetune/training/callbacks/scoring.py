@@ -67,7 +67,7 @@ def monitor_problems(monitor: str, rows: Sequence[Row], chat: ToolChatFormat) ->
 
 @dataclass(frozen=True)
 class ValidationAnswer:
-    """One validation answer, as a logger's table shows it."""
+    """Represents one validation answer, as a logger's table shows it."""
 
     row: Row
     text: str
@@ -134,7 +134,7 @@ def answer_on_all_ranks(module: "FinetuneModule", rows: list[Row], limit: int) -
 
 
 class ResumableEarlyStopping(EarlyStopping):
-    """Early stopping under which a stopped run stays stopped when it is resumed, unless it gets more patience."""
+    """Stops a run early. A stopped run stays stopped when it is resumed, unless it gets more patience."""
 
     def __init__(self, settings: EvaluationSettings) -> None:
         assert settings.patience
@@ -144,7 +144,7 @@ class ResumableEarlyStopping(EarlyStopping):
 
     @property
     def state_key(self) -> str:
-        """The key under which checkpoints store this callback's state. Saved runs depend on it."""
+        """Return the key under which checkpoints store this callback's state. Saved runs depend on it."""
         return f"Patience{dict(monitor=self.monitor, mode=self.mode)}"  # noqa: C408
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

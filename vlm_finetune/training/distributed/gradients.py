@@ -15,7 +15,7 @@ LOSS_SCALE_GROWTH_STEPS = 2000
 
 @dataclass
 class LossScale:
-    """The factor on the loss that keeps fp16 gradients from underflowing. It is 1 for every other dtype."""
+    """Contains the factor on the loss that keeps fp16 gradients from underflowing. It is 1 for every other dtype."""
 
     value: float = 1.0
     is_dynamic: bool = False

@@ -17,7 +17,7 @@ from vlm_finetune.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Parallelism:
-    """The parts of training that differ between the strategies. The defaults are those of one device."""
+    """Describes the parts of training that differ between the strategies. The defaults are those of one device."""
 
     shard: Callable[[Callable[[], Network]], Network] = lambda build: build()
     """Calls the function that builds the network, and shards the result. This is the second step of loading.

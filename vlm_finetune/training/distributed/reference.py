@@ -10,7 +10,9 @@ from vlm_finetune.models.shards import local_part
 
 
 class StartingWeights:
-    """A copy of this rank's part of the trainable weights, in the host's memory. Under LoRA that is only the adapter.
+    """Represents a copy of this rank's part of the trainable weights, in the host's memory.
+
+    Under LoRA that is only the adapter.
 
     Switching the adapter off would not give the starting model. The adapter may have been trained before, or may
     contain a part of the base model, as under PiSSA.

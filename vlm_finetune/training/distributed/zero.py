@@ -47,7 +47,7 @@ def require_elementwise(optimizer: optim.Optimizer) -> None:
 
 
 class ZeroRoot(nn.Module):
-    """The view of a network that DeepSpeed gets: the layers that every pass runs, and the other weights as parameters.
+    """Shows a network to DeepSpeed: the layers that every pass runs, and the other weights as parameters.
 
     These other weights are gathered and reduced in every pass, with or without an image, so that all ranks run the
     same collectives. Frozen weights that only images reach are left out, and stay whole on each rank.
@@ -82,7 +82,7 @@ def _with_gradient(module: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor
 
 
 class ZeRO3(DeepSpeedStrategy):
-    """Lightning's DeepSpeed strategy, changed to wrap a `ZeroRoot` instead of the module, and to run on CPUs too."""
+    """Changes Lightning's DeepSpeed strategy to wrap a `ZeroRoot` instead of the module, and to run on CPUs too."""
 
     engine: Any
 
@@ -99,6 +99,7 @@ class ZeRO3(DeepSpeedStrategy):
         DDPStrategy.setup_environment(self)
 
     def setup_distributed(self) -> None:
+        """Start the process group, and connect DeepSpeed to it."""
         import deepspeed
 
         DDPStrategy.setup_distributed(self)
@@ -142,6 +143,7 @@ class ZeRO3(DeepSpeedStrategy):
         return network
 
     def init_deepspeed(self) -> None:
+        """Start DeepSpeed's engine with our optimizer, and send each of the network's passes through it."""
         import deepspeed
 
         assert self.lightning_module is not None
@@ -178,7 +180,10 @@ class ZeRO3(DeepSpeedStrategy):
 
 
 class PartitionedGradients(Gradients):
-    """The gradients under ZeRO-3. The engine averages them after each pass, and keeps this rank's part of their sum."""
+    """Accumulates and applies the gradients under ZeRO-3.
+
+    The engine averages them after each pass, and keeps this rank's part of their sum.
+    """
 
     def __init__(self, module: LightningModule, named: dict[str, nn.Parameter]) -> None:
         super().__init__(module, {})

@@ -1,4 +1,4 @@
-"""The objectives, which turn the model's log-probabilities into a loss. `base.py` says how to write one."""
+"""Contains the objectives, which turn the model's log-probabilities into a loss. `base.py` says how to write one."""
 
 from vlm_finetune.config import Settings
 from vlm_finetune.training.objectives.base import Objective

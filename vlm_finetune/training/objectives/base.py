@@ -1,4 +1,4 @@
-"""The base class of all objectives, and what the training loop offers an objective before each step.
+"""Defines the base class of all objectives, and what the training loop offers an objective before each step.
 
 To add a loss, subclass `Objective`, declare its `needs`, and write `loss`. Then give the class to `objective.factory`.
 """
@@ -96,7 +96,7 @@ class Objective:
 
 @dataclass
 class StepContext:
-    """The model at the start of a step, as `Objective.prepare` may use it.
+    """Lets `Objective.prepare` use the model as it is at the start of a step.
 
     The ranks communicate in its methods, so call each method on every rank or on none.
     """
@@ -110,7 +110,7 @@ class StepContext:
 
     @property
     def in_lockstep(self) -> bool:
-        """Whether the weights are sharded, so that all ranks must run the same number of forward passes."""
+        """Return whether the weights are sharded, so that all ranks must run the same number of forward passes."""
         return self.parallelism.in_lockstep
 
     def gather(self, value: Any) -> list[Any]:

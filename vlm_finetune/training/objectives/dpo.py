@@ -1,4 +1,4 @@
-"""Direct preference optimization (DPO), which makes a pair's chosen answer more likely than its rejected one."""
+"""Implements direct preference optimization (DPO), which makes chosen answers more likely than rejected ones."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Group relative policy optimization (GRPO), which samples answers and makes those with higher rewards more likely."""
+"""Implements group relative policy optimization (GRPO).
+
+It samples answers, and makes those with higher rewards more likely.
+"""
 
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
@@ -24,7 +27,7 @@ _EPSILON = 1e-4
 
 @dataclass(frozen=True)
 class AnswerGroup:
-    """The answers that were sampled for one prompt, with their rewards."""
+    """Contains the answers that were sampled for one prompt, with their rewards."""
 
     position: int
     """The prompt's position among the rows of the step."""

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning (SFT), which teaches the model the answers in the data."""
+"""Implements supervised fine-tuning (SFT), which teaches the model the answers in the data."""
 
 from torch import Tensor
 

@@ -18,7 +18,10 @@ _QUARTERS = (0, 0.25, 0.5, 0.75, 1)
 
 @dataclass(frozen=True)
 class Line:
-    """One line of a chart. `points` has shape [points, 2], and `colour` numbers a colour of the page's style."""
+    """Represents one line of a chart.
+
+    `points` has shape [points, 2], and `colour` numbers a colour of the page's style.
+    """
 
     name: str
     points: Any

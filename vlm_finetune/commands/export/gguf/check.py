@@ -45,7 +45,7 @@ Reply = dict[int, float]
 
 @dataclass(frozen=True)
 class Probe:
-    """A made-up question, in the forms that the model and the server take."""
+    """Represents a made-up question, in the forms that the model and the server take."""
 
     prompt: EncodedRow
     messages: list[dict[str, Any]]

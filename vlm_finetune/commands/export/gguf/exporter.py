@@ -1,4 +1,4 @@
-"""`GgufExporter` writes a language model and its vision projector as two GGUF files."""
+"""Defines `GgufExporter`, which writes a language model and its vision projector as two GGUF files."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ _WITH_DRAFT_LAYERS = ("qwen3_5", "qwen3_next")
 
 
 class GgufExporter:
-    """The `Exporter` for llama.cpp's format."""
+    """Writes and checks an export in llama.cpp's format."""
 
     def problems(self, run: SavedRun) -> Iterator[str]:
         if "precision" in run.flags:

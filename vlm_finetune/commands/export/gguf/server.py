@@ -32,7 +32,7 @@ def find_server(checkout: Path) -> str | None:
 
 @dataclass(frozen=True)
 class Command:
-    """A command line for llama-server, with the environment variables that it needs."""
+    """Represents a command line for llama-server, with the environment variables that it needs."""
 
     words: list[str]
     variables: dict[str, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Server:
-    """A client for a llama-server that `serving` has started."""
+    """Sends requests to a llama-server that `serving` has started."""
 
     port: int
     key: str
