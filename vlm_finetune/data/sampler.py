@@ -66,7 +66,7 @@ def _fitted_order(sizes: list[int], batch_size: int) -> list[int]:
 
 
 def _exact_fit(groups: list[int], sizes: list[int], room: int) -> list[int]:
-    """Return the earliest groups whose sizes add up to exactly `room`, or an empty list. This is a subset sum."""
+    """Return the earliest groups of rows that have exactly `room` rows in all (a subset sum), or an empty list."""
     sums = [1]  # Bit `n` of `sums[k]` is set if some of the last `k` groups add up to `n`.
     for group in reversed(groups):
         sums.append(sums[-1] | sums[-1] << sizes[group])

@@ -108,7 +108,7 @@ def speed_up(
 
 
 def wanted_path(network: Network, settings: Settings, purpose: Purpose) -> FastPath:
-    """Return the parts and shortcuts that the settings, the model and the device allow, before they are checked."""
+    """Return the optimizations that the settings, the model and the device allow, before they are checked."""
     spec = network.encoder.spec
     path = candidate_parts(spec, settings, trains_vision(network.base))
     reason = why_no_decoding(network.base) if path.decodes else None
