@@ -1,6 +1,7 @@
 """`model.family`: a family from the user's own file replaces the built-in one."""
 
 import pickle
+import shlex
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,9 @@ def test_run_on_two_ranks_resumes_and_opens_with_its_family(tiny_model, dataset,
     evaluate = "evaluate", tmp_path / "whole", "--dataset", dataset, "--max-new-tokens", 2
     assert run_here(*evaluate) == 2
     assert run_here(*evaluate, *family) == 0
+    assert run_here("export", tmp_path / "whole", "--output", tmp_path / "merged", "--check-rows", 0, *family) == 0
+    printed = capsys.readouterr().out.partition("Serve it:\n")[2].splitlines()[0]
+    assert shlex.split(printed)[-2:] == list(family)
 
 
 def test_anything_but_a_family_is_refused(tiny_model):

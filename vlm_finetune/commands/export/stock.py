@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.commands.export.base import probe_logits
 from vlm_finetune.commands.export.template import served_processor, without_text
+from vlm_finetune.config.recipe.components import absolute_reference
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.generation.decode_state import Vocabulary
@@ -138,6 +139,9 @@ class StockExporter:
         arguments = [str(run.folder.path.absolute()), *(f"--{name}={value}" for name, value in given.items()), *trust]
         if run.flags.get("allow_other_base"):
             arguments.append("--allow-other-base")
+        if run.settings.model.family is not None and "family" in run.flags:  # the server needs it too
+            family = run.flags["family"]
+            arguments += ["--family", absolute_reference(family) if isinstance(family, str) else "FILE.py:NAME"]
         ours = f"Serve it:\n  python -m vlm_finetune serve {shlex.join(arguments)}"
         if run.spec.is_seq2seq:
             return ours
