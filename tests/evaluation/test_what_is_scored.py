@@ -100,6 +100,21 @@ def test_any_spelling_of_the_runs_dataset_keeps_its_subset(tiny_model, tmp_path,
     assert json.loads((tmp_path / "out.jsonl").read_text())["answer"] == "two"
 
 
+def test_trained_rows_that_are_read_in_another_way_are_not_scored_as_unseen(tiny_model, tmp_path):
+    """A row without an image is known only by its prompt, so nothing shows that a reworded one was trained."""
+    rows = [{"question": f"Which is {n}?", "answer": str(n)} for n in range(12)]
+    for n in range(6):
+        rows[n]["image"] = draw(tmp_path / f"{n}.png", n).name
+    dataset, run = write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "run"
+    assert run_here(*train_flags(tiny_model, dataset, run, "--val-fraction", 0.5, "--max-steps", 1, "--plain")) == 0
+
+    def scored(**flags):
+        return {int(answer["reference"]) for answer in evaluate(run, max_new_tokens=1, plain=True, **flags).answers}
+
+    held_out = scored()
+    assert scored(transform=lambda row: row | {"question": "Now, " + row["question"]}) == held_out & set(range(6))
+
+
 def test_a_changed_file_does_not_redraw_the_rows_held_out(tiny_model, tmp_path, capsys):
     rows = [{"image": draw(tmp_path / f"{n}.png", n).name, "question": "Which?", "answer": str(n)} for n in range(14)]
     dataset, run = write_jsonl(tmp_path / "rows.jsonl", rows[:10]), tmp_path / "run"
@@ -119,6 +134,7 @@ def test_a_changed_file_does_not_redraw_the_rows_held_out(tiny_model, tmp_path, 
     sources = json.loads((run / "sources.json").read_text())
     del sources["held_out"]  # as the first release wrote it
     (run / "sources.json").write_text(json.dumps(sources))
+    (run / "split.json").unlink()
     assert scored() == ([*held[1:], 10, 11, 12, 13], f"the rows of {dataset} that training did not see")
     write_jsonl(dataset, rows[10:])
     assert run_here("evaluate", run) == 2

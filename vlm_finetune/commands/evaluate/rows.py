@@ -12,7 +12,7 @@ from vlm_finetune.config.run_flags import ANSWERING
 from vlm_finetune.config.section import INDEX
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.index.recognition import require_group_column
-from vlm_finetune.data.index.seen import Seen, SplitRecord
+from vlm_finetune.data.index.seen import SplitRecord
 from vlm_finetune.data.splits import Split, checked, load_candidates, load_split, load_splits
 from vlm_finetune.runs.checkpoint_io import DamagedCheckpoint, read_manifest
 from vlm_finetune.runs.provenance import Provenance, row_digests
@@ -49,11 +49,8 @@ def seen_locations(run: SavedRun, rows: Split) -> set[str] | None:
     """
     if run.provenance is None:
         return None
-    return rows.locations(_trained_rows(run, run.provenance).overlap(rows.links(run.settings)).rows)
-
-
-def _trained_rows(run: SavedRun, provenance: Provenance) -> Seen:
-    return SplitRecord.read(run.folder.path, provenance.trained_on).trained
+    trained = SplitRecord.read(run.folder.path, run.provenance.trained_on).trained
+    return rows.locations(trained.overlap(rows.links(run.settings)).rows)
 
 
 def _named_rows(run: SavedRun, settings: Settings, dataset: str, split: str | None) -> tuple[Split, str]:
@@ -100,13 +97,20 @@ def _held_out(whole: Split, run: SavedRun, provenance: Provenance, name: str) ->
     numbers = [numbers_by_digest[digest].popleft() for digest in recorded if numbers_by_digest[digest]]
     if len(numbers) < len(recorded):
         lost = f"{len(recorded) - len(numbers):,} of the {counted(len(recorded), 'row')} that training held out"
-        instead = "The others are scored." if numbers else "The rows that training did not see are scored."
+        instead = "The others are scored." if numbers else "Only rows that training surely did not see are scored."
         warn(f"{name} no longer has {lost}, or a flag changes how they are read. {instead}")
     if numbers:
         share = "the share" if len(numbers) == len(recorded) else f"{len(numbers):,} of the {len(recorded):,} rows"
         return whole.subset(np.array(numbers)), f"{share} of {name} that training held out"
-    unseen = ~_trained_rows(run, provenance).overlap(whole.links(run.settings)).rows
-    if unseen.all() or not unseen.any():  # If no trained row is recognised, any row may be a trained one.
+    record, links = SplitRecord.read(run.folder.path, provenance.trained_on), whole.links(run.settings)
+    unseen = ~record.trained.overlap(links).rows
+    if record.held_out.link_names:
+        # A trained row is not recognised once its prompt or its image is read in another way. So a row counts only
+        # if it shares an image, a document, a prompt or a group with the held-out rows.
+        unseen &= record.held_out.overlap(links).rows
+    elif unseen.all():  # An older run has no such record. If no trained row is recognised, any row may be one.
+        unseen[:] = False
+    if not unseen.any():
         raise UserError(f"{name} has changed, and the rows that the run held out cannot be found in it. {_ADVICE}")
     return whole.subset(whole.numbers[unseen]), f"the rows of {name} that training did not see"
 
