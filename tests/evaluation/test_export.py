@@ -152,8 +152,10 @@ def test_it_says_which_rows_it_compared_or_why_it_could_not(tiny_model, tmp_path
     assert run_here(*train_flags(tiny_model, train, tmp_path / "run", *flags)) == 0
     held_out.unlink()
     assert "on 2 of 2 rows, taken from the run's 2 training rows" in notes(tmp_path / "run", "first")
-    train.unlink()
-    assert "not compared with the run's: the run's rows cannot be read" in notes(tmp_path / "run", "second")
+    write_jsonl(train, [{"answer": "red"}])
+    said = notes(tmp_path / "run", "second")
+    assert "not compared with the run's: the run's rows cannot be read" in said
+    assert "no question" in said
     assert "is not a run folder" in notes(tiny_model, "third")
 
 

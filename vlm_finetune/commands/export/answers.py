@@ -102,7 +102,9 @@ def _own_rows(run: SavedRun) -> tuple[Split, str]:
     try:
         return load_candidates(run.encoder, without_validation), "training"
     except UserError as error:
-        raise UserError(f"the run's rows cannot be read. {error}") from error
+        # The export's note has one line. A report of bad rows gives the first cause on its second line.
+        cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
+        raise UserError(f"the run's rows cannot be read. {cause}") from error
 
 
 def _token_limit(run: SavedRun, rows: list[Row]) -> int:
