@@ -194,6 +194,20 @@ def test_a_later_run_keeps_the_sides_of_a_run_without_split_json(data_of, tmp_pa
     assert sides(later) == sides(first) != sides(data_of(rows, data__val_fraction=0.25, seed=3))
 
 
+def politely(record):
+    return record | {"question": "Please. " + record["question"]}
+
+
+def test_text_rows_that_an_earlier_transform_reworded_are_not_held_out(data_of, tmp_path):
+    rows = [{"question": f"What is {number}?", "answer": "red"} for number in range(8)]
+    text_only = {"data__image_column": "", "data__val_fraction": 0.25}
+    finished_run(first := data_of(rows, data__transform=politely, **text_only), tmp_path / "first")
+    later = {"model__init_from": str(tmp_path / "first"), "seed": 3, **text_only}
+    assert sides(data_of(rows, data__transform=politely, **later)) == sides(first)
+    with pytest.raises(UserError, match="another transform"):
+        sides(data_of(rows, **later))
+
+
 def test_the_plan_says_what_an_earlier_run_did_with_these_rows(data_of, tmp_path):
     rows, _ = two_halves("image", tmp_path)
     finished_run(data_of(rows, "first.jsonl", data__val_fraction=0.25), start := tmp_path / "first")

@@ -7,10 +7,11 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.data.index.links import RowLinks
 from vlm_finetune.data.index.row_index import Numbers
-from vlm_finetune.data.index.seen import SplitRecord
+from vlm_finetune.data.index.seen import BUILT_IN_READER, SplitRecord
 from vlm_finetune.data.linked_rows import Link, linked_groups
 from vlm_finetune.data.sampler import random_state
 from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.user_code import code_identity
 
 Marks = NDArray[np.bool_]
 
@@ -41,7 +42,7 @@ def held_out_rows(rows: RowLinks, sizes: list[int], fractions: list[float], sett
     groups = rows.groups()
     if len(np.unique(groups)) == 1:
         raise UserError(_one_group_message(rows, _needed_links(rows)))
-    was_trained, was_held = _earlier_sides(rows, settings.model.init_from)
+    was_trained, was_held = _earlier_sides(rows, settings)
     trained = np.isin(groups, groups[was_trained])
     kept = np.isin(groups, groups[was_held]) & ~trained
     # Holding out a group with most of a dataset's rows would leave little to train on.
@@ -93,14 +94,26 @@ def earlier_record(init_from: str | None) -> SplitRecord:
     return SplitRecord.read(start.run, start.sources.get("trained_on", [])) if start and start.run else SplitRecord()
 
 
-def _earlier_sides(rows: RowLinks, init_from: str | None) -> tuple[Marks, Marks]:
-    """Mark the rows that an earlier run trained on, and those that it held out."""
+def reader_of(settings: Settings) -> str:
+    """Return a name for the code that turns this run's records into rows."""
+    reader = BUILT_IN_READER if settings.data.collate_fn is None else "collate_fn"
+    transform = settings.data.transform
+    return reader if transform is None else f"{reader} after {code_identity(transform)}"
+
+
+def _earlier_sides(rows: RowLinks, settings: Settings) -> tuple[Marks, Marks]:
+    """Mark the rows that an earlier run may have trained on, and those that it held out."""
+    init_from = settings.model.init_from
     if not init_from:
         return np.zeros(len(rows.rows), dtype=bool), np.zeros(len(rows.rows), dtype=bool)
     earlier = earlier_record(init_from)
     held_digests = set(InitSource.find(init_from).sources.get("held_out") or [])  # Older runs have only these.
     has_held_digest = np.array([digest in held_digests for digest in rows.index.row_digests(rows.rows)])
-    return earlier.trained.overlap(rows).rows, earlier.held_out.overlap(rows).rows | has_held_digest
+    was_trained, was_held = earlier.trained.overlap(rows).rows, earlier.held_out.overlap(rows).rows | has_held_digest
+    if earlier.trained.link_names and earlier.readers != {reader_of(settings)}:
+        # A row without an image is known only by its prompt, and the earlier run may have seen it with another one.
+        was_trained |= (rows.index.facts["image_count"][rows.rows] == 0) & ~was_held
+    return was_trained, was_held
 
 
 def _by_dataset(groups: Numbers, sizes: list[int]) -> list[Numbers]:
@@ -146,8 +159,9 @@ def _nothing_to_draw_message(settings: Settings, was_trained: bool) -> str:
     if was_trained:
         return (
             f"--val-fraction finds no rows to hold out, because --init-from {settings.model.init_from} has trained "
-            "on these rows or on rows that are linked to them. Add new rows, pass --eval-dataset with rows that it "
-            "has not seen, or drop --val-fraction."
+            "on these rows or on rows that are linked to them. (If it had another transform or collate_fn, every row "
+            "without an image counts as such a row.) Add new rows, pass --eval-dataset with rows that it has not seen, "
+            "or drop --val-fraction."
         )
     return (
         "--val-fraction finds no rows to hold out, because all rows of each dataset are linked by their images, "

@@ -96,7 +96,7 @@ def _examine_model(loaded: TrialModel, model: str | None, report: dict[str, Any]
     path = loaded.verified_path()
     report |= {"fast_path": path.on, "shortcuts": path.taken, "verdicts": loaded.check_results(path)}
     errors = (Column(f"{name} error", justify="right") for name in ("Logit", "Loss", "Gradient"))
-    table = Table("Part or shortcut", "Verdict", *errors)
+    table = Table("Part or shortcut", "Result", *errors)
     reasons = []
     for name, result in report["verdicts"].items():
         measured = ("" if error is None else f"{error:.1e}" for error in (result["errors"] or {}).values())

@@ -10,7 +10,7 @@ from vlm_finetune.commands.check.overlap import trained_rows
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.data.boxes import box_parts
 from vlm_finetune.data.encoding.encoder import RowEncoder
-from vlm_finetune.data.holding_out import earlier_record
+from vlm_finetune.data.holding_out import earlier_record, reader_of
 from vlm_finetune.data.index.seen import Seen, SplitRecord
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.splits import Split
@@ -27,11 +27,16 @@ _SAMPLED_ROWS = 5000
 def _split_record(data: FinetuneDataModule) -> SplitRecord:
     """Return the rows that this run trains on and holds out, together with those of the runs behind --init-from."""
     train, settings = data.splits[0], data.settings
-    held_out = earlier_record(settings.model.init_from).held_out
+    earlier = earlier_record(settings.model.init_from)
+    held_out, readers = earlier.held_out, frozenset([reader_of(settings)])
+    if earlier.trained.link_names:
+        readers |= earlier.readers
     if train.drawn is None:
-        return SplitRecord(trained_rows(data), held_out)
+        return SplitRecord(trained_rows(data), held_out, readers=readers)
     held_out |= Seen.of(Split(train.index, train.drawn).links(settings))
-    return SplitRecord(trained_rows(data), held_out, train.index.summary["digest"], tuple(train.drawn.tolist()))
+    return SplitRecord(
+        trained_rows(data), held_out, train.index.summary["digest"], tuple(train.drawn.tolist()), readers
+    )
 
 
 def _prompt_defaults(split: Split, encoder: RowEncoder) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from vlm_finetune.utils.files import read_object, write_atomically
 
 SPLIT_FILE = "split.json"
 FORMAT_VERSION = 1
+BUILT_IN_READER = "built-in"
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class SplitRecord:
     """The digest of the dataset that --val-fraction drew from."""
     drawn_rows: tuple[int, ...] = ()
     """The numbers of the rows that --val-fraction drew from it."""
+    readers: frozenset[str] = frozenset([BUILT_IN_READER])
+    """The code that made these runs' rows from records. Other code may give the same record another prompt."""
 
     @classmethod
     def read(cls, run: Path, trained_on: list[str]) -> Self:
@@ -88,7 +91,7 @@ class SplitRecord:
         try:
             trained = Seen(frozenset(trained_on), (_saved_pictures(saved["trained_images"]),))
             held_out = Seen(frozenset(saved["held_out"]), (_saved_pictures(saved["held_out_images"]),))
-            return cls(trained, held_out, saved["drawn_from"], tuple(saved["drawn_rows"]))
+            return cls(trained, held_out, saved["drawn_from"], tuple(saved["drawn_rows"]), frozenset(saved["readers"]))
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged ({first_line(error)}). Delete it: the run works without.") from error
 
@@ -98,6 +101,7 @@ class SplitRecord:
             "format_version": FORMAT_VERSION,
             "drawn_from": self.drawn_from,
             "drawn_rows": self.drawn_rows,
+            "readers": sorted(self.readers),
             "held_out": sorted(self.held_out.link_names),
             "held_out_images": _pictures_as_json(self.held_out),
             "trained_images": _pictures_as_json(self.trained),
