@@ -124,5 +124,5 @@ def test_type_checkers_see_every_public_name():
     imports = [node for node in ast.parse((package / "__init__.pyi").read_text()).body if hasattr(node, "names")]
     homes = {name.asname: node.module for node in imports for name in node.names}
     assert homes.keys() == set(vf.__all__)
-    assert all(getattr(vf, name) is getattr(import_module(home), name) for name, home in homes.items())
+    assert [name for name, home in homes.items() if getattr(vf, name) is not getattr(import_module(home), name)] == []
     assert (package / "py.typed").exists()

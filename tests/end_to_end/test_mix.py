@@ -153,7 +153,7 @@ def test_a_damaged_image_that_only_a_later_epoch_takes_is_named_before_step_1(ti
         ("--mix photos", "--set data.mix.photos."),
         ("--mix photos --set data.mix.foto.prompt=a", "NAME is one of: photos"),
         ("--mix photos --set data.mix.photos.promt=a", "Did you mean prompt?"),
-        ("--mix photos --set data.mix.photos.gbs=2", "It holds for the whole run"),
+        ("--mix photos --set data.mix.photos.gbs=2", "It applies to the whole run"),
         ("--mix photos --set data.mix.asked.prompt=a", "asked is --dataset itself"),
         ("--mix photos --set data.mix.photos.name=a/b", "a word that no other has"),
         ("--set data.weight=2", "Add one, or drop it"),

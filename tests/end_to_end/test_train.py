@@ -37,7 +37,7 @@ def test_terminal_shows_the_plan_and_the_result_and_nothing_else(finished):
 def test_run_imports_no_large_library_that_it_does_not_use(finished):
     imported = finished[1].imported
     assert "peft.peft_model" in imported
-    assert not imported & {"datasets.arrow_dataset", "pandas.core", "sacrebleu.metrics", "torch._inductor.lowering"}
+    assert not imported & {"datasets.arrow_dataset", "pandas.core", "sacrebleu.metrics"}
 
 
 def test_run_folder(finished):

@@ -49,6 +49,7 @@ def prompts(monkeypatch):
 
 def test_common_system_turn_and_closed_think_block(tmp_path, prompts):
     run = memorised(tmp_path, SYSTEM)
+    prompts.clear()  # the export's check has asked the run too
     for question, answer in PAIRS.items():
         prompt, text = served(tmp_path / "merged", question)
         assert (prompt.count(SYSTEM), prompt.endswith("<think>\n\n</think>\n\n"), text) == (1, True, answer)

@@ -17,6 +17,7 @@ from vlm_finetune.metrics.display import CUT_MARK, show_answers, show_labels, sh
 from vlm_finetune.metrics.intervals import MIN_GROUPS
 from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.report import build_report, report_json
+from vlm_finetune.utils.terminal import console
 
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
 
@@ -102,7 +103,7 @@ def test_compare_counts_the_rows_whose_leading_score_moved():
 
 
 def test_a_cut_answer_is_marked_wherever_it_is_shown(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(console, "width", 200)  # so that no table wraps its cells
     rows = questions(1, dataset="first")
     report = replace(report_of(rows, ["ye"], ["no"], finished=False), seen=[True])
     for show, answers in [
