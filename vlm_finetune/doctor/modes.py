@@ -16,7 +16,6 @@ import torch
 
 from vlm_finetune.config import Settings
 from vlm_finetune.doctor.trial_model import TrialModel
-from vlm_finetune.doctor.two_ranks import STRATEGIES
 from vlm_finetune.errors import first_line
 from vlm_finetune.forward.comparison.verify import GRADIENT_TOLERANCES, TOLERANCES
 from vlm_finetune.forward.parts import STOCK
@@ -27,6 +26,7 @@ FOUR_BIT_TOLERANCE = 0.5
 """Rounding to 4 bits moves the built-in model's gradient by a quarter. A broken kernel moves it by all of its size."""
 TWO_PROCESS_TOLERANCE = 1e-3
 TWO_PROCESS_SECONDS = 180
+STRATEGIES = {"ddp": "DDP", "fsdp2": "FSDP2"}
 _CAUSE = re.compile(r"\w*(?<!ChildFailed)Error: .+|Signal \d+ \(\w+\)")
 """In torchrun's log: what a rank raised, or what killed it."""
 
@@ -82,8 +82,9 @@ def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Fin
         "devices": 2,
         "max_steps": 1,
     }
+    runs = [keywords | {"strategy": strategy, "output_dir": str(folder / strategy)} for strategy in STRATEGIES]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = ["--nproc-per-node=2", "-m", "vlm_finetune.doctor.two_ranks", str(folder), json.dumps(keywords)]
+    command = ["--nproc-per-node=2", "-m", "vlm_finetune.cli.two_ranks", json.dumps(runs)]
 
     def attempt() -> Finding:
         loss, gradient = TrialModel(settings).step(STOCK)
