@@ -15,6 +15,8 @@ from vlm_finetune.commands.doctor import modes, trial_model
 from vlm_finetune.engine.fast_path import PARTS
 from vlm_finetune.models.families.qwen import Qwen2VL
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def examined(tmp_path, monkeypatch):

@@ -1,7 +1,11 @@
 import sys
 
+import pytest
+
 from tests.support.ranks import free_port
 from tests.support.runs import assert_same_run, run_process
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import os, signal

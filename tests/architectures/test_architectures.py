@@ -13,6 +13,8 @@ from vlm_finetune.models.families import FAMILIES
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.models.spec import load_spec
 
+pytestmark = pytest.mark.slow
+
 LISTED = table.read()
 UNUSUAL = {
     "glm4v": "M-RoPE",

@@ -14,6 +14,8 @@ from tests.support.data import read_jsonl
 from tests.support.runs import column, run_here
 from vlm_finetune.commands.doctor.random_qwen import make_tokenizer, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

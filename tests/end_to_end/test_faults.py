@@ -9,6 +9,8 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import COMMAND, column, environment, run_here, run_process
 from vlm_finetune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 
 def is_running(pid):
     try:

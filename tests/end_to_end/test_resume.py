@@ -15,6 +15,8 @@ from tests.support.runs import assert_same_run, column, run_here, run_process, s
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1"
 
 

@@ -34,6 +34,8 @@ from vlm_finetune.runs.weights import open_network
 from vlm_finetune.utils.errors import RunError
 from vlm_finetune.utils.ownership import FILE_LIST
 
+pytestmark = pytest.mark.slow
+
 SYSTEM, PROMPT = "Say \"{{ 7*7 }}\" \\n 'é'\nand stop.", "Read {{ it }}."
 MARKER = "<__media_x1__>"
 # What each template renders for an image, and what must stand there, given the tokens that llama.cpp adds itself.

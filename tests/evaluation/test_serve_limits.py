@@ -35,6 +35,8 @@ from vlm_finetune.data.row import BadRow, ImageReference, Row, Tools, Turn
 from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
 
+pytestmark = pytest.mark.slow
+
 FLAGS = {"max_new_tokens": 4, "confidence": True, "prompt": "What is it?"}
 
 

@@ -9,6 +9,8 @@ from tests.support.data import read_jsonl
 from tests.support.ranks import slurm_variables, train_on_ranks
 from tests.support.runs import assert_same_run, column, run_here, run_process
 
+pytestmark = pytest.mark.slow
+
 ZERO = ("--strategy", "deepspeed")
 
 

@@ -8,6 +8,8 @@ from tests.support.data import write_jsonl
 from tests.support.families import BUILDERS
 from tests.support.runs import assert_same_run, run_here, run_process, train_flags
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("family", "mode", "kernels"),

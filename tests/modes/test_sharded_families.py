@@ -7,6 +7,8 @@ from tests.support.families import BUILDERS
 from tests.support.ranks import train_on_ranks
 from tests.support.runs import assert_same_run, run_here, train_flags
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def mllama_flags(dataset, tmp_path_factory):

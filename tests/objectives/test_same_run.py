@@ -13,6 +13,8 @@ from tests.support.runs import assert_same_run, column, run_here, train_flags
 from vlm_finetune.training.objectives.base import StepContext
 from vlm_finetune.training.objectives.dpo import Dpo
 
+pytestmark = pytest.mark.slow
+
 CASES = {
     "dpo": ["dpo"],
     "grpo": ["grpo"],

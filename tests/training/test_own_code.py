@@ -24,6 +24,8 @@ from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO
 from vlm_finetune.training.objectives import objective_of
 from vlm_finetune.training.optimization import make_optimizer, make_scheduler
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def words(tiny_model, tmp_path_factory):
