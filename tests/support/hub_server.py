@@ -4,9 +4,11 @@ import base64
 import json
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 from huggingface_hub import constants
+
+from tests.support.json_handler import JsonHandler
 
 TOKEN, USER = "hf_valid", "me"
 
@@ -72,7 +74,7 @@ class Hub(ThreadingHTTPServer):
         return 200, {"commitUrl": f"{self.url}/{repo}/commit/{'0' * 40}", "commitOid": "0" * 40}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(JsonHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(self.path)
@@ -80,17 +82,9 @@ class _Handler(BaseHTTPRequestHandler):
             status, answer = self.server.answer(self.command, self.path.partition("?")[0], body)
         else:
             status, answer = 401, {"error": "Invalid credentials in Authorization header"}
-        content = json.dumps(answer).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
+        self.send_json(status, answer)
 
     do_GET = do_POST = do_PUT = respond
-
-    def log_message(self, *_):
-        pass
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import gzip
 import json
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
+
+from tests.support.json_handler import JsonHandler
 
 
 class WandbServer(ThreadingHTTPServer):
@@ -24,7 +26,7 @@ class WandbServer(ThreadingHTTPServer):
         return {"viewer": {"id": "me", "entity": "me", "flags": json.dumps({"code_saving_enabled": True})}}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(JsonHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Content-Encoding") == "gzip":
@@ -34,17 +36,9 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path == "/graphql":
             request = json.loads(body)
             answer["data"] = self.server.graphql(request["query"], request.get("variables"))
-        content = json.dumps(answer).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
+        self.send_json(200, answer)
 
     do_GET = do_POST = do_PUT = respond
-
-    def log_message(self, *_):
-        pass
 
 
 @contextmanager
