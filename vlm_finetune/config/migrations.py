@@ -13,6 +13,8 @@ from vlm_finetune.config import Settings
 from vlm_finetune.utils.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
 
 RECIPE_VERSION = 3
+NO_INIT_FROM = {"name": "left out", "content": None}
+"""What a checkpoint records for a run that had no --init-from."""
 _REDEFINED_SCORES = {"val_json_fields", "val_map50", "val_map50_95"}
 _OUR_CARD = b"Made with vlm-finetune."
 _WEIGHT_FILES = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors", "model.*.index.json")
@@ -29,7 +31,7 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
         values.setdefault("data.split_version", 1)
         values.setdefault("checkpoint.result", "last")
         if values.get("objective.name", "sft") != "sft" and values.get("optimizer.lr") is None:
-            values["optimizer.lr"] = 2e-5 if values.get("model.full") else 2e-4  # then the rates of every objective
+            values["optimizer.lr"] = 2e-5 if values.get("model.full") else 2e-4  # every objective had these
         if values.get("wandb.table_rows") == 16:
             values["wandb.table_rows"] = 0  # the one old default that is not kept: it sent rows to W&B unasked
     return values
@@ -60,7 +62,7 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
 
 def upgrade_identity(identity: Mapping[str, Any], from_recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Complete what a checkpoint says about its run. An earlier release recorded less, and its recipe has the rest."""
-    return {**from_recipe, "--init-from": {"name": "left out", "content": None}, **identity}
+    return {**from_recipe, "--init-from": NO_INIT_FROM, **identity}
 
 
 def upgrade_best_score(recorder: dict[str, Any], early_stopping: list[dict[str, Any]]) -> None:

@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import PARTIAL_SUFFIX, write_atomically
-from vlm_finetune.utils.ownership import ContentTest, json_with, may_replace, unused_name
+from vlm_finetune.utils.ownership import ContentTest, acquire_lock, json_with, may_replace, unused_name
 
 FORMAT_VERSION = 1
 SOURCES, SKIPPED_ROWS = "sources.json", "skipped_rows.jsonl"
@@ -111,14 +109,8 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out of the folder during the block. The system releases the lock if the process dies."""
-        lock = FileLock(self.path / _LOCK, blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout as error:
-            raise UserError(f"Another run is writing to {self.path}. Stop it, or choose a new --output-dir.") from error
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output-dir.") from error
+        busy = f"Another run is writing to {self.path}. Stop it, or choose a new --output-dir."
+        lock = acquire_lock(self.path / _LOCK, self.path, "--output-dir", busy)
         try:
             yield
         finally:

@@ -139,20 +139,30 @@ def unused_name(path: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
+def acquire_lock(lock_file: Path, folder: Path, flag: str, busy_message: str) -> FileLock:
+    """Take the lock that keeps other writers out of `folder`, and return it for the caller to release.
+
+    Raises:
+        UserError: With `busy_message` if another process has the lock, or advising another `flag` if it cannot be made.
+    """
+    lock = FileLock(lock_file, blocking=False)
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise UserError(busy_message) from error
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another {flag}.") from error
+    return lock
+
+
 @contextmanager
 def _staging_folder(folder: Path, flag: str) -> Iterator[Path]:
     """Lock `folder` against other writers, and yield an empty folder on the same file system."""
     # A folder that exists may be a mount point, so we stage inside it. A new one appears whole, by one rename.
     workspace = folder / _STAGING if folder.is_dir() else folder.with_name(f".{folder.name}{_STAGING}")
     staged, lock_file = workspace / "files", workspace / "lock"
-    lock = FileLock(lock_file, blocking=False)
-    try:
-        workspace.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout as error:
-        raise UserError(f"Another command is writing to {folder}. Choose a new {flag}.") from error
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another {flag}.") from error
+    lock = acquire_lock(lock_file, folder, flag, f"Another command is writing to {folder}. Choose a new {flag}.")
     try:
         shutil.rmtree(staged, ignore_errors=True)  # left by a writer that was killed
         staged.mkdir(parents=True)

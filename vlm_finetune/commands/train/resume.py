@@ -1,6 +1,5 @@
 """Finds the checkpoint that a run continues from, and refuses one that belongs to a different run."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, NoReturn
 from vlm_finetune.commands.check.notes import refuse_other_base
 from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import InitSource
-from vlm_finetune.config.migrations import settings_kept_on_resume, upgrade_identity
+from vlm_finetune.config.migrations import NO_INIT_FROM, settings_kept_on_resume, upgrade_identity
 from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.config.recipe import saved_code, saved_settings
 from vlm_finetune.config.recipe.components import CODE_SETTINGS, saved_code_in
@@ -23,10 +22,10 @@ from vlm_finetune.runs.checkpoint_io import STATE_KEY, DamagedCheckpoint, read_m
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import fingerprint
+from vlm_finetune.utils.ownership import file_digest
 from vlm_finetune.utils.terminal import warn
 
 IDENTITY_KEY = "vlm_finetune_identity"
-_NO_START = {"name": "left out", "content": None}
 
 
 def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
@@ -48,13 +47,12 @@ def run_identity(data: FinetuneDataModule) -> dict[str, Any]:
 def _start_identity(name: str | None, spec: ModelSpec) -> dict[str, Any]:
     """Return the name of --init-from and a digest of its weights."""
     if not name:
-        return _NO_START
+        return NO_INIT_FROM
     start = InitSource.find(name)
     refuse_other_base(spec, start)
     if start.is_full:
         return {"name": name, "content": weights_signature(replace(spec, name=str(start.folder), commit=None))}
-    with start.adapter_file.open("rb") as file:
-        return {"name": name, "content": hashlib.file_digest(file, "sha256").hexdigest()}
+    return {"name": name, "content": file_digest(start.adapter_file)}
 
 
 def compared_settings(settings: Settings) -> dict[str, Any]:
