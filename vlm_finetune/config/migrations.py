@@ -12,7 +12,7 @@ from typing import Any
 from vlm_finetune.config import Settings
 from vlm_finetune.utils.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
 
-RECIPE_VERSION = 3
+RECIPE_VERSION = 4
 NO_INIT_FROM = {"name": "left out", "content": None}
 """What a checkpoint records for a run that had no --init-from."""
 _REDEFINED_SCORES = {"val_json_fields", "val_map50", "val_map50_95"}
