@@ -41,7 +41,7 @@ from vlm_finetune.training.distributed.reference import StartingWeights
 from vlm_finetune.training.memory_probe import probe_memory
 from vlm_finetune.training.objectives import objective_of
 from vlm_finetune.training.objectives.base import Objective, StepContext
-from vlm_finetune.training.optimization import Schedule, make_optimizer
+from vlm_finetune.training.optimization import Schedule, logged_groups, make_optimizer, vision_rates
 from vlm_finetune.training.validation import ValidationSums
 from vlm_finetune.utils.errors import RunError, UserError
 from vlm_finetune.utils.files import seed_of
@@ -119,13 +119,14 @@ class FinetuneModule(LightningModule):
             self._starting_weights = StartingWeights(self.trainable, self.parallelism.release)
 
     def configure_optimizers(self) -> Optimizer:
-        return make_optimizer(self.trainable(), self.settings)
+        return make_optimizer(self.trainable(), self.settings, vision_rates(self.network.base, self.settings))
 
     def on_fit_start(self) -> None:
         """Choose the fast path and the size of a pass, and tell the data module which batches they need."""
         network, device = self.network, self.trainer.strategy.root_device
         self._schedule = Schedule(self.trainer)  # before a checkpoint can replace the groups' learning rates
         self._gradients = self.parallelism.gradients(self, self.trainable())
+        self._logged_groups = logged_groups(self.trainer.optimizers[0], network.base)
         speed_up(network, self.settings, "training", first_problem, self._gradients.trial, self.may_answer)
         reshard(network)
 
@@ -206,11 +207,12 @@ class FinetuneModule(LightningModule):
         self.agreed_stop_signal = round(totals["stop_signals"] / max(totals["stopping_ranks"], 1))
 
         # Clip and update.
-        learning_rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+        groups = self.trainer.optimizers[0].param_groups
+        rates = {name: groups[number]["lr"] for name, number in self._logged_groups.items()}
         self._update_weights(step, batch, totals["loss"], math.sqrt(totals["squared_norm"]))
         self._schedule.step()
 
-        self._record_metrics(step, batch, totals, learning_rate, started)
+        self._record_metrics(step, batch, totals, rates, started)
         self.trainer.should_stop |= step >= self.data.total_steps  # Lightning then also validates the last step
         self._idle_since = time.perf_counter()
 
@@ -253,7 +255,7 @@ class FinetuneModule(LightningModule):
             )
 
     def _record_metrics(
-        self, step: int, batch: StepBatch, totals: dict[str, float], learning_rate: float, started: float
+        self, step: int, batch: StepBatch, totals: dict[str, float], rates: dict[str, float], started: float
     ) -> None:
         """Set `latest_metrics`, from which the callbacks write the progress line, `metrics.jsonl` and the loggers."""
         seconds = time.perf_counter() - self._idle_since
@@ -263,7 +265,7 @@ class FinetuneModule(LightningModule):
             "epoch": step / self.data.sampler.steps_per_epoch,
             "loss": totals["loss"],
             **self.objective_metrics,
-            "lr": learning_rate,
+            **rates,
             "grad_norm": math.sqrt(totals["squared_norm"]),
             "supervised_tokens": batch.supervised_tokens,
             "rows": len(batch.row_numbers),

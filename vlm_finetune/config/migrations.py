@@ -34,6 +34,8 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
             values["optimizer.lr"] = 2e-5 if values.get("model.full") else 2e-4  # every objective had these
         if values.get("wandb.table_rows") == 16:
             values["wandb.table_rows"] = 0  # the one old default that is not kept: it sent rows to W&B unasked
+    if version < 4:
+        values.setdefault("optimizer.connector_lr_share", 1.0)
     return values
 
 
@@ -55,6 +57,10 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
         kept["checkpoint.result"] = saved.checkpoint.result
     if given.optimizer.lr is None:
         kept["optimizer.lr"] = saved.optimizer.lr
+    if given.optimizer.vision_lr is None:
+        kept["optimizer.vision_lr"] = saved.optimizer.vision_lr
+    if given.optimizer.connector_lr_share == Settings().optimizer.connector_lr_share:
+        kept["optimizer.connector_lr_share"] = saved.optimizer.connector_lr_share
     if given.data.fit_groups is None and state and not state.get("fit_groups"):
         kept["data.fit_groups"] = False
     return kept

@@ -82,6 +82,13 @@ class ModelSettings(Section):
         RESUME,
         "--train-connector",
     )
+    train_vision_layers: int | None = setting(
+        None,
+        "Also train the connector and this many of the vision tower's last layers, from features stored before them",
+        RESUME,
+        "--train-vision-layers N",
+        minimum=0,
+    )
     full: bool = setting(False, "Train all weights, with no adapter", RESUME, "--full")
     freeze_vision: bool = setting(
         False,
@@ -118,6 +125,11 @@ class ModelSettings(Section):
         """Return whether all weights are trained except those of the vision tower and the connector."""
         return self.full and self.freeze_vision
 
+    @property
+    def trains_connector(self) -> bool:
+        """Return whether a flag asks for the connector's own weights to be trained."""
+        return self.train_connector or self.train_vision_layers is not None
+
     def conflicts(self) -> Iterator[str]:
         if self.use_4bit and self.use_8bit:
             yield "--use-4bit and --use-8bit both quantise the model. Keep one."
@@ -125,6 +137,10 @@ class ModelSettings(Section):
             yield f"--full trains the weights that {self.quantisation_flag} freezes. Keep one."
         if self.freeze_vision and self.train_vision:
             yield "--freeze-vision and --train-vision contradict each other. Keep one."
+        if self.train_vision_layers is not None and self.train_vision:
+            yield "--train-vision adapts the whole vision tower, and --train-vision-layers a part of it. Keep one."
+        if self.train_vision_layers is not None and self.full and not self.freeze_vision:
+            yield "--full trains the whole vision tower. To train only --train-vision-layers, add --freeze-vision."
 
 
 @dataclass(kw_only=True, slots=True)

@@ -97,6 +97,8 @@ class Settings(Section):
         init = str(self.lora.extra.get("init_lora_weights"))
         if model.quantisation_flag and init.startswith(("pissa", "olora")):
             yield f"lora.init_lora_weights={init} rewrites weights that {model.quantisation_flag} rounds. Keep one."
+        if model.train_vision_layers and self.lora.modules:
+            yield "lora.modules and --train-vision-layers both choose the adapter's layers. Keep one."
         if not self.objective.needs.is_supervised and self.data.train_on == "all":
             yield f"{self.objective.label} trains on answers alone. Drop --train-on all."
         if self.schedule.factory is not None and self.nemo.schedule:

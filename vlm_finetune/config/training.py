@@ -76,6 +76,17 @@ class OptimizerSettings(OpenSection):
         minimum=0,
         below=float("inf"),
     )
+    vision_lr: float | None = setting(
+        None,
+        "The peak learning rate of the vision tower and the connector; by default it follows --lr",
+        NOTHING,
+        "--vision-lr",
+        minimum=0,
+        below=float("inf"),
+    )
+    connector_lr_share: float = setting(
+        0.1, "Without --vision-lr, the connector's learning rate beside LoRA, as a share of --lr", NOTHING, minimum=0
+    )
     weight_decay: float = setting(0.0, "The optimizer's weight decay", NOTHING, minimum=0)
     factory: Callable[..., Any] | None = setting(
         None, "Your function that makes the optimizer from a list of parameter groups", RESUME, is_code=True

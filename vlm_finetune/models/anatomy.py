@@ -3,6 +3,8 @@
 from torch import nn
 from transformers import PreTrainedModel
 
+from vlm_finetune.utils.errors import UserError
+
 
 def language_modules(model: PreTrainedModel) -> set[nn.Module]:
     """Return every module of the language model, including its head. For a text model, that is all modules."""
@@ -39,6 +41,45 @@ def tower_layers(model: PreTrainedModel) -> list[nn.Module]:
         return []
     stacks = [list(module) for module in tower.modules() if isinstance(module, nn.ModuleList)]
     return max(stacks, key=len, default=[])
+
+
+def tower_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """Return all of the vision tower's transformer blocks, in order. Mllama has them in two stacks."""
+    tower, kinds = vision_tower(model), {type(layer) for layer in tower_layers(model)}
+    return [module for module in tower.modules() if type(module) in kinds] if tower else []
+
+
+def output_blocks(model: PreTrainedModel) -> list[int]:
+    """Return the numbers of the tower's blocks whose output goes into an image's features, in rising order.
+
+    Most models read the last block alone. LLaVA reads the one before it, and Qwen3-VL and Mllama some inner ones too.
+    """
+    count, vision = len(tower_blocks(model)), getattr(model.config, "vision_config", None)
+    chosen = getattr(model.config, "vision_feature_layer", None)
+    states = [-1] if chosen is None else [chosen] if isinstance(chosen, int) else chosen
+    last = [state % (count + 1) - 1 for state in states]  # hidden state 0 is the input of the first block
+    inner = [*getattr(vision, "deepstack_visual_indexes", ()), *getattr(vision, "intermediate_layers_indices", ())]
+    return sorted({number for number in (*last, *inner) if 0 <= number < count})
+
+
+def used_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the tower's blocks without those at its end that have no effect on an image's features."""
+    return tower_blocks(model)[: max(output_blocks(model), default=-1) + 1]
+
+
+def last_blocks(model: PreTrainedModel, count: int) -> list[nn.Module]:
+    """Return the blocks that `--train-vision-layers` trains. Raise `UserError` if the tower has too few."""
+    blocks = used_blocks(model)
+    if count > len(blocks):
+        raise UserError(f"--train-vision-layers is {count}, but this model's vision tower uses only {len(blocks)}.")
+    return blocks[len(blocks) - count :]
+
+
+def patch_layer(model: PreTrainedModel) -> nn.Conv2d | nn.Conv3d | nn.Linear | None:
+    """Return the tower's first layer, which turns each patch of pixels into a vector, or None if there is none."""
+    tower = vision_tower(model)
+    modules = tower.modules() if tower else ()
+    return next((module for module in modules if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear)), None)
 
 
 def language_layers(model: PreTrainedModel) -> list[nn.Module]:

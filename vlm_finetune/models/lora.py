@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from vlm_finetune.config import Settings
-from vlm_finetune.models.anatomy import language_head, language_modules, vision_tower
+from vlm_finetune.config.model import ModelSettings
+from vlm_finetune.models.anatomy import language_head, language_modules, last_blocks, vision_tower
 from vlm_finetune.models.families import Family
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
 from vlm_finetune.utils.terminal import warn_once
@@ -26,16 +27,15 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
 
     Where the user has not chosen the targets, the layers that PEFT cannot load are left out instead.
     """
-    lora, train_vision = settings.lora, settings.model.train_vision
-    flag = settings.model.quantisation_flag
+    lora, flag = settings.lora, settings.model.quantisation_flag
     if flag and lora.extra.get("init_lora_weights") == "mica":
         raise UserError(f"lora.init_lora_weights=mica decomposes weights that {flag} packs. Keep one.")
     if lora.modules:
         targets = lora.modules
     elif lora.targets is None:
-        targets = default_targets(model, family, train_vision)
+        targets = default_targets(model, family, settings.model)
     else:
-        targets = resolve_targets(model, lora.targets, train_vision)
+        targets = resolve_targets(model, lora.targets, settings.model)
     tuned = _with_adapter(model, targets, settings)
     lost = _lost_on_loading(tuned)
     if not lost:
@@ -91,13 +91,13 @@ def is_tuned(name: str, parameter: nn.Parameter) -> bool:
     return parameter.requires_grad or ".lora_" in name
 
 
-def default_targets(model: PreTrainedModel, family: Family, train_vision: bool) -> list[str]:
+def default_targets(model: PreTrainedModel, family: Family, settings: ModelSettings) -> list[str]:
     """Return the full names of the layers that LoRA adapts by default: the linear layers that match `*_proj`.
 
     If those do not include the attention's queries, as in T5 and GPT-2, every linear layer is adapted. This is decided
     separately for the language model and for the vision tower.
     """
-    in_language, in_tower = _linear_layers(model, train_vision)
+    in_language, in_tower = _linear_layers(model, settings)
     # Mamba's kernels read these weights directly, so PEFT refuses them.
     in_language = [name for name in in_language if not name.endswith(("mixer.out_proj", "mamba.out_proj"))]
     targets = []
@@ -108,11 +108,11 @@ def default_targets(model: PreTrainedModel, family: Family, train_vision: bool) 
     return targets
 
 
-def resolve_targets(model: PreTrainedModel, globs: list[str], train_vision: bool) -> list[str]:
+def resolve_targets(model: PreTrainedModel, globs: list[str], settings: ModelSettings) -> list[str]:
     """Return the full names of the linear layers that the globs match. Raise `UserError` if a glob matches none."""
-    in_language, in_tower = _linear_layers(model, train_vision)
+    in_language, in_tower = _linear_layers(model, settings)
     candidates = in_language + in_tower
-    where = "the language model or the vision tower" if train_vision else "the language model"
+    where = "the language model or the vision tower" if in_tower else "the language model"
     if not globs:
         raise UserError(f"lora.targets is empty. The layers in {where} are: {_kinds(candidates)}.")
     raise_together(
@@ -121,28 +121,30 @@ def resolve_targets(model: PreTrainedModel, globs: list[str], train_vision: bool
         if not any(_matches(name, glob) for name in candidates)
     )
     targets = [name for name in candidates if any(_matches(name, glob) for glob in globs)]
-    if train_vision and not set(targets) & set(in_tower):
+    if in_tower and not set(targets) & set(in_tower):
+        flag = "--train-vision" if settings.train_vision else "--train-vision-layers"
         raise UserError(
-            f"--train-vision: {', '.join(globs)} matches no layer in the vision tower. "
+            f"{flag}: {', '.join(globs)} matches no layer in the vision tower. "
             f"Add some of these with --set lora.targets: {_kinds(in_tower)}."
         )
     return targets
 
 
-def _linear_layers(model: PreTrainedModel, train_vision: bool) -> tuple[list[str], list[str]]:
+def _linear_layers(model: PreTrainedModel, settings: ModelSettings) -> tuple[list[str], list[str]]:
     """Return the names of the linear layers in the language model, except its head, and in the vision tower.
 
-    The second list is empty unless `train_vision` is set.
+    The second list has only the part of the tower that `settings` adapt, and so is usually empty.
     """
     language = language_modules(model) - {language_head(model)}
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
     in_language = [name for name, module in linear.items() if module in language]
-    if not train_vision:
-        return in_language, []
-    tower = vision_tower(model)
-    if tower is None:
+    if not settings.train_vision:
+        parts = last_blocks(model, settings.train_vision_layers or 0)
+    elif tower := vision_tower(model):
+        parts = [tower]
+    else:
         raise UserError("--train-vision needs a model with a vision tower. Drop the flag.")
-    tower_modules = set(tower.modules())
+    tower_modules = {module for part in parts for module in part.modules()}
     return in_language, [name for name, module in linear.items() if module in tower_modules]
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.models.anatomy import language_modules, vision_parameters, vision_tower
+from vlm_finetune.models.anatomy import language_modules, last_blocks, vision_parameters, vision_tower
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.lora import add_lora
 from vlm_finetune.utils.errors import UserError, raise_together
@@ -15,14 +15,15 @@ from vlm_finetune.utils.errors import UserError, raise_together
 
 def make_trainable(base: PreTrainedModel, family: Family, settings: Settings) -> nn.Module:
     """Return `base` wrapped in a `PeftModel`. With `--full`, return `base` itself, with the right weights unfrozen."""
-    connector = connector_names(base) if settings.model.train_connector else []
-    if settings.model.train_connector and not connector:
-        raise UserError("--train-connector needs a model with a connector after a vision tower. Drop the flag.")
+    connector = connector_names(base) if settings.model.trains_connector else []
+    if settings.model.trains_connector and not connector:
+        flag = "--train-connector" if settings.model.train_connector else "--train-vision-layers"
+        raise UserError(f"{flag} needs a model with a connector after a vision tower. Drop the flag.")
     if settings.model.full:
         for name, parameter in vision_parameters(base).items():
             parameter.requires_grad_(not settings.model.freeze_vision and not _is_audio(name))
-        for name in connector:
-            base.get_submodule(name).requires_grad_(True)
+        for part in (*map(base.get_submodule, connector), *last_blocks(base, settings.model.train_vision_layers or 0)):
+            part.requires_grad_(True)
         return base
     modules_to_save = list(settings.lora.extra.get("modules_to_save") or [])
     raise_together(_unknown_modules(base, modules_to_save))

@@ -14,12 +14,17 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.generation.decode_state import Vocabulary
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.terminal import counted
 
 _CHAT = """\
 inputs = processor.apply_chat_template(
     [{{"role": "user", "content": {content}}}],
     add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
 )"""
+_SERVING = """
+This adapter also changes the vision side. A server that applies adapters to the language model alone, as vLLM does by
+default, refuses it or gives other answers. Give such a server the merged model that `vlm-finetune export` writes.
+"""
 _PLAIN = 'inputs = processor(question, return_tensors="pt")'
 
 
@@ -95,7 +100,7 @@ trained        {_trained(settings)}{", merged" if exported and not model.full el
 ```
 
 {usage.markdown if usage else code}
-""")
+{_SERVING if is_adapter and (model.trains_connector or model.train_vision) else ""}""")
 
 
 def _training(
@@ -114,6 +119,8 @@ def _training(
     if objective := settings.objective.describe_for_card():
         text += f"objective      {objective}\n"
     rates = "learning rates set by custom code" if has_custom_rates else f"peak learning rate {settings.learning_rate}"
+    if settings.optimizer.vision_lr is not None and not has_custom_rates:
+        rates += f", and {settings.optimizer.vision_lr} for the vision side"
     text += f"training       {steps} steps of {data.gbs} rows, {rates}\n"
     if with_prompt and data.tools:
         text += f"tools          {data.tools!r}\n"
@@ -129,8 +136,9 @@ def _trained(settings: Settings) -> str:
         return "all weights"
     weights = "the language model" if model.full else f"LoRA of rank {lora.rank}, alpha {lora.alpha}"
     frozen = f", over {model.quantisation} weights" if model.quantisation_flag else ""
-    connector = ", and the connector" if model.train_connector else ""
-    return weights + connector + frozen
+    layers = f", also in {counted(model.train_vision_layers, 'last vision layer')}" if model.train_vision_layers else ""
+    connector = ", and the connector" if model.trains_connector else ""
+    return weights + layers + connector + frozen
 
 
 def _answering(spec: ModelSpec, settings: Settings) -> str:

@@ -36,10 +36,9 @@ def save_result(network: Network, settings: Settings, folder: Path, trainer: Tra
         weights = _gathered(dict(model.named_buffers()) | tuned, torch.float32, trainer)
     problem = None
     if trainer.is_global_zero:
+        has_custom_rates = _has_custom_rates(settings, trainer)
         try:
-            _write_files(
-                network, settings, weights, folder, step or trainer.global_step, _has_custom_rates(settings, trainer)
-            )
+            _write_files(network, settings, weights, folder, step or trainer.global_step, has_custom_rates)
         except UserError as error:
             problem = str(error)
     if problem := first_problem(problem):
@@ -51,7 +50,9 @@ def _has_custom_rates(settings: Settings, trainer: Trainer) -> bool:
     if settings.optimizer.factory or settings.schedule.factory or trainer.lr_scheduler_configs:
         return True
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    return any(group.get("initial_lr", group.get("lr")) != settings.learning_rate for group in groups)
+    chosen = settings.optimizer
+    ours = (settings.learning_rate, chosen.vision_lr, chosen.connector_lr_share * settings.learning_rate)
+    return any(group.get("initial_lr", group.get("lr")) not in ours for group in groups)
 
 
 def _write_files(

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
+from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.training.distributed.zero import require_elementwise
 from vlm_finetune.training.nemo import nemo_schedule
@@ -26,17 +29,64 @@ RATE_KEYS = ("lr", "initial_lr")
 """The entries of a parameter group that the schedule sets. A resume computes them again, and does not load them."""
 
 
-def make_optimizer(parameters: Mapping[str, nn.Parameter], settings: Settings) -> Optimizer:
+def vision_rates(model: PreTrainedModel, settings: Settings) -> dict[str, float]:
+    """Return the peak learning rate of each trained vision weight that does not take the run's rate, by its name.
+
+    --vision-lr sets them all. Without it, only weights that are trained whole beside an adapter get a rate of their
+    own, because a rate that suits LoRA's small matrices is too high for them. A user's optimizer chooses for itself.
+    """
+    chosen, trained = settings.optimizer, _trained_vision(model)
+    if chosen.vision_lr is not None:
+        if not trained:
+            raise UserError(
+                "--vision-lr is the rate of the vision tower and the connector, and this run trains neither. "
+                "Add --train-vision-layers, or drop --vision-lr."
+            )
+        return dict.fromkeys(trained, chosen.vision_lr)
+    if chosen.factory is not None or chosen.connector_lr_share == 1:
+        return {}
+    whole = [name for name in trained if ".modules_to_save." in name]
+    return dict.fromkeys(whole, chosen.connector_lr_share * settings.learning_rate)
+
+
+def _trained_vision(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """Return the trained parameters of the vision tower and the connector, by name."""
+    return {name: parameter for name, parameter in vision_parameters(model).items() if parameter.requires_grad}
+
+
+def logged_groups(optimizer: Optimizer, model: PreTrainedModel) -> dict[str, int]:
+    """Return the number of the parameter group whose learning rate each metric reports, by the metric's name.
+
+    `vision_lr` is there only if vision weights are trained. It follows the connector, if the tower has another rate.
+    """
+    trained = _trained_vision(model)
+    if not trained:
+        return {"lr": 0}
+    last_name, last = list(trained.items())[-1]  # the connector comes after the tower
+    for number, group in enumerate(optimizer.param_groups):
+        # ZeRO-3 leaves only the names in a group, and a user's own groups may have only the parameters.
+        if last_name in group.get("param_names", ()) or last in set(group["params"]):
+            return {"lr": 0, "vision_lr": number}
+    return {"lr": 0}
+
+
+def make_optimizer(
+    parameters: Mapping[str, nn.Parameter], settings: Settings, own_rates: Mapping[str, float] | None = None
+) -> Optimizer:
     """Return the optimizer for the trainable parameters, which are given by their names.
+
+    The parameters that `own_rates` names come last, in groups with that "lr".
 
     `optimizer.factory` gets a list of groups in torch's form, each with the lists "params" and "param_names". It may
     pass them on to an optimizer, or sort the parameters into groups of its own.
     """
-    groups = []
-    for is_sharded in (False, True):  # one fused update cannot mix sharded and whole tensors
-        members = {name: value for name, value in parameters.items() if isinstance(value, DTensor) == is_sharded}
-        if members:
-            groups.append({"params": list(members.values()), "param_names": list(members)})
+    own_rates, groups = own_rates or {}, []
+    # One fused update cannot mix sharded and whole tensors.
+    kinds = {name: (own_rates.get(name), isinstance(value, DTensor)) for name, value in parameters.items()}
+    for rate, is_sharded in product([None, *dict.fromkeys(own_rates.values())], (False, True)):
+        if names := [name for name, kind in kinds.items() if kind == (rate, is_sharded)]:
+            group: dict[str, Any] = {"params": [parameters[name] for name in names], "param_names": names}
+            groups.append(group if rate is None else group | {"lr": rate})
     factory = settings.optimizer.factory
     if factory is None:
         return _built_in_optimizer(groups, settings)
@@ -184,15 +234,18 @@ def describe_optimization(outline: nn.Module, settings: Settings, total_steps: i
 
     A user's factories are called here on stand-ins for the weights, so their errors appear before the model loads.
     """
+    own_rates = vision_rates(unwrap(outline), settings)
     if settings.optimizer.factory is None and settings.schedule.factory is None:
-        return f"learning rate {settings.learning_rate:g}"
+        part = "the connector" if settings.optimizer.vision_lr is None else "the vision side"
+        others = "".join(f", and {rate:g} for {part}" for rate in set(own_rates.values()))
+        return f"learning rate {settings.learning_rate:g}{others}"
     device = "meta" if settings.model.full else "cpu"  # a whole model would not fit into memory
     stand_ins = {
         name: nn.Parameter(torch.zeros(parameter.shape, device=device))
         for name, parameter in unwrap(outline).named_parameters()
         if parameter.requires_grad
     }
-    optimizer = make_optimizer(stand_ins, settings)
+    optimizer = make_optimizer(stand_ins, settings, own_rates)
     scheduler = make_scheduler(optimizer, settings, total_steps)
     text = describe_rates(optimizer)
     if settings.optimizer.factory is not None:

@@ -49,6 +49,8 @@ def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remed
         yield [Remedy("--freeze-vision", {"model.freeze_vision": True}, "the vision side is not trained")]
     if model.train_vision and not model.full and not model.init_from:
         yield [Remedy("dropping --train-vision", {"model.train_vision": False}, "the tower is not trained")]
+    if model.train_vision_layers and not model.init_from:
+        yield [Remedy("--train-vision-layers 0", {"model.train_vision_layers": 0}, "the tower is not trained")]
     if smaller := list(_smaller_weights(settings)):
         yield smaller
     if budgets := _halves(model.max_image_tokens, FEWEST_IMAGE_TOKENS):

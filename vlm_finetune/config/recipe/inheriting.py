@@ -30,7 +30,10 @@ _INHERITED_SETTINGS = (
 )
 _QUANTISATION = ("model.use_4bit", "model.use_8bit", "model.quant_type", "model.nested_quant")
 # These decide which weights the adapter has, so they cannot change.
-_SHAPE = ("lora.rank", "lora.alpha", "lora.targets", "lora.modules", "model.train_vision", "model.train_connector")
+_SHAPE = (
+    *("lora.rank", "lora.alpha", "lora.targets", "lora.modules"),
+    *("model.train_vision", "model.train_vision_layers", "model.train_connector"),
+)
 _NAMES_FOR_PEFT_KEYS = {"r": "rank", "lora_alpha": "alpha", "target_modules": "modules"}
 _IGNORED_PEFT_KEYS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_type", "peft_version", "task_type"),
@@ -56,7 +59,7 @@ def inherit(recipe: Recipe, named: set[str], is_trusted: bool) -> None:
     if "model.name" not in given or current.model.name == earlier.model.name:
         paths += ["model.name", "model.revision"]
     if start.is_full:
-        paths += ["model.full", "model.freeze_vision", "model.train_connector"]
+        paths += ["model.full", "model.freeze_vision", "model.train_connector", "model.train_vision_layers"]
         raise_together(_needs_full(start, current, given))
     elif not current.model.full:
         paths += [*_SHAPE, *(f"lora.{name}" for name in earlier.lora.extra)]

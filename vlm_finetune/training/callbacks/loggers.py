@@ -17,7 +17,7 @@ from vlm_finetune.training.callbacks.scoring import ValidationAnswer, Validation
 if TYPE_CHECKING:
     from vlm_finetune.module import FinetuneModule
 
-_TRAINING = ("loss", "lr", "grad_norm", "epoch", "supervised_tokens")
+_TRAINING = ("loss", "lr", "vision_lr", "grad_norm", "epoch", "supervised_tokens")
 _SPEED = ("rows_per_second", "tokens_per_second", "step_seconds", "data_wait_seconds")
 
 
@@ -46,7 +46,7 @@ class MetricLogger(Callback):
 def step_metrics(latest: Mapping[str, float], objective_metrics: Mapping[str, float]) -> dict[str, float]:
     """Return the metrics of a training step under the names that loggers get."""
     metrics = {f"train/{name}": value for name, value in objective_metrics.items()}
-    metrics |= {f"train/{name}": latest[name] for name in _TRAINING}
+    metrics |= {f"train/{name}": latest[name] for name in _TRAINING if name in latest}
     metrics |= {f"perf/{name}": latest[name] for name in _SPEED}
     metrics["perf/tokens_saved"] = 1 - latest["computed_tokens"] / latest["tokens"]
     if images := latest["images_encoded"] + latest["images_reused"]:
