@@ -5,7 +5,7 @@ import unicodedata
 
 import numpy as np
 import pytest
-from torchmetrics.functional.text import char_error_rate, chrf_score
+from torchmetrics.functional.text import char_error_rate, chrf_score, word_error_rate
 
 from tests.support.scoring import scores_for
 from vlm_finetune.data.row import ToolCall
@@ -94,7 +94,7 @@ def test_different_answer(answer, reference):
 
 def test_a_row_takes_the_best_of_each_score_and_weighs_the_same_for_any_answer():
     references = [["ab", "wxyz"], ["yes"]]
-    assert scores(["wxyz", "yes"], references) == {"exact_match": 1, "anls": 1, "cer": 0, "chrf": 1}
+    assert scores(["wxyz", "yes"], references) == {"exact_match": 1, "anls": 1, "cer": 0, "wer": 0, "chrf": 1}
     near = scores(["wxya", "yes"], references)
     assert (near["exact_match"], near["anls"], near["cer"]) == (0.5, (0.75 + 1) / 2, (3 * 0.25) / (3 + 3))
     assert [scores_for([each], references[:1]).tallies["cer"][0, 1] for each in ("ab", "wxyz")] == [3, 3]
@@ -107,11 +107,12 @@ def test_anls_is_one_less_the_edit_share_and_nothing_from_half():
     assert (anls("abcd", "abxy"), anls("abcd", "ABCD"), anls("", "a")) == (0, 1, 0)
 
 
-def test_character_error_rate_and_chrf_agree_with_torchmetrics():
+def test_error_rates_and_chrf_agree_with_torchmetrics():
     answers = ["this is the prediction", "there is an other sample"]
     references = ["this is the reference", "there is another one"]
     found = scores(answers, references)
     assert found["cer"] == pytest.approx(char_error_rate(answers, references).item())
+    assert found["wer"] == pytest.approx(word_error_rate(answers, references).item())
     each = [chrf_score([a], [[r]], n_word_order=0).item() for a, r in zip(answers, references, strict=True)]
     assert found["chrf"] == pytest.approx(np.mean(each), abs=1e-3)
 
@@ -123,7 +124,7 @@ def test_json_answers_are_scored_by_field():
     assert found["json_valid"] == 1 / 4
     assert (found["field:total"], found["field:shop.name"], found["field:note"]) == (2 / 4, 1 / 4, 1 / 4)
     assert found["json_fields"] == 2 * 4 / (12 + 5)
-    assert scores(["{}"], ["12"]).keys() == {"exact_match", "anls", "cer", "chrf"}
+    assert scores(["{}"], ["12"]).keys() == {"exact_match", "anls", "cer", "wer", "chrf"}
 
 
 @pytest.mark.parametrize(

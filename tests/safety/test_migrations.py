@@ -50,9 +50,18 @@ def test_a_new_run_of_the_same_command_gets_todays_defaults(old_run):
     assert (saved.learning_rate, saved.data.split_version, saved.wants_best_weights) == (2e-5, 2, True)
 
 
-@pytest.mark.parametrize(("score", "is_forgotten"), [("val_map50", True), ("val_loss", False)])
-def test_a_best_score_under_an_older_definition_is_not_compared(score, is_forgotten):
-    recorder, patience = {"best": {"step": 2, score: 0.5}}, {"best_score": torch.tensor(0.5), "wait_count": 1}
+@pytest.mark.parametrize(
+    ("score", "state", "best"),
+    [
+        ("val_map50", {}, -math.inf),
+        ("val_loss", {}, 0.5),
+        ("val_map50", {"loss_at_best": 1}, 0.5),
+        ("val_cer", {"loss_at_best": 1}, math.inf),
+        ("val_cer", {"loss_at_best": 1, "scores_version": 3}, 0.5),
+    ],
+)
+def test_a_best_score_under_an_older_definition_is_not_compared(score, state, best):
+    recorder, patience = {"best": {"step": 2, score: 0.5}} | state, {"best_score": torch.tensor(0.5), "wait_count": 1}
     upgrade_best_score(recorder, [patience])
-    assert recorder.get("best_is_outdated", False) == is_forgotten
-    assert (patience["best_score"].item(), patience["wait_count"]) == (-math.inf if is_forgotten else 0.5, 1)
+    assert recorder.get("best_is_outdated", False) == math.isinf(best)
+    assert (patience["best_score"].item(), patience["wait_count"]) == (best, 1)

@@ -12,6 +12,7 @@ ScoreName = Literal[
     "vqa_accuracy",
     "anls",
     "cer",
+    "wer",
     "chrf",
     "json_valid",
     "json_fields",
@@ -22,7 +23,7 @@ ScoreName = Literal[
     "tool_arguments",
     "tool_choice",
 ]
-LOWER_IS_BETTER = ("loss", "cer")
+LOWER_IS_BETTER = ("loss", "cer", "wer")
 
 
 @dataclass(kw_only=True, slots=True)

@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.utils.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
 
 RECIPE_VERSION = 4
 NO_INIT_FROM = {"name": "left out", "content": None}
 """What a checkpoint records for a run that had no --init-from."""
-_REDEFINED_SCORES = {"val_json_fields", "val_map50", "val_map50_95"}
+SCORES_VERSION = 3
+"""Raise this when a score's definition changes, and enter the score below with the new version."""
+_REDEFINED_SCORES = {"json_fields": 2, "map50": 2, "map50_95": 2, "cer": 3}
 _OUR_CARD = b"Made with vlm-finetune."
 _WEIGHT_FILES = ("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors", "model.*.index.json")
 
@@ -72,17 +75,17 @@ def upgrade_identity(identity: Mapping[str, Any], from_recipe: Mapping[str, Any]
 
 
 def upgrade_best_score(recorder: dict[str, Any], early_stopping: list[dict[str, Any]]) -> None:
-    """Upgrade the states of a checkpoint's callbacks in place, where release 0.1 defined the monitored score otherwise.
+    """Upgrade the states of a checkpoint's callbacks in place, if the monitored score has been redefined since.
 
     Its stored best value cannot be compared with new ones, so the next validation counts as the best so far.
     """
-    if "loss_at_best" in recorder:
-        return
-    recorder["loss_at_best"] = -math.inf  # of equal scores the first stays the best, as it did
-    if recorder["best"].keys() & _REDEFINED_SCORES:
-        recorder["best_is_outdated"] = True
-        for state in early_stopping:
-            state["best_score"] = state["best_score"].new_tensor(-math.inf)
+    version = recorder.get("scores_version", 2 if "loss_at_best" in recorder else 1)
+    recorder.setdefault("loss_at_best", -math.inf)  # of equal scores the first stays the best, as it did
+    for name, redefined_in in _REDEFINED_SCORES.items():
+        if version < redefined_in and f"val_{name}" in recorder["best"]:
+            recorder["best_is_outdated"] = True
+            for state in early_stopping:
+                state["best_score"] = state["best_score"].new_tensor(math.inf if name in LOWER_IS_BETTER else -math.inf)
 
 
 def adopt_result(folder: Path, is_in_run_folder: bool) -> None:

@@ -367,3 +367,5 @@ class Generation:
     """
     cut_in_reasoning: bool = False
     """True if the token limit came before the answer began, so that `text` is the reasoning."""
+    markup: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The special and added tokens of the model that answered. Error rates leave out those that are tags."""

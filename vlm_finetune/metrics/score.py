@@ -1,13 +1,12 @@
 """Scores answers against their rows. Validation, `evaluate`, `compare` and the built-in rewards all call this."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
 
 import numpy as np
-from rapidfuzz.distance import Levenshtein
 
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.encoding.tool_calls import with_calls
@@ -25,8 +24,9 @@ from vlm_finetune.metrics.json_fields import (
 )
 from vlm_finetune.metrics.references import Reply, references_of, reply_of
 from vlm_finetune.metrics.tallies import FIELD, LABELS, Share, Tally, ratio, values_by_row
-from vlm_finetune.metrics.text import MIN_ANNOTATORS, anls, composed, normalised, vqa_accuracy, word_count
+from vlm_finetune.metrics.text import MIN_ANNOTATORS, anls, composed, normalised, vqa_accuracy, word_count, words
 from vlm_finetune.metrics.tool_calls import CALL_LABELS, call_shares, same_calls
+from vlm_finetune.metrics.transcriptions import are_transcriptions, error_share
 
 MOST_FIELDS = 50
 SHORT_ANSWER_WORDS = 4
@@ -71,11 +71,13 @@ class AnswerScores:
         return [name for name in names if name in self.tallies]
 
 
-def score_answers(rows: Sequence[Row], answers: Mapping[int, Generation]) -> AnswerScores:
+def score_answers(rows: Sequence[Row], answers: Mapping[int, Generation], only: str | None = None) -> AnswerScores:
     """Score each answer against the last turn of the row at its position. The answers must have passed `with_calls`.
 
     A row's reference decides which scores it gets: those of boxes, of tool calls, or of text and JSON. Rows with boxes
     get no text scores, because as text a box that is one pixel off is wrong. A row without a reference gets no score.
+
+    If `only` names a score, the other text scores are not computed.
     """
     scored_rows, unreadable = {}, []
     shares: list[dict[str, Share]] = [{} for _ in rows]
@@ -85,7 +87,7 @@ def score_answers(rows: Sequence[Row], answers: Mapping[int, Generation]) -> Ans
             unreadable.append(position)
         elif row.answer is not None:
             scored_rows[position] = row
-            shares[position] = _row_shares(row, answer) if labelled_boxes(row) is None else {}
+            shares[position] = _row_shares(row, answer, only) if labelled_boxes(row) is None else {}
     fields = Counter(name for row_shares in shares for name in row_shares if name.startswith(FIELD))
     names = [name for name in LABELS if any(name in row_shares for row_shares in shares)]
     names += [name for name, _ in fields.most_common(MOST_FIELDS)]
@@ -109,10 +111,10 @@ def score_empty_answers(rows: Sequence[Row], chat: ToolChatFormat | None = None)
     return score_answers(rows, dict(enumerate(answers)))
 
 
-def _row_shares(row: Row, answer: Generation) -> dict[str, Share]:
+def _row_shares(row: Row, answer: Generation, only: str | None) -> dict[str, Share]:
     """Return the scores of one answer to a row that has a reference and no boxes."""
     reply = reply_of(answer)
-    shares = best_shares(reply, references_of(row))
+    shares = best_shares(reply, references_of(row), answer.markup, only)
     if len(row.accepted) >= MIN_ANNOTATORS and not row.turns[-1].calls:
         shares["vqa_accuracy"] = vqa_accuracy(reply.text, [Reply.of(text).text for text in row.accepted]), 1
     if uses_tools(row.turns) and answer.calls is not None:
@@ -121,7 +123,7 @@ def _row_shares(row: Row, answer: Generation) -> dict[str, Share]:
 
 
 def _leading_scores(rows: Sequence[Row]) -> list[str]:
-    """Choose the scores to show first, by whether the references are calls, JSON, long texts or short answers."""
+    """Choose the scores to show first, by whether the references are calls, JSON, transcriptions, long or short."""
     references = [references_of(row)[0] for row in rows]
     if any(reference.calls for reference in references):
         return ["exact_match", *CALL_LABELS]
@@ -129,6 +131,8 @@ def _leading_scores(rows: Sequence[Row]) -> list[str]:
     structures = [structure for structure in parsed if structure is not None]
     if 2 * len(structures) > len(rows):
         return ["json_fields" if any(map(has_fields, structures)) else "exact_match", "json_valid"]
+    if are_transcriptions(rows):
+        return ["cer", "wer"]
     if median(word_count(reference.text) for reference in references) > SHORT_ANSWER_WORDS:
         return ["chrf", "cer"]
     votes = [row.accepted for row in rows if len(row.accepted) >= MIN_ANNOTATORS]
@@ -153,14 +157,18 @@ def exact_match(answer: str, reference: str) -> bool:
     return normalised(answer) == normalised(reference)
 
 
-def best_shares(answer: Reply, references: Sequence[Reply]) -> dict[str, Share]:
+def best_shares(
+    answer: Reply, references: Sequence[Reply], markup: Collection[str], only: str | None
+) -> dict[str, Share]:
     """Return the scores of one answer, each against the reference that gives it the best value.
 
     Which scores there are depends on the references alone. A score's denominator is the mean over the references, so
     that a row weighs the same whichever of them the answer comes near.
     """
     by_reference = [
-        call_shares(answer.calls, reference.calls) if reference.calls else _text_shares(answer.text, reference.text)
+        call_shares(answer.calls, reference.calls)
+        if reference.calls
+        else _text_shares(answer.text, reference.text, markup, only)
         for reference in references
     ]
     best = {}
@@ -172,7 +180,7 @@ def best_shares(answer: Reply, references: Sequence[Reply]) -> dict[str, Share]:
     return best
 
 
-def _text_shares(answer: str, reference: str) -> dict[str, Share]:
+def _text_shares(answer: str, reference: str, markup: Collection[str], only: str | None) -> dict[str, Share]:
     """Return the scores of a text answer against one reference.
 
     The JSON scores apply only if the reference is JSON, and a field's score only if the reference has that field.
@@ -180,13 +188,15 @@ def _text_shares(answer: str, reference: str) -> dict[str, Share]:
     from sacrebleu.metrics import CHRF  # imported here, because it is slow to import and most runs score nothing
 
     answer, reference = composed(answer.strip()), composed(reference.strip())
-    shares: dict[str, Share] = {
-        "exact_match": (exact_match(answer, reference), 1),
-        "anls": (anls(answer, reference), 1),
-        "chrf": (CHRF().sentence_score(answer, [reference]).score / 100, 1),
+    scores: dict[str, Callable[[], Share]] = {
+        "exact_match": lambda: (exact_match(answer, reference), 1),
+        "anls": lambda: (anls(answer, reference), 1),
+        "chrf": lambda: (CHRF().sentence_score(answer, [reference]).score / 100, 1),
     }
     if reference:
-        shares["cer"] = Levenshtein.distance(answer, reference), len(reference)
+        scores["cer"] = lambda: error_share(answer, reference, markup, units=str)
+        scores["wer"] = lambda: error_share(answer, reference, markup, units=words)
+    shares = {name: score() for name, score in scores.items() if only in (None, name)}
     expected = parse_structure(reference)
     if expected is not None:
         found = structure_in(answer)

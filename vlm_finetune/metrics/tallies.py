@@ -22,6 +22,7 @@ _USUAL_LABELS = {
     "exact_match": "Exact match",
     "anls": "ANLS",
     "cer": "Character error rate",
+    "wer": "Word error rate",
     "chrf": "chrF",
     "json_valid": "Parses as JSON",
     "json_fields": "Field F1",

@@ -69,10 +69,15 @@ def normalised(text: str) -> str:
         text = _OPENING_WORD.sub(lambda word: word[0].lower(), text)
         lines = (re.sub(r"(?<=\S)\s+", " ", line.rstrip()) for line in text.splitlines())
         return re.sub(r", (?!\d{3})", ",", "\n".join(filter(None, lines)))
-    words = " ".join(_PUNCTUATION.sub(" ", prose).split() or text.split())  # keep a text that is only punctuation
-    pieces = _UNIT.split(re.sub(f"(?<={_UNSPACED}) | (?={_UNSPACED})", "", words))
+    spaced = " ".join(_PUNCTUATION.sub(" ", prose).split() or text.split())  # keep a text that is only punctuation
+    pieces = _UNIT.split(re.sub(f"(?<={_UNSPACED}) | (?={_UNSPACED})", "", spaced))
     # The pieces at odd positions are units, which keep their case.
     return "".join(piece if position % 2 else lower_case(piece) for position, piece in enumerate(pieces))
+
+
+def words(text: str) -> list[str]:
+    """Split a text at white space. In a script without spaces between words, each character counts as a word."""
+    return re.findall(rf"{_UNSPACED}|[^\s{_IDEOGRAPHS}{_UNSPACED_LETTERS}]+", text)
 
 
 def word_count(text: str) -> float:
@@ -159,8 +164,8 @@ def _vqa_form(text: str) -> str:
     for sign in _VQA_PUNCTUATION:
         is_dropped = has_digit_groups or f"{sign} " in original or f" {sign}" in original
         text = text.replace(sign, "" if is_dropped else " ")
-    words = re.sub(r"\.(?!\d)", "", text).split()
-    return " ".join(_SPELLINGS.get(word, word) for word in words if word not in _ARTICLES)
+    pieces = re.sub(r"\.(?!\d)", "", text).split()
+    return " ".join(_SPELLINGS.get(word, word) for word in pieces if word not in _ARTICLES)
 
 
 _MIN_LOOP_COPIES = 3

@@ -13,7 +13,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from vlm_finetune.commands.train.resume import IDENTITY_KEY
 from vlm_finetune.config.evaluation import EvaluationSettings
-from vlm_finetune.config.migrations import upgrade_best_score
+from vlm_finetune.config.migrations import SCORES_VERSION, upgrade_best_score
 from vlm_finetune.config.training import CheckpointSettings
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.training.distributed.reference import StartingWeights
@@ -66,6 +66,7 @@ class RunRecorder(Callback):
             "best": self.best,
             "loss_at_best": self._loss_at_best,
             "best_is_outdated": self._best_is_outdated,
+            "scores_version": SCORES_VERSION,
             "train_seconds": self.train_seconds,
         }
 

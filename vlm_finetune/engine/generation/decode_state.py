@@ -26,6 +26,7 @@ class Vocabulary:
         self.framing = encoder.chat.hidden_ids(reasons)
         """The tokens that are left out of the text: end tokens, padding, and those around a seq2seq target."""
         self.media = encoder.image_tokens.marker_ids if encoder.image_tokens else frozenset()
+        self.markup = frozenset(encoder.spec.tokenizer.get_added_vocab())
 
     @cached_property
     def guidance(self) -> Any:
@@ -146,6 +147,7 @@ class DecodeState:
             confidence=min(exp(self._log_prob), 1.0),
             redrawn=self.redrawn,
             cut_in_reasoning=self._is_reasoning and not finished,
+            markup=self.vocabulary.markup,
         )
 
 
