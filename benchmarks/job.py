@@ -137,7 +137,7 @@ class Job:
 
         `metrics` are the lines of the run's `metrics.jsonl`. Attention and LoRA are not counted.
         """
-        shapes = Shapes(self._outline, self.encoder)
+        shapes = Shapes(self._outline, self.encoder, self.settings)
         tokens, labels, images = (
             sum(line[name] for line in metrics) for name in ("computed_tokens", "supervised_tokens", "images_encoded")
         )

@@ -1,5 +1,6 @@
 """What holds for every family, on a tiny model with its real processor."""
 
+import re
 from contextlib import nullcontext
 
 import numpy as np
@@ -10,6 +11,7 @@ from transformers import AutoProcessor
 
 from tests.support.data import as_example, chat, write_jsonl
 from tests.support.families import BUILDERS, CAUSAL_BUILDERS, SEQ2SEQ_BUILDERS, UNLIKE, VISION_BUILDERS
+from tests.support.reference import relative_error
 from tests.support.runs import make_settings
 from tests.support.steps import quiet_trainer
 from tests.support.stock import FRAMES, Stock, step_equals_stock
@@ -126,6 +128,45 @@ def test_trained_tower(model_of, folder, name):
     assert any(gradients[each].any() for each in in_tower if "q_proj" in each or "qkv" in each)
 
 
+@pytest.mark.parametrize(
+    ("name", "layers", "in_batches"),
+    [
+        *((name, 1, False) for name in VISION_BUILDERS),
+        *((name, 0, False) for name in ("idefics3", "qwen3_vl", "llava", "gemma4", "mllama")),
+        *((name, 1, True) for name in ("smolvlm", "qwen2_5_vl")),
+    ],
+)
+def test_the_end_of_the_vision_side_trains_from_the_store(
+    model_of, folder, request, monkeypatch, name, layers, in_batches
+):
+    if in_batches:
+        request.getfixturevalue("as_on_a_gpu")
+    rows = IMAGE_ROWS[:5] + TEXT_ROWS[:1]
+    settings = {"model__train_vision_layers": layers, "model__gradient_checkpointing": True}
+    module, gradients = step_equals_stock(
+        model_of(name), FRAMES[name], rows, folder, fast__cache_dir=str(folder / "cache"), **settings
+    )
+    network = module.network
+    assert network.path.on == list(FAST_PARTS[name])
+    assert network.path.takes("tower_batches") == in_batches
+    on_vision_side = {key: gradients[key] for key in gradients.keys() & vision_parameters(network.base).keys()}
+    assert any(gradient.any() for key, gradient in on_vision_side.items() if ".modules_to_save." in key)
+    # An adapter in LLaVA's last layer, which it never reads, would have no gradient.
+    assert all(gradient.any() for key, gradient in on_vision_side.items() if ".lora_" in key)
+    assert len({re.search(r".*\.\d+\.", key)[0] for key in on_vision_side if ".lora_" in key}) == layers
+
+    # A later step has the same gradients, though no image can be decoded.
+    monkeypatch.delattr("vlm_finetune.engine.tree.collate.read_pixels")
+    network.zero_grad()
+    network.images.begin_step(())
+    with network.passes():
+        for row in rows:
+            log_probs = network(network.collator()([network.encoder.encode(as_row(row, folder))]))
+            (-log_probs.sum() / module.latest_metrics["supervised_tokens"]).backward()
+    for key, gradient in on_vision_side.items():
+        assert relative_error(network.base.get_parameter(key).grad, gradient) < 1e-4, key
+
+
 @pytest.mark.parametrize("name", UNLIKE)
 def test_overfits_four_rows_and_answers_as_stock_generation_does(model_of, folder, name):
     """A vision model's four rows differ only in their image, so it cannot learn them without looking."""
@@ -152,7 +193,7 @@ def test_loss_depends_on_the_image(model_of, folder, name):
     """The two images have one size, and so the same tokens."""
     settings, encoder = make_settings(model_of(name), "unused"), encoder_of(model_of(name))
     network = Network(load_trainable_model(encoder.spec, settings, torch.float32), encoder, torch.float32)
-    network.path = candidate_parts(encoder.spec, settings, trains_vision=False)
+    network.path = candidate_parts(encoder.spec, settings, trains_whole_tower=False)
     rows = [network.encoder.encode(as_row(IMAGE_ROWS[0] | {"images": [image]}, folder)) for image in ("0.png", "4.png")]
     with network.passes():
         first, second = (network(network.collator()([row])).sum().item() for row in rows)

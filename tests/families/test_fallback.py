@@ -71,7 +71,7 @@ def bf16_network(model):
     settings = make_settings(model, "unused")
     spec = load_spec(settings.model)
     network = Network(load_trainable_model(spec, settings, torch.bfloat16), RowEncoder(spec), torch.bfloat16)
-    return network, candidate_parts(spec, settings, trains_vision=False)
+    return network, candidate_parts(spec, settings, trains_whole_tower=False)
 
 
 def alone(mismatch):

@@ -52,8 +52,13 @@ def test_stock_peft_reloads_what_was_trained(on_one_device, tiny_model, dataset,
     assert total / column(run, "val_supervised_tokens")[-1] == pytest.approx(column(run, "val_loss")[-1], rel=1e-4)
 
 
-def test_a_trained_connector_rules_out_the_feature_store_alone(on_one_device, summary):
-    assert summary(on_one_device(*CONNECTOR))["fast_path"] == ["packing", "shared_prefix", "sparse_logits"]
+def test_a_trained_connector_keeps_the_whole_fast_path(on_one_device, summary):
+    assert summary(on_one_device(*CONNECTOR))["fast_path"] == [
+        "vision_cache",
+        "packing",
+        "shared_prefix",
+        "sparse_logits",
+    ]
     assert not any("vision_model" in name for name in load_file(on_one_device(*CONNECTOR) / ADAPTER))
 
 

@@ -31,7 +31,7 @@ def test_default_learning_rate_is_lower():
 def test_what_is_trained(on_one_device, tiny_model, summary, mode, parts):
     run = on_one_device(*mode)
     assert changed_parts(load_file(run / MODEL), load_file(tiny_model / "model.safetensors")) == parts
-    assert ("vision_cache" in summary(run)["fast_path"]) == ("connector" not in parts)
+    assert ("vision_cache" in summary(run)["fast_path"]) == ("vision_model" not in parts)
     assert not (run / "adapter").exists()
 
 

@@ -93,8 +93,11 @@ STOCK = FastPath(dict.fromkeys(PARTS, "--plain"))
 """The path with every optimization off, which runs the model as transformers does."""
 
 
-def candidate_parts(spec: ModelSpec, settings: Settings, trains_vision: bool) -> FastPath:
-    """Return the parts that the settings ask for and that can be exact for this model. They are not checked yet."""
+def candidate_parts(spec: ModelSpec, settings: Settings, trains_whole_tower: bool) -> FastPath:
+    """Return the parts that the settings ask for and that can be exact for this model. They are not checked yet.
+
+    `trains_whole_tower` says that the vision side is trained, and has no frozen part whose output could be stored.
+    """
     if settings.fast.plain:
         return STOCK
     if settings.data.collate_fn is not None:
@@ -103,8 +106,8 @@ def candidate_parts(spec: ModelSpec, settings: Settings, trains_vision: bool) ->
     if not spec.reads_images:
         path = path.without("vision_cache", "the model reads no images")
     else:
-        if trains_vision:
-            path = path.without("vision_cache", "the vision side is trained, so its output changes")
+        if trains_whole_tower:
+            path = path.without("vision_cache", "the whole vision tower is trained, so its output changes")
         reason = spec.family.why_no_features(spec.processor) or _why_no_positions(spec)
         if reason:
             path = path.without("vision_cache", reason).without("packing", reason)

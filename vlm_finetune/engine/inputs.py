@@ -42,7 +42,7 @@ def model_inputs(
 
     in_batches = path.takes("tower_batches")
     if "vision_cache" in path:
-        features = tower.frozen_features(batch.features, batch.pixels, device, in_batches)
+        features = tower.features(batch.features, batch.pixels, device, in_batches)
     else:
         features = tower.encode(batch.pixels, device, in_batches)
     images = [features[digest] for digest in batch.image_order]

@@ -347,15 +347,17 @@ def _gradient_error(found: NamedGradients, expected: NamedGradients) -> float:
 def _cheap_tower(network: Network, in_batches: bool) -> Iterator[None]:
     """Make the vision tower cheaper inside the block. Both sides of the comparison get the same changed tower.
 
-    A frozen tower caches its outputs. In fp32, only the tower's first layer runs, unless some layer might mix the
-    images of a batch. 16 bits need the whole tower, because their tolerances are set for real features.
+    A frozen tower caches its outputs, unless it is cut. In fp32, only the tower's first layer and those after a cut
+    run, unless some layer might mix the images of a batch. 16 bits need the whole tower, because their tolerances are
+    set for real features.
     """
     tower = vision_tower(network.base) if network.encoder.spec.reads_images else None
+    cut = network.images.cut
     with ExitStack() as stack:
         if tower is not None:
-            if not any(parameter.requires_grad for parameter in tower.parameters()):
+            if not cut and not any(parameter.requires_grad for parameter in tower.parameters()):
                 stack.enter_context(overridden({tower: _cached_forward(network, tower)}))
-            layers = tower_layers(network.base)
+            layers = [layer for layer in tower_layers(network.base) if not cut or layer not in cut.tail_blocks]
             if network.dtype == torch.float32 and not in_batches and _are_alike(layers):
                 stack.enter_context(_first_layer_alone(layers))
         yield

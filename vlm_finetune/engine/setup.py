@@ -20,6 +20,7 @@ from vlm_finetune.engine.self_check import TOLERANCES, verified
 from vlm_finetune.engine.vision.encoder import open_store
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import build_model, fill_model, trains_vision
+from vlm_finetune.models.vision_cut import find_cut, is_in_adapter
 from vlm_finetune.utils.files import fingerprint
 
 Purpose = Literal["training", "scoring", "generation"]
@@ -95,22 +96,23 @@ def speed_up(
     spec = network.encoder.spec
     tolerance = INT8_TOLERANCE if getattr(network.base, "is_loaded_in_8bit", False) else TOLERANCES[network.dtype]
     wanted = wanted_path(network, settings, purpose)
+    cut = network.images.cut = find_cut(network.base, settings) if "vision_cache" in wanted else None
     conditions = fingerprint(
         [spec.name, spec.commit, spec.image_fingerprint(), settings.model.quantisation_flag],
         [network.dtype, network.device.type, settings.model.use_liger, settings.model.attn_implementation],
-        [wanted, answers, trial is not None, network.encoder.meets_clips],
+        [wanted, answers, trial is not None, network.encoder.meets_clips, cut and list(cut.stored)],
     )
     if checked is None or checked.conditions != conditions:
         checked = replace(verified(network, wanted, tolerance, agree, trial, answers), conditions=conditions)
     network.path = checked
-    if "vision_cache" in network.path and not adapts_vision(network.base):
-        network.images.store = open_store(network.base, spec, settings, network.dtype)
+    if "vision_cache" in network.path and (cut or not adapts_vision(network.base)):
+        network.images.store = open_store(network.base, spec, settings, network.dtype, cut)
 
 
 def wanted_path(network: Network, settings: Settings, purpose: Purpose) -> FastPath:
     """Return the optimizations that the settings, the model and the device allow, before they are checked."""
     spec = network.encoder.spec
-    path = candidate_parts(spec, settings, trains_vision(network.base))
+    path = candidate_parts(spec, settings, trains_vision(network.base) and not find_cut(network.base, settings))
     reason = why_no_decoding(network.base) if path.decodes else None
     if reason:
         path = path.dropping(DECODING, reason)
@@ -132,6 +134,6 @@ def use_fused_lora(network: Network, settings: Settings) -> None:
 def adapts_vision(model: nn.Module) -> bool:
     """Return whether an adapter changes the vision tower or the connector.
 
-    Image features cannot be stored then, because they depend on whether the adapter is on or off.
+    An image's final features cannot be stored then, because they depend on whether the adapter is on or off.
     """
-    return any(".lora_" in name or ".modules_to_save." in name for name in vision_parameters(model))
+    return any(map(is_in_adapter, vision_parameters(model)))

@@ -28,6 +28,7 @@ from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.quantisation import forbid_repacking, is_prequantised, quantisation_config, quantising_device
 from vlm_finetune.models.spec import ModelSpec, hub_options, loading_errors
 from vlm_finetune.models.trainable import make_trainable
+from vlm_finetune.models.vision_cut import find_cut
 from vlm_finetune.utils.errors import UserError, raise_together
 
 CPU = torch.device("cpu")
@@ -125,9 +126,11 @@ def build_model(
         elif settings.model.full:
             parameter.data = parameter.data.to(dtype)
     model.train()
-    tower = vision_tower(base)
-    if tower is not None and not any(parameter.requires_grad for parameter in tower.parameters()):
-        tower.eval()  # so that a frozen tower always gives the same features for an image
+    tower, cut = vision_tower(base), find_cut(base, settings)
+    if tower is not None and (cut or not any(parameter.requires_grad for parameter in tower.parameters())):
+        tower.eval()  # so that its frozen part always gives the same features for an image
+    for module in cut.tail if cut else ():
+        module.train()
     return model
 
 

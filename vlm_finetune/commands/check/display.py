@@ -30,13 +30,18 @@ def statistics_facts(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for reason in dict.fromkeys(fast["off"].values()):
         yield "Off", f"{', '.join(part for part, why in fast['off'].items() if why == reason)}: {reason}"
     if "vision_cache" in fast["on"]:
-        over = ""
-        if store["bytes"] > store["cap_bytes"]:
-            over = f", over the cap of {decimal(store['cap_bytes'])} (fast.cache_gb)"
-        yield "Features", f"about {decimal(store['bytes'])} on disk for {counted(store['images'], 'image')}{over}"
+        yield "Features", store_in_words(store)
     yield from _memory_facts(statistics["least_memory_bytes"], statistics["memory_bytes"]["total"])
     if fit := statistics["gpu_fit"]:
         yield from _fit_facts(fit, statistics["least_memory_bytes"]["total"])
+
+
+def store_in_words(store: dict[str, int]) -> str:
+    """Return the size of the features that a run would store, and say so if they do not fit into the cache."""
+    size = f"about {decimal(store['bytes'])} on disk for {counted(store['images'], 'image')}"
+    if store["bytes"] > store["cap_bytes"]:
+        return f"{size}, over the cap of {decimal(store['cap_bytes'])} (fast.cache_gb)"
+    return size
 
 
 def _memory_facts(least: dict[str, int], most: int) -> Iterator[tuple[str, str]]:

@@ -24,7 +24,7 @@ def estimate_memory(data: FinetuneDataModule, shapes: Shapes, device: str, least
     """
     settings, spec = data.settings, data.encoder.spec
     itemsize = compute_dtype(settings.model.precision, device, spec.config).itemsize
-    path = candidate_parts(spec, settings, shapes.trains_vision)
+    path = candidate_parts(spec, settings, shapes.trains_whole_tower)
     limits = data.pass_limits(device, "packing" in path, "shared_prefix" in path)
     may_lower_budget = settings.data.rehearse is not False and not (
         settings.data.mbs or settings.data.micro_batch_tokens
@@ -56,7 +56,7 @@ def _weight_bytes(settings: Settings, shapes: Shapes, itemsize: int) -> tuple[fl
     if not trainer.shards or trainer.world_size == 1:
         return frozen + trainable * _FP32 + copies, trainable
     trained_here = trainable / trainer.world_size if model.full or trainer.strategy == "deepspeed" else trainable
-    tower = 0 if model.full and shapes.trains_vision else shapes.vision.weights
+    tower = 0 if model.full and shapes.trains_whole_tower else shapes.vision.weights
     # A pass gathers the embeddings, the head and two layers whole. Trained ones have their gradients beside them.
     root = total - language.weights - tower - (0 if model.full else trainable)
     gathered = root * itemsize + 2 * language.weights / language.layers * body_itemsize
@@ -102,7 +102,6 @@ def _activations(work: Pass, shapes: Shapes, path: FastPath, itemsize: int, sett
     else:
         logits = (work.tokens * itemsize + work.labels * 3 * _FP32) * shapes.vocabulary
     language_bytes = work.tokens * (token_bytes + per_token * itemsize) + logits
-    if not shapes.trains_vision:
-        # A frozen tower frees its activations before the language model starts.
-        return max(language_bytes, work.patches * per_patch * itemsize)
-    return language_bytes + work.patches * patch_bytes
+    # The frozen part of the tower frees its activations before the language model starts.
+    frozen_bytes = work.patches * per_patch * itemsize
+    return max(frozen_bytes, language_bytes + work.tail_patches * patch_bytes * shapes.backward_share)

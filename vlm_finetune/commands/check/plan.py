@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 
 from vlm_finetune.commands.check.boxes import box_warnings
+from vlm_finetune.commands.check.display import store_in_words
 from vlm_finetune.commands.check.notes import (
     data_notes,
     group_warnings,
@@ -14,13 +15,15 @@ from vlm_finetune.commands.check.notes import (
     upload_facts,
 )
 from vlm_finetune.commands.check.overlap import overlap_facts
-from vlm_finetune.commands.check.shapes import count_parameters
+from vlm_finetune.commands.check.shapes import Shapes, count_parameters
 from vlm_finetune.commands.check.statistics import mix_statistics, share_in_words, user_code_names
+from vlm_finetune.commands.check.workload import estimate_image_work
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.data.sources import BUILTINS
 from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.fast_path import candidate_parts
 from vlm_finetune.models.devices import device_type
 from vlm_finetune.models.precision import choose_precision, precision_name
 from vlm_finetune.training.optimization import describe_optimization
@@ -47,6 +50,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         *_printable(overlap_facts(data)),
         *_video_facts(data),
         ("Trainable", f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}), {_method(settings)}"),
+        *_vision_facts(data, outline, dtype.itemsize),
         *_printable(settings.objective.describe()),
         *_printable(_user_code_facts(settings)),
         ("Steps", f"{steps}, {epochs:.3g} epoch(s), {describe_optimization(outline, settings, data.total_steps)}"),
@@ -125,6 +129,18 @@ def _video_facts(data: FinetuneDataModule) -> Iterator[Fact]:
     if data.encoder.meets_clips:
         how = "through the model's video processor" if data.encoder.video_tokens else "as images, without their times"
         yield "Video", f"up to {counted(data.settings.data.video_frames, 'frame')} a clip (--video-frames), {how}"
+
+
+def _vision_facts(data: FinetuneDataModule, outline: nn.Module, itemsize: int) -> Iterator[Fact]:
+    """Yield a line if only the end of the vision side is trained. The features stored before it are large."""
+    shapes = Shapes(outline, data.encoder, data.settings)
+    if shapes.cut is None:
+        return
+    layers = len(shapes.cut.tail_blocks)
+    text = "trains the connector" + (f" and {counted(layers, 'layer')} at the end of the tower" if layers else "")
+    path = candidate_parts(data.encoder.spec, data.settings, shapes.trains_whole_tower)
+    store = estimate_image_work(data, shapes, path, itemsize).store
+    yield "Vision", f"{text}, from stored features: {store_in_words(store)}" if store["images"] else text
 
 
 def _user_code_facts(settings: Settings) -> Iterator[Fact]:

@@ -1,7 +1,6 @@
 """Reads the sizes of a model's parts from its outline, which is the model on the meta device, without weights."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,10 +8,12 @@ from PIL import Image
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.row import MediaFile, VideoFile
-from vlm_finetune.models.anatomy import language_head, language_modules, vision_tower
+from vlm_finetune.models.anatomy import language_head, language_modules, patch_layer, used_blocks, vision_tower
 from vlm_finetune.models.loading import trains_vision, unwrap
+from vlm_finetune.models.vision_cut import find_cut
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,17 @@ def count_parameters(outline: nn.Module) -> tuple[int, int]:
 class Shapes:
     """Contains the sizes of a model's language side and vision side, for estimates of memory and arithmetic."""
 
-    def __init__(self, outline: nn.Module, encoder: RowEncoder) -> None:
+    def __init__(self, outline: nn.Module, encoder: RowEncoder, settings: Settings) -> None:
         self.outline, self._encoder, base = outline, encoder, unwrap(outline)
         self._tower = vision_tower(base) if encoder.spec.reads_images else None
         self.head, self.width = language_head(base), base.get_input_embeddings().embedding_dim
         self.language = Stack.of(language_modules(base) - {self.head}, base)
         self.vision = Stack.of(set(self._tower.modules()) if self._tower else set(), base)
-        self.trains_vision = trains_vision(base)
+        self.trains_vision, self.cut = trains_vision(base), find_cut(base, settings)
+        self.trains_whole_tower = self.trains_vision and self.cut is None
+        self.backward_share = len(self.cut.tail_blocks) / len(used_blocks(base)) if self.cut else self.trains_vision
+        """The share of the tower's blocks that the backward pass goes through."""
+        self._patch_layer = patch_layer(base) if self._tower else None
         self.vocabulary = encoder.spec.vocabulary_size
         self._by_size: dict[Any, tuple[int, int]] = {}
 
@@ -67,7 +72,7 @@ class Shapes:
         return self.measure(image)[0]
 
     def measure(self, image: MediaFile) -> tuple[int, int]:
-        """Return the image's number of patches, and the number of values in the features that the tower returns."""
+        """Return the image's number of patches, and the number of values that the feature store keeps of it."""
         spec, images = self._encoder.spec, self._encoder.image_tokens
         assert images is not None, "a row with an image has passed the encoder"
         expansion, videos = self._encoder.expansion(image), self._encoder.video_tokens
@@ -82,13 +87,10 @@ class Shapes:
             tokens = spec.family.tokens_outside_text(spec.config) or ids.count(spec.image_token_id)
             # Qwen3-VL also keeps the output of some of the tower's inner layers.
             copies = 1 + len(getattr(getattr(spec.config, "vision_config", None), "deepstack_visual_indexes", ()))
-            patches = max(map(torch.numel, pixels.values())) // self._patch_values if self._patch_values else tokens
-            self._by_size[key] = patches, tokens * self.width * copies
+            patches, values = tokens, tokens * self.width * copies
+            if self._patch_layer is not None:
+                tower_width, patch_values = self._patch_layer.weight.flatten(1).shape
+                patches = max(map(torch.numel, pixels.values())) // patch_values
+                values = patches * tower_width * len(self.cut.stored) if self.cut else values
+            self._by_size[key] = patches, values
         return self._by_size[key]
-
-    @cached_property
-    def _patch_values(self) -> int | None:
-        """Return the number of pixel values in one patch, which is the input size of the tower's first layer."""
-        modules = self._tower.modules() if self._tower else ()
-        first = next((module for module in modules if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear)), None)
-        return None if first is None else first.weight[0].numel()

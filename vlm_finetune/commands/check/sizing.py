@@ -132,7 +132,8 @@ class _Estimates:
         key = " ".join(f"{path}={value}" for path, value in changes.items() if not path.startswith(_SAME_OUTLINE))
         if key not in self._outlines:
             self._outlines[key] = outline_model(data.encoder.spec, settings)
-        return estimate_memory(data, Shapes(self._outlines[key], data.encoder), "cuda", least=True)["total"]
+        shapes = Shapes(self._outlines[key], data.encoder, settings)
+        return estimate_memory(data, shapes, "cuda", least=True)["total"]
 
     def _sample_encoded_by(self, encoder: RowEncoder) -> Split:
         """Return a sample of the training rows, with the token counts that this encoder gives them."""

@@ -33,8 +33,8 @@ def gather_statistics(
     """Return the JSON object of `check --json`, without its `rows`. `gpu_gb` is the value of --gpu-memory."""
     settings, (train, validation) = data.settings, data.splits
     dtype = compute_dtype(settings.model.precision, device, data.encoder.spec.config)
-    shapes = Shapes(outline, data.encoder)
-    path = candidate_parts(data.encoder.spec, settings, shapes.trains_vision)
+    shapes = Shapes(outline, data.encoder, settings)
+    path = candidate_parts(data.encoder.spec, settings, shapes.trains_whole_tower)
     work = estimate_workload(data, shapes, path, device, dtype.itemsize)
     shares = mix_statistics(data)
     splits = [split for split in data.splits if split is not None]
@@ -56,7 +56,7 @@ def gather_statistics(
             "tokens": {"stock": work.stock_tokens, "fast": work.tokens},
             "image_encodings": {"stock": work.stock_images, "fast": work.images},
         },
-        "feature_store": {"images": work.stored_images, "bytes": work.store_bytes, "cap_bytes": work.store_cap_bytes},
+        "feature_store": work.store,
         "memory_bytes": estimate_memory(data, shapes, device),
         "least_memory_bytes": estimate_memory(data, shapes, device, least=True),
         "gpu_fit": None if gpu_gb is None else size_up(data, shapes, gpu_gb),

@@ -27,6 +27,8 @@ class Pass:
     labels: int
     patches: int
     """The most image patches that the vision tower computes at one time."""
+    tail_patches: int
+    """The image patches that go through the trained part of the vision side, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -41,35 +43,25 @@ class Workload:
     """The images that go through the vision tower in the whole run."""
     saved_share: float
     """The share of the stock pass's arithmetic that the fast path saves."""
-    stored_images: int
-    store_bytes: int
-    store_cap_bytes: int
+    store: dict[str, int]
+    """The `images` and `bytes` that the run would write to the feature store, and the store's `cap_bytes`."""
 
 
-def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, device: str, itemsize: int) -> Workload:
-    """Return the run's work, scaled up from evenly spaced steps. `itemsize` is the bytes of one stored value."""
-    settings, train, total = data.settings, data.splits[0], data.total_steps
-    steps = np.unique(np.linspace(0, total - 1, min(total, ceil(SAMPLED_ROWS / settings.data.gbs))).astype(int))
-    stock: list[Pass] = []
-    fast: list[Pass] = []
-    sampled_rows, image_sizes = 0, {}
-    sides = [
-        (passes, parts, data.pass_limits(device, "packing" in parts, "shared_prefix" in parts))
-        for passes, parts in ((stock, STOCK), (fast, path))
-    ]
-    for step in steps.tolist():
-        numbers = data.sampler.rows_of(step)
-        sampled_rows += len(numbers)
-        for image in (image for number in numbers for image in train.index.row(number).images):
-            image_sizes[image.digest] = shapes.measure(image)
-        for passes, parts, limits in sides:
-            for share in share_out(train.index, numbers, settings.trainer.world_size, limits):
-                passes += [work for members in share for work in _passes(members, limits, parts, shapes, data)]
-    epochs, rest = divmod(total, data.sampler.steps_per_epoch)
-    scale = (epochs * len(train) + rest * settings.data.gbs) / sampled_rows
-    stock_tokens, tokens = (round(scale * sum(work.tokens for work in passes)) for passes in (stock, fast))
-    logits = round(scale * sum(work.labels for work in fast)) if "sparse_logits" in path else tokens
+@dataclass(frozen=True)
+class ImageWork:
+    """Contains what a whole run does with its images. The fields are those of `Workload`."""
 
+    stock_images: int
+    images: int
+    mean_patches: float
+    store: dict[str, int]
+
+
+def estimate_image_work(data: FinetuneDataModule, shapes: Shapes, path: FastPath, itemsize: int) -> ImageWork:
+    """Return how many images the run encodes and stores. `itemsize` is the bytes of one stored value."""
+    settings, index = data.settings, data.splits[0].index
+    rows = (index.row(number) for step in _sampled_steps(data) for number in data.sampler.rows_of(step))
+    image_sizes = {image.digest: shapes.measure(image) for row in rows for image in row.images}
     patches, values = np.mean(list(image_sizes.values()), axis=0).tolist() if image_sizes else (0, 0)
     cap = DEFAULT_CAP_BYTES if settings.fast.cache_gb is None else int(settings.fast.cache_gb * 10**9)
     # The index counts a clip as one image, but the tower may encode each of its frames.
@@ -78,19 +70,51 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
     images, stored = round(images * frames), round(stored * frames)
     if "vision_cache" not in path or settings.data.augment:  # An augmented image differs at each visit.
         images, stored = stock_images, 0
+    store = {"images": stored, "bytes": round(stored * values * itemsize), "cap_bytes": cap}
+    return ImageWork(stock_images, images, patches, store)
 
-    def operations(tokens: int, logits: int, images: int) -> float:
+
+def _sampled_steps(data: FinetuneDataModule) -> list[int]:
+    """Return evenly spaced steps of the run, which have about `SAMPLED_ROWS` rows together."""
+    count = min(data.total_steps, ceil(SAMPLED_ROWS / data.settings.data.gbs))
+    return np.unique(np.linspace(0, data.total_steps - 1, count).astype(int)).tolist()
+
+
+def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, device: str, itemsize: int) -> Workload:
+    """Return the run's work, scaled up from evenly spaced steps. `itemsize` is the bytes of one stored value."""
+    settings, train, total = data.settings, data.splits[0], data.total_steps
+    stock: list[Pass] = []
+    fast: list[Pass] = []
+    sampled_rows = 0
+    sides = [
+        (passes, parts, data.pass_limits(device, "packing" in parts, "shared_prefix" in parts))
+        for passes, parts in ((stock, STOCK), (fast, path))
+    ]
+    for step in _sampled_steps(data):
+        numbers = data.sampler.rows_of(step)
+        sampled_rows += len(numbers)
+        for passes, parts, limits in sides:
+            for share in share_out(train.index, numbers, settings.trainer.world_size, limits):
+                passes += [work for members in share for work in _passes(members, limits, parts, shapes, data)]
+    epochs, rest = divmod(total, data.sampler.steps_per_epoch)
+    scale = (epochs * len(train) + rest * settings.data.gbs) / sampled_rows
+    stock_tokens, tokens = (round(scale * sum(work.tokens for work in passes)) for passes in (stock, fast))
+    logits = round(scale * sum(work.labels for work in fast)) if "sparse_logits" in path else tokens
+    seen = estimate_image_work(data, shapes, path, itemsize)
+
+    def operations(passes: list[Pass], tokens: int, logits: int, images: int) -> float:
         """Count the multiplications: one for a weight going forward, one going backward, and one if it is trained."""
         language_uses = 3 if shapes.language.is_trained else 2
-        tower_uses = 3 if shapes.vision.is_trained else 2 if shapes.trains_vision else 1
+        tail_uses = 3 if shapes.vision.is_trained else 2
         language = tokens * shapes.language.weights * language_uses
         head = logits * shapes.width * shapes.vocabulary * language_uses
-        tower = images * patches * shapes.vision.weights * tower_uses
-        return language + head + tower
+        frozen = images * seen.mean_patches * (1 - shapes.backward_share)
+        tail = scale * sum(work.tail_patches for work in passes) * shapes.backward_share * tail_uses
+        return language + head + (frozen + tail) * shapes.vision.weights
 
-    saved = 1 - operations(tokens, logits, images) / operations(stock_tokens, stock_tokens, stock_images)
-    store_bytes = round(stored * values * itemsize)
-    return Workload(stock_tokens, tokens, stock_images, images, saved, stored, store_bytes, cap)
+    stock_operations = operations(stock, stock_tokens, stock_tokens, seen.stock_images)
+    saved = 1 - operations(fast, tokens, logits, seen.images) / stock_operations
+    return Workload(stock_tokens, tokens, seen.stock_images, seen.images, saved, seen.store)
 
 
 def heaviest_passes(data: FinetuneDataModule, shapes: Shapes, path: FastPath, limits: PassLimits) -> list[Pass]:
@@ -119,12 +143,14 @@ def _pass(rows: list[EncodedRow], path: FastPath, shapes: Shapes, data: Finetune
     """Return the size of one pass over these sequences, when they are padded or packed as `path` says."""
     patches = [shapes.patches(image) for row in rows for image in row.images]
     at_once = max(patches, default=0) if "vision_cache" in path else sum(patches)
+    distinct = {image.digest: shapes.patches(image) for row in rows for image in row.images}
+    in_tail = sum(distinct.values() if "vision_cache" in path and not data.settings.data.augment else patches)
     labels = sum(int(row.supervised.sum()) for row in rows)
     if "packing" not in path:
-        return Pass(len(rows) * max(map(len, rows)), labels, at_once)
+        return Pass(len(rows) * max(map(len, rows)), labels, at_once, in_tail)
     is_augmented = bool(data.settings.data.augment and patches)
     _, tree = tree_of(rows, data.encoder.spec.image_token_id, "shared_prefix" in path and not is_augmented)
-    return Pass(len(tree), labels, at_once)
+    return Pass(len(tree), labels, at_once, in_tail)
 
 
 def _image_counts(data: FinetuneDataModule, room: float) -> tuple[int, int, int]:

@@ -48,6 +48,7 @@ class TunedModel:
         self.answerer.run.encoder.meets_clips = True  # any request may bring a video clip
         self.answerer.speed_up()
         self.network = self.answerer.network
+        self.network.images.cut = None  # the weights never change here, so the small, final features are kept
         self.network.images.store, self.network.images.encoded = RecentFeatures(), 0
         self.is_loaded = True
 
