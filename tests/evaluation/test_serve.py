@@ -148,10 +148,10 @@ def fully_tuned(tiny_model, dataset, tmp_path_factory):
     return train_briefly(tiny_model, dataset, tmp_path_factory.mktemp("full") / "run", "--full")
 
 
-@pytest.mark.parametrize("more", [None, "--train-vision", "--full"])
+@pytest.mark.parametrize("more", [None, "--train-vision", "--train-vision-layers=1", "--full"])
 def test_base_and_tuned_at_once(server, trained, fully_tuned, tiny_model, dataset, tmp_path, more):
     run, row = fully_tuned if more == "--full" else trained, read_jsonl(dataset)[0]
-    if more == "--train-vision":
+    if more not in (None, "--full"):
         run = train_briefly(tiny_model, dataset, tmp_path / "run", more)
     path = dataset.parent / row["image"]
     tuned = vf.Predictor(run, confidence=True, **FLAGS)(row["question"], path)

@@ -11,7 +11,6 @@ from transformers import AutoProcessor
 
 from tests.support.data import as_example, chat, write_jsonl
 from tests.support.families import BUILDERS, CAUSAL_BUILDERS, SEQ2SEQ_BUILDERS, UNLIKE, VISION_BUILDERS
-from tests.support.reference import relative_error
 from tests.support.runs import make_settings
 from tests.support.steps import quiet_trainer
 from tests.support.stock import FRAMES, Stock, step_equals_stock
@@ -164,7 +163,16 @@ def test_the_end_of_the_vision_side_trains_from_the_store(
             log_probs = network(network.collator()([network.encoder.encode(as_row(row, folder))]))
             (-log_probs.sum() / module.latest_metrics["supervised_tokens"]).backward()
     for key, gradient in on_vision_side.items():
-        assert relative_error(network.base.get_parameter(key).grad, gradient) < 1e-4, key
+        assert (network.base.get_parameter(key).grad - gradient).norm() <= 1e-4 * gradient.norm(), key
+
+
+def test_a_model_that_reads_a_block_which_was_not_stored_computes_its_tower(model_of, folder, monkeypatch):
+    monkeypatch.setattr("vlm_finetune.models.vision_cut.output_blocks", lambda _: [])  # as if DeepStack were unknown
+    module, _ = step_equals_stock(
+        model_of("qwen3_vl"), FRAMES["qwen3_vl"], IMAGE_ROWS[:2], folder, model__train_vision_layers=0
+    )
+    assert list(module.network.path.off) == ["vision_cache"]
+    assert module.network.images.store is None
 
 
 @pytest.mark.parametrize("name", UNLIKE)

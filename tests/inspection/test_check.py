@@ -88,11 +88,13 @@ def test_the_counts_of_work_are_those_of_the_real_batches(check, tiny_model, dat
     assert check(dataset, "--plain", "--json")["fast_path"]["saved_share"] == 0
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "mllama"])
-def test_the_store_has_the_size_that_was_foretold(family, check, dataset, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "more"), [("idefics3", ()), ("qwen3_vl", ()), ("mllama", ()), ("qwen3_vl", ("--train-vision-layers", 0))]
+)
+def test_the_store_has_the_size_that_was_foretold(family, more, check, dataset, tmp_path):
     from safetensors.torch import load
 
-    model, flags = BUILDERS[family](tmp_path / "model"), ["--epochs", 1, "--cache-dir", tmp_path / "cache"]
+    model, flags = BUILDERS[family](tmp_path / "model"), ["--epochs", 1, "--cache-dir", tmp_path / "cache", *more]
     store = check(dataset, *flags, "--json", model=model)["feature_store"]
     assert run_here(*train_flags(model, dataset, tmp_path / "run", *flags, "--disable-ckpt")) == 0
     entries = [load(path.read_bytes()[4:]) for path in (tmp_path / "cache").rglob("*.features")]

@@ -19,7 +19,7 @@ DORA = ("--set", "lora.use_dora=true")
 RSLORA = ("--set", "lora.use_rslora=true")
 WHOLE = ("--set", "lora.modules_to_save=lm_head,embed_tokens")
 CONNECTOR = ("--train-connector",)
-TOGETHER = (*DORA, *RSLORA, *WHOLE, *CONNECTOR)
+TOGETHER = (*DORA, *RSLORA, *WHOLE, "--train-vision-layers", 1)
 CONNECTORS = {
     "idefics3": ["model.connector"],
     "qwen2_vl": ["model.visual.merger"],

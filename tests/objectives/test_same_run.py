@@ -20,6 +20,8 @@ CASES = {
     "grpo": ["grpo"],
     "grpo with KL": ["grpo", "--beta", 0.5],
     "full dpo": ["dpo", "--full", "--lr", 1e-4, "--set", "model.freeze_vision=true"],
+    "vision dpo": ["dpo", "--train-vision-layers", 1],
+    "vision grpo with KL": ["grpo", "--beta", 0.5, "--train-vision-layers", 0],
     "4-bit dpo": ["dpo", "--use-4bit"],
     "4-bit grpo": ["grpo", "--use-4bit"],
 }
@@ -51,7 +53,7 @@ def assert_as_on_one_device(words, tmp_path_factory):
     return check
 
 
-@pytest.mark.parametrize("case", ["dpo", "grpo with KL"])
+@pytest.mark.parametrize("case", ["dpo", "grpo with KL", "vision dpo", "vision grpo with KL"])
 def test_plain(words, assert_as_on_one_device, tmp_path, case):
     assert run_here(*words(case, tmp_path, "--plain", "--mbs", 2, "--set", "data.rehearse=true")) == 0
     assert_as_on_one_device(case, tmp_path)

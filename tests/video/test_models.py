@@ -82,10 +82,12 @@ class StockVideo(Stock):
         return self.model(**inputs, labels=labels).loss * len(wanted), len(wanted)
 
 
-@pytest.mark.parametrize("name", WITH_VIDEO)
-def test_loss_gradients_and_answers_are_the_stock_ones(model_of, folder, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "layers"), [*((name, None) for name in WITH_VIDEO), ("smolvlm", 0), ("qwen2_5_vl", 1)]
+)
+def test_loss_gradients_and_answers_are_the_stock_ones(model_of, folder, tmp_path, name, layers):
     rows = ROWS + [MIXED] * (name != "smolvlm")  # its stock processor cannot take both in a row
-    module, gradients = one_step(settings_of(model_of(name), folder, rows))
+    module, gradients = one_step(settings_of(model_of(name), folder, rows, model__train_vision_layers=layers))
     network = module.network
     assert not network.path.off and list(network.path.dropped) == ["shared_decoding"] * (name == "qwen3_5")
     assert network.images.encoded == (3 if name == "smolvlm" else 4)
