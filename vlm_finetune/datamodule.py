@@ -74,10 +74,10 @@ class FinetuneDataModule(LightningDataModule):
 
         It has the model's processor, and no weights.
         """
-        settings, spec = self.settings, load_spec(self.settings.model)
-        if settings.data.collate_fn is not None:
-            return CollateFnEncoder(spec, settings.data.collate_fn)
-        encoder = tried_encoder(spec, settings.data.train_on, settings.fast.plain)
+        settings = self.settings
+        if settings.data.collate_fn is not None:  # it gets the images as they are, so later commands must not pad them
+            return CollateFnEncoder(load_spec(replace(settings.model, max_stretch=None)), settings.data.collate_fn)
+        encoder = tried_encoder(load_spec(settings.model), settings.data.train_on, settings.fast.plain)
         if settings.objective.needs.generates:
             encoder.trained_to_reason = settings.objective.reasoning
         return encoder

@@ -43,11 +43,12 @@ def keys(tiny_model, dataset):
     """Of the index, of a resume and of a prediction job, for the same model and rows."""
     settings = make_settings(tiny_model, dataset)
     source = open_reader(str(dataset), None, settings).source
-    spec = cache(lambda budget, family: load_spec(replace(settings.model, max_image_tokens=budget, family=family)))
+    spec = cache(lambda **values: load_spec(replace(settings.model, **values)))
+    read = "max_image_tokens", "max_stretch", "family"
     return lambda settings: {
         INDEX: index_key(
             Reader(source, settings.data, purpose=RowRequirements.of(settings.objective)),
-            RowEncoder(spec(settings.model.max_image_tokens, settings.model.family), "answers"),
+            RowEncoder(spec(**{name: getattr(settings.model, name) for name in read}), "answers"),
         ),
         RESUME: compared_settings(settings),
         PREDICTIONS: settings.affecting(PREDICTIONS),

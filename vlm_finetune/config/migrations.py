@@ -38,6 +38,7 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
         if values.get("wandb.table_rows") == 16:
             values["wandb.table_rows"] = 0  # the one old default that is not kept: it sent rows to W&B unasked
     if version < 4:
+        values.setdefault("model.max_stretch", None)
         values.setdefault("optimizer.connector_lr_share", 1.0)
     return values
 
@@ -56,6 +57,8 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
         "model.template_date": saved.model.template_date,
         "data.split_version": saved.data.split_version,
     }
+    if given.model.max_stretch == Settings().model.max_stretch:
+        kept["model.max_stretch"] = saved.model.max_stretch
     if given.checkpoint.result == "auto":
         kept["checkpoint.result"] = saved.checkpoint.result
     if given.optimizer.lr is None:

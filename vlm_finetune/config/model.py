@@ -8,6 +8,7 @@ from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RES
 from vlm_finetune.utils.imports import import_bitsandbytes
 
 FAMILY_TABLE = 2
+MAX_STRETCH = 3.0
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
 _UNSUPPORTED_LORA = ("alora_invocation_tokens", "arrow_config", "kasa_config", "megatron_config", "monteclora_config")
@@ -52,6 +53,12 @@ class ModelSettings(Section):
     )
     max_image_tokens: int = setting(
         1024, "The most tokens that one image may become", INDEX | RESUME | PREDICTIONS, "--max-image-tokens", minimum=1
+    )
+    max_stretch: float | None = setting(
+        MAX_STRETCH,
+        "Pad an image that the processor would stretch by more than this factor; null gives the pixels of earlier runs",
+        INDEX | RESUME,
+        minimum=1,
     )
     family: Any = setting(
         None,

@@ -25,6 +25,8 @@ from vlm_finetune.data.encoding.image_tokens import cast_pixels, is_among_others
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import BadRow, MediaFile, Row, Turn, VideoFile
 from vlm_finetune.models.families.base import Features, Pixels, joined
+from vlm_finetune.models.families.video import padded_tiles
+from vlm_finetune.models.image_processing import with_longest_edge
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.errors import RunError, UserError, first_line
 
@@ -89,11 +91,25 @@ class StockCollator:
         elif spec.family.has_prefix:  # its processor takes no rendered chat, and no row without an image
             pixels = [read_pixels(image, row, self.encoder, self.dtype) for row in rows for image in row.images]
             inputs |= joined(pixels) if pixels else {}
+        elif len(self._longest_edges(rows)) > 1:  # one call of the processor has one size for all its images
+            inputs |= padded_tiles(self._pixels(rows))
         elif any(row.images for row in rows):
             inputs = self._processor_inputs(rows, inputs)
         elif not spec.has_builtin_family and _TOKEN_TYPES in spec.processor.model_input_names:
             inputs[_TOKEN_TYPES] = torch.zeros_like(inputs["input_ids"])  # some models refuse to train without them
         return MicroBatch(rows, inputs, Labels.of_padded(rows, inputs["input_ids"].shape[1]))
+
+    def _longest_edges(self, rows: list[EncodedRow]) -> set[int | None]:
+        """Return the values of the processor's `longest_edge` that the rows' images need."""
+        tokens = self.encoder.image_tokens
+        if tokens is None:
+            return set()
+        sizes = (tokens.fitted_size(image.width, image.height) for row in rows for image in row.images)
+        return set(map(tokens.fitting.longest_edge, sizes))
+
+    def _pixels(self, rows: list[EncodedRow]) -> list[list[Pixels]]:
+        """Return the tensors of each row's images and videos, each of which goes through the processor alone."""
+        return [[read_pixels(image, row, self.encoder, self.dtype) for image in row.images] for row in rows]
 
     def _seq2seq_batch(self, rows: list[EncodedRow]) -> MicroBatch:
         """Pad the encoder's and the decoder's tokens separately.
@@ -119,14 +135,15 @@ class StockCollator:
             padding = len(row_mask) - len(row) if self.padding_side == "left" else 0
             for image, (start, stop) in zip(row.images, row.image_spans, strict=True):
                 row_mask[padding + start : padding + stop] = isinstance(image, VideoFile)
-        pixels = [[read_pixels(image, row, self.encoder, self.dtype) for image in row.images] for row in rows]
+        pixels = self._pixels(rows)
         return self.encoder.video_tokens.format.stock_inputs(self.encoder.spec.processor, input_ids, in_video, pixels)
 
     def _processor_inputs(self, rows: list[EncodedRow], padded: dict[str, Tensor]) -> dict[str, Tensor]:
         """Call the processor on the whole batch. Raise unless its tokens are the ones that the labels were made for."""
         assert self.encoder.image_tokens is not None
         fitted = self.encoder.image_tokens.fitted
-        processed = self.encoder.spec.processor(
+        (edge,) = self._longest_edges(rows)
+        processed = with_longest_edge(self.encoder.spec.processor, edge)(
             text=[row.text for row in rows],
             images=[[fitted(read_image(image, row)) for image in row.images] for row in rows],
             add_special_tokens=self.encoder.adds_special_tokens(next(row.text for row in rows if row.images)),

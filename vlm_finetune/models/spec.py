@@ -18,6 +18,8 @@ from transformers.utils import cached_file
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.families import Family, family_of, is_builtin, users_family
+from vlm_finetune.models.image_fitting import CONFIG_KEY, fitting_of
+from vlm_finetune.models.image_processing import set_up_images
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.files import fingerprint
 from vlm_finetune.utils.user_code import code_identity, pack, unpack
@@ -112,8 +114,13 @@ class ModelSpec:
         return getattr(self.config, "image_token_id", None)
 
     def image_fingerprint(self) -> str:
-        """Return a digest of all that decides an image's pixels and tokens. The feature store's key includes it."""
+        """Return a digest of how the processor turns an image into pixels. The feature store's key includes it.
+
+        The `ImageFitting` is left out. It shows in the digests of the images that it changes, so the rest are shared.
+        """
         settings = self.processor.to_dict() if self.reads_images else None
+        if settings:
+            settings.get("image_processor", {}).pop(CONFIG_KEY, None)
         users_code = [self.family_identity] if self.family_identity else []
         return fingerprint(settings, transformers.__version__, *users_code)
 
@@ -125,7 +132,8 @@ class ModelSpec:
         if tokenizer.is_fast:
             rules = json.loads(tokenizer.backend_tokenizer.to_str())  # merges, normalizer and post-processor
             tokens.append(rules | {"padding": None, "truncation": None})  # these two are left over from the last call
-        return fingerprint(self.image_fingerprint(), template, ends, type(self.family).__name__, tokens)
+        images = [self.image_fingerprint(), fitting_of(self.processor)]
+        return fingerprint(images, template, ends, type(self.family).__name__, tokens)
 
 
 def load_spec(settings: ModelSettings) -> ModelSpec:
@@ -147,7 +155,7 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
     if spec.reads_images:
         if not hasattr(processor, "image_processor"):
             raise UserError(f"The model {settings.name} has no image processor. Save its processor beside it.")
-        family.apply_image_budget(processor, settings.max_image_tokens)
+        set_up_images(processor, family, settings)
     _set_chat_template(spec, settings)
     if spec.tokenizer.pad_token is None or spec.tokenizer.pad_token_id >= spec.vocabulary_size:
         spec.tokenizer.pad_token = spec.tokenizer.eos_token  # a new token would have no embedding

@@ -24,6 +24,7 @@ def bare_settings(folder: Path, adapter: dict[str, Any] | None, base: str | None
     """
     settings = Settings()
     settings.model.max_image_tokens = sys.maxsize  # the processor stays as it was saved, here or with the base
+    settings.model.max_stretch = None  # a processor that a run has saved brings that run's padding with it
     if adapter is None:
         settings.model.full, settings.model.name = True, base or str(folder.absolute())
         return settings

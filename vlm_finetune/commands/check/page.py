@@ -85,9 +85,9 @@ def seen_pictures(file: MediaFile, encoder: RowEncoder) -> list[Image.Image]:
         pixels = encoder.video_tokens.pixels(file, load_frames(file), torch.float32)
         found = encoder.video_tokens.format.pictures(processor, pixels)
     else:
-        settings, image = processor.image_processor, encoder.image_tokens.fitted(load_picture(file))
-        pixels = encoder.image_tokens.pixels(image, torch.float32, is_among_others(file))
-        found = encoder.spec.family.pictures(processor, pixels, image.size)
+        settings, size = processor.image_processor, encoder.image_tokens.fitted_size(file.width, file.height)
+        pixels = encoder.image_tokens.pixels(load_picture(file), torch.float32, is_among_others(file))
+        found = encoder.spec.family.pictures(encoder.image_tokens.processor_for(size), pixels, size)
     for values in found:
         values = values.permute(1, 2, 0)  # [channels, height, width] -> [height, width, channels]
         if getattr(settings, "do_normalize", False):

@@ -19,6 +19,7 @@ from vlm_finetune.utils.terminal import warn
 # These decide how a prompt looks, so the earlier weights expect them.
 _INHERITED_SETTINGS = (
     "model.max_image_tokens",
+    "model.max_stretch",
     "model.family_table",
     "model.template_date",
     "model.always_append_eos",

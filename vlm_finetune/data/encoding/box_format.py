@@ -108,7 +108,8 @@ class BoxFormat:
         if self._image_tokens is None:
             raise BadRow(f"it has boxes, and {spec.name} reads only text. Choose a vision --model.")
         given = self._image_tokens.at_budget(image)
-        width, height = self._image_tokens.fitted_size(given.width, given.height)
+        padded = self._image_tokens.fitting.padded_size((given.width, given.height))
+        width, height = self._image_tokens.accepted_size(*padded)
         width, height = spec.family.visible_size(spec.processor, width, height)
         side = convention.scale
         scale = (side, side) if side else spec.family.box_frame(spec.processor, width, height)

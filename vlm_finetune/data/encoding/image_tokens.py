@@ -11,8 +11,10 @@ import torch
 from PIL import Image, ImageOps
 
 from vlm_finetune.data.encoding.chat_format import ChatFormat
-from vlm_finetune.data.row import BadRow, MediaFile, Row
+from vlm_finetune.data.row import BadRow, MediaFile, Row, VideoFile
 from vlm_finetune.models.families import Pixels
+from vlm_finetune.models.image_fitting import fitting_of
+from vlm_finetune.models.image_processing import image_placeholder, process_image, with_longest_edge
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.errors import UserError, first_line
 
@@ -31,8 +33,9 @@ class ImageTokens:
 
     def __init__(self, spec: ModelSpec, chat: ChatFormat) -> None:
         self._spec = spec
+        self.fitting = fitting_of(spec.processor)
         self._expansions: dict[Hashable, str] = {}
-        self.placeholder = _placeholder(spec.processor)
+        self.placeholder = image_placeholder(spec.processor)
         """The text that the chat template writes for one image."""
         if not self.placeholder:
             raise UserError(f"The processor of {spec.name} names no image token, so images have no place in a chat.")
@@ -48,8 +51,8 @@ class ImageTokens:
 
         `among_others` says that the processor shrinks the image because its row has several.
         """
-        processor = self._spec.processor
         width, height = self.fitted_size(width, height)
+        processor = self.processor_for((width, height))
         try:
             key = among_others or (self._spec.family.size_class(processor, width, height),)
             if key not in self._expansions:
@@ -64,20 +67,33 @@ class ImageTokens:
         """Scale a PDF page to the largest size that the processor can use. Return any other image unchanged."""
         if not image.is_scalable:
             return image
-        scale = self._spec.family.page_scale(self._spec.processor, image.width, image.height)
+        scale = self._spec.family.page_scale(self.processor_for((image.width, image.height)), image.width, image.height)
         return image.scaled(min(scale, _LONGEST_PAGE_SIDE / max(image.width, image.height)))
 
     def in_row(self, row: Row) -> Row:
-        """Return the row with each image as the model gets it: pages scaled, and images to be shrunk marked."""
-        row = row.with_images(self.at_budget)
+        """Return the row with each image as the model gets it: pages scaled, and changed images marked."""
+        row = row.with_images(lambda image: self._marked(self.at_budget(image)))
         if self._spec.family.shrinks_several_images and len(row.images) > 1:
             return row.with_images(lambda image: replace(image, digest=image.digest + _AMONG_OTHERS))
         return row
 
+    def _marked(self, image: MediaFile) -> MediaFile:
+        """Add to an image's digest what the fitting does to it, so that its stored features get their own name."""
+        if isinstance(image, VideoFile):
+            return image
+        size = self.fitting.fitted_size((image.width, image.height))
+        padding = "" if size == (image.width, image.height) else f"-padded.{size[0]}x{size[1]}"
+        edge = "" if self.processor_for(size) is self._spec.processor else f"-edge.{self.fitting.longest_edge(size)}"
+        return replace(image, digest=image.digest + padding + edge) if padding or edge else image
+
+    def processor_for(self, size: tuple[int, int]) -> Any:
+        """Return the processor that gives a fitted image of this size the grid of tiles that fits the budget."""
+        return with_longest_edge(self._spec.processor, self.fitting.longest_edge(size))
+
     def most_per_image(self) -> int:
         """Return the number of image tokens that a large image takes."""
-        spec = self._spec
-        in_text = max(_ids(spec.tokenizer, self.expansion(*size)).count(spec.image_token_id) for size in PROBE_SIZES)
+        spec, sizes = self._spec, [*PROBE_SIZES, *self.fitting.canvases]
+        in_text = max(_ids(spec.tokenizer, self.expansion(*size)).count(spec.image_token_id) for size in sizes)
         return spec.family.tokens_outside_text(spec.config) or in_text
 
     def refuse_typed_markers(self, text: str) -> None:
@@ -88,7 +104,8 @@ class ImageTokens:
 
     def pixels(self, image: Image.Image, dtype: torch.dtype, among_others: bool = False) -> Pixels:
         """Return the processor's tensors for one image, without the tensors that describe the text."""
-        processed = _process(self._spec.processor, self.fitted(image), among_others)
+        image = self.fitted(image)
+        processed = process_image(self.processor_for(image.size), image, among_others)
         per_token = {*self._spec.tokenizer.model_input_names, "token_type_ids", "mm_token_type_ids", "labels"}
         pixels = {name: value for name, value in processed.items() if name not in per_token}
         if among_others:
@@ -96,12 +113,20 @@ class ImageTokens:
         return cast_pixels(pixels, dtype)
 
     def fitted(self, image: Image.Image) -> Image.Image:
+        """Return the image as the processor gets it, with margins if it would be distorted badly or refused."""
+        return self.accepted(self.fitting.pad(image))
+
+    def accepted(self, image: Image.Image) -> Image.Image:
         """Return the image, with a white margin if it is too thin or too small for the processor."""
-        size = self.fitted_size(*image.size)
+        size = self.accepted_size(*image.size)
         return image if size == image.size else ImageOps.pad(image, size, color="white")
 
     def fitted_size(self, width: int, height: int) -> tuple[int, int]:
         """Return the size that an image of this size has after `fitted`."""
+        return self.accepted_size(*self.fitting.fitted_size((width, height)))
+
+    def accepted_size(self, width: int, height: int) -> tuple[int, int]:
+        """Return the size that an image of this size has after `accepted`."""
         family, processor = self._spec.family, self._spec.processor
         ratio = family.most_elongated(processor)
         shortest_side = ceil(max(width, height) / ratio) if ratio else 0
@@ -129,7 +154,7 @@ def processor_marker_ids(processor: Any) -> frozenset[int]:
 
 
 def _find_processor_marker_ids(processor: Any) -> frozenset[int]:
-    tokenizer, placeholder = processor.tokenizer, _placeholder(processor)
+    tokenizer, placeholder = processor.tokenizer, image_placeholder(processor)
     without_image, with_image = "", placeholder
     if processor.chat_template:
         text = {"type": "text", "text": "question"}
@@ -162,21 +187,9 @@ def _marker_ids(tokenizer: Any, without_image: str, with_image: str, declared: M
     return frozenset((added_by_image | named) & control_ids)
 
 
-def _placeholder(processor: Any) -> str:
-    # Some processors have a placeholder that differs from the token that they repeat in its place.
-    return str(getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", None) or "")
-
-
-def _process(processor: Any, image: Image.Image, among_others: bool, **options: Any) -> Any:
-    """Run the processor on one image, or with `among_others` on two copies of it."""
-    copies = 2 if among_others else 1
-    text, images = _placeholder(processor) * copies, [image] * copies
-    return processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **options)
-
-
 def _expand(processor: Any, image: Image.Image, among_others: bool = False) -> str:
     """Return the text that the processor puts in place of this image's placeholder."""
-    processed = _process(processor, image, among_others, return_text_replacement_offsets=True)
+    processed = process_image(processor, image, among_others, return_text_replacement_offsets=True)
     offsets = processed.get("text_replacement_offsets")
     if offsets:
         return str(offsets[0][0]["replacement"])

@@ -54,7 +54,7 @@ class VideoTokens:
         frames = frames + frames[-1:] * (-len(frames) % self.format.frames_together(self._processor))
         prepared = self._processor(
             text=[self.placeholder],
-            videos=[[np.stack([np.asarray(self._images.fitted(frame)) for frame in frames])]],
+            videos=[[np.stack([np.asarray(self._images.accepted(frame)) for frame in frames])]],
             video_metadata=[_metadata(clip)],
             do_sample_frames=False,
             input_data_format="channels_last",

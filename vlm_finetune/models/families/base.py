@@ -77,6 +77,13 @@ class Family:
         This is called once, after the processor is loaded. The default leaves the processor as it is.
         """
 
+    def tile_grids(self, processor: Any, max_tokens: int) -> list[list[int]]:
+        """Return the `ImageFitting.canvases` of a processor whose `longest_edge` is to be chosen for each image.
+
+        This is called before `apply_image_budget`. With an empty list, the processor's distortion is measured.
+        """
+        return []
+
     def config_changes(self, processor: Any, config: PreTrainedConfig) -> dict[str, Any]:
         """Return the config values that `from_pretrained` must override, so that the model fits this processor."""
         return {}

@@ -48,13 +48,7 @@ class VideoFormat:
         `input_ids` and `in_clip` are (batch, tokens), and `in_clip` is true at the clips' tokens. `rows` has the
         tensors of each row's images and clips, in order.
         """
-        example = next(media[0] for media in rows if media)
-        inputs = {}
-        for name, like in example.items():
-            no_tiles = like[0, :0]
-            tiles = [torch.cat([item[name][0] for item in media]) if media else no_tiles for media in rows]
-            inputs[name] = pad_sequence(tiles, batch_first=True)
-        return inputs
+        return padded_tiles(rows)
 
 
 class QwenVideo(VideoFormat):
@@ -112,6 +106,17 @@ class TimestampedQwenVideo(QwenVideo):
 
     def _sharing_size(self, frames: int) -> int:
         return frames
+
+
+def padded_tiles(rows: Sequence[list[Tensors]]) -> Tensors:
+    """Join the tiles of each row's images and clips, and pad the rows to one number of tiles, as Idefics3 expects."""
+    example = next(media[0] for media in rows if media)
+    inputs = {}
+    for name, like in example.items():
+        no_tiles = like[0, :0]
+        tiles = [torch.cat([item[name][0] for item in media]) if media else no_tiles for media in rows]
+        inputs[name] = pad_sequence(tiles, batch_first=True)
+    return inputs
 
 
 def clip_steps(clips: Sequence[Tensors]) -> Tensors:
