@@ -194,7 +194,7 @@ def test_nothing_is_overwritten(trained, capsys, inside):
 @pytest.mark.parametrize(
     ("family", "mode"),
     [(family, mode) for family in ("smolvlm", "llama", "t5") for mode in ("", "--use-4bit", "--full")]
-    + [("qwen2_vl", "--train-connector"), ("mllama", ""), ("base_llama", "--use-8bit"), ("bart", "")],
+    + [("qwen2_vl", "--train-vision-layers=1"), ("mllama", ""), ("base_llama", "--use-8bit"), ("bart", "")],
 )
 def test_every_kind_of_run(family, mode, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

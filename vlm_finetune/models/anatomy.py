@@ -55,10 +55,10 @@ def output_blocks(model: PreTrainedModel) -> list[int]:
     Most models read the last block alone. LLaVA reads the one before it, and Qwen3-VL and Mllama some inner ones too.
     """
     count, vision = len(tower_blocks(model)), getattr(model.config, "vision_config", None)
-    chosen = getattr(model.config, "vision_feature_layer", None)
+    chosen = getattr(model.config, "vision_feature_layer", getattr(model.config, "vision_feature_layers", None))
     states = [-1] if chosen is None else [chosen] if isinstance(chosen, int) else chosen
     last = [state % (count + 1) - 1 for state in states]  # hidden state 0 is the input of the first block
-    inner = [*getattr(vision, "deepstack_visual_indexes", ()), *getattr(vision, "intermediate_layers_indices", ())]
+    inner = getattr(vision, "deepstack_visual_indexes", getattr(vision, "intermediate_layers_indices", None)) or ()
     return sorted({number for number in (*last, *inner) if 0 <= number < count})
 
 
@@ -69,7 +69,7 @@ def used_blocks(model: PreTrainedModel) -> list[nn.Module]:
 
 def last_blocks(model: PreTrainedModel, count: int) -> list[nn.Module]:
     """Return the blocks that `--train-vision-layers` trains. Raise `UserError` if the tower has too few."""
-    blocks = used_blocks(model)
+    blocks = used_blocks(model) if count else []
     if count > len(blocks):
         raise UserError(f"--train-vision-layers is {count}, but this model's vision tower uses only {len(blocks)}.")
     return blocks[len(blocks) - count :]

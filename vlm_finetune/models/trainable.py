@@ -1,4 +1,4 @@
-"""Decides which weights a run trains: an adapter, an adapter and the connector, or the whole model."""
+"""Decides which weights a run trains: an adapter, perhaps with the end of the vision side, or the whole model."""
 
 from collections.abc import Iterator
 from dataclasses import replace

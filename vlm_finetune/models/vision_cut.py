@@ -6,14 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.models.anatomy import (
-    output_blocks,
-    patch_layer,
-    tower_blocks,
-    used_blocks,
-    vision_parameters,
-    vision_tower,
-)
+from vlm_finetune.models.anatomy import output_blocks, patch_layer, tower_blocks, used_blocks, vision_parameters
 from vlm_finetune.models.trainable import connector_names
 
 
@@ -42,12 +35,12 @@ class VisionCut:
 def find_cut(model: PreTrainedModel, settings: Settings) -> VisionCut | None:
     """Return the cut before the first tuned part of the vision side.
 
-    Return None if nothing there is tuned, or if the tuning begins at the start of the tower. The cut is read from the
-    model's weights, so it is also found in a saved adapter that has no run folder.
+    Return None if nothing there is tuned, or if the whole tower is. The cut is read from the model's weights, so it is
+    also found in a saved adapter that has no run folder.
     """
-    tower, blocks = vision_tower(model), used_blocks(model)
     tuned = {value for name, value in vision_parameters(model).items() if value.requires_grad or is_in_adapter(name)}
-    if tower is None or not blocks or not tuned or settings.model.train_vision:
+    blocks = used_blocks(model) if tuned and not settings.model.train_vision else []
+    if not blocks:
         return None
     first = next((number for number, block in enumerate(blocks) if tuned & set(block.parameters())), len(blocks))
     stored = {f"block_{number}": blocks[number] for number in (*output_blocks(model), first - 1) if 0 <= number < first}

@@ -139,8 +139,8 @@ def _vision_facts(data: FinetuneDataModule, outline: nn.Module, itemsize: int) -
     layers = len(shapes.cut.tail_blocks)
     text = "trains the connector" + (f" and {counted(layers, 'layer')} at the end of the tower" if layers else "")
     path = candidate_parts(data.encoder.spec, data.settings, shapes.trains_whole_tower)
-    store = estimate_image_work(data, shapes, path, itemsize).store
-    yield "Vision", f"{text}, from stored features: {store_in_words(store)}" if store["images"] else text
+    store = estimate_image_work(data, shapes, path, itemsize).store if "vision_cache" in path else None
+    yield "Vision", f"{text}, from stored features: {store_in_words(store)}" if store and store["images"] else text
 
 
 def _user_code_facts(settings: Settings) -> Iterator[Fact]:

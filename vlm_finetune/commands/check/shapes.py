@@ -61,8 +61,10 @@ class Shapes:
         self.vision = Stack.of(set(self._tower.modules()) if self._tower else set(), base)
         self.trains_vision, self.cut = trains_vision(base), find_cut(base, settings)
         self.trains_whole_tower = self.trains_vision and self.cut is None
-        self.backward_share = len(self.cut.tail_blocks) / len(used_blocks(base)) if self.cut else self.trains_vision
+        self.backward_share = float(self.trains_vision)
         """The share of the tower's blocks that the backward pass goes through."""
+        if self.cut:
+            self.backward_share = len(self.cut.tail_blocks) / len(used_blocks(base))
         self._patch_layer = patch_layer(base) if self._tower else None
         self.vocabulary = encoder.spec.vocabulary_size
         self._by_size: dict[Any, tuple[int, int]] = {}
