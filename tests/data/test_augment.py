@@ -68,6 +68,7 @@ def collate_fn(examples, processor):
     "values",
     [
         {},
+        {"model__train_vision_layers": 1},
         {"data__collate_fn": collate_fn},
         {"objective__name": "grpo", "objective__rewards": ["exact_match"], "objective__max_new_tokens": 4},
     ],
