@@ -26,6 +26,7 @@ from vlm_finetune.data.batch import BatchPlan, MicroBatch, StepBatch
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import load_network, speed_up
+from vlm_finetune.engine.shared_base import SharedBase
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.shards import reshard
@@ -73,6 +74,8 @@ class FinetuneModule(LightningModule):
         """The metrics that the objective reported for the newest step, under its own names."""
         self.may_answer = True
         """False if the run will generate no answers. The start-up comparison then leaves generation out."""
+        self.shared_base: SharedBase | None = None
+        """Set this before `fit`, to take the base model and the checked fast path from earlier runs."""
         self.stop_signal = 0
         """Set this to a signal's number on any rank to ask for a stop."""
         self.agreed_stop_signal = 0
@@ -114,7 +117,8 @@ class FinetuneModule(LightningModule):
             self._loss_scale = LossScale(_FIRST_FP16_LOSS_SCALE, is_dynamic=True)
         commit = strategy.broadcast(encoder.spec.commit)  # a branch on the Hub may move while the ranks start
         settings = replace(self.settings, model=at_commit(self.settings.model, commit))
-        self.network = load_network(encoder, settings, dtype, strategy.root_device, shard=self.parallelism.shard)
+        base = self.shared_base.model(encoder.spec, settings, dtype, strategy.root_device) if self.shared_base else None
+        self.network = load_network(encoder, settings, dtype, strategy.root_device, self.parallelism.shard, base)
         if self.settings.objective.needs_reference:  # this must happen before a checkpoint replaces the weights
             self._starting_weights = StartingWeights(self.trainable, self.parallelism.release)
 
@@ -127,7 +131,10 @@ class FinetuneModule(LightningModule):
         self._schedule = Schedule(self.trainer)  # before a checkpoint can replace the groups' learning rates
         self._gradients = self.parallelism.gradients(self, self.trainable())
         self._logged_groups = logged_groups(self.trainer.optimizers[0], network.base)
-        speed_up(network, self.settings, "training", first_problem, self._gradients.trial, self.may_answer)
+        checked = self.shared_base.checked_path(network) if self.shared_base else None
+        speed_up(network, self.settings, "training", first_problem, self._gradients.trial, self.may_answer, checked)
+        if self.shared_base:
+            self.shared_base.remember_path(network)
         reshard(network)
 
         plan = BatchPlan(network.collator(), "packing" in network.path, "shared_prefix" in network.path)

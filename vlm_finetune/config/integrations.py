@@ -20,6 +20,7 @@ class WandbSettings(Section):
     name: str | None = setting(
         None, "The name of the W&B run; by default it is made of the model, the devices and the strategy", NOTHING
     )
+    group: str | None = setting(None, "The W&B group of the run; `tune` puts all its trials into one", NOTHING)
     tags: list[str] = setting([], "The tags of the W&B run", NOTHING)
     table_rows: int = setting(
         0,

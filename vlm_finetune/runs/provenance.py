@@ -44,6 +44,8 @@ class Provenance:
     """The layouts that the training rows were read with."""
     images_first: bool | None = None
     """Whether the training messages began with the image (True) or the text (False). None if both orders occurred."""
+    chosen_on: list[str] | None = None
+    """The digests of the validation rows on which `tune` chose this run. Its scores on these rows are too good."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:

@@ -17,6 +17,10 @@ class RunError(Exception):
     """Raised when a run fails for a reason that the message explains."""
 
 
+class Halted(RunError):
+    """Raised when a run ends for a reason that other settings would not cure: a signal, or a full disk."""
+
+
 def raise_together(problems: Iterable[str]) -> None:
     """Raise one `UserError` that lists all problems, if there are any, so that the user can fix them in one try."""
     found = list(problems)
@@ -35,7 +39,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def full_disk_explained(next_step: str = "run the command again") -> Iterator[None]:
-    """Turn any library's failure on a full disk into a `RunError` that says what to do."""
+    """Turn any library's failure on a full disk into an error that says what to do."""
     try:
         yield
     except (UserError, RunError):
@@ -44,7 +48,7 @@ def full_disk_explained(next_step: str = "run the command again") -> Iterator[No
         # safetensors and tokenizers raise classes of their own, which carry only the system's words for the cause.
         if not any(os.strerror(code) in str(error) for code in _DISK_IS_FULL):
             raise
-        raise RunError(f"The disk is full ({first_line(error)}). Free some space, then {next_step}.") from error
+        raise Halted(f"The disk is full ({first_line(error)}). Free some space, then {next_step}.") from error
 
 
 def first_line(error: BaseException) -> str:

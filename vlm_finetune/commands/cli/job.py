@@ -17,12 +17,12 @@ def main(job: Path, outcome_file: Path, verbose: bool) -> None:
     from vlm_finetune.config.recipe import build_settings, to_json
     from vlm_finetune.utils.ranks import AgreedFailure
 
-    recipe, callers_wandb_run = unpack(job.read_bytes())
+    recipe, callers_wandb_run, trial = unpack(job.read_bytes())
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"
     settings = build_settings(recipe)
     suit_allocator(settings.trainer)
     try:
-        outcome: object = train(settings, to_json(recipe), callers_wandb_run)
+        outcome: object = train(settings, to_json(recipe), callers_wandb_run, trial)
     except (UserError, RunError, KeyboardInterrupt) as error:
         if not (is_first or isinstance(error, AgreedFailure)):
             sys.exit(f"Error: {error}")

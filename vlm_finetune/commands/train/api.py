@@ -75,53 +75,81 @@ def train(
         RunError: The run failed, or SIGTERM stopped it.
         KeyboardInterrupt: After Ctrl-C, once the step is finished and saved.
     """
-    rows = {name: data for name, data in [("dataset", dataset), ("eval_dataset", eval_dataset)] if data is not None}
-    flags |= {name: data if isinstance(data, str | os.PathLike) else _IN_MEMORY for name, data in rows.items()}
-    callers_wandb_run = getattr(sys.modules.get("wandb"), "run", None)
-    if callers_wandb_run is not None:
-        flags["wandb_project"] = callers_wandb_run.project or DEFAULT_WANDB_PROJECT
-    flags["reward"] = reward_list(flags.get("reward"))
-    if "mix" in flags:
-        flags["mix"] = _mix_entries(flags["mix"], rows)
-    typed = dict(_flag(name, _plain(value)) for name, value in flags.items())
-    if not isinstance(set or {}, Mapping):
-        raise UserError(f"set takes a dict of settings by path, such as {{'lora.rank': 8}}, not {set!r}.")
-    overrides = [(str(path), _plain(value)) for path, value in (set or {}).items()]
-    with isolated(verbose), _memory_freed():
-        from vlm_finetune.config.recipe.resolving import resolve_recipe
-
-        given = {flag: value for flag, value in typed.items() if value is not None}
-        return _train(resolve_recipe(_plain(recipe), given, overrides), rows, verbose, callers_wandb_run)
+    with resolved_call("train", dataset, eval_dataset, recipe, set, verbose, flags) as (resolved, _):
+        return _train(resolved, verbose)
 
 
-def _train(recipe: Any, rows: dict[str, Any], verbose: bool, callers_wandb_run: Any) -> Run:
-    """Write the rows that are in memory to files, and train.
+def _train(recipe: Any, verbose: bool) -> Run:
+    """Build the settings, and train.
 
     This is a function of its own so that the settings are freed when it returns: their callbacks may keep the model.
     """
     from vlm_finetune.commands.train.launch import launch
     from vlm_finetune.commands.train.recorder import Stopped
     from vlm_finetune.config.recipe import build_settings
-    from vlm_finetune.data.sources.memory import as_dataset
 
-    settings = build_settings(recipe)
-    for name, data in rows.items():
-        if getattr(settings.data, name, None) == _IN_MEMORY:
-            written = as_dataset(data, settings.fast.cache_dir)
-            setattr(settings.data, name, written)
-            setattr(recipe.data, name, written)
-    for entry in [*(settings.data.mix or []), *(recipe.data.mix or [])]:
-        for key in ("dataset", "eval_dataset"):
-            if isinstance(entry, dict) and str(entry.get(key)).startswith(_IN_MEMORY):
-                rows[entry[key]] = written = as_dataset(rows[entry[key]], settings.fast.cache_dir)  # only once
-                entry[key] = written
     try:
-        return Run(launch(settings, recipe, verbose, callers_wandb_run).folder.absolute())
+        return Run(launch(build_settings(recipe), recipe, verbose, _callers_wandb_run()).folder.absolute())
     except Stopped as stop:
         message = str(stop)
         if stop.run.checkpoint_steps():
             message += f" To continue, repeat the call with resume=True, output_dir={str(stop.run.path)!r}."
         raise (KeyboardInterrupt if stop.by_ctrl_c else RunError)(message) from None
+
+
+@contextmanager
+def resolved_call(
+    function: str,
+    dataset: Any,
+    eval_dataset: Any,
+    recipe: Any,
+    by_path: Mapping[str, Any] | None,
+    verbose: bool,
+    flags: dict[str, Any],
+) -> Iterator[tuple[Any, set[str]]]:
+    """Yield the recipe that the arguments of `train` or `tune` describe, and the paths of the settings that they name.
+
+    `by_path` is their argument `set`. After the block, global state is restored and the model's memory is freed.
+    """
+    rows = {name: data for name, data in [("dataset", dataset), ("eval_dataset", eval_dataset)] if data is not None}
+    flags = flags | {name: data if isinstance(data, str | os.PathLike) else _IN_MEMORY for name, data in rows.items()}
+    if (wandb_run := _callers_wandb_run()) is not None:
+        flags["wandb_project"] = wandb_run.project or DEFAULT_WANDB_PROJECT
+    flags["reward"] = reward_list(flags.get("reward"))
+    if "mix" in flags:
+        flags["mix"] = _mix_entries(flags["mix"], rows)
+    typed = dict(_flag(function, name, _plain(value)) for name, value in flags.items())
+    if not isinstance(by_path or {}, Mapping):
+        raise UserError(f"set takes a dict of settings by path, such as {{'lora.rank': 8}}, not {by_path!r}.")
+    overrides = [(str(path), _plain(value)) for path, value in (by_path or {}).items()]
+    with isolated(verbose), memory_freed():
+        from vlm_finetune.config.recipe.resolving import named_paths, resolve_recipe
+
+        given = {flag: value for flag, value in typed.items() if value is not None}
+        resolved = resolve_recipe(_plain(recipe), given, overrides)
+        if any(not isinstance(data, str | os.PathLike) for data in rows.values()):
+            _write_rows(resolved, rows)
+        yield resolved, named_paths(given, overrides)
+
+
+def _callers_wandb_run() -> Any:
+    """Return the W&B run that the caller has opened with `wandb.init()`, or None."""
+    return getattr(sys.modules.get("wandb"), "run", None)
+
+
+def _write_rows(recipe: Any, rows: dict[str, Any]) -> None:
+    """Write the rows that are in memory to files, and name these files in the recipe in place of the placeholders."""
+    from vlm_finetune.config.recipe import build_settings
+    from vlm_finetune.data.sources.memory import as_dataset
+
+    cache_dir = build_settings(recipe).fast.cache_dir
+    for name, data in rows.items():
+        if getattr(recipe.data, name, None) == _IN_MEMORY:
+            setattr(recipe.data, name, as_dataset(data, cache_dir))
+    for entry in recipe.data.mix or []:
+        for key in ("dataset", "eval_dataset"):
+            if isinstance(entry, dict) and str(entry.get(key)).startswith(_IN_MEMORY):
+                entry[key] = as_dataset(rows[entry[key]], cache_dir)
 
 
 def _mix_entries(mix: Any, rows: dict[str, Any]) -> list[Any] | None:
@@ -156,10 +184,10 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _flag(keyword: str, value: Any) -> tuple[str, Any]:
+def _flag(function: str, keyword: str, value: Any) -> tuple[str, Any]:
     """Return the flag that a keyword stands for, and its value as the command line would have parsed it."""
     if keyword not in _KEYWORDS:
-        raise UserError(f"train has no keyword {keyword}. {suggestion(keyword, [*_KEYWORDS, 'recipe', 'set'])}")
+        raise UserError(f"{function} has no keyword {keyword}. {suggestion(keyword, [*_KEYWORDS, 'recipe', 'set'])}")
     flag = _KEYWORDS[keyword]
     if flag not in ALIASES or value is None:
         return flag, value
@@ -170,7 +198,7 @@ def _flag(keyword: str, value: Any) -> tuple[str, Any]:
 
 
 @contextmanager
-def _memory_freed() -> Iterator[None]:
+def memory_freed() -> Iterator[None]:
     """Free the model's memory after the block, also if it ends with an error."""
     import torch
 

@@ -14,7 +14,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.models.devices import device_problems, device_type
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
 from vlm_finetune.models.spec import load_spec
-from vlm_finetune.utils.errors import RunError, UserError, first_line, full_disk_explained
+from vlm_finetune.utils.errors import Halted, RunError, UserError, first_line, full_disk_explained
 from vlm_finetune.utils.user_code import last_user_line, user_error
 
 
@@ -28,7 +28,7 @@ def explained_failures(settings: Settings) -> Iterator[None]:
         if isinstance(ending.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
         if isinstance(ending, SIGTERMException):
-            raise RunError("Stopped by SIGTERM before the first step.") from None
+            raise Halted("Stopped by SIGTERM before the first step.") from None
         raise
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):

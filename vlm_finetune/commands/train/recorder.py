@@ -17,6 +17,7 @@ from vlm_finetune.config.migrations import SCORES_VERSION, upgrade_best_score
 from vlm_finetune.config.training import CheckpointSettings
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.training.distributed.reference import StartingWeights
+from vlm_finetune.utils.errors import Halted
 from vlm_finetune.utils.files import write_json
 from vlm_finetune.utils.kept_rows import keep_rows
 from vlm_finetune.utils.ranks import AgreedFailure, sum_over_ranks
@@ -32,7 +33,7 @@ def on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
             signal.signal(number, handler)
 
 
-class Stopped(AgreedFailure):
+class Stopped(AgreedFailure, Halted):
     """Raised to end a run after a signal. Every rank raises it, after the same step."""
 
     def __init__(self, number: int, step: int, run: RunFolder) -> None:

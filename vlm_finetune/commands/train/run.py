@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning import Trainer
+from lightning import Callback, Trainer
 
 from vlm_finetune.commands.check.plan import plan_facts
 from vlm_finetune.commands.train.failures import explained_failures, machine_problems
@@ -19,6 +19,7 @@ from vlm_finetune.commands.train.trainer import build_trainer
 from vlm_finetune.config import Settings
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.engine.shared_base import SharedBase
 from vlm_finetune.models.loading import outline_model
 from vlm_finetune.module import FinetuneModule
 from vlm_finetune.runs.checkpoint_io import remove_partial_checkpoint
@@ -39,9 +40,22 @@ class Trained(NamedTuple):
     has_validation: bool
     reads_images: bool
     has_clips: bool
+    stop_signal: int = 0
+    """The number of a signal that came during the last step, and so did not stop the run."""
 
 
-def train(settings: Settings, recipe: dict[str, Any], callers_wandb_run: Any = None) -> Trained:
+class TrialOptions(NamedTuple):
+    """Contains what `tune` adds to a run that is one of its trials. None of it is saved in the recipe."""
+
+    callbacks: list[Callback]
+    """They are called after the run's own callbacks."""
+    shared_base: SharedBase | None
+    shows_plan: bool
+
+
+def train(
+    settings: Settings, recipe: dict[str, Any], callers_wandb_run: Any = None, trial: TrialOptions | None = None
+) -> Trained:
     """Train, and write the run folder. Every rank calls this.
 
     Rank 0 checks the input and claims the folder before it starts the other ranks.
@@ -50,6 +64,7 @@ def train(settings: Settings, recipe: dict[str, Any], callers_wandb_run: Any = N
         settings: The settings that were built from the recipe.
         recipe: The same recipe as JSON, which is saved in the run folder.
         callers_wandb_run: A W&B run that a Python caller has opened, and that is to get the metrics.
+        trial: Given if the run is one trial of a search.
     """
     raise_together(chain(settings.conflicts(), machine_problems(settings), nemo_problems(settings)))
     trainer = build_trainer(settings.trainer)
@@ -67,7 +82,8 @@ def train(settings: Settings, recipe: dict[str, Any], callers_wandb_run: Any = N
         module = FinetuneModule(settings)
         _assign(settings, recipe, "objective.summary", settings.objective.summary)  # the module has filled it in
         if trainer.is_global_zero:
-            identity, checkpoint = _prepare(run, data, module.objective, recipe, stack)
+            shows_plan = trial is None or trial.shows_plan
+            identity, checkpoint = _prepare(run, data, module.objective, recipe, stack, shows_plan)
             repo = prepare_repository(settings.hub) if settings.hub.repo else None
         else:
             data.prepare_data()
@@ -76,16 +92,17 @@ def train(settings: Settings, recipe: dict[str, Any], callers_wandb_run: Any = N
             checkpoint = run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
         recorder = RunRecorder(run, settings.checkpoint, identity, recipe)
         attach_observers(trainer, data, run, recipe, callers_wandb_run)
-        trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
+        trainer.callbacks += [recorder, *(trial.callbacks if trial else [])]  # type: ignore[attr-defined]
+        module.shared_base = trial.shared_base if trial else None
         module.may_answer = settings.objective.needs.generates or data.splits[1] is not None
         announce_other_ranks(trainer)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
-        finish(module, recorder)
+        finish(module, recorder, is_quiet=trial is not None)
         trainer.strategy.barrier()  # so that every rank's caller finds the summary
         if repo:
             say(f"Uploaded to {upload(run.result, repo)}")
     media = data.encoder.spec.reads_images, data.encoder.meets_clips
-    return Trained(recorder.run.path, trainer.is_global_zero, bool(data.splits[1]), *media)
+    return Trained(recorder.run.path, trainer.is_global_zero, bool(data.splits[1]), *media, module.stop_signal)
 
 
 def _assign(settings: Settings, recipe: dict[str, Any], path: str, value: Any) -> None:
@@ -120,7 +137,12 @@ def _resumed_commit(run: RunFolder, settings: Settings) -> str | None:
 
 
 def _prepare(
-    run: RunFolder, data: FinetuneDataModule, objective: Objective, recipe: dict[str, Any], stack: ExitStack
+    run: RunFolder,
+    data: FinetuneDataModule,
+    objective: Objective,
+    recipe: dict[str, Any],
+    stack: ExitStack,
+    shows_plan: bool,
 ) -> tuple[dict[str, Any], Path | None]:
     """Check all input, lock the folder and show the plan. Return the run's identity, and the checkpoint to resume."""
     settings, resume = data.settings, data.settings.checkpoint.resume
@@ -139,6 +161,7 @@ def _prepare(
     data.save_skipped_rows(run.path / SKIPPED_ROWS)
     for leftover in run.partial_checkpoints():
         remove_partial_checkpoint(leftover)
-    say("Plan", "bold")
-    show_facts([*facts, ("Output", str(run.path))])
+    if shows_plan:
+        say("Plan", "bold")
+        show_facts([*facts, ("Output", str(run.path))])
     return identity, run.checkpoint(step) if step else None

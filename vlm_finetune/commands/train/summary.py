@@ -36,8 +36,8 @@ SHOWN_ANSWERS = 8
 _PACKAGES = ("torch", "lightning", "transformers", "peft")
 
 
-def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
-    """Write the run's result and its summary, and tell the user how it went. Call it on every rank."""
+def finish(module: FinetuneModule, recorder: RunRecorder, is_quiet: bool = False) -> None:
+    """Write the run's result and its summary, and unless `is_quiet` say how it went. Call it on every rank."""
     settings, trainer, run = module.settings, module.trainer, recorder.run
     result = run.model if settings.model.full else run.adapter
     with _weights_of_result(module, recorder) as result_step:
@@ -48,7 +48,7 @@ def finish(module: FinetuneModule, recorder: RunRecorder) -> None:
     for logger in trainer.loggers:
         if isinstance(logger, WandbRun):
             logger.close(summary, result if settings.wandb.artifact else None)
-    if trainer.is_global_zero:
+    if trainer.is_global_zero and not is_quiet:
         say(f"\nDone: {counted(summary['steps'], 'step')} in {summary['train_seconds']:,.0f} s.", "bold")
         say(f"The {result.name} is in {result}. Its README.md shows how to load it.")
         for note in _notes(module, recorder, result_step):

@@ -128,6 +128,7 @@ def _open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) 
             project=options.project,
             entity=options.entity,
             name=options.name or (None if is_in_sweep else run_name(settings)),
+            group=options.group,
             tags=options.tags or None,
             id=run_id,
             resume="allow",

@@ -3,7 +3,7 @@
 import copy
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +37,13 @@ def resolve_recipe(base: str | Recipe | None, flags: dict[str, Any], overrides: 
         overrides: What --set was given, in order.
     """
     values = settings_of(flags)
-    named = values.keys() | {_path_of(override) for override in overrides}
+    named = named_paths(flags, overrides)
     base = base or (default_recipe() if named & {"data.dataset", "data.mix", "model.init_from"} else "quickstart")
     original = load_recipe(base) if isinstance(base, str) else base
     if not is_recipe(original):
         raise UserError(f"A recipe is a name, a file, or a config from default_recipe(), not {type(base).__name__}.")
     check_sections(original)
-    # The user's code is shared and not copied, since it may not allow copying.
-    recipe = copy.deepcopy(original, {id(code): code for code in code_in(original).values()})
+    recipe = changed_recipe(original, {})
     reference = base if isinstance(base, str) else ""
     is_saved = reference.endswith(".json")
     if is_saved:
@@ -77,6 +76,20 @@ def resolve_recipe(base: str | Recipe | None, flags: dict[str, Any], overrides: 
     if "data.gbs" not in named:
         _apply_batch_aliases(recipe, original, flags)
     return recipe
+
+
+def named_paths(flags: dict[str, Any], overrides: Sequence[Override]) -> set[str]:
+    """Return the paths of the settings that these flags and overrides set."""
+    return settings_of(flags).keys() | {_path_of(override) for override in overrides}
+
+
+def changed_recipe(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+    """Return a copy of the recipe with these values, by path."""
+    # The user's code is shared and not copied, since it may not allow copying.
+    changed = copy.deepcopy(recipe, {id(code): code for code in code_in(recipe).values()})
+    for path, value in values.items():
+        set_value(changed, path, value)
+    return changed
 
 
 def _path_of(override: Override) -> str:
