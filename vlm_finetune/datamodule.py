@@ -31,6 +31,7 @@ from vlm_finetune.data.batch import BatchPlan, MicroBatch
 from vlm_finetune.data.collate import StockCollator, row_errors, tried_encoder
 from vlm_finetune.data.custom_collate import CollateFnEncoder, collate_fn_conflicts
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.fitted_images import FittedImages
 from vlm_finetune.data.index.row_index import Numbers
 from vlm_finetune.data.partition import Group, PassLimits
 from vlm_finetune.data.passes import foreseen_passes, largest_pass
@@ -88,6 +89,8 @@ class FinetuneDataModule(LightningDataModule):
         train, validation = load_splits(self.encoder, self.settings, self._step_and_epoch_limits)
         if self._augmentation:
             refuse_boxes(map(train.index.row, train.numbers))
+        if self.encoder.image_tokens and self.settings.data.collate_fn is None:
+            FittedImages.count(train, self.encoder).store_in(self.encoder.spec.processor)
         return train, validation
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
+import vlm_finetune as vf
 from tests.boxes.test_conventions import listed
 from tests.support.data import as_example, draw, write_jsonl
 from tests.support.families import VISION_BUILDERS
 from tests.support.runs import assert_same_run, column, make_settings, run_here, train_flags
 from tests.support.tiny import save_tiny_idefics
+from vlm_finetune.commands.check.notes import speed_notes
 from vlm_finetune.commands.check.page import seen_pictures
 from vlm_finetune.data.boxes import Box
 from vlm_finetune.data.collate import StockCollator
@@ -26,7 +29,7 @@ from vlm_finetune.models.image_fitting import ImageFitting
 from vlm_finetune.models.spec import load_spec
 from vlm_finetune.runs.saved_run import SavedRun
 
-LINE, PAPER = (512, 27), (240, 230, 200)
+LINE, PAGE, PAPER = (512, 27), (210, 297), (240, 230, 200)
 TILE_TOKENS = 4
 # The size that a line is padded to. Every other family keeps its shape or pads it by itself.
 PADDED_LINES = {
@@ -129,9 +132,7 @@ def test_only_changed_images_get_stored_features_of_their_own(four_tiles):
 
 
 def test_a_run_from_before_padding_keeps_its_pixels(four_tiles, tmp_path):
-    sizes = [LINE, (210, 297), (300, 300), (100, 200)]
-    images = [draw(tmp_path / f"{number}.png", number, size).name for number, size in enumerate(sizes)]
-    rows = write_jsonl(tmp_path / "rows.jsonl", [{"image": name, "question": "Hi", "answer": "no"} for name in images])
+    rows = rows_about(tmp_path, [LINE, PAGE, (300, 300), (100, 200)])
     old, run, new = tmp_path / "old", tmp_path / "run", tmp_path / "new"
 
     def train(output, *more):
@@ -167,3 +168,78 @@ def test_a_run_from_before_padding_keeps_its_pixels(four_tiles, tmp_path):
     assert column(new, "loss") != column(old, "loss")
     bare = shutil.copytree(new / "adapter", tmp_path / "new bare")
     assert is_as_before(new) == is_as_before(bare) == [False, False, True]
+
+
+def rows_about(folder, sizes):
+    images = [draw(folder / f"{number}.png", number, size).name for number, size in enumerate(sizes)]
+    return write_jsonl(folder / "rows.jsonl", [{"image": name, "question": "Hi", "answer": "no"} for name in images])
+
+
+def card_of(folder, base):
+    """The card's text with single spaces, and its code with the paths filled in."""
+    card = (folder / "README.md").read_text()
+    code = re.search(r"```python\n(.*)```", card, re.DOTALL)[1]
+    code = code.replace("path/to/this/folder", str(folder)).replace("path/to/the/base/model", str(base))
+    return " ".join(card.split()), code.replace("generate(**inputs)", "generate(**inputs, max_new_tokens=1)")
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "padded", "resized"),
+    [
+        ("four tiles", [LINE, PAGE, PAGE, (300, 300)], "1 of", "1 of"),
+        ("four tiles", [PAGE] * 4, None, None),  # the exported processor has the pages' size
+        ("qwen2_vl", [(900, 10), PAGE, PAGE, PAGE], "1 of", None),  # too thin for the processor at this budget
+    ],
+)
+def test_the_cards_code_gives_the_pixels_of_training(
+    name, sizes, padded, resized, four_tiles, model_of, tmp_path, monkeypatch, capsys
+):
+    model, run = four_tiles if name == "four tiles" else model_of(name), tmp_path / "run"
+    flags = train_flags(model, rows_about(tmp_path, sizes), run, "--max-steps", 1, "--max-image-tokens", 64)
+    assert run_here(*flags) == 0
+    assert (f"Padding {padded} 4 training images" in " ".join(capsys.readouterr().out.split())) == bool(padded)
+    export = vf.export(run, tmp_path / "merged")
+    assert (export.compared_rows, export.differing_rows) == (4, [])
+    assert ("Training padded" in capsys.readouterr().err) == bool(padded)
+    card, code = card_of(export.folder, model)
+    assert (f"Training padded {padded} the 4" in card) == bool(padded)
+    assert ("ther servers" in card, "another `longest_edge`" in card) == (bool(padded), bool(resized))
+
+    monkeypatch.chdir(tmp_path)
+    exec(card_of(run / "adapter", model)[1], adapter := {})
+    images = SavedRun.open(run, {}).encoder.image_tokens
+    for size in {*sizes, LINE}:
+        image = Image.open(draw(tmp_path / "image.png", 0, size))
+        exec(code, names := {})
+        prepared = adapter["prepare"](image, adapter["processor"])
+        expected = images.pixels(image, torch.float32)["pixel_values"]
+        assert torch.equal(names["inputs"]["pixel_values"], expected)
+        assert torch.equal(
+            adapter["processor"].image_processor(prepared, return_tensors="pt")["pixel_values"], expected
+        )
+    if not padded:
+        alone = AutoProcessor.from_pretrained(export.folder).image_processor(Image.open("0.png"), return_tensors="pt")
+        assert torch.equal(alone["pixel_values"], images.pixels(Image.open("0.png"), torch.float32)["pixel_values"])
+
+
+def test_a_run_on_an_export_gets_the_grids_of_the_original_model(four_tiles, tmp_path):
+    folder = shutil.copytree(four_tiles, tmp_path / "export")
+    encoder_of(four_tiles, max_image_tokens=64).spec.processor.save_pretrained(folder)
+    for budget in (64, 1024):
+        original, exported = (encoder_of(model, max_image_tokens=budget).image_tokens for model in (four_tiles, folder))
+        assert all(exported.expansion(*size) == original.expansion(*size) for size in (PAGE, (9, 9)))
+
+
+def test_a_run_with_a_collate_fn_pads_in_no_command(tiny_model, tmp_path):
+    settings = make_settings(tiny_model, rows_about(tmp_path, [LINE]), data__collate_fn=print)
+    assert vf.FinetuneDataModule(settings).encoder.image_tokens.fitted_size(*LINE) == LINE
+
+
+@pytest.mark.parametrize(("size", "is_advised"), [((100, 100), True), ((1240, 1754), False)])
+def test_the_plan_advises_few_tokens_only_for_small_images(model_of, tmp_path, size, is_advised):
+    model = shutil.copytree(model_of("qwen2_vl"), tmp_path / "model")
+    processor = AutoProcessor.from_pretrained(model)
+    processor.image_processor.size = {"shortest_edge": 16**2, "longest_edge": 400 * 16**2}  # up to 400 tokens
+    processor.save_pretrained(model)
+    (note,) = speed_notes(vf.FinetuneDataModule(make_settings(model, rows_about(tmp_path, [size]))), "cpu")
+    assert ("--max-image-tokens 64" in note, "not small print" in note) == (is_advised, not is_advised)

@@ -116,6 +116,11 @@ class Split:
         """Return the index's number of each image that these rows show, once."""
         return np.unique(self.index.images_of(self.numbers)[0])
 
+    def image_sizes(self) -> dict[tuple[int, ...], int]:
+        """Return how many of these rows' images have each width, height and `MediaKind`."""
+        sizes, counts = np.unique(self.index.image_sizes[self.distinct_images()], axis=0, return_counts=True)
+        return dict(zip(map(tuple, sizes.tolist()), counts.tolist(), strict=True))
+
     def image_digests(self) -> set[str]:
         """Return the digests of the images that these rows show."""
         return set(self.index.image_digests[self.distinct_images()].astype(str).tolist())

@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 IMPORTS = "from typing import Any, NamedTuple\n\nimport numpy as np\nfrom PIL import Image\n"
-CONFIG_KEY = "vlm_finetune_image_fitting"
+FITTING_KEY, COUNTS_KEY = CONFIG_KEYS = "vlm_finetune_image_fitting", "vlm_finetune_training_images"
+"""Our entries in an image processor's config: the `ImageFitting`, and the `FittedImages` of the training rows."""
 
 
 class ImageFitting(NamedTuple):
@@ -69,12 +70,13 @@ def set_longest_edge(processor: Any, edge: int) -> None:
 
 def fitting_of(processor: Any) -> ImageFitting:
     """Return the fitting that is stored in a processor. If it has none, return one that changes no image."""
-    stored = getattr(getattr(processor, "image_processor", None), CONFIG_KEY, None)
+    stored = getattr(getattr(processor, "image_processor", None), FITTING_KEY, None)
     return ImageFitting(**stored) if stored else ImageFitting([], 1)
 
 
 def store_fitting(processor: Any, fitting: ImageFitting | None) -> None:
-    """Store the fitting in the processor, with which it is saved, in place of the one that is there."""
-    vars(processor.image_processor).pop(CONFIG_KEY, None)
+    """Store the fitting in the processor, with which it is saved, and remove what an earlier run stored there."""
+    for key in CONFIG_KEYS:
+        vars(processor.image_processor).pop(key, None)
     if fitting and fitting.canvases:
-        setattr(processor.image_processor, CONFIG_KEY, fitting._asdict())
+        setattr(processor.image_processor, FITTING_KEY, fitting._asdict())

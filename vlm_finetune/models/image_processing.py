@@ -21,8 +21,10 @@ def set_up_images(processor: Any, family: Family, settings: ModelSettings) -> No
     family.apply_image_budget(processor, settings.max_image_tokens)
     if settings.max_stretch is None:
         store_fitting(processor, None)
-    else:
-        store_fitting(processor, ImageFitting(grids or _measured_canvases(processor, family), settings.max_stretch))
+        return
+    if grids and grids[-1][0] > processor.image_processor.size["longest_edge"]:
+        set_longest_edge(processor, grids[-1][0])  # the model is an export, whose own edge was lowered by a budget
+    store_fitting(processor, ImageFitting(grids or _measured_canvases(processor, family), settings.max_stretch))
 
 
 def _measured_canvases(processor: Any, family: Family) -> list[list[int]]:

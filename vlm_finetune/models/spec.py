@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.families import Family, family_of, is_builtin, users_family
-from vlm_finetune.models.image_fitting import CONFIG_KEY, fitting_of
+from vlm_finetune.models.image_fitting import CONFIG_KEYS, fitting_of
 from vlm_finetune.models.image_processing import set_up_images
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.files import fingerprint
@@ -118,9 +118,9 @@ class ModelSpec:
 
         The `ImageFitting` is left out. It shows in the digests of the images that it changes, so the rest are shared.
         """
-        settings = self.processor.to_dict() if self.reads_images else None
-        if settings:
-            settings.get("image_processor", {}).pop(CONFIG_KEY, None)
+        settings = self.processor.to_dict() if self.reads_images else {}
+        for key in CONFIG_KEYS:
+            settings.get("image_processor", {}).pop(key, None)
         users_code = [self.family_identity] if self.family_identity else []
         return fingerprint(settings, transformers.__version__, *users_code)
 

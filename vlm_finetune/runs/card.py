@@ -14,6 +14,7 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.generation.decode_state import Vocabulary
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.runs.card_images import preparation_code, server_warning
 from vlm_finetune.utils.terminal import counted
 
 _CHAT = """\
@@ -78,13 +79,18 @@ def model_card(
     start = f"started from   {public_name(model.init_from)!r}\n" if model.init_from else ""
     # A run may upload its result. An export stays on this machine, and its example needs the prompt.
     training = _training(settings, steps, boxes, has_custom_rates, with_prompt=exported or settings.hub.card_prompt)
+    preparation = preparation_code(spec, has_processor=usage is None)
+    warning = server_warning(spec.processor)
+    load_image = "from transformers.image_utils import load_image\n" if exported and preparation else ""
     code = f"""\
 ```python
 {imports}from transformers import {loader}, {processor}
-
+{load_image}
 model = {loading}
 processor = {processor}.from_pretrained({here}{trust})
-{_answering(spec, settings) if exported else ""}```"""
+{_apart(preparation)}{_answering(spec, settings, bool(preparation)) if exported else ""}```"""
+    if usage:
+        code = usage.markdown + (f"\n\n```python\n{preparation}```" if preparation else "")
     return ModelCard(f"""---
 {metadata.to_yaml()}
 ---
@@ -99,8 +105,13 @@ trained        {_trained(settings)}{", merged" if exported and not model.full el
 {start}{training}precision      {usage.precision if usage else precision_name(dtype)}
 ```
 
-{usage.markdown if usage else code}
-{_SERVING if is_adapter and (model.trains_connector or model.train_vision) else ""}""")
+{code}
+{_apart(warning)}{_SERVING if is_adapter and (model.trains_connector or model.train_vision) else ""}""")
+
+
+def _apart(text: str) -> str:
+    """Return a text between blank lines, or "" for no text."""
+    return f"\n{text.strip()}\n\n" if text else ""
 
 
 def _training(
@@ -141,12 +152,13 @@ def _trained(settings: Settings) -> str:
     return weights + layers + connector + frozen
 
 
-def _answering(spec: ModelSpec, settings: Settings) -> str:
+def _answering(spec: ModelSpec, settings: Settings, prepares_images: bool) -> str:
     """Return the card's example code that asks the model a question.
 
     Only an export's card has it, because only an export's generation config is greedy and stops at the end of a turn.
     """
-    parts = ['{"type": "image", "path": "image.png"}', '{"type": "text", "text": question}']
+    image = '"image": prepare(load_image("image.png"), processor)' if prepares_images else '"path": "image.png"'
+    parts = [f'{{"type": "image", {image}}}', '{"type": "text", "text": question}']
     ordered = parts[::-1] if settings.data.prompt_first else parts
     content = f"[{', '.join(ordered)}]" if spec.reads_images else "question"
     start = "1" if spec.is_seq2seq else 'inputs["input_ids"].shape[1] '

@@ -11,6 +11,9 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.mix import mix_components
 from vlm_finetune.config.model import FAMILY_TABLE
+from vlm_finetune.data.encoding.image_tokens import ImageTokens
+from vlm_finetune.data.index.entries import MediaKind
+from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.families import family_of
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
@@ -21,7 +24,8 @@ from vlm_finetune.runs.folder import SKIPPED_ROWS
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import counted, visible
 
-SLOW_ON_CPU_TOKENS = 256
+SLOW_ON_CPU_TOKENS, FEW_TOKENS = 256, 64
+_LEAST_HARMLESS_SCALE = 0.9
 
 
 def start_facts(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iterator[tuple[str, str]]:
@@ -160,4 +164,17 @@ def speed_notes(data: FinetuneDataModule, device: str) -> Iterator[str]:
     if largest > budget:
         yield f"This model cannot go below {largest} tokens an image, which is over --max-image-tokens {budget}."
     elif device == "cpu" and largest > SLOW_ON_CPU_TOKENS:
-        yield f"An image takes up to {largest} tokens, which is slow on a CPU. Try --max-image-tokens 64."
+        advice = (
+            f"These images are small enough for --max-image-tokens {FEW_TOKENS}."
+            if _lose_little(train, images, FEW_TOKENS / largest)
+            else "A lower --max-image-tokens is faster, but shrinks the images. That suits photos, not small print."
+        )
+        yield f"An image takes up to {largest} tokens, which is slow on a CPU. {advice}"
+
+
+def _lose_little(split: Split, images: ImageTokens, share: float) -> bool:
+    """Return whether all of the split's images keep most of their pixels with this share of the image budget."""
+    return all(
+        kind != MediaKind.PDF_PAGE and images.budget_scale(width, height) * share**0.5 >= _LEAST_HARMLESS_SCALE
+        for width, height, kind in split.image_sizes()
+    )

@@ -20,6 +20,7 @@ from vlm_finetune.commands.check.statistics import mix_statistics, share_in_word
 from vlm_finetune.commands.check.workload import estimate_image_work
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import mix_components, weights_of
+from vlm_finetune.data.fitted_images import FittedImages
 from vlm_finetune.data.sources import BUILTINS
 from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
@@ -48,6 +49,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         *_printable(start_facts(spec, settings, outline)),
         *_dataset_facts(data),
         *_printable(overlap_facts(data)),
+        *_padding_facts(data),
         *_video_facts(data),
         ("Trainable", f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}), {_method(settings)}"),
         *_vision_facts(data, outline, dtype.itemsize),
@@ -123,6 +125,13 @@ def _validation_facts(validation: Split | None, train: Split) -> Iterator[Fact]:
     else:
         yield "Validation", f"{_size(validation)} from {_origin(validation, None)}"
         yield from (fact for fact in _recognised(validation) if fact not in set(_recognised(train)))
+
+
+def _padding_facts(data: FinetuneDataModule) -> Iterator[Fact]:
+    counts = FittedImages.stored_in(data.encoder.spec.processor)
+    if counts and counts.padded:
+        images = f"{counts.padded:,} of {counted(counts.total, 'training image')}"
+        yield "Padding", f"{images}, which the processor would distort (model.max_stretch); later commands pad too"
 
 
 def _video_facts(data: FinetuneDataModule) -> Iterator[Fact]:

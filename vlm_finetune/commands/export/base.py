@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -59,6 +59,13 @@ class Exporter(Protocol):
 def unquantised(settings: ModelSettings) -> ModelSettings:
     """Return the settings that load a model whole and on one device, with its default attention."""
     return replace(settings, use_4bit=False, use_8bit=False, device_map=None, attn_implementation=None)
+
+
+def encoder_with(processor: Any, run: SavedRun) -> RowEncoder:
+    """Return an encoder like the run's that uses another processor."""
+    encoder = RowEncoder(replace(run.spec, processor=processor), run.encoder.train_on)
+    encoder.trained_to_reason, encoder.boxes.name = run.encoder.trained_to_reason, run.encoder.boxes.name
+    return encoder
 
 
 @torch.no_grad()

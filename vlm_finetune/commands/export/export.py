@@ -12,11 +12,13 @@ from vlm_finetune.commands.export.answers import advice_on_differences, answered
 from vlm_finetune.commands.export.base import Exporter, unquantised
 from vlm_finetune.commands.export.gguf.exporter import GgufExporter
 from vlm_finetune.commands.export.stock import StockExporter
+from vlm_finetune.commands.export.template import exported_spec
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS, as_path
 from vlm_finetune.config.sharing import remove_local_paths
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.models.quantisation import is_prequantised
 from vlm_finetune.runs.card import model_card
+from vlm_finetune.runs.card_images import server_warning
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import load_tuned_model
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
@@ -74,7 +76,7 @@ def _export(run: SavedRun, output: Path) -> Export:
         steps = run.step or run.result_step
         boxes = run.boxes["convention"] if run.boxes else None
         card = model_card(
-            run.spec,
+            exported_spec(run),
             run.settings,
             dtype,
             steps,
@@ -87,6 +89,8 @@ def _export(run: SavedRun, output: Path) -> Export:
     flag = settings.quantisation_flag
     if flag:
         notes.append(f"The base weights are unquantised here. The run had {flag}, so some answers may change.")
+    if warning := server_warning(exported_spec(run).processor):
+        warn(warning)
     notes += [note, exporter.how_to_serve(run, output, dtype)]
     return Export(output.absolute(), exporter.precision(run, dtype), notes, compared, differing)
 

@@ -3,9 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft.tuners import lora
@@ -13,11 +11,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.commands.export.answers import Question
-from vlm_finetune.commands.export.base import probe_logits
+from vlm_finetune.commands.export.base import encoder_with, probe_logits
 from vlm_finetune.commands.export.template import served_processor, without_text
 from vlm_finetune.config.recipe.components import absolute_reference
 from vlm_finetune.data.collate import StockCollator
-from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.generation.decode_state import Vocabulary
 from vlm_finetune.engine.generation.generator import greedy_options
 from vlm_finetune.engine.self_check import TOLERANCES
@@ -93,7 +90,7 @@ class StockExporter:
         model = spec.auto_class.from_pretrained(staged, dtype=torch.float32, trust_remote_code=trust)
         processor = spec.processor_class.from_pretrained(staged, trust_remote_code=trust)
         processor.chat_template = spec.processor.chat_template  # the probe's rows have no system turn
-        found = probe_logits(model, _encoder_with(processor, run))
+        found = probe_logits(model, encoder_with(processor, run))
         largest = (found - expected).abs().max().item()
         relative = ((found - expected).norm() / expected.norm()).item()
         if not relative <= TOLERANCES[dtype]:
@@ -108,12 +105,15 @@ class StockExporter:
         """Do nothing, because transformers is always installed."""
 
     def answers(self, staged: Path, run: SavedRun, questions: Sequence[Question]) -> Iterator[str]:
-        """Answer one row at a time with transformers' `generate`, from the export's own processor and settings."""
+        """Answer one row at a time with transformers' `generate`, from the export's own processor and settings.
+
+        The images are prepared by the `ImageFitting` in that processor, which is the one in the card's code.
+        """
         spec, trust = run.spec, run.settings.model.trust_remote_code
         # With "auto", the layers that do not fit on the GPUs wait in the host's memory.
         device_map = "auto" if run.device.type == "cuda" else {"": run.device}
         model = spec.auto_class.from_pretrained(staged, dtype="auto", device_map=device_map, trust_remote_code=trust)
-        encoder = _encoder_with(spec.processor_class.from_pretrained(staged, trust_remote_code=trust), run)
+        encoder = encoder_with(spec.processor_class.from_pretrained(staged, trust_remote_code=trust), run)
         collate = StockCollator(encoder, model.dtype, "left")
         for question in questions:
             prompt = encoder.encode_prompt(question.row)
@@ -161,13 +161,6 @@ def _training_dtype(run: SavedRun) -> torch.dtype:
 
 def _loss_note(dtype: torch.dtype, lost: float) -> str:
     return f"Merging into {precision_name(dtype)} rounds away {lost:.0%} of what the adapter changes in the weights."
-
-
-def _encoder_with(processor: Any, run: SavedRun) -> RowEncoder:
-    """Return an encoder like the run's that uses another processor."""
-    encoder = RowEncoder(replace(run.spec, processor=processor), run.encoder.train_on)
-    encoder.trained_to_reason, encoder.boxes.name = run.encoder.trained_to_reason, run.encoder.boxes.name
-    return encoder
 
 
 def _vllm_adds_image_tokens(run: SavedRun) -> bool:

@@ -2,12 +2,16 @@
 
 import copy
 import json
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from vlm_finetune.data.encoding.chat_format import dated_processor
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
+from vlm_finetune.data.fitted_images import FittedImages
 from vlm_finetune.data.row import Turn
+from vlm_finetune.models.image_processing import with_longest_edge
+from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.runs.saved_run import SavedRun
 
 _SYSTEM = """\
@@ -53,9 +57,18 @@ def literal(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def exported_spec(run: SavedRun) -> ModelSpec:
+    """Return the run's spec with the processor that an export gets.
+
+    Other servers keep one `longest_edge` for all images, so it has the one that most training images had.
+    """
+    counts = FittedImages.stored_in(run.spec.processor)
+    return replace(run.spec, processor=with_longest_edge(run.spec.processor, counts.usual_edge if counts else None))
+
+
 def served_processor(run: SavedRun) -> Any:
-    """Return a copy of the run's processor that has the `serving_template`."""
-    processor, encoder = copy.copy(dated_processor(run.spec)), run.encoder
+    """Return a copy of the exported processor that has the `serving_template`."""
+    processor, encoder = copy.copy(dated_processor(exported_spec(run))), run.encoder
     serving = partial(
         serving_template, chat=encoder.chat, system=run.settings.data.system, reasons=bool(encoder.trained_to_reason)
     )

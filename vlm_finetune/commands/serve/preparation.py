@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 
 from vlm_finetune.commands.serve.limits import check_media
 from vlm_finetune.commands.serve.media import RequestMedia
@@ -72,7 +73,9 @@ class Preparer:
                 prepared.pixels[digest] = encoder.image_tokens.pixels(
                     media.picture(image), dtype, is_among_others(image)
                 )
-        if is_stock and sum(image.width * image.height for image in prompt.images) > SHARED_BATCH_PIXELS:
+        sizes = [(image.width, image.height) for image in prompt.images]
+        pixels = sum(max(prod(size), prod(encoder.image_tokens.fitted_size(*size))) for size in sizes)
+        if is_stock and pixels > SHARED_BATCH_PIXELS:
             alone = StockCollator(encoder, dtype, "left")([prepared])
             return PreparedRow(**vars(prompt), batch=replace(alone, rows=[prompt]))
         return prepared

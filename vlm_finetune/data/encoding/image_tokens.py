@@ -67,8 +67,12 @@ class ImageTokens:
         """Scale a PDF page to the largest size that the processor can use. Return any other image unchanged."""
         if not image.is_scalable:
             return image
-        scale = self._spec.family.page_scale(self.processor_for((image.width, image.height)), image.width, image.height)
+        scale = self.budget_scale(image.width, image.height)
         return image.scaled(min(scale, _LONGEST_PAGE_SIDE / max(image.width, image.height)))
+
+    def budget_scale(self, width: int, height: int) -> float:
+        """Return the factor by which an image of this size must be scaled to fill the image budget."""
+        return self._spec.family.page_scale(self.processor_for((width, height)), width, height)
 
     def in_row(self, row: Row) -> Row:
         """Return the row with each image as the model gets it: pages scaled, and changed images marked."""

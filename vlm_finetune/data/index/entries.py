@@ -5,6 +5,7 @@ import json
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from vlm_finetune.data.encoding.encoder import EncodedRow
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.row_json import row_to_json, to_json, turns_without_media
 from vlm_finetune.data.linked_rows import Link, links_of
-from vlm_finetune.data.row import Frame, Row, VideoFile, origin_of
+from vlm_finetune.data.row import Frame, MediaFile, Row, VideoFile, origin_of
 
 _COLUMNS = (
     "offset",
@@ -32,6 +33,14 @@ _COLUMNS = (
 )
 _FACTS = np.dtype([(name, np.int64) for name in _COLUMNS])
 _LINKS = np.dtype([("row", np.int64), ("kind", np.int64), ("name", "S32")])
+
+
+class MediaKind(IntEnum):
+    """Lists the kinds of file that count as an image."""
+
+    IMAGE = 0
+    PDF_PAGE = 1
+    CLIP = 2
 
 
 class TokenCounts(NamedTuple):
@@ -64,6 +73,8 @@ class Entry(NamedTuple):
     """The columns that a reward function or a collate_fn reads. They enter the dataset's digest, but not `content`."""
     has_clips: bool = False
     links: tuple[tuple[Link, str], ...] = ()
+    image_sizes: tuple[tuple[int, int, MediaKind], ...] = ()
+    """The width, the height and the kind of each image in `image_digests`."""
 
     @classmethod
     def from_encoded(
@@ -98,7 +109,15 @@ class Entry(NamedTuple):
             columns += json.dumps(whole.record).encode()
         line = json.dumps(row_to_json(kept)).encode() + b"\n"
         has_clips = any(isinstance(image, VideoFile) for image in kept.all_images)
-        return cls(line, content, identity, counts, digests, columns, has_clips, links_of(kept))
+        sizes = {image.digest: (image.width, image.height, _kind(image)) for image in whole.all_images}
+        image_sizes = tuple(sizes[digest] for digest in digests)
+        return cls(line, content, identity, counts, digests, columns, has_clips, links_of(kept), image_sizes)
+
+
+def _kind(image: MediaFile) -> MediaKind:
+    if isinstance(image, VideoFile):
+        return MediaKind.CLIP
+    return MediaKind.PDF_PAGE if image.is_scalable else MediaKind.IMAGE
 
 
 def _prefix_length(encoded: EncodedRow) -> int:
@@ -133,7 +152,7 @@ def short_hash(content: bytes) -> int:
 
 def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, Any]:
     """Write the rows, the bad rows and the arrays of an index, and return the totals for its summary.json."""
-    facts, image_numbers = array("q"), array("q")
+    facts, image_numbers, image_sizes = array("q"), array("q"), array("q")
     number_of_image: dict[str, int] = {}
     links: list[tuple[int, Link, str]] = []
     dataset_digest = hashlib.sha256()
@@ -150,7 +169,11 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
             facts.extend([offset, counts.tokens, counts.labels, counts.prefix_tokens, counts.prefix])
             facts.extend([len(image_numbers), len(digests), short_hash(entry.content)])
             facts.extend([counts.truncated, *counts.fork, entry.identity])
-            image_numbers.extend([number_of_image.setdefault(digest, len(number_of_image)) for digest in digests])
+            for digest, size in zip(digests, entry.image_sizes, strict=True):
+                if digest not in number_of_image:
+                    number_of_image[digest] = len(number_of_image)
+                    image_sizes.extend(size)
+                image_numbers.append(number_of_image[digest])
             links += [(row_count, *link) for link in entry.links]
             dataset_digest.update(entry.content + entry.columns)
             row_count += 1
@@ -160,6 +183,7 @@ def write_index(folder: Path, entries: Iterable[Entry | Problem]) -> dict[str, A
     np.save(folder / "facts.npy", np.frombuffer(facts, dtype=_FACTS))
     np.save(folder / "links.npy", np.array(links, dtype=_LINKS))
     np.save(folder / "images.npy", np.frombuffer(image_numbers, dtype=np.int64))
+    np.save(folder / "sizes.npy", np.frombuffer(image_sizes, dtype=np.int64).reshape(-1, 3))
     np.save(folder / "digests.npy", np.array(list(number_of_image), dtype="S32"))
     return {
         "images": len(number_of_image),

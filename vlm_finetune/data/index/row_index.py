@@ -25,7 +25,7 @@ from vlm_finetune.utils.cache import CacheLease
 from vlm_finetune.utils.errors import RunError
 from vlm_finetune.utils.files import fingerprint, write_atomically
 
-INDEX_VERSION = 14
+INDEX_VERSION = 15
 """Raise this when the files of an index, or the way in which rows are read, change. Old indexes are then not used."""
 DECODED_FILE = "decoded.npy"
 NO_IMAGE = -1
@@ -102,6 +102,11 @@ class RowIndex:
     def image_digests(self) -> NDArray[np.bytes_]:
         """Return the digest of each distinct image, by its number."""
         return self._mapped("digests.npy")
+
+    @cached_property
+    def image_sizes(self) -> Numbers:
+        """Return the width, the height and the `MediaKind` of each distinct image, shape (images, 3)."""
+        return self._mapped("sizes.npy")
 
     @cached_property
     def links(self) -> NDArray[Any]:
@@ -242,6 +247,12 @@ class MixedIndex(RowIndex):
     @cached_property
     def image_digests(self) -> NDArray[np.bytes_]:
         return self._images[0]
+
+    @cached_property
+    def image_sizes(self) -> Numbers:
+        sizes = np.empty((len(self.image_digests), 3), dtype=np.int64)
+        sizes[self._images[1]] = np.concatenate([part.image_sizes for part in self.datasets])
+        return sizes
 
     @cached_property
     def _images(self) -> tuple[NDArray[np.bytes_], Numbers]:

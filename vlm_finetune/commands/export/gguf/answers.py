@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 from typing import Any
 
+from PIL import Image
+
 from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.commands.export.gguf.server import Command, Server, serving
+from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.clips import load_picture
 from vlm_finetune.data.row import MediaFile, Row, VideoFile
 from vlm_finetune.engine.generation.decode_state import Vocabulary
@@ -27,13 +30,16 @@ def answers_in_server(command: Command, run: SavedRun, questions: Sequence[Quest
                 yield Vocabulary(run.encoder, run.encoder.reasons_in(question.row)).answer(tokens)
 
 
-def chat_request(row: Row, run: SavedRun) -> tuple[dict[str, Any], list[str]]:
-    """Return a row's prompt as a client sends it, and its pictures in base64. A video is sent as its frames."""
-    row = run.encoder.boxes.written(row)
-    if run.encoder.image_tokens:
-        row = row.with_images(run.encoder.image_tokens.at_budget)  # it says at which size a PDF's page is drawn
+def chat_request(row: Row, encoder: RowEncoder) -> tuple[dict[str, Any], list[str]]:
+    """Return a row's prompt as a client sends it, and its pictures in base64. A video is sent as its frames.
+
+    The pictures are padded, as the code in the model card does it.
+    """
+    row, images = encoder.boxes.written(row), encoder.image_tokens
+    if images:
+        row = row.with_images(images.at_budget)  # it says at which size a PDF's page is drawn
     media = (medium for turn in row.prompt for medium in turn.media)
-    messages, pictures = run.encoder.chat.messages(row.prompt), []
+    messages, pictures = encoder.chat.messages(row.prompt), []
     for message in messages:
         if isinstance(message["content"], str):
             continue
@@ -43,9 +49,9 @@ def chat_request(row: Row, run: SavedRun) -> tuple[dict[str, Any], list[str]]:
                 parts.append(part)
                 continue
             medium = next(media)
-            assert isinstance(medium, MediaFile), "a row that was read has found its images"
+            assert images and isinstance(medium, MediaFile), "a row that was read has found its images"
             for picture in medium.as_images() if isinstance(medium, VideoFile) else [medium]:
-                pictures.append(_as_base64(picture))
+                pictures.append(_as_base64(images.fitted(load_picture(picture))))
                 parts.append({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{pictures[-1]}"}})
         message["content"] = parts
     return {"messages": messages} | ({"tools": row.tools.listed} if row.tools else {}), pictures
@@ -53,14 +59,14 @@ def chat_request(row: Row, run: SavedRun) -> tuple[dict[str, Any], list[str]]:
 
 def _generate(server: Server, run: SavedRun, question: Question) -> list[int]:
     """Return the answer's tokens. The chat endpoint would give only text, without special tokens such as a box's."""
-    request, pictures = chat_request(question.row, run)
+    request, pictures = chat_request(question.row, run.encoder)
     text = server.ask("/apply-template", request)["prompt"]
     prompt = {"prompt_string": text, "multimodal_data": pictures} if pictures else text
     options = {"n_predict": question.token_limit, "return_tokens": True, "cache_prompt": False}
     return list(server.ask("/completion", {"prompt": prompt, **options})["tokens"])
 
 
-def _as_base64(picture: MediaFile) -> str:
+def _as_base64(picture: Image.Image) -> str:
     content = io.BytesIO()
-    load_picture(picture).save(content, "PNG", compress_level=1)
+    picture.save(content, "PNG", compress_level=1)
     return base64.b64encode(content.getvalue()).decode()

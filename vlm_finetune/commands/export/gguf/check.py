@@ -1,5 +1,6 @@
 """Checks exported GGUF files: it asks llama-server made-up questions, and compares the replies with the model's."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,15 +14,17 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from vlm_finetune.commands.export.base import unquantised
+from vlm_finetune.commands.export.base import encoder_with, unquantised
 from vlm_finetune.commands.export.gguf.answers import chat_request
 from vlm_finetune.commands.export.gguf.server import Command, Server, serving
 from vlm_finetune.commands.export.gguf.source import end_of_turn, is_one_tile
 from vlm_finetune.commands.export.gguf.template import image_text
-from vlm_finetune.data.encoding.encoder import EncodedRow
+from vlm_finetune.commands.export.template import exported_spec
+from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.layouts import asking_about
 from vlm_finetune.data.media.images import inspect_image, load_image
 from vlm_finetune.data.row import Row
+from vlm_finetune.models.image_fitting import store_fitting
 from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import check_base
@@ -53,12 +56,20 @@ class Probe:
 
 
 @contextmanager
-def probes(run: SavedRun) -> Iterator[list[Probe]]:
+def probes(run: SavedRun, encoder: RowEncoder) -> Iterator[list[Probe]]:
     """Provide the probes: a question without an image and, for a vision model, the same about each of two images."""
     with TemporaryDirectory() as folder:
         seeds = (0, 1) if run.spec.reads_images else ()
         images = [_draw(Path(folder), seed, _SQUARE_SIZE) for seed in seeds]
-        yield [_probe(run, shown) for shown in ([], *([image] for image in images))]
+        yield [_probe(run, encoder, shown) for shown in ([], *([image] for image in images))]
+
+
+def _server_encoder(run: SavedRun) -> RowEncoder:
+    """Return an encoder that treats images as the exported files do by themselves: unpadded, and all at one size."""
+    processor = copy.deepcopy(exported_spec(run).processor)
+    if run.spec.reads_images:
+        store_fitting(processor, None)
+    return encoder_with(processor, run)
 
 
 @torch.no_grad()
@@ -67,14 +78,14 @@ def next_token_log_probs(model: nn.Module, run: SavedRun) -> Tensor:
 
     The prompts get the blank line that llama.cpp puts before an image of one tile.
     """
-    encoder, found = run.encoder, []
-    with probes(run) as asked:
+    encoder, found = _server_encoder(run), []
+    with probes(run, encoder) as asked:
         for prompt in (probe.prompt for probe in asked):
             inputs = {"input_ids": torch.from_numpy(prompt.input_ids)[None]}
             if prompt.images:
                 images, specials = [list(map(load_image, prompt.images))], encoder.adds_special_tokens(prompt.text)
                 text = prompt.text.replace("<image>", "\n\n<image>") if is_one_tile(run) else prompt.text
-                inputs = run.spec.processor(
+                inputs = encoder.spec.processor(
                     text=[text], images=images, add_special_tokens=specials, return_tensors="pt"
                 )
             found.append(model.eval()(**inputs, use_cache=False).logits[0, -1].log_softmax(-1))
@@ -98,8 +109,9 @@ def check_in_server(command: Command, run: SavedRun, tuned: Tensor, base: Tensor
 
     `tuned` and `base` are the `next_token_log_probs` of those models.
     """
-    with probes(run) as asked, TemporaryDirectory() as folder:
-        wide = [_probe(run, [_draw(Path(folder), 0, _WIDE_SIZE)])] if run.spec.reads_images else []
+    encoder = _server_encoder(run)
+    with probes(run, encoder) as asked, TemporaryDirectory() as folder:
+        wide = [_probe(run, encoder, [_draw(Path(folder), 0, _WIDE_SIZE)])] if run.spec.reads_images else []
         longest = max(len(probe.prompt) for probe in asked + wide)
         with serving(command.for_one_request(longest)) as server:
             _check_end_of_turn(server, run)
@@ -167,11 +179,11 @@ def _draw(folder: Path, seed: int, size: tuple[int, int]) -> Path:
     return path
 
 
-def _probe(run: SavedRun, images: list[Path]) -> Probe:
+def _probe(run: SavedRun, encoder: RowEncoder, images: list[Path]) -> Probe:
     data = run.settings.data
     turn = asking_about(list(map(inspect_image, images)), _QUESTION, data.prompt_first)
     row = Row("probe", (turn,))
-    return Probe(run.encoder.encode_prompt(row.with_system(data.system)), chat_request(row, run)[0]["messages"])
+    return Probe(encoder.encode_prompt(row.with_system(data.system)), chat_request(row, encoder)[0]["messages"])
 
 
 def _check_end_of_turn(server: Server, run: SavedRun) -> None:

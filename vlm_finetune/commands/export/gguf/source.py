@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from vlm_finetune.commands.export.gguf.template import gguf_template
 from vlm_finetune.commands.export.stock import StockExporter
+from vlm_finetune.commands.export.template import exported_spec
 from vlm_finetune.models.families.idefics import Idefics
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.files import write_json
@@ -62,7 +63,7 @@ def end_of_turn(run: SavedRun) -> str:
 
 def is_one_tile(run: SavedRun) -> bool:
     """Return whether this is an Idefics model, such as SmolVLM, that sees each image whole and without tiles."""
-    return isinstance(run.spec.family, Idefics) and not run.spec.processor.image_processor.do_image_splitting
+    return isinstance(run.spec.family, Idefics) and not exported_spec(run).processor.image_processor.do_image_splitting
 
 
 def _change(path: Path, keys: list[str], value: Any) -> None:
