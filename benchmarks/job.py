@@ -19,6 +19,8 @@ from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.spec import AUTO_CLASSES
 
 GENERATIONS, ANSWER_TOKENS = 8, 16
+RATE = 2e-4
+"""The learning rate of both sides when their speed is compared."""
 REWARD = f"{Path(__file__).with_name('reward.py')}:likeness"
 
 
@@ -126,7 +128,10 @@ class Job:
             "dtype": str(self.dtype).removeprefix("torch."),
             "epochs": options.epochs,
             "batch": options.gbs,
-            "lr": settings.learning_rate,
+            "steps": -1,
+            "lr": RATE,
+            "warmup": 0,
+            "dropout": settings.lora.dropout,
             "rank": settings.lora.rank,
             "alpha": settings.lora.alpha,
             "targets": self._outline.targeted_module_names,

@@ -16,7 +16,7 @@ from tempfile import mkdtemp
 import torch
 
 import vlm_finetune
-from benchmarks.job import Job
+from benchmarks.job import RATE, Job
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.files import write_json
 
@@ -71,7 +71,9 @@ def run_ours(job: Job, *flags: str) -> Measured:
     compileall.compile_dir(Path(vlm_finetune.__file__).parent, quiet=2)  # as pip did for TRL, and does for users
     folder = Path(mkdtemp(dir=job.folder))
     places = [f"--output-dir={folder / 'run'}", f"--cache-dir={folder / 'cache'}"]
-    figures = measure(job, ["-m", "vlm_finetune", *job.options.flags(), "--disable-ckpt", *places, *flags], folder)
+    figures = measure(
+        job, ["-m", "vlm_finetune", *job.options.flags(), f"--lr={RATE}", "--disable-ckpt", *places, *flags], folder
+    )
     steps = RunFolder(folder / "run").read_metrics()
     later = sum(step["step_seconds"] for step in steps if step["epoch"] > 1)
     figures["first_epoch_seconds"] = figures["train_seconds"] - later

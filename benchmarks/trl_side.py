@@ -44,7 +44,7 @@ def _of_objective(job: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     return trl.GRPOConfig, partial(trl.GRPOTrainer, reward_funcs=runpy.run_path(file)[name]), drawing | batches
 
 
-def make_trainer(job: dict[str, Any], output: Path, max_steps: int = -1) -> transformers.Trainer:
+def make_trainer(job: dict[str, Any], output: Path) -> transformers.Trainer:
     """Load the job's model and rows, and return TRL's trainer for them."""
     rows = [json.loads(line) for line in Path(job["rows"]).read_text(encoding="utf-8").splitlines()]
     dataset = Dataset.from_list(rows)
@@ -55,7 +55,8 @@ def make_trainer(job: dict[str, Any], output: Path, max_steps: int = -1) -> tran
     config = config_class(
         output_dir=str(output),
         num_train_epochs=job["epochs"],
-        max_steps=max_steps,
+        max_steps=job["steps"],
+        warmup_steps=job["warmup"],  # a value below 1 is a share of all steps
         learning_rate=job["lr"],
         gradient_checkpointing=False,
         use_cpu=job["device"] == "cpu",
@@ -75,13 +76,15 @@ def make_trainer(job: dict[str, Any], output: Path, max_steps: int = -1) -> tran
         args=config,
         train_dataset=dataset,
         processing_class=transformers.AutoProcessor.from_pretrained(job["processor"]),
-        peft_config=LoraConfig(r=job["rank"], lora_alpha=job["alpha"], target_modules=job["targets"]),
+        peft_config=LoraConfig(
+            r=job["rank"], lora_alpha=job["alpha"], lora_dropout=job["dropout"], target_modules=job["targets"]
+        ),
     )
 
 
 def warm_up(job: dict[str, Any], output: Path) -> None:
     """Train a few steps without timing them, so that Triton's one-time compilation does not count against TRL."""
-    trainer = make_trainer(job | {"workers": 0}, output, WARM_UP_STEPS)
+    trainer = make_trainer(job | {"workers": 0, "steps": WARM_UP_STEPS}, output)
     trainer.train()
     trainer.model.to("meta")  # or a reference that a library keeps would count in the timed run's memory
 

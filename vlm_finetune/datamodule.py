@@ -26,6 +26,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.defaults import chosen_defaults, with_values
 from vlm_finetune.data.augment import Augmentation, refuse_boxes
 from vlm_finetune.data.batch import BatchPlan, MicroBatch
 from vlm_finetune.data.collate import StockCollator, row_errors, tried_encoder
@@ -86,21 +87,34 @@ class FinetuneDataModule(LightningDataModule):
     @cached_property
     def splits(self) -> tuple[Split, Split | None]:
         """Return the training rows, and the validation rows if there are any. The first use scans the dataset."""
-        train, validation = load_splits(self.encoder, self.settings, self._step_and_epoch_limits)
+        train, validation = load_splits(self.encoder, self.settings, self._limits_of_trainer)
         if self._augmentation:
             refuse_boxes(map(train.index.row, train.numbers))
         if self.encoder.image_tokens and self.settings.data.collate_fn is None:
             FittedImages.count(train, self.encoder).store_in(self.encoder.spec.processor)
         return train, validation
 
+    def chosen_defaults(self, settings: Settings) -> dict[str, Any]:
+        """Return the values that the rules give these rows and this model, for what `settings` leave open."""
+        return chosen_defaults(settings, len(self.splits[0]), self.encoder.spec.width)
+
+    def fill_defaults(self) -> dict[str, Any]:
+        """Write the rules' values into this module's settings, and return the changed settings by their paths."""
+        chosen = self.chosen_defaults(self.settings)
+        changed = chosen | {"chosen_by_rule": [*self.settings.chosen_by_rule, *chosen]}
+        for path, value in changed.items():
+            self.settings.assign(path, value)
+        return changed
+
     @property
     def sampler(self) -> StepSampler:
         """Return the object that says which training rows each step takes."""
-        return self.splits[0].sampler(self.settings)
+        return self.splits[0].sampler(self._filled_settings)
 
     @property
     def total_steps(self) -> int:
-        return self.sampler.total_steps(*self._step_and_epoch_limits)
+        trainer = self._filled_settings.trainer
+        return self.sampler.total_steps(*(self._limits_of_trainer or (trainer.max_steps, trainer.max_epochs)))
 
     def save_skipped_rows(self, path: Path) -> None:
         """List the rows that `data.skip_bad_rows` left out, if there are any, in a JSON Lines file."""
@@ -139,7 +153,7 @@ class FinetuneDataModule(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         """Return a loader for the validation rows, in which the rows about one image are neighbours."""
-        validation, size = self.splits[1], self.settings.data.gbs
+        validation, size = self.splits[1], self.sampler.batch_size
         if validation is None:
             return []
         steps = []
@@ -235,10 +249,15 @@ class FinetuneDataModule(LightningDataModule):
         return self.trainer.strategy.root_device.type
 
     @property
-    def _step_and_epoch_limits(self) -> Limits:
-        """Return the most steps and the most epochs: the Trainer's once there is one, and until then the settings'."""
+    def _filled_settings(self) -> Settings:
+        """Return the settings with the rules' values. The caller's own object stays open, for use with other data."""
+        return with_values(self.settings, self.chosen_defaults(self.settings))
+
+    @property
+    def _limits_of_trainer(self) -> Limits | None:
+        """Return the Trainer's most steps and most epochs, once there is a Trainer."""
         if self.trainer is None:
-            return self.settings.trainer.max_steps, self.settings.trainer.epoch_limit
+            return None
         steps, epochs = max(self.trainer.max_steps, 0), max(self.trainer.max_epochs or 0, 0)
         if not steps and not epochs:
             raise UserError("The learning-rate schedule needs an end. Give the Trainer max_steps or max_epochs.")

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.defaults import with_values
 from vlm_finetune.data.batch import BatchPlan, MicroBatch, StepBatch
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.network import Network
@@ -112,6 +113,7 @@ class FinetuneModule(LightningModule):
         if self.trainer.precision != "32-true":
             raise UserError("Leave the Trainer's precision at its default, and set settings.model.precision.")
         strategy, encoder = self.trainer.strategy, self.data.encoder
+        self.settings = with_values(self.settings, self.data.chosen_defaults(self.settings))
         dtype = compute_dtype(self.settings.model.precision, strategy.root_device.type, encoder.spec.config)
         if dtype == torch.float16:
             self._loss_scale = LossScale(_FIRST_FP16_LOSS_SCALE, is_dynamic=True)

@@ -222,7 +222,7 @@ def test_a_vision_model_needs_an_image_unless_text_is_meant(tiny_model, folder, 
     assert run_here(*flags, "--max-steps", 1, "--image-column", "") == 0
     assert run_here(*flags, "--max-steps", 2) == 0  # as a run from before the rule is resumed
     data = module([PLAIN])
-    assert len(load_splits(data.encoder, make_settings(tiny_model, path))[0]) == 1
+    assert len(load_splits(data.encoder, make_settings(tiny_model, path), is_finished=True)[0]) == 1
     with pytest.raises(UserError, match=r"(?s)No row .* has an image.*--ignore-keys frame_id"):
         load_split(str(path), None, data.encoder, data.settings)
     with pytest.raises(UserError, match=r"No row .* has an image"):

@@ -179,8 +179,12 @@ class DataSettings(Section):
         "--collate-fn FILE.py:NAME",
         is_code=True,
     )
-    gbs: int = setting(
-        16, "The global batch size: the rows in one optimizer step, over all devices", RESUME, "--gbs", minimum=1
+    gbs: int | None = setting(
+        None,
+        "The global batch size: the rows in one optimizer step, over all devices; by default it follows from the rows",
+        RESUME,
+        "--gbs",
+        minimum=1,
     )
     mbs: int | None = setting(
         None, "The micro-batch size: the most rows in one forward pass on one device", NOTHING, "--mbs", minimum=1

@@ -40,7 +40,21 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
     if version < 4:
         values.setdefault("model.max_stretch", None)
         values.setdefault("optimizer.connector_lr_share", 1.0)
+        constants = _constants_before_the_rules(values)
+        values |= {**constants, "chosen_by_rule": list(constants)}
     return values
+
+
+def _constants_before_the_rules(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that recipes of formats 1 to 3 left open, and that `config/defaults.py` chooses today."""
+    constants: dict[str, Any] = {"data.gbs": 16, "schedule.warmup_fraction": 0.0}
+    if values.get("trainer.max_steps") is None:
+        constants["trainer.max_epochs"] = 3
+    # A user's optimizer and a user's objective each have a default rate of their own, which has not changed.
+    is_built_in = values.get("optimizer.factory") is None and values.get("objective.factory") is None
+    if is_built_in and values.get("objective.name", "sft") == "sft":
+        constants["optimizer.lr"] = 2e-5 if values.get("model.full") else 2e-4
+    return {path: value for path, value in constants.items() if values.get(path) is None}
 
 
 def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +76,15 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
     if given.checkpoint.result == "auto":
         kept["checkpoint.result"] = saved.checkpoint.result
     if given.optimizer.lr is None:
-        kept["optimizer.lr"] = saved.optimizer.lr
+        kept["optimizer.lr"] = saved.optimizer.lr if saved.optimizer.factory else saved.learning_rate
+    if given.data.gbs is None:
+        kept["data.gbs"] = saved.data.gbs
+    if given.trainer.max_epochs is None and given.trainer.max_steps is None:
+        kept |= {"trainer.max_epochs": saved.trainer.max_epochs, "trainer.max_steps": saved.trainer.max_steps}
+    if given.schedule.warmup_fraction is None and given.schedule.warmup_steps is None:
+        kept["schedule.warmup_fraction"] = saved.schedule.warmup_fraction
+        kept["schedule.warmup_steps"] = saved.schedule.warmup_steps
+    kept["chosen_by_rule"] = [path for path in saved.chosen_by_rule if path in kept or path in given.chosen_by_rule]
     if given.optimizer.vision_lr is None:
         kept["optimizer.vision_lr"] = saved.optimizer.vision_lr
     if given.optimizer.connector_lr_share == Settings().optimizer.connector_lr_share:

@@ -43,6 +43,9 @@ class Settings(Section):
         minimum=0,
         below=2**32,
     )
+    chosen_by_rule: list[str] = setting(
+        [], "The paths of the settings whose values a rule has chosen; a run fills this in", NOTHING
+    )
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     data: DataSettings = field(default_factory=DataSettings)
@@ -60,7 +63,7 @@ class Settings(Section):
 
     @property
     def learning_rate(self) -> float:
-        """Return the peak learning rate: --lr, or else the objective's default."""
+        """Return the peak learning rate: --lr or a rule's value, or else the objective's cautious default."""
         if self.optimizer.lr is not None:
             return self.optimizer.lr
         return self.objective.needs.default_lr(self.model.full)

@@ -7,8 +7,6 @@ from typing import Any, Literal
 
 from vlm_finetune.config.section import NOTHING, RESUME, OpenSection, Section, setting
 
-DEFAULT_EPOCHS = 3
-
 
 @dataclass(frozen=True)
 class OptimizerKind:
@@ -69,8 +67,7 @@ class OptimizerSettings(OpenSection):
     )
     lr: float | None = setting(
         None,
-        "The peak learning rate; by default 2e-4, or 2e-5 with --full. For DPO and GRPO it is 2e-5, or 1e-6 "
-        "with --full",
+        "The peak learning rate; by default it follows from the model's width and the kind of training",
         NOTHING,
         "--lr",
         minimum=0,
@@ -120,11 +117,15 @@ class ScheduleSettings(Section):
     name: Literal["linear", "cosine", "constant"] = setting(
         "linear", "How the learning rate decays after the warm-up", NOTHING
     )
-    warmup_steps: int = setting(
-        0, "The number of steps over which the learning rate rises to its peak", NOTHING, minimum=0
+    warmup_steps: int | None = setting(
+        None, "The number of steps over which the learning rate rises to its peak", NOTHING, minimum=0
     )
-    warmup_fraction: float = setting(
-        0.0, "The length of the warm-up, as a share of all steps", NOTHING, minimum=0, below=1
+    warmup_fraction: float | None = setting(
+        None,
+        "The length of the warm-up, as a share of all steps; by default a rule chooses it",
+        NOTHING,
+        minimum=0,
+        below=1,
     )
     factory: Callable[..., Any] | None = setting(
         None,
@@ -169,7 +170,7 @@ class TrainerSettings(OpenSection):
     )
     max_epochs: int | None = setting(
         None,
-        f"The number of passes over the data; by default {DEFAULT_EPOCHS}, unless --max-steps is given",
+        "The number of passes over the data; by default it follows from the rows, unless --max-steps is given",
         NOTHING,
         "--epochs",
         minimum=1,
@@ -197,11 +198,6 @@ class TrainerSettings(OpenSection):
     def shards(self) -> bool:
         """Return whether the strategy splits the weights among the ranks."""
         return self.strategy in ("fsdp2", "deepspeed")
-
-    @property
-    def epoch_limit(self) -> int | None:
-        """Return the number of epochs to train for, or None if only --max-steps ends the run."""
-        return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
 
     def upstream(self) -> Callable[..., Any]:
         from lightning import Trainer

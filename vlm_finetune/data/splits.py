@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.defaults import chosen_defaults, with_values
 from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.holding_out import held_out_rows
@@ -128,6 +129,7 @@ class Split:
     def sampler(self, settings: Settings) -> StepSampler:
         """Return the sampler that orders these rows into steps."""
         data = settings.data
+        assert data.gbs, "the caller has applied `chosen_defaults`"
         key = settings.seed, data.gbs, data.group_size, data.fit_groups is not False
         if key not in self._samplers:
             arguments = self.numbers, self.index.leading_images(self.numbers), *key
@@ -148,12 +150,15 @@ class Split:
         return self.left_out + len(self.damaged)
 
 
-def load_splits(encoder: RowEncoder, settings: Settings, limits: Limits | None = None) -> tuple[Split, Split | None]:
+def load_splits(
+    encoder: RowEncoder, settings: Settings, limits: Limits | None = None, is_finished: bool = False
+) -> tuple[Split, Split | None]:
     """Return a run's training split and its validation split, if it has one. Raise if there are bad rows.
 
-    Leave out `limits` to get the rows of a finished run. The checks that only a new run needs are then skipped.
+    `limits` are those of a Trainer, in place of the settings'. The checks that only a new run needs are skipped for a
+    run that `is_finished`.
     """
-    splits = scan_splits(encoder, settings, limits, is_new=limits is not None and not _is_resumed(settings))
+    splits = scan_splits(encoder, settings, limits, is_new=not is_finished and not _is_resumed(settings))
     refuse_bad_rows([split for split in splits if split is not None], settings)
     return splits
 
@@ -164,8 +169,9 @@ def scan_splits(
     """Return the same splits as `load_splits`, but raise for bad rows only if no good rows are left."""
     trains, validations = _scan_datasets(encoder, settings, is_new)
     train, validation = _hold_out(trains, validations, settings)
+    settings = with_values(settings, chosen_defaults(settings, len(train), encoder.spec.width))
     sampler = train.sampler(settings)
-    steps = sampler.total_steps(*(limits or (settings.trainer.max_steps, settings.trainer.epoch_limit)))
+    steps = sampler.total_steps(*(limits or (settings.trainer.max_steps, settings.trainer.max_epochs)))
     train = _decoded(train, sampler.rows_used(steps), settings)
     return train, None if validation is None else _decoded(validation, validation.numbers, settings)
 

@@ -105,6 +105,11 @@ class ModelSpec:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
+    def width(self) -> int:
+        """Return the hidden size of the language model."""
+        return int(self.config.get_text_config(decoder=True).hidden_size)
+
+    @property
     def vocabulary_size(self) -> int:
         return getattr(self.config.get_text_config(decoder=True), "vocab_size", None) or len(self.tokenizer)
 

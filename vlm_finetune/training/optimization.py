@@ -18,11 +18,13 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.training import ScheduleSettings
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.training.distributed.zero import require_elementwise
 from vlm_finetune.training.nemo import nemo_schedule
 from vlm_finetune.utils.errors import UserError, first_line
+from vlm_finetune.utils.terminal import counted
 from vlm_finetune.utils.user_code import user_errors
 
 RATE_KEYS = ("lr", "initial_lr")
@@ -154,8 +156,13 @@ def make_scheduler(optimizer: Optimizer, settings: Settings, total_steps: int) -
             return _checked_scheduler(schedule.factory(optimizer, total_steps), "schedule.factory")
     if settings.nemo.schedule:
         return nemo_schedule(optimizer, settings.nemo, total_steps)
-    warmup = schedule.warmup_steps or math.ceil(schedule.warmup_fraction * total_steps)
+    warmup = warmup_steps(schedule, total_steps)
     return LambdaLR(optimizer, partial(learning_rate_factor, schedule.name, warmup, total_steps))
+
+
+def warmup_steps(schedule: ScheduleSettings, total_steps: int) -> int:
+    """Return the number of steps over which a built-in schedule raises the learning rate to its peak."""
+    return schedule.warmup_steps or math.ceil((schedule.warmup_fraction or 0) * total_steps)
 
 
 def _checked_scheduler(scheduler: object, source: str) -> LRScheduler:
@@ -238,7 +245,9 @@ def describe_optimization(outline: nn.Module, settings: Settings, total_steps: i
     if settings.optimizer.factory is None and settings.schedule.factory is None:
         part = "the connector" if settings.optimizer.vision_lr is None else "the vision side"
         others = "".join(f", and {rate:g} for {part}" for rate in set(own_rates.values()))
-        return f"learning rate {settings.learning_rate:g}{others}"
+        warmup = 0 if settings.nemo.schedule else warmup_steps(settings.schedule, total_steps)
+        warming = f", after a warm-up of {counted(warmup, 'step')}" if warmup else ""
+        return f"learning rate {settings.learning_rate:g}{others}{warming}"
     device = "meta" if settings.model.full else "cpu"  # a whole model would not fit into memory
     stand_ins = {
         name: nn.Parameter(torch.zeros(parameter.shape, device=device))

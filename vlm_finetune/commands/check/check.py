@@ -47,6 +47,7 @@ def check(settings: Settings, as_json: bool, report: Path | None, rows: int | No
     data, objective = FinetuneDataModule(settings), objective_of(settings)
     outline = outline_model(data.encoder.spec, settings)
     train, _ = data.splits = scan_splits(data.encoder, settings)
+    data.fill_defaults()
     with user_errors("objective.factory") if settings.objective.factory else nullcontext():
         objective.check(train)
     try_user_code(data, objective, device)

@@ -152,7 +152,7 @@ def data_notes(data: FinetuneDataModule) -> Iterator[str]:
 def speed_notes(data: FinetuneDataModule, device: str) -> Iterator[str]:
     """Yield notes about what will make the run slow: idle devices, and images with many tokens."""
     settings, train = data.settings, data.splits[0]
-    ranks, rows = settings.trainer.world_size, min(settings.data.gbs, len(train))
+    ranks, rows = settings.trainer.world_size, min(data.sampler.batch_size, len(train))
     if rows < ranks:
         yield f"A step has {counted(rows, 'row')}, so {ranks - rows} of the {ranks} devices will idle. Raise --gbs."
     images, budget = data.encoder.image_tokens, settings.model.max_image_tokens

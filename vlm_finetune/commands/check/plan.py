@@ -1,6 +1,7 @@
 """Builds the plan: a table that says what a run is about to do. No weights are loaded for it."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from torch import nn
 
@@ -20,6 +21,7 @@ from vlm_finetune.commands.check.statistics import mix_statistics, share_in_word
 from vlm_finetune.commands.check.workload import estimate_image_work
 from vlm_finetune.config import Settings
 from vlm_finetune.config.mix import mix_components, weights_of
+from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.data.fitted_images import FittedImages
 from vlm_finetune.data.sources import BUILTINS
 from vlm_finetune.data.splits import Split
@@ -42,7 +44,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
     total, trainable = count_parameters(outline)
     dtype, reason = choose_precision(settings.model.precision, device, spec.config)
     epochs = data.total_steps / data.sampler.steps_per_epoch
-    steps = f"{data.total_steps:,} of {counted(settings.data.gbs, settings.objective.needs.unit)}"
+    steps = f"{data.total_steps:,} of {counted(data.sampler.batch_size, settings.objective.needs.unit)}"
     strategy = f", {trainer.strategy_name}" if trainer.strategy_name else ""
     return [
         ("Model", f"{settings.model.name} ({spec.config.model_type})"),
@@ -56,6 +58,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         *_printable(settings.objective.describe()),
         *_printable(_user_code_facts(settings)),
         ("Steps", f"{steps}, {epochs:.3g} epoch(s), {describe_optimization(outline, settings, data.total_steps)}"),
+        *_rule_facts(settings),
         ("Devices", f"{trainer.world_size} x {device}{strategy}"),
         ("Precision", f"{precision_name(dtype)}, since {reason}"),
         *upload_facts(settings),
@@ -132,6 +135,15 @@ def _padding_facts(data: FinetuneDataModule) -> Iterator[Fact]:
     if counts and counts.padded:
         images = f"{counts.padded:,} of {counted(counts.total, 'training image')}"
         yield "Padding", f"{images}, which the processor would distort (model.max_stretch); later commands pad too"
+
+
+def _rule_facts(settings: Settings) -> Iterator[Fact]:
+    """Yield a line with the values that the rules have chosen, as the flags that would give them."""
+    flags = [
+        f"{DECLARED[path].about.flag or '--' + path}={attrgetter(path)(settings):g}" for path in settings.chosen_by_rule
+    ]
+    if flags:
+        yield "Chosen", f"{' '.join(flags)}, by the rules for this data and model"
 
 
 def _video_facts(data: FinetuneDataModule) -> Iterator[Fact]:

@@ -76,7 +76,7 @@ def estimate_image_work(data: FinetuneDataModule, shapes: Shapes, path: FastPath
 
 def _sampled_steps(data: FinetuneDataModule) -> list[int]:
     """Return evenly spaced steps of the run, which have about `SAMPLED_ROWS` rows together."""
-    count = min(data.total_steps, ceil(SAMPLED_ROWS / data.settings.data.gbs))
+    count = min(data.total_steps, ceil(SAMPLED_ROWS / data.sampler.batch_size))
     return np.unique(np.linspace(0, data.total_steps - 1, count).astype(int)).tolist()
 
 
@@ -97,7 +97,7 @@ def estimate_workload(data: FinetuneDataModule, shapes: Shapes, path: FastPath, 
             for share in share_out(train.index, numbers, settings.trainer.world_size, limits):
                 passes += [work for members in share for work in _passes(members, limits, parts, shapes, data)]
     epochs, rest = divmod(total, data.sampler.steps_per_epoch)
-    scale = (epochs * len(train) + rest * settings.data.gbs) / sampled_rows
+    scale = (epochs * len(train) + rest * data.sampler.batch_size) / sampled_rows
     stock_tokens, tokens = (round(scale * sum(work.tokens for work in passes)) for passes in (stock, fast))
     logits = round(scale * sum(work.labels for work in fast)) if "sparse_logits" in path else tokens
     seen = estimate_image_work(data, shapes, path, itemsize)

@@ -24,6 +24,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
+from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.config.training import FastSettings
 from vlm_finetune.data.linked_rows import positions_by_dataset
 from vlm_finetune.data.sources.memory import as_dataset
@@ -253,7 +254,7 @@ def _trained_with(run: SavedRun) -> dict[str, Any]:
     if run.is_bare:
         return {} if run.is_full else {"model.name": run.settings.model.name}
     settings = saved_settings(run.folder.recipe)  # without this command's flags
-    paths = [declared.path for declared in Settings.all_declared() if declared.path != "output_dir"]
+    paths = [path for path in DECLARED if path not in ("output_dir", "chosen_by_rule")]
     values = {path: attrgetter(path)(settings) for path in paths}
     for section in Settings.subsections():
         extra = getattr(getattr(settings, section), "extra", {})

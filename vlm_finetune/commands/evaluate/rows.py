@@ -80,7 +80,7 @@ def _validation_rows(run: SavedRun, settings: Settings) -> tuple[Split, str]:
             _warn_if_changed(run, candidates, name)  # The candidates are then the very rows that training read.
         rows, description = _held_out(candidates, run, run.provenance, name)
         return checked(rows, settings), description
-    train, validation = load_splits(run.encoder, settings)
+    train, validation = load_splits(run.encoder, settings, is_finished=True)
     assert validation is not None, "a dataset with validation rows gives rows or raises"
     _warn_if_changed(run, train, name)
     if is_drawn:

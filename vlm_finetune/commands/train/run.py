@@ -81,12 +81,12 @@ def train(
         _assign(settings, recipe, "model.template_date", data.encoder.spec.template_date)
         module = FinetuneModule(settings)
         _assign(settings, recipe, "objective.summary", settings.objective.summary)  # the module has filled it in
+        _choose_defaults(data, trainer, recipe)
         if trainer.is_global_zero:
             shows_plan = trial is None or trial.shows_plan
             identity, checkpoint = _prepare(run, data, module.objective, recipe, stack, shows_plan)
             repo = prepare_repository(settings.hub) if settings.hub.repo else None
         else:
-            data.prepare_data()
             identity, repo = {}, None
             # Any path will do: rank 0 tells the others which checkpoint it has chosen.
             checkpoint = run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
@@ -108,8 +108,17 @@ def train(
 def _assign(settings: Settings, recipe: dict[str, Any], path: str, value: Any) -> None:
     """Change a setting, also in the recipe that will be saved, so that this recipe still repeats the run."""
     settings.assign(path, value)
-    section, name = path.split(".")
-    recipe.setdefault(section, {})[name] = value
+    section, _, name = path.rpartition(".")
+    (recipe.setdefault(section, {}) if section else recipe)[name] = value
+
+
+def _choose_defaults(data: FinetuneDataModule, trainer: Trainer, recipe: dict[str, Any]) -> None:
+    """Scan the data, and fill in what the user has left to the rules: in the settings, the recipe and the Trainer."""
+    settings = data.settings
+    for path, value in data.fill_defaults().items():
+        _assign(settings, recipe, path, value)
+    trainer.fit_loop.max_epochs = settings.trainer.max_epochs or -1
+    trainer.fit_loop.epoch_loop.max_steps = settings.trainer.max_steps or -1
 
 
 def _choose_folder(trainer: Trainer, settings: Settings) -> RunFolder:

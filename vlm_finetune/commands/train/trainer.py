@@ -35,7 +35,7 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
             num_nodes=settings.num_nodes,
             strategy=make_strategy(Settings(trainer=settings)),
             max_steps=settings.max_steps or -1,
-            max_epochs=settings.epoch_limit or -1,
+            max_epochs=settings.max_epochs or -1,
             enable_checkpointing=False,
             use_distributed_sampler=False,
             **(arguments | settings.extra),

@@ -14,6 +14,7 @@ from vlm_finetune.config.aliases import (
     ROWS_PER_DEVICE,
     settings_of,
 )
+from vlm_finetune.config.defaults import LARGEST_BATCH, REPLACED_BY, RULE_INPUTS
 from vlm_finetune.config.integrations import DEFAULT_WANDB_PROJECT
 from vlm_finetune.config.objective import NamedReward
 from vlm_finetune.config.recipe.building import Recipe, build_settings, check_sections, default_recipe, is_recipe
@@ -50,6 +51,7 @@ def resolve_recipe(base: str | Recipe | None, flags: dict[str, Any], overrides: 
         # A saved recipe repeats its run in a new folder. With --resume, it continues the run in the recipe's folder.
         recipe.checkpoint.resume = False
         recipe.output_dir = str(Path(reference).parent) if values.get("checkpoint.resume") else None
+        _reopen_chosen_values(recipe, named, is_resumed=bool(values.get("checkpoint.resume")))
 
     if values.pop(ACCUMULATION, None) and "data.gbs" in named:
         raise UserError("--gradient_accumulation_steps and --gbs both set the rows of a step. Keep one.")
@@ -90,6 +92,20 @@ def changed_recipe(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     for path, value in values.items():
         set_value(changed, path, value)
     return changed
+
+
+def _reopen_chosen_values(recipe: Recipe, named: set[str], is_resumed: bool) -> None:
+    """Clear the values that a rule chose for a saved recipe, where the new flags replace them or change the rule.
+
+    Otherwise `--recipe RUN/recipe.json --full` would train all weights at the rate that was chosen for LoRA.
+    """
+    if not conforms(recipe.chosen_by_rule, list[str]):  # it is refused for its type later
+        return
+    changes_the_rules = not is_resumed and any(path.startswith(RULE_INPUTS) for path in named)
+    for path in list(recipe.chosen_by_rule):
+        if changes_the_rules or path in named or REPLACED_BY.get(path) in named:
+            set_value(recipe, path, None)
+            recipe.chosen_by_rule.remove(path)
 
 
 def _path_of(override: Override) -> str:
@@ -143,6 +159,7 @@ def _apply_batch_aliases(recipe: Recipe, original: Recipe, flags: dict[str, Any]
     aliased = settings_of({flag: value for flag, value in flags.items() if flag in ALIASES})
     if aliased.keys() & {ROWS_PER_DEVICE, ACCUMULATION}:
         settings, before = build_settings(recipe, check_conflicts=False), original.data
-        accumulation = aliased.get(ACCUMULATION) or max(before.gbs // (before.mbs or before.gbs), 1)
+        rows = before.gbs or LARGEST_BATCH
+        accumulation = aliased.get(ACCUMULATION) or max(rows // (before.mbs or rows), 1)
         recipe.data.mbs = settings.data.mbs or DEFAULT_ROWS_PER_DEVICE
         recipe.data.gbs = recipe.data.mbs * accumulation * settings.trainer.world_size
