@@ -43,9 +43,17 @@ _HOMES = {
     "serve": "commands.serve.server",
     "skipped_token_ids": "data.collate",
     "train": "commands.train.api",
+    "tune": "commands.tune.api",
 }
 __all__ = list(_HOMES)
-_WITHOUT_TORCH = ("commands.train.api", "config", "config.objective", "config.recipe", "utils.errors")
+_WITHOUT_TORCH = (
+    "commands.train.api",
+    "commands.tune.api",
+    "config",
+    "config.objective",
+    "config.recipe",
+    "utils.errors",
+)
 
 
 def __getattr__(name: str) -> Any:

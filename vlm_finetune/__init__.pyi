@@ -6,6 +6,7 @@ from vlm_finetune.commands.serve.server import Server as Server
 from vlm_finetune.commands.serve.server import serve as serve
 from vlm_finetune.commands.train.api import Run as Run
 from vlm_finetune.commands.train.api import train as train
+from vlm_finetune.commands.tune.api import tune as tune
 from vlm_finetune.config import Settings as Settings
 from vlm_finetune.config.objective import ObjectiveNeeds as ObjectiveNeeds
 from vlm_finetune.config.recipe import default_recipe as default_recipe

@@ -16,7 +16,7 @@ from vlm_finetune.utils.files import PARTIAL_SUFFIX, write_atomically
 from vlm_finetune.utils.ownership import ContentTest, acquire_lock, json_with, may_replace, unused_name
 
 FORMAT_VERSION = 1
-SOURCES, SKIPPED_ROWS = "sources.json", "skipped_rows.jsonl"
+SOURCES, SKIPPED_ROWS, TUNE_RECORD = "sources.json", "skipped_rows.jsonl", "tune.json"
 _LOCK = ".lock"
 _WRITTEN_FIRST: dict[str, ContentTest] = {
     "recipe.json": json_with("format_version", "model", "data"),

@@ -10,6 +10,7 @@ from vlm_finetune.utils.errors import RunError, UserError, full_disk_explained, 
 
 COMMANDS = {
     "train": train.TRAIN,
+    "tune": train.TUNE,
     "check": train.CHECK,
     "evaluate": saved_runs.EVALUATE,
     "compare": saved_runs.COMPARE,

@@ -1,4 +1,4 @@
-"""Implements the command lines of `train` and `check`, which take the same flags."""
+"""Implements the command lines of `train`, `tune` and `check`, which take the same flags."""
 
 import argparse
 import json
@@ -25,8 +25,11 @@ def _recipe_of(arguments: argparse.Namespace) -> "Recipe":
     """Return the recipe that --recipe, the flags and --set describe together."""
     from vlm_finetune.config.recipe.resolving import resolve_recipe
 
-    flags = {name: value for name, value in vars(arguments).items() if name.startswith("--") and value is not None}
-    return resolve_recipe(arguments.recipe, flags, arguments.set)
+    return resolve_recipe(arguments.recipe, _given_flags(arguments), arguments.set)
+
+
+def _given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name.startswith("--") and value is not None}
 
 
 def _train(arguments: argparse.Namespace) -> int:
@@ -44,7 +47,7 @@ def _train(arguments: argparse.Namespace) -> int:
     from vlm_finetune.commands.train.recorder import Stopped
     from vlm_finetune.commands.train.run import train
     from vlm_finetune.utils.ranks import AgreedFailure
-    from vlm_finetune.utils.terminal import error_console, say
+    from vlm_finetune.utils.terminal import error_console
 
     suit_allocator(settings.trainer)
     try:
@@ -60,9 +63,14 @@ def _train(arguments: argparse.Namespace) -> int:
             error_console.print(f"To continue:\n  {PROGRAM} {shlex.join(words)}")
         return ending.exit_status
     if trained.is_global_zero:
-        commands = _next_commands(trained, settings, document)
-        say("\n".join(["Next:", *(f"  {PROGRAM} {command}" for command in commands)]))
+        _show_next_commands(trained, settings, document)
     return 0
+
+
+def _show_next_commands(trained: "Trained", settings: Settings, document: dict[str, Any]) -> None:
+    from vlm_finetune.utils.terminal import say
+
+    say("\n".join(["Next:", *(f"  {PROGRAM} {command}" for command in _next_commands(trained, settings, document))]))
 
 
 def _resume_arguments(run: "RunFolder", settings: Settings, document: dict[str, Any], given: list[str]) -> list[str]:
@@ -121,6 +129,40 @@ def _code_arguments(document: dict[str, Any], *paths: str) -> list[str]:
     return [word for path, saved in code.items() for word in saved.arguments(path)]
 
 
+def _add_tune_flags(parser: argparse.ArgumentParser) -> None:
+    budget = parser.add_argument_group("budget")
+    budget.add_argument("--minutes", type=float, metavar="N", help="The time for the whole search (default: 30)")
+    budget.add_argument("--trials", type=int, metavar="N", help="The most trials to run; by default as many as fit")
+    add_train_flags(parser)
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    from vlm_finetune.commands.tune.api import checked_budget
+    from vlm_finetune.config.recipe import build_settings, to_json
+    from vlm_finetune.config.recipe.resolving import named_paths
+
+    minutes = checked_budget(arguments.minutes, arguments.trials)
+    if arguments.print_recipe:
+        return _train(arguments)
+    recipe = _recipe_of(arguments)
+    settings, named = build_settings(recipe), named_paths(_given_flags(arguments), arguments.set)
+    load_libraries(arguments.verbose, will_train=True)
+    from vlm_finetune.commands.cli.allocator import suit_allocator
+    from vlm_finetune.commands.train.recorder import Stopped
+    from vlm_finetune.commands.tune.search import search
+    from vlm_finetune.utils.terminal import error_console
+
+    suit_allocator(settings.trainer)
+    try:
+        trained = search(recipe, named, minutes, arguments.trials, arguments.verbose)
+    except Stopped as stop:
+        words = [*arguments.words, *([] if settings.output_dir else ["--output-dir", recipe.output_dir])]
+        error_console.print(f"{stop}\nTo continue the search:\n  {PROGRAM} {shlex.join(words)}")
+        return stop.exit_status
+    _show_next_commands(trained, settings, to_json(recipe))
+    return 0
+
+
 def _add_check_flags(parser: argparse.ArgumentParser) -> None:
     output = parser.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="Print the statistics and every row as JSON")
@@ -163,6 +205,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 TRAIN = Command("Fine-tune a model; with neither --recipe nor --dataset, run the quickstart", add_train_flags, _train)
+TUNE = Command("Search for the best settings within a time budget, with train's flags", _add_tune_flags, _tune)
 CHECK = Command(
     "Inspect the data and the plan, with train's flags and without loading weights", _add_check_flags, _check
 )

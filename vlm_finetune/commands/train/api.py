@@ -17,7 +17,7 @@ import numpy as np
 from vlm_finetune.config.aliases import ALIASES, FLAGS
 from vlm_finetune.config.integrations import DEFAULT_WANDB_PROJECT
 from vlm_finetune.config.objective import reward_list
-from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.runs.folder import TUNE_RECORD, RunFolder
 from vlm_finetune.utils.errors import RunError, UserError, suggestion
 from vlm_finetune.utils.isolation import isolated
 
@@ -44,6 +44,12 @@ class Run(os.PathLike[str]):
     def summary(self) -> dict[str, Any]:
         """Return the content of `summary.json`."""
         return dict(json.loads(RunFolder(Path(self)).summary.read_bytes()))
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        """Return the `trials` of `tune.json`. The list is empty unless `tune` has made the run."""
+        record = Path(self) / TUNE_RECORD
+        return list(json.loads(record.read_bytes())["trials"]) if record.exists() else []
 
 
 def train(

@@ -1,6 +1,6 @@
 """Computes the lines and the axis ticks of the SVG charts, which `chart.html.jinja` draws."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from math import ceil
@@ -27,12 +27,14 @@ class Line:
     points: Any
     colour: int
     is_dashed: bool = False
+    labels: Sequence[str] = ()
+    """A text for each point. Points with labels stand alone, and are not joined."""
 
 
 def loss_chart(runs: Mapping[str, Sequence[dict[str, Any]]]) -> dict[str, Any] | None:
     """Return the chart of the training and validation losses, or None if no run has logged a loss.
 
-    `runs` maps level run's name to the lines of its `metrics.jsonl`. In a long run, a point is the mean of some steps.
+    `runs` maps each run's name to the lines of its `metrics.jsonl`. In a long run, a point is the mean of some steps.
     """
     lines = []
     for number, (run, metrics) in enumerate(runs.items()):
@@ -51,12 +53,9 @@ def loss_chart(runs: Mapping[str, Sequence[dict[str, Any]]]) -> dict[str, Any] |
     last_step = ceil(steps.max())
     low, high = min(losses.min(), 0), max(losses.max(), 0)  # GRPO's loss can go below zero
     span = high - low or 1.0
-    round_strides = (first * 10**power for power in count() for first in (1, 2, 5))
-    stride = next(stride for stride in round_strides if last_step <= 8 * stride)
-    x_ticks = {step / last_step: f"{step:,}" for step in range(0, last_step + 1, stride)}
     y_ticks = {share: f"{low + span * share:.2f}" for share in _QUARTERS}
     scaled = [replace(line, points=(line.points - [0, low]) / [last_step, span]) for line in lines]
-    return _chart(scaled, "optimizer step", x_ticks, y_ticks)
+    return _chart(scaled, "optimizer step", _round_ticks(last_step), y_ticks)
 
 
 def kept_chart(kept: Sequence[Kept]) -> dict[str, Any] | None:
@@ -70,11 +69,42 @@ def kept_chart(kept: Sequence[Kept]) -> dict[str, Any] | None:
     lines = []
     for colour, name in enumerate(values[0]):
         points = [
-            (level.share, scores[name]) for level, scores in zip(kept, values, strict=True) if scores[name] is not None
+            (level.share, min(scores[name], 1))
+            for level, scores in zip(kept, values, strict=True)
+            if scores[name] is not None
         ]
         lines.append(Line(label(name), np.array(points), colour))
     shares = {share: f"{share:.0%}" for share in _QUARTERS}
     return _chart(lines, "share of answers kept, the most confident first", shares, shares)
+
+
+def scatter_chart(
+    groups: Mapping[str, Mapping[str, tuple[float, float]]], title: str, y_text: Callable[[float], str]
+) -> dict[str, Any] | None:
+    """Return a chart of single points, or None if there are none. The x axis starts at zero.
+
+    `groups` maps the name of each colour in the legend to its points, by their labels.
+    """
+    lines = [
+        Line(name, np.array(list(points.values())), colour, labels=list(points))
+        for colour, (name, points) in enumerate(groups.items())
+        if points
+    ]
+    if not lines:
+        return None
+    xs, ys = np.concatenate([line.points for line in lines]).T
+    end, margin = max(ceil(xs.max()), 1), (ys.max() - ys.min()) / 10 or 0.01
+    low = max(ys.min() - margin, min(ys.min(), 0))  # the margin adds no negative scores
+    span = ys.max() + margin - low
+    scaled = [replace(line, points=(line.points - [0, low]) / [end, span]) for line in lines]
+    return _chart(scaled, title, _round_ticks(end), {share: y_text(low + span * share) for share in _QUARTERS})
+
+
+def _round_ticks(end: int) -> dict[float, str]:
+    """Return ticks at round numbers, for an axis from 0 to `end`."""
+    round_strides = (first * 10**power for power in count() for first in (1, 2, 5))
+    stride = next(stride for stride in round_strides if end <= 8 * stride)
+    return {value / end: f"{value:,}" for value in range(0, end + 1, stride)}
 
 
 def _chart(lines: list[Line], title: str, x_ticks: dict[float, str], y_ticks: dict[float, str]) -> dict[str, Any]:
