@@ -17,8 +17,10 @@ from tests.support.data import as_example, draw, write_jsonl
 from tests.support.families import VISION_BUILDERS
 from tests.support.runs import assert_same_run, column, make_settings, run_here, train_flags
 from tests.support.tiny import save_tiny_idefics
+from vlm_finetune.commands.check.boxes import box_warnings
 from vlm_finetune.commands.check.notes import speed_notes
 from vlm_finetune.commands.check.page import seen_pictures
+from vlm_finetune.config.recipe.resolving import resolve_recipe
 from vlm_finetune.data.boxes import Box
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.box_answers import read_boxes
@@ -233,6 +235,16 @@ def test_a_run_on_an_export_gets_the_grids_of_the_original_model(four_tiles, tmp
 def test_a_run_with_a_collate_fn_pads_in_no_command(tiny_model, tmp_path):
     settings = make_settings(tiny_model, rows_about(tmp_path, [LINE]), data__collate_fn=print)
     assert vf.FinetuneDataModule(settings).encoder.image_tokens.fitted_size(*LINE) == LINE
+    (tmp_path / "collate.py").write_text("def collate(examples): ...")
+    recipe = resolve_recipe(None, {"--dataset": "rows", "--collate-fn": f"{tmp_path / 'collate.py'}:collate"}, [])
+    assert recipe.model.max_stretch is None
+
+
+def test_typed_coordinates_on_a_padded_image_get_a_warning(tiny_model, tmp_path):
+    for size, count in [(LINE, 1), (PAGE, 0)]:
+        row = {"image": draw(tmp_path / f"{count}.png", 0, size).name, "question": "Where?", "answer": "[0, 0, 1, 1]"}
+        data = vf.FinetuneDataModule(make_settings(tiny_model, write_jsonl(tmp_path / f"{count}.jsonl", [row])))
+        assert sum("is padded" in warning for warning in box_warnings(data.splits[0], data.encoder.spec)) == count
 
 
 @pytest.mark.parametrize(("size", "is_advised"), [((100, 100), True), ((1240, 1754), False)])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from vlm_finetune.data.boxes import Boxes, box_parts
 from vlm_finetune.data.row import MediaFile, Row, Text
 from vlm_finetune.data.splits import Split
+from vlm_finetune.models.image_fitting import fitting_of
 from vlm_finetune.models.spec import ModelSpec
 
 SAMPLED_ROWS = 2000
@@ -29,7 +30,7 @@ def box_warnings(split: Split, spec: ModelSpec) -> list[str]:
     rows = [split.index.row(number) for number in split.numbers[:: max(len(split) // SAMPLED_ROWS, 1)]]
     in_pixels = spec.family.box_frame(spec.processor, 100, 100) is not None
     written = _in_other_pixels(rows, spec) if in_pixels else _in_pixels(rows)
-    return list(filter(None, [next(written, None), next(_cropped(rows), None)]))
+    return list(filter(None, [next(written, None), next(_padded(rows, spec), None), next(_cropped(rows), None)]))
 
 
 def _typed_text(row: Row) -> str:
@@ -71,6 +72,18 @@ def _in_pixels(rows: Sequence[Row]) -> Iterator[str]:
             yield (
                 f"{row.location} seems to have boxes in pixels of its image of {image.width} x {image.height}. The "
                 f"model gets the image resized, and they are trained as written. {_ADVICE}."
+            )
+
+
+def _padded(rows: Sequence[Row], spec: ModelSpec) -> Iterator[str]:
+    """Yield a warning for each row with typed coordinates whose image gets margins, which those do not follow."""
+    fitting = fitting_of(spec.processor)
+    for row in rows:
+        sizes = [(image.width, image.height) for image in row.images]
+        if any(fitting.padded_size(size) != size for size in sizes) and _COORDINATES.search(_typed_text(row)):
+            yield (
+                f"{row.location} has boxes or points, and its image is padded, which moves what they point at. They "
+                f"are trained as written. {_ADVICE}. Or pass --set model.max_stretch=null."
             )
 
 

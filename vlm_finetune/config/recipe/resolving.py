@@ -75,6 +75,8 @@ def resolve_recipe(base: str | Recipe | None, flags: dict[str, Any], overrides: 
         _restore_code(recipe, Path(recipe.output_dir).expanduser(), named)
     if recipe.model.init_from and not (is_saved and original.model.init_from):  # a saved one has inherited already
         inherit(recipe, named, is_trusted)
+    if "data.collate_fn" in code_in(recipe):
+        recipe.model.max_stretch = None  # such a run pads no image, and later commands learn that from its recipe
     if "data.gbs" not in named:
         _apply_batch_aliases(recipe, original, flags)
     return recipe
