@@ -27,7 +27,9 @@ def test_an_adapter_and_its_export_give_what_the_run_gives(trained, adapter, tin
     for folder, flags in ((adapter, fp32), (tmp_path / "merged", [*fp32, "--model", tiny_model])):
         found, output = evaluate(folder, tmp_path, "--dataset", unseen, *flags), tmp_path / f"{folder.name}.jsonl"
         for own, wanted in zip(found["answers"], expected["answers"], strict=True):
-            assert own == wanted | {name: pytest.approx(wanted[name], rel=1e-4) for name in ("loss", "base_loss")}
+            assert own == wanted | {name: pytest.approx(wanted[name], rel=1e-4) for name in ("loss", "base_loss")} | {
+                "constant": None
+            }
         for side in ("base", "tuned"):
             assert found["scores"]["loss"][side] == pytest.approx(expected["scores"]["loss"][side], rel=1e-4)
         assert predict(folder, unseen, output, *fp32) == 0

@@ -40,7 +40,10 @@ def test_evaluate_returns_what_it_saves_with_the_users_metrics(trained, rows, tm
     parser.feed(report._repr_html_())
     ((tag, frame),) = tags
     assert (tag, frame["srcdoc"]) == ("iframe", (tmp_path / "scores.html").read_text(encoding="utf-8"))
-    assert "<td>same</td><td>0.000</td><td>1.000</td>" in frame["srcdoc"] and "sandbox" in frame
+    cells = "".join(
+        f"<td>{report.scores['same'][key]:.3f}</td>" for key in ("base", "constant", "swapped_images", "tuned")
+    )
+    assert f"<td>same</td>{cells}" in frame["srcdoc"] and "sandbox" in frame
 
 
 def test_an_image_is_taken_in_any_form(predictor, trained, tiny_model, dataset):

@@ -124,7 +124,9 @@ def test_the_comparison_that_closes_a_run_scores_the_calls(run, tmp_path, capsys
     rows = write_jsonl(tmp_path / "a.jsonl", ROWS)
     flags = ["--eval-dataset", rows, "--max-steps", 1, "--lr", 1e-9, "--set", "evaluation.compare=true"]
     assert run_here(*train_flags(run / "model", rows, tmp_path / "run", *flags)) == 0
-    assert "Exact match on 3 rows: base 100.0%, tuned 100.0%" in " ".join(capsys.readouterr().out.split())
+    assert "Exact match on 3 rows: base 100.0%, constant 100.0%, tuned 100.0%" in " ".join(
+        capsys.readouterr().out.split()
+    )
 
 
 def test_predict_returns_parsed_calls_that_can_be_trained_on(run, tmp_path, capsys):

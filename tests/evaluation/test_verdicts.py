@@ -49,7 +49,8 @@ def printed(capsys):
 def test_few_groups_get_no_interval_and_no_verdict_in_any_output(count, capsys):
     report = report_of(questions(count) * 30, ["no"], ["yes"])
     score = report_json(report, {})["scores"]["exact_match"]
-    assert score == {"base": 0, "tuned": 1, "difference": 1, "interval": None, "tuned_interval": None, "groups": count}
+    expected = {"base": 0, "tuned": 1, "difference": 1, "interval": None, "tuned_interval": None, "groups": count}
+    assert expected.items() <= score.items()
     assert comparison_json(comparison_of(report))["pairs"][0]["scores"]["exact_match"]["verdict"] == "no interval"
     page = evaluation_page(report, FACTS, [])
     assert set(re.findall(r'<td class="([^"]+)">', page)) == {"no interval"}

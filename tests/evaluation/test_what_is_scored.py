@@ -53,7 +53,7 @@ def test_the_last_trained_answer_is_scored(boxes):
     assert [(each["reference"], each["tuned"]) for each in found.answers] == [(a, a) for a in (BOX, "red", "two")]
     assert found.answers[0]["question"] == "What is it?"
     assert (column(boxes / "run", "val_exact_match"), column(boxes / "run", "val_answers_cut")) == ([1], [0])
-    assert "tuned 100.0% (+100.0 points)" in repr(found)
+    assert "base 0.0%, constant 100.0%, tuned 100.0%" in repr(found)
 
 
 def test_any_accepted_answer_counts(boxes, tmp_path):

@@ -60,6 +60,11 @@ class EvaluationSettings(Section):
         return f"val_{self.monitor}"
 
     @property
+    def chosen_score(self) -> str | None:
+        """Return the --monitor score unless it is the loss. That score leads in a report."""
+        return None if self.monitor == "loss" else self.monitor
+
+    @property
     def mode(self) -> Literal["min", "max"]:
         """Return whether the best value of the --monitor score is the lowest or the highest."""
         return "min" if self.monitor in LOWER_IS_BETTER else "max"

@@ -63,7 +63,11 @@ ANSWERING = [
     _replacing("evaluation.confidence", flag="--confidence", help="Give each answer a confidence, from 0 to 1"),
     *map(_replacing, ["trainer.accelerator", "fast.cache_dir", "fast.plain"]),
 ]
-EVALUATING = [*ANSWERING, _replacing("objective.rewards", help="Score by a reward too, as in training; repeatable")]
+EVALUATING = [
+    *ANSWERING,
+    _replacing("objective.rewards", help="Score by a reward too, as in training; repeatable"),
+    _replacing("evaluation.monitor", help="The score that leads; by default the run's, or one that suits the answers"),
+]
 PREDICTING = [
     *(flag for flag in ANSWERING if flag.keyword != "group_column"),
     _replacing("trainer.devices", help="Share the rows among N devices, or among N processes on a CPU"),

@@ -197,6 +197,15 @@ def load_candidates(encoder: RowEncoder, settings: Settings) -> Split:
     return candidates
 
 
+def load_training_datasets(encoder: RowEncoder, settings: Settings) -> Split:
+    """Return all rows of a finished run's training datasets, with those that it held out, and without decoding."""
+    parts = {}
+    for dataset in mix_components(settings.data):
+        data = replace(dataset.data, eval_dataset=None, eval_split=None)
+        parts[dataset.name] = _scan_dataset(encoder, replace(settings, data=data), "accept")[0]
+    return Split.joined(parts, bool(settings.data.mix))
+
+
 def checked(split: Split, settings: Settings) -> Split:
     """Return the split after decoding its images. Raise if it has bad rows that are not to be skipped."""
     split = _decoded(split, split.numbers, settings)

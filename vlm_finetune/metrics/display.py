@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -36,6 +37,17 @@ def show_scores(report: Report) -> None:
     for note, is_of_tuned in ((report.cut_note, report.tuned.cut), (report.loop_note, report.tuned.looping)):
         if note:  # it is usual that a base model does not stop
             (warn if is_of_tuned else say)(note)
+    for note in report.control_notes:
+        say(note)
+
+
+def show_conclusion(report: Report) -> None:
+    """Print the closing sentences: the findings of each dataset of a mix, and then the conclusion on all rows."""
+    for name, part in report.datasets.items():
+        if part.conclusion.findings:
+            say(f"\nOn {name}: {part.conclusion.text}")
+    if report.conclusion.text:
+        say(f"\n{report.conclusion.text}", "bold")
 
 
 def show_by_dataset(show: Callable[[Shown], None], whole: Shown, datasets: Mapping[str, Shown]) -> None:
@@ -49,11 +61,12 @@ def show_by_dataset(show: Callable[[Shown], None], whole: Shown, datasets: Mappi
 
 
 def _show_table(report: Report) -> None:
-    numbers = (Column(title, justify="right") for title in ("Base", "Tuned", "Difference", "95% interval"))
-    table = Table("Score", *numbers)
+    name, *numbers = report.titles
+    columns = (Column(title.replace(" ", "\n", 1), justify="right", no_wrap=True) for title in numbers)
+    table = Table(name, *columns, box=box.HORIZONTALS, padding=(0, 0, 0, 1), pad_edge=False)  # it fits 80 columns
     for score in report.scores:
         leads = score.name in report.leading
-        cells = map(printable, score.cells())
+        cells = map(printable, report.cells(score))
         table.add_row(*cells, style="bold" if leads else None, end_section=score.name in report.leading[-1:])
     if table.row_count:
         console.print(table)

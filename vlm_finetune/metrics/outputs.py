@@ -1,8 +1,8 @@
 """Defines what a model produced for a list of rows, scores it, and pairs the scores of two models."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -47,6 +47,10 @@ class Outputs:
     """For each row, the values of the user's metrics, by name."""
 
 
+CONSTANT, SWAPPED = "constant", "swapped_images"
+CONTROL_TITLES = {CONSTANT: "Constant", SWAPPED: "Swapped images"}
+
+
 @dataclass(frozen=True)
 class PairedOutputs:
     """Contains the outputs of the base model and of the tuned model for the same rows."""
@@ -55,16 +59,30 @@ class PairedOutputs:
     base: Outputs
     tuned: Outputs
     max_new_tokens: int
+    chosen: str | None = None
+    """The score that the user has chosen to lead."""
+    controls: dict[str, Outputs] = field(default_factory=dict)
+    """The answers that show what a score is worth: the best constant ones, and those with the images swapped."""
+    missing_controls: dict[str, str] = field(default_factory=dict)
+    """For a control that these rows could have but do not, the reason."""
+
+    def without(self, control: str, reason: str) -> Self:
+        """Return the outputs with the reason why a control is missing."""
+        return replace(self, missing_controls=self.missing_controls | {control: reason})
+
+    def mapped(self, change: Callable[[Outputs], Outputs]) -> Self:
+        """Return the outputs after `change` has been applied to those of both models and of each control."""
+        base, tuned = change(self.base), change(self.tuned)
+        controls = {name: change(outputs) for name, outputs in self.controls.items()}
+        return replace(self, base=base, tuned=tuned, controls=controls)
 
 
 def by_dataset(comparison: PairedOutputs) -> dict[str, PairedOutputs]:
     """Split the outputs by the dataset of each row. The result is empty unless the rows are from a run's mix."""
     return {
         name: replace(
-            comparison,
+            comparison.mapped(partial(outputs_at, positions=positions)),
             rows=[comparison.rows[position] for position in positions],
-            base=outputs_at(comparison.base, positions),
-            tuned=outputs_at(comparison.tuned, positions),
         )
         for name, positions in positions_by_dataset(comparison.rows).items()
     }
@@ -97,9 +115,11 @@ class Scored:
     built_in: AnswerScores
     tallies: dict[str, Tally]
     """The tallies of the built-in scores, of the loss and of the user's metrics, by name."""
+    chosen: str | None = None
+    """The score that the user has chosen to lead. It does so if it applies to these rows."""
 
     @classmethod
-    def of(cls, rows: list[Row], outputs: Outputs) -> Self:
+    def of(cls, rows: list[Row], outputs: Outputs, chosen: str | None = None) -> Self:
         """Score the outputs. A score that applies to none of the rows is left out."""
 
         def tally_of(values: Mapping[int, float]) -> Tally:
@@ -116,7 +136,7 @@ class Scored:
             tallies[name] = tally_of({position: values[name] for position, values in outputs.metrics.items()})
         answered = {position: as_asked[position] for position in sorted(outputs.answers)}
         applying = {name: tally for name, tally in tallies.items() if tally[:, 1].any()}
-        return cls(rows, answered, outputs, built_in, applying)
+        return cls(rows, answered, outputs, built_in, applying, chosen)
 
     @property
     def asked(self) -> dict[int, Row]:
@@ -140,14 +160,14 @@ class Scored:
     @cached_property
     def leading(self) -> list[str]:
         """Return the names of the scores that suit these rows best, with the most informative one first."""
-        names = []
+        names = [self.chosen] if self.chosen and self.chosen in self.totals else []
         if self.outputs.preferences:
             names.append(PREFERENCE)
         if self.outputs.rewards:
             names.append(REWARD)
         if not self.built_in.leading and "loss" in self.tallies:
             names.append("loss")
-        return names + self.built_in.leading
+        return list(dict.fromkeys(names + self.built_in.leading))
 
     def row_score_name(self, name: str) -> str:
         """Return the name of the score to show for a single row in place of `name`.
@@ -233,6 +253,16 @@ class Score:
     """The number of independent groups among the rows with this score. With too few, both intervals are None."""
 
     @property
+    def gain(self) -> float:
+        """Return the difference with the sign that makes a better score positive."""
+        return -self.difference if self.name in LOWER_IS_BETTER else self.difference
+
+    @property
+    def is_ahead(self) -> bool:
+        """Return whether `tuned` is the better value, and by more than noise if there is an interval."""
+        return self.gain > 0 and self.verdict != "unclear"
+
+    @property
     def verdict(self) -> str:
         """Return one word for the difference, such as "better". It is "unclear" if the interval includes zero."""
         if self.interval is None:
@@ -241,7 +271,7 @@ class Score:
             return "unclear"
         if not is_built_in(self.name):  # only its author knows which way is better
             return "lower" if self.difference < 0 else "higher"
-        return "better" if (self.difference < 0) == (self.name in LOWER_IS_BETTER) else "worse"
+        return "better" if self.gain > 0 else "worse"
 
     def cells(self) -> list[str]:
         """Return the texts of this score's table row: its label, both values, the difference and its interval."""

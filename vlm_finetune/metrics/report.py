@@ -1,14 +1,18 @@
 """Builds the report that compares the base model with the tuned model, and its JSON form."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from vlm_finetune.data.row import Row
 from vlm_finetune.metrics.analysis import Confusion, Kept, conflicts, confusion, kept_by_confidence, suspect_labels
+from vlm_finetune.metrics.findings import BASE, Conclusion, conclude
 from vlm_finetune.metrics.intervals import MIN_GROUPS
 from vlm_finetune.metrics.outputs import (
+    CONSTANT,
+    CONTROL_TITLES,
+    SWAPPED,
     PairedOutputs,
     Score,
     Scored,
@@ -19,10 +23,13 @@ from vlm_finetune.metrics.outputs import (
 )
 from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.score import UNREADABLE_CALLS
-from vlm_finetune.metrics.tallies import label
+from vlm_finetune.metrics.tallies import formatted, label
+from vlm_finetune.metrics.trend import Metrics, falling_loss
 from vlm_finetune.utils.terminal import counted
 
 FORMAT_VERSION = 1
+NO_BETTER = "no better than a constant"
+_MISSING = {CONSTANT: "for a constant answer", SWAPPED: "with swapped images"}
 _MOST_NAMED_SCORES = 5
 
 
@@ -38,8 +45,15 @@ class Report:
     seen: list[bool] | None
     """Whether each row was in the training data. It is None if that is unknown."""
     with_confidence: bool
+    controls: dict[str, Scored]
+    against: dict[str, dict[str, Score]]
+    """For each control, the tuned model's scores against it, by name. In these, `base` is the control's value."""
+    falling_loss: str | None
+    """Words that say how the loss was still falling when training stopped, if it was."""
     datasets: dict[str, "Report"] = field(default_factory=dict)
     """A report for each dataset alone, if the rows are the validation rows of a mix."""
+    chosen_on: int = 0
+    """The number of rows by whose score `tune` chose the run."""
 
     @property
     def leading(self) -> list[str]:
@@ -68,15 +82,56 @@ class Report:
         """Return the tuned model's accuracy when only its most confident answers are kept."""
         return kept_by_confidence(self.tuned) if self.with_confidence else []
 
+    @cached_property
+    def conclusion(self) -> Conclusion:
+        """Return the findings and the closing sentences."""
+        rivals = {BASE: {score.name: score for score in self.scores}} | self.against
+        conclusion = conclude(self.tuned, rivals, self.falling_loss)
+        if not (conclusion.text and self.is_of_training_rows):
+            return conclusion
+        return replace(
+            conclusion, text=f"{conclusion.text} Training has seen most of these rows, so judge the model on new ones."
+        )
+
+    @property
+    def titles(self) -> list[str]:
+        """Return the titles of the columns that `cells` fills."""
+        controls = [CONTROL_TITLES[control] for control in self.against]
+        return ["Score", "Base", *controls, "Tuned", "Tuned minus base", "95% interval"]
+
+    def cells(self, score: Score) -> list[str]:
+        """Return the texts of a score's table row, with the value of each control after that of the base model."""
+        name, base, tuned, difference, interval = score.cells()
+        controls = (scores.get(score.name) for scores in self.against.values())
+        values = (formatted(score.name, found.base) if found else "n/a" for found in controls)
+        return [name, base, *values, tuned, difference.removesuffix(" points"), interval]
+
+    def verdict(self, score: Score) -> str:
+        """Return what a score shows. A gain over the base model is no success if a constant answer does as well."""
+        constant = self.against.get(CONSTANT, {}).get(score.name)
+        return NO_BETTER if score.verdict == "better" and constant and not constant.is_ahead else score.verdict
+
     @property
     def headline(self) -> str:
-        """Return one line that gives the leading score of both models."""
+        """Return one line with the leading score, and its difference from the base model or from a better constant."""
         if not self.scores:
             return unscored_headline(self.tuned)
         score, rows = self.scores[0], counted(len(self.comparison.rows), "row" if self.warning else "unseen row")
         name, base, tuned, difference, interval = score.cells()
+        values = f"base {base}"
+        if constant := self.against.get(CONSTANT, {}).get(score.name):
+            values += f", constant {formatted(score.name, constant.base)}"
+            rival, against = ("constant", constant) if constant.gain <= score.gain else ("base", score)
+            *_, difference, interval = against.cells()
+            difference += f" against the {rival}"
         change = f"{difference}, 95% interval {interval}" if score.interval else difference
-        return f"{name} on {rows}: base {base}, tuned {tuned} ({change})"
+        return f"{name} on {rows}: {values}, tuned {tuned} ({change})"
+
+    @property
+    def control_notes(self) -> list[str]:
+        """Return a sentence for each missing control, which says why."""
+        missing = self.comparison.missing_controls
+        return [f"There is no score {_MISSING[control]}. {reason}" for control, reason in missing.items()]
 
     @property
     def cut_note(self) -> str | None:
@@ -99,31 +154,67 @@ class Report:
 
     @property
     def warning(self) -> str | None:
-        return overlap_warning(self.comparison.rows, self.seen)
+        return overlap_warning(self.comparison.rows, self.seen, self.chosen_on)
 
 
 def build_report(
-    comparison: PairedOutputs, seen_locations: Collection[str] | None, with_confidence: bool = False
+    comparison: PairedOutputs,
+    seen_locations: Collection[str] | None,
+    with_confidence: bool = False,
+    metrics: Metrics = (),
+    chosen_on: int = 0,
 ) -> Report:
     """Score both models' outputs, over all rows and for each dataset of a mix.
 
-    `seen_locations` has the locations of the rows that were in the training data, or is None if that is unknown.
+    Args:
+        comparison: The outputs of both models and of the controls.
+        seen_locations: The locations of the rows that were in the training data, or None if that is unknown.
+        with_confidence: Whether the report has the answers' confidence.
+        metrics: The lines of `metrics.jsonl`, if the tuned model has the last weights of a supervised run.
+        chosen_on: The number of rows by whose score `tune` chose the run.
     """
 
-    def report_of(paired: PairedOutputs, datasets: dict[str, Report]) -> Report:
-        base, tuned = (Scored.of(paired.rows, outputs) for outputs in (paired.base, paired.tuned))
-        seen = seen_in_training(paired.rows, seen_locations)
-        return Report(paired, base, tuned, paired_scores(base, tuned), seen, with_confidence, datasets)
+    def report_of(paired: PairedOutputs, datasets: dict[str, Report], history: Metrics) -> Report:
+        base, tuned = (Scored.of(paired.rows, outputs, paired.chosen) for outputs in (paired.base, paired.tuned))
+        controls = {name: Scored.of(paired.rows, outputs) for name, outputs in paired.controls.items()}
+        against = {
+            name: {score.name: score for score in paired_scores(control, tuned)} for name, control in controls.items()
+        }
+        return Report(
+            paired,
+            base,
+            tuned,
+            scores=paired_scores(base, tuned),
+            seen=seen_in_training(paired.rows, seen_locations),
+            with_confidence=with_confidence,
+            controls=controls,
+            against=against,
+            falling_loss=falling_loss(history, tuned.totals.get("loss")),
+            datasets=datasets,
+            chosen_on=chosen_on,
+        )
 
-    datasets = {name: report_of(paired, {}) for name, paired in by_dataset(comparison).items()}
-    return report_of(comparison, {name: report for name, report in datasets.items() if report.scores})
+    datasets = {name: report_of(paired, {}, ()) for name, paired in by_dataset(comparison).items()}
+    scored = {name: report for name, report in datasets.items() if report.scores}
+    return report_of(comparison, scored, metrics)
 
 
 def count_images(rows: Sequence[Row]) -> int:
     return len({image.digest for row in rows for image in row.images})
 
 
-def overlap_warning(rows: Sequence[Row], seen: list[bool] | None) -> str | None:
+def overlap_warning(rows: Sequence[Row], seen: list[bool] | None, chosen_on: int) -> str | None:
+    """Return a warning if the scores may be too good, because training or `tune` has seen some rows, or else None."""
+    warnings = [_trained_rows_warning(rows, seen)]
+    if chosen_on:
+        warnings.append(
+            f"`tune` chose this run by its score on {chosen_on:,} of these rows, so its scores here are too good. "
+            "Pass --dataset with other rows."
+        )
+    return " ".join(filter(None, warnings)) or None
+
+
+def _trained_rows_warning(rows: Sequence[Row], seen: list[bool] | None) -> str | None:
     """Return a warning if some rows were in the training data or could not be checked, and otherwise None."""
     if seen is None:
         return "The run has no record of its training rows, so these rows were not checked against them."
@@ -193,10 +284,12 @@ def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
         "rows": len(comparison.rows),
         "images": report.images,
         "rows_seen_in_training": None if report.seen is None else sum(report.seen),
+        "rows_chosen_on": report.chosen_on,
         "max_new_tokens": comparison.max_new_tokens,
         "answers_looping": {"base": len(report.base.looping), "tuned": len(report.tuned.looping)},
         "rows_with_unreadable_calls": len(report.tuned.built_in.unreadable),
         **_scores_json(report),
+        "missing_controls": comparison.missing_controls,
         "datasets": {
             name: {"rows": len(part.comparison.rows)} | _scores_json(part) for name, part in report.datasets.items()
         },
@@ -218,14 +311,26 @@ def _scores_json(report: Report) -> dict[str, Any]:
     return {
         "answers_cut": {"base": report.base.cut, "tuned": report.tuned.cut},
         "leading": report.leading,
-        "scores": {fields.pop("name"): fields for fields in map(asdict, report.scores)},
+        "scores": {score.name: _score_json(report, score) for score in report.scores},
+        "findings": list(map(asdict, report.conclusion.findings)),
+        "conclusion": report.conclusion.text,
     }
+
+
+def _score_json(report: Report, score: Score) -> dict[str, Any]:
+    """Return one score's entry: both models' values, and for each control its value and the paired interval."""
+    entry = {key: value for key, value in asdict(score).items() if key != "name"}
+    for control in CONTROL_TITLES:
+        found = report.against.get(control, {}).get(score.name)
+        entry |= {control: found and found.base, f"{control}_interval": found and found.interval}
+    return entry
 
 
 def _answer_json(report: Report, position: int) -> dict[str, Any]:
     """Return one row's entry in `evaluation.json`, with both models' answers and scores."""
     base, tuned = (model.answer_json(position, report.with_confidence) for model in (report.base, report.tuned))
-    texts = {"base": base.pop("answer"), "tuned": tuned.pop("answer")}
+    texts = {"base": base.pop("answer"), "tuned": tuned.pop("answer"), **dict.fromkeys(CONTROL_TITLES)}
+    texts |= {name: control.replies[position].shown for name, control in report.controls.items()}
     marks = {f"tuned_{name}": tuned.pop(name) for name in ("cut", "loops")}
     return (
         row_json(report.tuned.answered[position])

@@ -46,6 +46,10 @@ class Provenance:
     """Whether the training messages began with the image (True) or the text (False). None if both orders occurred."""
     chosen_on: list[str] | None = None
     """The digests of the validation rows on which `tune` chose this run. Its scores on these rows are too good."""
+    prompt: str | None = None
+    """The question that all training rows had in common."""
+    rows_digest: str | None = None
+    """The digest of the training datasets, with the rows that --val-fraction held out."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.shards import reshard, whole_value
 from vlm_finetune.runs.card import model_card
 from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.runs.shared_question import shared_question
 from vlm_finetune.utils.errors import UserError, full_disk_explained
 from vlm_finetune.utils.ownership import writing_folder
 from vlm_finetune.utils.ranks import AgreedUserError, first_problem
@@ -37,6 +39,9 @@ def save_result(network: Network, settings: Settings, folder: Path, trainer: Tra
     problem = None
     if trainer.is_global_zero:
         has_custom_rates = _has_custom_rates(settings, trainer)
+        if settings.hub.card_prompt and settings.data.prompt is None:
+            question = shared_question(trainer.datamodule.splits[0])  # type: ignore[attr-defined]
+            settings = replace(settings, data=replace(settings.data, prompt=question))
         try:
             _write_files(network, settings, weights, folder, step or trainer.global_step, has_custom_rates)
         except UserError as error:

@@ -5,7 +5,7 @@ Code that the folder names is never run, unless the user passes --trust-remote-c
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 from os import PathLike
@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.init_from import ADAPTER_CONFIG, refuse_code_in, saved_folder
 from vlm_finetune.config.mix import KEYS, as_entry, mix_components, mix_problems
 from vlm_finetune.config.recipe import saved_code, saved_settings
@@ -29,6 +30,7 @@ from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.runs.bare_folder import bare_settings, has_processor
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.runs.provenance import Provenance
+from vlm_finetune.runs.shared_question import prompt_changes_own_text
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
 from vlm_finetune.utils.files import read_object
 from vlm_finetune.utils.kept_rows import kept_name
@@ -49,6 +51,10 @@ class SavedRun:
     """The flags that the command was given, by keyword."""
     is_bare: bool
     """Whether the folder is the result alone, so that nothing is known of its training."""
+    trained_data: DataSettings = field(default_factory=DataSettings)
+    """The data settings of the recipe alone, without the command's flags and without what the run has recorded."""
+    asks_shared_question: bool = False
+    """Whether the prompt in `settings` is not the user's, but the question that all training rows had."""
     step: int | None = None
     """The checkpoint whose weights are wanted. None for the run's result."""
 
@@ -72,6 +78,7 @@ class SavedRun:
         else:
             settings = saved_settings(folder.recipe)
             _relocate(settings, Path(provenance.working_directory) if provenance else Path.cwd())
+        trained_data = replace(settings.data)
         settings.trainer = replace(settings.trainer, accelerator="auto", strategy="auto", devices=1, num_nodes=1)
         settings.model.trust_remote_code = settings.model.gradient_checkpointing = False
         if provenance and provenance.base_commit and "model" not in flags:
@@ -79,6 +86,10 @@ class SavedRun:
         settings.data.system = settings.data.system or (provenance.system if provenance else None)
         if provenance and provenance.boxes and settings.data.prompt is None:
             settings.data.prompt = provenance.boxes["prompt"]  # it names the classes
+        asks_shared_question = False
+        if provenance and provenance.prompt and settings.data.prompt is None and "prompt" not in flags:
+            settings.data.prompt, asks_shared_question = provenance.prompt, True
+            settings.data.prompt_first |= provenance.images_first is False
         settings.data.tools = settings.data.tools or (provenance.tools if provenance else None)
         for flag in known:
             if flag.keyword in flags and "." in flag.path and not flag.about.is_code:
@@ -88,7 +99,7 @@ class SavedRun:
         if not settings.model.trust_remote_code:
             named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
             refuse_code_in(folder.recipe, named, TRUST_ADVICE)
-        run = cls(folder, settings, provenance, flags, is_bare)
+        run = cls(folder, settings, provenance, flags, is_bare, trained_data, asks_shared_question)
         _load_code(run)
         step = _checkpoint_step(run, str(flags["checkpoint"])) if "checkpoint" in flags else None
         if step is not None:
@@ -124,16 +135,43 @@ class SavedRun:
     def settings_for(self, dataset: str | None) -> Settings:
         """Return the settings for reading `dataset`, or the run's own data if that is None.
 
-        Another dataset is read without the settings that describe only the run's data, such as its subset.
+        Another dataset is read without the settings that describe only the run's data, such as its subset. It gets
+        the question of the training rows for its rows that have none.
 
         Raises:
             UserError: The run's own data needs a transform that the user has neither named nor trusted.
         """
+        if not self.asks_shared_question:
+            return self._settings_for(dataset, self.settings.data)
+        without = self._settings_for(dataset, self.without_shared_question().settings.data)
+        split = self.flags.get("split")
+        if not split and (dataset is None or dataset in self._dataset_names()):
+            return without  # these rows are read exactly as in training
+        with_question = self._settings_for(dataset, self.settings.data)
+        name = dataset or without.data.eval_dataset or str(without.data.dataset)
+        return without if prompt_changes_own_text(name, split, without, with_question) else with_question
+
+    def without_shared_question(self) -> Self:
+        """Return the run with no prompt, if its prompt is only the question that its training rows had."""
+        if not self.asks_shared_question:
+            return self
+        prompt_first = self.flags.get("prompt_first", self.trained_data.prompt_first)
+        data = replace(self.settings.data, prompt=None, prompt_first=prompt_first)
+        return replace(self, settings=replace(self.settings, data=data), asks_shared_question=False)
+
+    def training_settings(self) -> Settings:
+        """Return the settings with which training read its rows. Raises `UserError` as `settings_for` does."""
+        transform = self._transform_for(is_runs_data=True) if "data.transform" in self.saved_code else None
+        objective = saved_settings(self.folder.recipe).objective
+        return replace(self.settings, data=replace(self.trained_data, transform=transform), objective=objective)
+
+    def _settings_for(self, dataset: str | None, data: DataSettings) -> Settings:
+        """Return the run's settings with `data`, after fitting that to `dataset` as `settings_for` describes."""
         is_runs_data = dataset is None or dataset in self._dataset_names()
-        data = replace(self.settings.data, transform=self._transform_for(is_runs_data))
+        data = replace(data, transform=self._transform_for(is_runs_data))
         if data.mix and self.boxes and "prompt" not in self.flags and is_runs_data:
             # The prompt of the boxes would make questions of another dataset's plain text.
-            data = replace(data, prompt=saved_settings(self.folder.recipe).data.prompt)
+            data = replace(data, prompt=self.trained_data.prompt)
         if dataset:
             parts = [component.data for component in mix_components(data)]
             data = next((part for part in parts if dataset in (part.dataset, part.eval_dataset)), parts[0])

@@ -49,11 +49,11 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     keywords = _scoring_keywords(arguments)
     _prepare_to_answer(arguments)
     from vlm_finetune.commands.evaluate.evaluate import evaluate
-    from vlm_finetune.metrics.display import show_confidence, show_labels, show_scores
+    from vlm_finetune.metrics.display import show_conclusion, show_confidence, show_labels, show_scores
     from vlm_finetune.utils.terminal import say
 
     found = evaluate(arguments.run, **keywords)
-    for show in (show_scores, show_confidence, show_labels):
+    for show in (show_scores, show_confidence, show_labels, show_conclusion):
         show(found.report)
     say(f"Scores and answers: {found.path}\nPage with every row: {found.path.with_suffix('.html')}")
     return 0

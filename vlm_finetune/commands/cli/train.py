@@ -111,7 +111,7 @@ def _next_commands(trained: "Trained", settings: Settings, document: dict[str, A
     elif trained.reads_images:
         media = " --image IMAGE"
     sources = Provenance.read(RunFolder(trained.folder))
-    prompt = settings.data.prompt or (sources and sources.boxes and sources.boxes["prompt"])
+    prompt = settings.data.prompt or (sources and (sources.prompt or (sources.boxes and sources.boxes["prompt"])))
     yield f"predict {run}{media}" + ("" if media and prompt else " --prompt QUESTION")
     yield f"serve {run}"
     yield f"export {run_with_rows} --output {shlex.quote(str(trained.folder / 'merged'))}"

@@ -18,7 +18,7 @@ from vlm_finetune.commands.evaluate.pages.charts import loss_chart
 from vlm_finetune.commands.evaluate.pages.page import render
 from vlm_finetune.commands.evaluate.pages.row_data import row_data
 from vlm_finetune.commands.evaluate.report_files import COMPARISON, ReportFiles, inputs_digest, name_parts
-from vlm_finetune.commands.evaluate.rows import seen_locations
+from vlm_finetune.commands.evaluate.rows import rows_chosen_on, seen_locations
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config import Settings
 from vlm_finetune.config.objective import reward_list
@@ -129,14 +129,17 @@ def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Me
     for run, split in zip(runs, splits, strict=True):
         questions = Questions(split, run.settings, has_rewards=user_scores.rewards is not None)
         user_scores.check(questions, run.encoder.chat)
+        questions.require_score(run.flags.get("monitor"), run.encoder)
         questions_by_run.append(questions)
         limit = max(limit, questions.token_limit(run.encoder))
     seen = list(map(seen_locations, runs, splits))  # this may start processes, so it comes before a model is loaded
     settings = differing_settings(runs)
+    chosen = next(filter(None, (run.settings.evaluation.chosen_score for run in runs)), None)
 
     compared = []
-    for run, name, questions, locations in zip(runs, _names(runs), questions_by_run, seen, strict=True):
-        compared.append(_answer_with(run, name, questions, limit, locations))
+    for run, name, split, questions, locations in zip(runs, _names(runs), splits, questions_by_run, seen, strict=True):
+        answered = _answer_with(run, name, questions, limit, locations, chosen)
+        compared.append(replace(answered, chosen_on=rows_chosen_on(run, split)))
         gc.collect()  # only one model is in memory at a time
         torch.cuda.empty_cache()
     precisions = [run.facts["precision"] for run in compared]
@@ -187,18 +190,20 @@ def _save(comparison: RunComparison, digest: str, files: ReportFiles) -> Compare
 
 def _with_outputs(run: ComparedRun, outputs: Outputs) -> ComparedRun:
     """Return the run, scored again on new outputs."""
-    return replace(run, scored=Scored.of(run.scored.rows, outputs))
+    return replace(run, scored=Scored.of(run.scored.rows, outputs, run.scored.chosen))
 
 
 def _on_rows(run: ComparedRun, positions: list[int]) -> ComparedRun:
     """Return the run, scored only on the rows at these positions."""
     rows, seen = [run.scored.rows[position] for position in positions], run.seen
-    scored = Scored.of(rows, outputs_at(run.scored.outputs, positions))
+    scored = Scored.of(rows, outputs_at(run.scored.outputs, positions), run.scored.chosen)
     return replace(run, scored=scored, seen=seen and [seen[position] for position in positions])
 
 
-def _answer_with(run: SavedRun, name: str, questions: Questions, limit: int, seen_at: set[str] | None) -> ComparedRun:
-    """Load one run, answer the questions with it, and score the answers with the built-in metrics."""
+def _answer_with(
+    run: SavedRun, name: str, questions: Questions, limit: int, seen_at: set[str] | None, chosen: str | None
+) -> ComparedRun:
+    """Load one run, answer the questions with it, and score the answers. `chosen` is the score that leads."""
     say(f"Loading {name}.")
     network = open_network(run)
     speed_up(network, run.settings, "scoring")
@@ -213,7 +218,7 @@ def _answer_with(run: SavedRun, name: str, questions: Questions, limit: int, see
         "json_schema": questions.schema,
     }
     seen = seen_in_training(questions.rows, seen_at)
-    return ComparedRun(name, facts, Scored.of(questions.rows, outputs), seen, run.folder.read_metrics())
+    return ComparedRun(name, facts, Scored.of(questions.rows, outputs, chosen), seen, run.folder.read_metrics())
 
 
 def _names(runs: Sequence[SavedRun]) -> list[str]:

@@ -37,6 +37,8 @@ class ComparedRun:
     """For each row, whether the run has seen it in training. None if the run has no record of that."""
     metrics: list[dict[str, Any]]
     """The lines of the run's `metrics.jsonl`."""
+    chosen_on: int = 0
+    """The number of rows by whose score `tune` chose the run."""
 
     @cached_property
     def scores(self) -> dict[str, Score]:
@@ -171,8 +173,8 @@ class RunComparison:
 
     @property
     def warnings(self) -> list[str]:
-        """Return a warning for each run that has seen some of the rows in training."""
-        found = {run.name: overlap_warning(run.scored.rows, run.seen) for run in self.runs}
+        """Return a warning for each run that has seen some of the rows in training, or was chosen by them."""
+        found = {run.name: overlap_warning(run.scored.rows, run.seen, run.chosen_on) for run in self.runs}
         return [f"{name}: {warning}" for name, warning in found.items() if warning]
 
     @property
@@ -204,6 +206,7 @@ def comparison_json(comparison: RunComparison) -> dict[str, Any]:
         "dataset": comparison.dataset,
         "max_new_tokens": comparison.max_new_tokens,
         **_scores_json(comparison),
+        "rows_chosen_on": [run.chosen_on for run in comparison.runs],
         "datasets": {name: _scores_json(part) for name, part in comparison.datasets.items()},
         "settings": comparison.settings,
         "changed": list(map(row_with_answers, comparison.changed)),

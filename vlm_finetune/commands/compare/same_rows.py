@@ -82,6 +82,7 @@ def _read_by(run: SavedRun, owner: SavedRun, dataset: str | None) -> Split:
 
 def _of_mix(run: SavedRun, owner: SavedRun) -> Split:
     """Return all rows of the run `owner`'s datasets that could be its validation rows, as `run` reads them."""
+    run, owner = run.without_shared_question(), owner.without_shared_question()
     prompting = {name: getattr(run.settings.data, name) for name in ("system", "tools", "train_on", "prompt_first")}
     data = replace(owner.settings.data, prompt=run.settings.data.prompt or owner.settings.data.prompt, **prompting)
     reader = replace(run, settings=replace(run.settings, data=data))

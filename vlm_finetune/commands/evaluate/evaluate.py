@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,19 @@ import torch
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.commands.evaluate.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
-from vlm_finetune.commands.evaluate.rows import rows_to_score, seen_locations
+from vlm_finetune.commands.evaluate.rows import rows_chosen_on, rows_to_score, seen_locations, training_rows
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config.objective import reward_list
 from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
+from vlm_finetune.data.splits import Split
+from vlm_finetune.engine.generation.answerer import answer_rows
+from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
 from vlm_finetune.engine.setup import adapts_vision, speed_up
+from vlm_finetune.metrics.controls import with_constant, with_swapped_images
 from vlm_finetune.metrics.custom import Metric, named_metrics
-from vlm_finetune.metrics.outputs import PairedOutputs
+from vlm_finetune.metrics.outputs import CONSTANT, PairedOutputs
 from vlm_finetune.metrics.report import Report, build_report, report_json
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.loading import load_base_model
@@ -39,7 +44,11 @@ class Evaluation:
     """Contains the result of `evaluate`. Jupyter shows it as the HTML page."""
 
     scores: dict[str, dict[str, Any]]
-    """For each score's name: `base`, `tuned`, `difference`, `interval`, `tuned_interval` and `groups`."""
+    """For each score's name: `base`, `constant`, `swapped_images`, `tuned`, `difference`, `interval` and more."""
+    findings: list[dict[str, str]]
+    """What is wrong with the tuned model, each with a `name` such as "no_better_than_constant" and a `text`."""
+    conclusion: str
+    """The closing sentences, which give the findings and say what to try next."""
     datasets: dict[str, dict[str, Any]]
     """For each dataset of a mixed run's validation rows: its number of `rows` and its own `scores`."""
     answers: list[dict[str, Any]]
@@ -60,6 +69,7 @@ class Evaluation:
     def __repr__(self) -> str:
         report = self.report
         notes = [report.interval_note, report.warning, report.unreadable_note, report.cut_note]
+        notes += [*report.control_notes, self.conclusion]
         return "\n".join([report.headline, *filter(None, notes)])
 
     def _repr_html_(self) -> str:
@@ -110,14 +120,24 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     user_scores = UserScores(metrics, allowed_rewards(run))
     questions = Questions(rows, run.settings, has_rewards=user_scores.rewards is not None)
     user_scores.check(questions, run.encoder.chat)
+    questions.require_score(run.flags.get("monitor"), run.encoder)
     seen = seen_locations(run, rows)
+    training = _training_rows_or_reason(run)  # this may start processes, so it comes before a model is loaded
     say("Loading the model.")
     base_answerer, tuned_answerer = load_base_and_tuned(run)
     say(f"Answering {counted(len(rows), 'row')} with the base and the tuned model.")
     limit = questions.token_limit(run.encoder)
     # The tuned model goes first, because the base model reuses the image features that it computes.
     tuned, base = collect_outputs([tuned_answerer, base_answerer], questions, run.encoder, limit, "Answering")
-    answers = PairedOutputs(questions.rows, base, tuned, limit)
+    answers = PairedOutputs(questions.rows, base, tuned, limit, run.settings.evaluation.chosen_score)
+    if isinstance(training, str):
+        answers = answers.without(CONSTANT, training)
+    else:
+        answers = with_constant(answers, training, run.spec.tokenizer)
+    sampling, batch_size = Sampling(limit, schema=questions.schema), questions.settings.batch_size
+    title = "Answering with swapped images"
+    answers = with_swapped_images(answers, lambda rows: answer_rows(tuned_answerer, rows, sampling, batch_size, title))
+    metrics_lines = run.folder.read_metrics()
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
@@ -129,13 +149,31 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     }
 
     def save(comparison: PairedOutputs) -> Evaluation:
-        report = build_report(comparison, seen, run.settings.evaluation.confidence)
-        page = evaluation_page(report, facts, run.folder.read_metrics())
+        history = metrics_lines if _loss_tells_trend(run) else []
+        report = build_report(comparison, seen, run.settings.evaluation.confidence, history, rows_chosen_on(run, rows))
+        page = evaluation_page(report, facts, metrics_lines)
         return _as_saved(files.write(report_json(report, facts), page), page, report)
 
     with answers_saved_on_failure(lambda: save(answers).path):
-        base, tuned = (user_scores.added_to(outputs, questions) for outputs in (answers.base, answers.tuned))
-    return save(replace(answers, base=base, tuned=tuned))
+        with_user_scores = answers.mapped(partial(user_scores.added_to, questions=questions))
+    return save(with_user_scores)
+
+
+def _training_rows_or_reason(run: SavedRun) -> Split | str:
+    """Return the run's training rows, or the reason why they cannot be had. That must not stop an evaluation."""
+    try:
+        return training_rows(run)
+    except UserError as error:
+        return str(error)
+
+
+def _loss_tells_trend(run: SavedRun) -> bool:
+    """Tell whether the scored weights are those with which a finished, supervised run stopped.
+
+    The loss of another objective says little about the answers: that of DPO falls even while they get worse.
+    """
+    is_last = bool(run.summary) and (run.step or run.result_step) == run.summary.get("steps")
+    return is_last and run.settings.objective.needs.is_supervised
 
 
 def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
@@ -143,6 +181,8 @@ def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
     written = json.loads(path.read_bytes())
     public = (
         "scores",
+        "findings",
+        "conclusion",
         "datasets",
         "answers",
         "suspect_labels",

@@ -17,7 +17,8 @@ from vlm_finetune.engine.generation.schema import load_schema
 from vlm_finetune.metrics.detection import require_scorer
 from vlm_finetune.metrics.outputs import Outputs
 from vlm_finetune.metrics.references import scorable
-from vlm_finetune.utils.errors import UserError
+from vlm_finetune.training.callbacks.scoring import monitor_problems
+from vlm_finetune.utils.errors import UserError, raise_together
 from vlm_finetune.utils.terminal import ProgressBar
 
 
@@ -54,6 +55,11 @@ class Questions:
             for position, row in enumerate(self.rows)
             if self._has_rewards or position in self.asked or not self._labels[position]
         }
+
+    def require_score(self, name: str | None, encoder: RowEncoder) -> None:
+        """Raise `UserError` if --monitor has named a score that these rows do not get."""
+        if name:
+            raise_together(monitor_problems(name, list(self.asked.values()), encoder.chat))
 
     def token_limit(self, encoder: RowEncoder) -> int:
         """Return the most tokens that an answer to these rows may have."""

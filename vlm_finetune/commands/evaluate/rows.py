@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -10,14 +11,17 @@ from vlm_finetune.config.mix import mix_components
 from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.config.run_flags import ANSWERING
 from vlm_finetune.config.section import INDEX
+from vlm_finetune.config.sharing import is_hub_id
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.index.recognition import require_group_column
 from vlm_finetune.data.index.seen import SplitRecord
-from vlm_finetune.data.splits import Split, checked, load_candidates, load_split, load_splits
+from vlm_finetune.data.sources import BUILTINS
+from vlm_finetune.data.sources.webdataset import shards_matching
+from vlm_finetune.data.splits import Split, checked, load_candidates, load_split, load_splits, load_training_datasets
 from vlm_finetune.runs.checkpoint_io import DamagedCheckpoint, read_manifest
 from vlm_finetune.runs.provenance import Provenance, row_digests
 from vlm_finetune.runs.saved_run import SavedRun
-from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.terminal import counted, warn
 
 _ADVICE = "Pass --dataset, with rows that it was not trained on."
@@ -51,6 +55,36 @@ def seen_locations(run: SavedRun, rows: Split) -> set[str] | None:
         return None
     trained = SplitRecord.read(run.folder.path, run.provenance.trained_on).trained
     return rows.locations(trained.overlap(rows.links(run.settings)).rows)
+
+
+def rows_chosen_on(run: SavedRun, rows: Split) -> int:
+    """Count those of the rows by whose score `tune` chose this run among others."""
+    chosen_on = set((run.provenance and run.provenance.chosen_on) or ())
+    return sum(digest in chosen_on for digest in row_digests(rows))
+
+
+def training_rows(run: SavedRun) -> Split:
+    """Read the rows that the run was trained on again. Raises `UserError` unless they are surely the same rows."""
+    if run.is_bare:
+        raise UserError(f"{run.folder.path} is not a run folder, so its training rows are unknown.")
+    if "data.collate_fn" in run.saved_code:
+        raise UserError("The run was trained with a collate_fn, so its training answers are unknown.")
+    settings, recorded = run.training_settings(), _recorded_digest(run)
+    datasets = [component.data for component in mix_components(settings.data)]
+    held_out = run.provenance and run.provenance.held_out
+    if recorded is None or (held_out is None and any(data.val_fraction for data in datasets)):
+        raise UserError("The run has no record by which its training rows could be recognised.")
+    for name in (str(data.dataset) for data in datasets):
+        path = Path(name).expanduser()
+        if not (name in BUILTINS or path.exists() or shards_matching(path) or is_hub_id(name)):  # nothing is downloaded
+            raise UserError(f"It needs the training rows, and {name} is not on this machine.")
+    try:
+        whole = load_training_datasets(run.encoder, settings)
+    except UserError as error:
+        raise UserError(f"The training rows cannot be read: {first_line(error)}") from error
+    if whole.index.summary["digest"] != recorded:
+        raise UserError("The training data has changed since the run read it.")
+    return whole.subset(whole.numbers[~np.isin(row_digests(whole), held_out or [])])
 
 
 def _named_rows(run: SavedRun, settings: Settings, dataset: str, split: str | None) -> tuple[Split, str]:
@@ -128,10 +162,10 @@ def _warn_if_changed(run: SavedRun, rows: Split, name: str) -> None:
 
 
 def _recorded_digest(run: SavedRun) -> str | None:
-    """Return the digest of the training data from split.json or else from a checkpoint, or None if neither has it."""
+    """Return the digest of the training data that the run has recorded anywhere, or None if it has not."""
     if run.is_bare:
         return None
-    if digest := SplitRecord.read(run.folder.path, []).drawn_from:
+    if digest := (run.provenance and run.provenance.rows_digest) or SplitRecord.read(run.folder.path, []).drawn_from:
         return digest
     for step in reversed(run.folder.checkpoint_steps()):
         try:

@@ -19,6 +19,7 @@ from vlm_finetune.metrics.references import scorable
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.runs.folder import FORMAT_VERSION, SOURCES, RunFolder
 from vlm_finetune.runs.provenance import Provenance, images_come_first, row_digests
+from vlm_finetune.runs.shared_question import shared_question
 from vlm_finetune.utils.files import write_json
 
 _SAMPLED_ROWS = 5000
@@ -54,6 +55,7 @@ def _prompt_defaults(split: Split, encoder: RowEncoder) -> dict[str, Any]:
         "tools": _only({row.tools.text if row.tools else None for row in rows}),
         "layouts": sorted(split.index.summary["layouts"]),
         "images_first": images_come_first(rows),
+        "prompt": shared_question(split),
     }
 
 
@@ -100,6 +102,7 @@ class ProvenanceWriter(Callback):
         is_drawn = train.drawn is not None
         held_out = row_digests(validation) if validation and is_drawn else None
         defaults = _prompt_defaults(train, data.encoder)
+        defaults["rows_digest"] = train.index.summary["digest"]
         start = settings.model.init_from
         # A model that has learnt boxes in the starting run still writes them, even if these rows have none.
         if start and not settings.objective.needs.is_supervised and not defaults["boxes"]:

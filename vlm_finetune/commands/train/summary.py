@@ -13,7 +13,8 @@ from vlm_finetune.commands.check.overlap import seen_validation_locations
 from vlm_finetune.commands.train.recorder import RunRecorder
 from vlm_finetune.commands.train.wandb_run import WandbRun
 from vlm_finetune.engine.generation.generator import answer_limit
-from vlm_finetune.metrics.display import show_answers, show_scores
+from vlm_finetune.metrics.controls import with_constant, with_swapped_images
+from vlm_finetune.metrics.display import show_answers, show_conclusion, show_scores
 from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.references import scorable
 from vlm_finetune.metrics.report import build_report
@@ -120,7 +121,7 @@ def _write_summary(module: FinetuneModule, recorder: RunRecorder, result_step: i
 
 
 def _compare(module: FinetuneModule) -> None:
-    """Let the base and the tuned model answer the validation rows, and print some answers and the scores."""
+    """Let the base and the tuned model answer the validation rows, and print some answers and a report."""
     validation, settings = module.data.splits[1], module.settings
     if validation is None or not adapter_switches_off(settings):
         return  # `evaluate` loads the base model afresh, and the closing text names it
@@ -137,10 +138,14 @@ def _compare(module: FinetuneModule) -> None:
     tuned = outputs()
     with module.network.model.disable_adapter():
         base = outputs()
+    paired = PairedOutputs(rows, base, tuned, limit, settings.evaluation.chosen_score)
+    paired = with_swapped_images(paired, lambda swapped: answer_on_all_ranks(module, swapped, limit))
     if module.trainer.is_global_zero:
-        report = build_report(PairedOutputs(rows, base, tuned, limit), seen_validation_locations(module.data))
+        paired = with_constant(paired, module.data.splits[0], module.data.encoder.spec.tokenizer)
+        report = build_report(paired, seen_validation_locations(module.data))
         show_answers(report, SHOWN_ANSWERS)
         show_scores(report)
+        show_conclusion(report)
 
 
 def _notes(module: FinetuneModule, recorder: RunRecorder, result_step: int) -> Iterator[str]:

@@ -34,8 +34,10 @@ def row_data(
     main = scored[focus]
     names = [name for name in dict.fromkeys([*main.leading, *main.tallies]) if name in main.tallies]
     first_score = next(iter(names), "")
+    sign = -1 if first_score in LOWER_IS_BETTER else 1
     worst_first = sorted(
-        main.answered, key=lambda position: (main.by_row[position].get(first_score, 0), -disagreement(main, position))
+        main.answered,
+        key=lambda position: (sign * main.by_row[position].get(first_score, 0), -disagreement(main, position)),
     )
     files = {image.digest: image for position in worst_first for image in main.answered[position].images}
     numbers = {digest: number for number, digest in enumerate(files)}
