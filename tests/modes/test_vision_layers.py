@@ -29,7 +29,8 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def words(model, dataset):
     limits = ["--max-steps", 6, "--eval-dataset", dataset, "--save-every", 2, "--set", "checkpoint.keep=3"]
-    return lambda run, *more: train_flags(model, dataset, run, *limits, *more)
+    steady = ["--set", "optimizer.eps=1e-4"]  # or Adam blows the rounding noise in a tiny gradient up to a whole step
+    return lambda run, *more: train_flags(model, dataset, run, *limits, *steady, *more)
 
 
 @pytest.fixture(scope="module")

@@ -147,7 +147,8 @@ def _trained(settings: Settings) -> str:
         return "all weights"
     weights = "the language model" if model.full else f"LoRA of rank {lora.rank}, alpha {lora.alpha}"
     frozen = f", over {model.quantisation} weights" if model.quantisation_flag else ""
-    layers = f", also in {counted(model.train_vision_layers, 'last vision layer')}" if model.train_vision_layers else ""
+    count = model.train_vision_layers
+    layers = f", with {counted(count, 'layer')} at the end of the vision tower" if count else ""
     connector = ", and the connector" if model.trains_connector else ""
     return weights + layers + connector + frozen
 
