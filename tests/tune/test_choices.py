@@ -6,22 +6,16 @@ import pytest
 
 import vlm_finetune as vf
 from tests.support.data import draw, write_jsonl
+from tests.support.tuning import task_of
 from vlm_finetune.commands.train.run import TrialOptions
 from vlm_finetune.commands.tune.choosing import expected_seconds, next_trial
 from vlm_finetune.commands.tune.pruning import Pruning, lags_behind
 from vlm_finetune.commands.tune.record import Check, Record, Trial
 from vlm_finetune.commands.tune.space import EPOCHS, IMAGE_TOKENS, RATE, VISION
-from vlm_finetune.commands.tune.task import survey
 from vlm_finetune.commands.tune.trial import run_trial
-from vlm_finetune.config.recipe.resolving import changed_recipe, named_paths, resolve_recipe
+from vlm_finetune.config.recipe.resolving import changed_recipe
 from vlm_finetune.runs.folder import RunFolder
 from vlm_finetune.utils.files import read_object, write_json
-
-
-def task_of(keywords, base=None, **more):
-    flags = {"--" + name.replace("_", "-"): value for name, value in (keywords | more).items()}
-    flags |= {name: str(flags[name]) for name in ("--model", "--dataset")}
-    return survey(resolve_recipe(base, flags, []), named_paths(flags, []))
 
 
 def record_with(*trials, mode="max"):
@@ -84,9 +78,7 @@ def test_only_new_trials_that_fit_are_started(task):
         record.trials.append(finished(len(record.trials) + 1, choice[1], 0.4, origin=choice[0], **costs))
     points = [tuple(trial.settings.values()) for trial in record.trials]
     assert len(set(points)) == len(points) > 4
-    assert all(
-        expected_seconds(task, record_with(record.trials[0]), t.settings) <= 10 * steps + 5 for t in record.trials
-    )
+    assert max(trial.settings[EPOCHS] for trial in record.trials) == start[EPOCHS]  # longer ones do not fit
 
 
 def test_a_trial_lags_only_if_both_its_score_and_its_loss_do_at_the_same_part():

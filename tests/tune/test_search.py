@@ -11,8 +11,10 @@ from lightning import Callback
 import vlm_finetune as vf
 from tests.support.data import read_jsonl
 from tests.support.runs import assert_same_run, own_cache, run_here, run_process, snapshot
+from tests.support.tuning import task_of
 from tests.support.wandb_log import of_kind, offline_wandb, read_records
 from vlm_finetune.commands.tune.space import EPOCHS, IMAGE_TOKENS, RATE, VISION
+from vlm_finetune.config.defaults import WARMUP_FRACTION
 from vlm_finetune.engine import setup, shared_base
 
 
@@ -63,6 +65,12 @@ def test_it_starts_from_the_defaults_and_searches_only_what_is_not_fixed(searche
     assert record["best"] == min(finished, key=lambda trial: (-trial["score"], trial["loss"]))["number"]
 
 
+def test_the_first_trial_is_the_run_that_train_makes_with_no_flags(searched, keywords, tmp_path):
+    alone = vf.train(**keywords, epochs=3, val_fraction=0.2, output_dir=tmp_path)
+    assert record_of(searched[0])["trials"][0]["loss"] == alone.summary["val_loss"]
+    assert task_of(keywords, str(tmp_path / "recipe.json")).space.searched == [RATE, VISION]  # a rule chose its rate
+
+
 def test_trials_share_the_model_the_comparison_and_the_features(searched):
     folder, loads, comparisons = searched
     seen = set()
@@ -77,7 +85,7 @@ def test_trials_share_the_model_the_comparison_and_the_features(searched):
 def test_the_result_is_what_train_makes_of_the_best_settings_on_all_rows(searched, keywords, tmp_path):
     folder, record = searched[0], record_of(searched[0])
     assert record["retraining"]["state"] == "finished"
-    best = record["trials"][record["best"] - 1]["settings"]
+    best = record["trials"][record["best"] - 1]["settings"] | {"schedule.warmup_fraction": WARMUP_FRACTION}
     assert_same_run(folder, vf.train(**keywords, set=best, output_dir=tmp_path).folder, tolerance=0)
     assert weights_in(folder) == {"adapter", "checkpoints"}
     assert (folder / "notes.txt").read_text() == "mine"
@@ -116,7 +124,8 @@ def test_a_trial_leaves_the_shared_model_as_it_was(fixed, keywords, tmp_path, mo
     assert len(loaded) == 1
     assert loaded[0].state_dict().keys() == stock.keys()
     assert all(torch.equal(value, stock[name]) for name, value in loaded[0].state_dict().items())
-    alone = vf.train(**given, set=fixed | run.trials[1]["settings"], output_dir=tmp_path / "alone")
+    warm_up = {"schedule.warmup_fraction": WARMUP_FRACTION if VISION in fixed else 0.0}
+    alone = vf.train(**given, set=fixed | warm_up | run.trials[1]["settings"], output_dir=tmp_path / "alone")
     assert run.trials[1]["loss"] == alone.summary["val_loss"]
 
 
@@ -130,11 +139,13 @@ def test_with_the_users_rows_the_best_trial_is_left_and_later_scores_on_them_are
     record = record_of(run.folder)
     assert (record["retraining"], record["ranked_by"]) == (None, "loss")
     assert run.summary["best"]["val_loss"] == min(trial["score"] for trial in run.trials)
-    assert "chose this run" in repr(vf.evaluate(run))
     logs = [log for trial in run.trials for log in read_records(run.folder / trial["folder"])]
     assert {of_kind(log, "run")[0].run_group for log in logs} == {record["wandb_group"]}
     assert {of_kind(log, "run")[0].display_name for log in logs} == {"trial-1", "trial-2"}
     assert sum(len(of_kind(log, "artifact")) for log in logs) == 1
+    without_wandb = {"wandb.project": None, "wandb.artifact": False}
+    vf.train(recipe=run.folder / "recipe.json", resume=True, max_steps=3, set=without_wandb)
+    assert "chose this run" in repr(vf.evaluate(run))
 
 
 class Mishaps(Callback):

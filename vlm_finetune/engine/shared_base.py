@@ -24,6 +24,10 @@ class SharedBase:
         self._loaded_for = ""
         self._paths: dict[str, FastPath] = {}
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._model is not None
+
     def model(self, spec: ModelSpec, settings: Settings, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """Return the base model for `load_network`, and load it if that has not happened yet."""
         wanted = fingerprint(spec.commit, spec.family.config_changes(spec.processor, spec.config))

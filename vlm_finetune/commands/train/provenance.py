@@ -108,6 +108,8 @@ class ProvenanceWriter(Callback):
         if start and not settings.objective.needs.is_supervised and not defaults["boxes"]:
             boxes = InitSource.find(start).sources.get("boxes")
             defaults["boxes"] = boxes and boxes | {"in_every_answer": False}
+        earlier = Provenance.read(run) if settings.checkpoint.resume else None
+        defaults["chosen_on"] = earlier and earlier.chosen_on  # a run that `tune` has chosen stays so when it goes on
         self._sources = Provenance(
             str(Path.cwd()), weights_signature(spec), trained_on, spec.commit, held_out, **defaults
         )

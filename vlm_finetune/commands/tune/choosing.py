@@ -1,6 +1,7 @@
 """Chooses the settings of the next trial, among those that are expected to fit in the time that is left."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.samplers import TPESampler
@@ -13,7 +14,7 @@ from vlm_finetune.commands.tune.task import Task
 from vlm_finetune.utils.files import seed_of
 
 _DRAWS = 100
-"""If this many draws of the sampler give nothing new that fits, the search ends."""
+"""The draws of the sampler for one trial. If none of them is new and fits, the search ends."""
 
 
 def next_trial(task: Task, record: Record, seconds: float) -> tuple[str, Point] | None:
@@ -32,7 +33,7 @@ def expected_seconds(task: Task, record: Record, point: Point) -> float:
     """Estimate the time of a trial, from the latest trial with the same features or else the latest finished one."""
     space, measured = task.space, [trial for trial in record.trials if trial.step_seconds]
     alike = [trial for trial in measured if _same_features(trial.settings, point)]
-    finished = [trial for trial in measured if trial.state == "finished"][-1]
+    finished = [trial for trial in (*measured, *alike) if trial.state == "finished"][-1]
     paced = alike[-1] if alike else finished
 
     def scaled(seconds: float, trial: Trial) -> float:
@@ -62,7 +63,9 @@ def _candidates(task: Task, record: Record) -> Iterator[tuple[str, Point]]:
         if origin not in used:
             yield origin, task.space.moved(start.settings, move)
     if record.best and task.space.searched:
-        yield from (("the sampler", point) for point in _sampled(task, record))
+        # After only a few trials, the sampler's draws scatter widely. Those near the best trial are tried first.
+        distance = partial(task.space.distance, record.best.settings)
+        yield from (("the sampler", point) for point in sorted(_sampled(task, record), key=distance))
 
 
 def _sampled(task: Task, record: Record) -> Iterator[Point]:
@@ -79,5 +82,5 @@ def _sampled(task: Task, record: Record) -> Iterator[Point]:
     for _ in range(_DRAWS):
         draw = study.ask(places)
         yield space.at(draw.params)
-        # It was tried before, or is too slow. Counting it as poor leads the sampler elsewhere.
+        # The draw may have been tried, or be too slow. Counting it as poor makes the next draw another one.
         study.tell(draw, len(ranking), TrialState.COMPLETE)

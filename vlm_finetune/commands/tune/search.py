@@ -167,7 +167,6 @@ class Search:
     def _recipe_of(self, trial: Trial) -> Recipe:
         task, run, is_retraining = self._task, self._folder.run_of(trial), trial is self._record.retraining
         values = task.retraining_values(trial.settings) if is_retraining else task.trial_values(trial.settings)
-        name = "all-rows" if is_retraining else f"trial-{trial.number}"
         values |= {
             "output_dir": str(run.path),
             "checkpoint.resume": run.recipe.exists(),
@@ -175,7 +174,7 @@ class Search:
             "hub.repo": None,
             "wandb.artifact": False,
             "wandb.group": self._record.wandb_group,
-            "wandb.name": "-".join(filter(None, [task.settings.wandb.name, name])),
+            "wandb.name": _wandb_name(task.settings, self._record, trial),
         }
         return changed_recipe(task.recipe, values)
 
@@ -251,6 +250,12 @@ def _require_same_command(before: dict[str, Any], now: dict[str, Any], folder: S
         )
 
 
+def _wandb_name(settings: Settings, record: Record, trial: Trial) -> str:
+    """Return the name of a trial's W&B run, which begins with the user's `wandb.name` if there is one."""
+    name = "all-rows" if trial is record.retraining else f"trial-{trial.number}"
+    return "-".join(filter(None, [settings.wandb.name, name]))
+
+
 def _share(settings: Settings, folder: SearchFolder, record: Record, repo: str | None) -> None:
     """Upload the result to W&B and to the Hub, if the user has asked for that. No other trial's weights are sent."""
     assert record.result
@@ -259,7 +264,7 @@ def _share(settings: Settings, folder: SearchFolder, record: Record, repo: str |
         continued = replace(
             settings,
             checkpoint=replace(settings.checkpoint, resume=True),
-            wandb=replace(settings.wandb, name="result", group=record.wandb_group),
+            wandb=replace(settings.wandb, name=_wandb_name(settings, record, record.result), group=record.wandb_group),
         )
         try:
             open_wandb_run(continued, run, read_object(folder.recipe)).close(read_object(folder.summary), folder.result)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
@@ -89,6 +90,11 @@ class Space:
         places = {path: place + move.get(path, 0) for path, place in self.places(point).items()}
         return self.at({path: min(max(place, 0), len(self.values[path]) - 1) for path, place in places.items()})
 
+    def distance(self, point: Point, other: Point) -> int:
+        """Return the most places by which two points differ in any one setting."""
+        here, there = self.places(point), self.places(other)
+        return max(abs(here[path] - there[path]) for path in here)
+
     def image_cost(self, point: Point) -> float:
         """Return a number in proportion to which the time to encode the images is expected to grow."""
         return self.pixels.get(point[IMAGE_TOKENS], 1.0)
@@ -99,22 +105,16 @@ class Space:
 
 
 def space_around(data: FinetuneDataModule, chosen: set[str]) -> Space:
-    """Return the space around the data module's settings. The user's settings, in `chosen`, stay as they are."""
+    """Return the space around the filled-in defaults. The user's settings, in `chosen`, stay as they are."""
     settings, has_images = data.settings, bool(len(data.splits[0].distinct_images()))
-    epochs = None if settings.trainer.max_steps else data.total_steps // data.sampler.steps_per_epoch
-    start = {
-        RATE: settings.optimizer.lr if settings.optimizer.factory else settings.learning_rate,
-        EPOCHS: epochs or settings.trainer.max_epochs,
-        VISION: settings.model.train_vision_layers,
-        IMAGE_TOKENS: settings.model.max_image_tokens,
-    }
+    start = {path: attrgetter(path)(settings) for path in (RATE, EPOCHS, VISION, IMAGE_TOKENS)}
     free = {path for path, others in _FIXED_BY.items() if chosen.isdisjoint([path, *others])}
     values: dict[str, list[Any]] = {path: [value] for path, value in start.items()}
     pixels, layer_cost = {}, 0.0
     if RATE in free:
-        values[RATE] = [settings.learning_rate * factor for factor in RATE_FACTORS]
-    if EPOCHS in free and epochs:
-        values[EPOCHS] = sorted({max(round(epochs * factor), 1) for factor in EPOCH_FACTORS})
+        values[RATE] = [start[RATE] * factor for factor in RATE_FACTORS]
+    if EPOCHS in free and start[EPOCHS]:
+        values[EPOCHS] = sorted({max(round(start[EPOCHS] * factor), 1) for factor in EPOCH_FACTORS})
     if VISION in free and has_images:
         values[VISION], layer_cost = _vision_layers(data)
         if start[VISION] not in values[VISION]:
@@ -161,7 +161,8 @@ def _image_budgets(data: FinetuneDataModule) -> dict[int, float]:
         if fmean(counts) > max(found.values(), default=0):
             found[budget] = fmean(counts)
         if all(
-            count >= 3 * width * height and spec.family.page_scale(spec.processor, width, height) >= 1
+            count >= 3 * width * height
+            and spec.family.page_scale(images.processor_for(images.fitted_size(width, height)), width, height) >= 1
             for count, (width, height) in zip(counts, sizes, strict=True)
         ):
             break

@@ -35,7 +35,7 @@ class Task:
     """Contains what a search knows before its first trial. Make one with `survey`."""
 
     recipe: Recipe
-    """The user's recipe."""
+    """The user's recipe, with the defaults still open."""
     settings: Settings
     """The settings of that recipe."""
     data: FinetuneDataModule
@@ -76,7 +76,9 @@ class Task:
 
     def retraining_values(self, point: Point) -> dict[str, Any]:
         """Return the settings, by path, in which a run on all rows differs from the user's recipe."""
-        return point | {"data.gbs": self.data.settings.data.gbs, "evaluation.scores": None, "evaluation.compare": False}
+        filled = self.data.settings  # the rules would give other values for another rate, or for more rows
+        by_rule = {path: attrgetter(path)(filled) for path in filled.chosen_by_rule}
+        return by_rule | point | {"evaluation.scores": None, "evaluation.compare": False}
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same when a search is continued, by the name under which a message shows it."""
@@ -94,6 +96,8 @@ class Task:
 
 def survey(recipe: Recipe, named: set[str]) -> Task:
     """Scan the rows, and return the task of a search. `named` has the paths that the user's flags and --set name."""
+    # A saved recipe has the values that the rules chose for its run. The user has not fixed these.
+    recipe = changed_recipe(recipe, dict.fromkeys(recipe.chosen_by_rule) | {"chosen_by_rule": []})
     settings = build_settings(recipe)
     has_validation = any(dataset.data.has_validation for dataset in mix_components(settings.data))
     fraction = 0.0 if has_validation else VAL_FRACTION
@@ -110,7 +114,7 @@ def _rows_with(recipe: Recipe, own_fraction: float) -> FinetuneDataModule:
     """Return the data module of a new run of this recipe, which holds out `own_fraction` unless that is 0."""
     values = {"checkpoint.resume": False} | ({"data.val_fraction": own_fraction} if own_fraction else {})
     data = FinetuneDataModule(build_settings(changed_recipe(recipe, values)))
-    data.prepare_data()
+    data.fill_defaults()
     return data
 
 

@@ -55,11 +55,13 @@ class Progress(Callback):
         self._validating = ExitStack()
         self._said_store_is_full = False
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        show_facts([("Loading", "the model's weights ...")])
+    def setup(self, trainer: Trainer, module: "FinetuneModule", stage: str) -> None:  # type: ignore[override]
+        if not (module.shared_base and module.shared_base.is_loaded):
+            show_facts([("Loading", "the model's weights ...")])
 
     def on_fit_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
-        if not module.settings.fast.plain and module.settings.data.collate_fn is None:
+        was_checked = module.shared_base and module.shared_base.checked_path(module.network)
+        if not (module.settings.fast.plain or was_checked) and module.settings.data.collate_fn is None:
             show_facts([("Checking", "the fast path against the stock pass ...")])
 
     def on_train_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
