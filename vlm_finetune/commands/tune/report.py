@@ -58,7 +58,8 @@ def conclusions(record: Record) -> Iterator[str]:
     best, name = record.best, record.ranked_by
     if best is None or best.score is None:
         return
-    yield f"Trial {best.number} of {len(record.trials)} is the best: {as_flags(best.settings)}."
+    yield f"Trial {best.number} of {len(record.trials)} is the best."
+    yield f"It has {as_flags(best.settings)}. The run's recipe.json has the other settings, such as the warm-up."
     first = record.trials[0]
     scores = f"{label(name)} on the validation rows: {formatted(name, best.score)}"
     if first is not best and first.score is not None:

@@ -215,6 +215,8 @@ def _search_problems(settings: Settings) -> list[str]:
             "tune runs on one machine, and starts the processes of each trial itself. "
             "Start it once, without torchrun, srun or --num-nodes, and pass --devices."
         )
+    if settings.checkpoint.resume and not settings.output_dir:
+        problems.append("--resume needs the folder of the search. Pass --output-dir.")
     if settings.nemo.exp_manager:
         problems.append("tune manages the folders of its trials itself. Set nemo.exp_manager=false.")
     return problems
