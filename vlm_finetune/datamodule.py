@@ -91,7 +91,7 @@ class FinetuneDataModule(LightningDataModule):
         if self._augmentation:
             refuse_boxes(map(train.index.row, train.numbers))
         if self.encoder.image_tokens and self.settings.data.collate_fn is None:
-            FittedImages.count(train, self.encoder).store_in(self.encoder.spec.processor)
+            FittedImages.of(train, self.encoder).store_in(self.encoder.spec.processor)
         return train, validation
 
     def chosen_defaults(self, settings: Settings) -> dict[str, Any]:

@@ -133,11 +133,15 @@ def test_typed_control_token_is_a_bad_row(tiny_model, typed):
         encoder_of(tiny_model).encode(make_row("x", f"a {typed} b"))
 
 
-@pytest.mark.parametrize(("budget", "tokens"), [(1, 4), (4, 4), (19, 4), (20, 20), (1024, 20)])
-def test_image_budget(tiny_model, images, budget, tokens):
+@pytest.mark.parametrize(
+    ("budget", "tokens", "most"), [(1, 4, 4), (11, 4, 4), (19, 4, 12), (20, 20, 20), (1024, 20, 20)]
+)
+def test_image_budget(tiny_model, images, budget, tokens, most):
+    """The image is a square. From 12 tokens on, a long image gets two tiles and the overview."""
     encoder = encoder_of(tiny_model, max_image_tokens=budget)
     encoded = encoder.encode(make_row([IMAGE, "x"], "y", images=images[:1]))
-    assert (encoded.input_ids == encoder.spec.image_token_id).sum() == tokens == encoder.image_tokens.most_per_image()
+    assert (encoded.input_ids == encoder.spec.image_token_id).sum() == tokens
+    assert encoder.image_tokens.most_per_image() == most
 
 
 def test_collator_pickles_and_gives_pixels_the_compute_dtype(tiny_model, images):

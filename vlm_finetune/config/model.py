@@ -59,6 +59,7 @@ class ModelSettings(Section):
         "Pad an image that the processor would stretch by more than this factor; null gives the pixels of earlier runs",
         INDEX | RESUME,
         minimum=1,
+        below=100_000,
     )
     family: Any = setting(
         None,

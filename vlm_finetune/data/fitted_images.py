@@ -20,7 +20,7 @@ class FittedImages(NamedTuple):
     """For each group: whether its images are padded, their `ImageFitting.longest_edge`, and their number."""
 
     @classmethod
-    def count(cls, split: Split, encoder: RowEncoder) -> Self:
+    def of(cls, split: Split, encoder: RowEncoder) -> Self:
         """Count the images of these rows. A clip counts as one image."""
         counts, tokens = Counter[tuple[bool, int | None]](), encoder.image_tokens
         assert tokens is not None

@@ -97,7 +97,8 @@ class ImageTokens:
     def most_per_image(self) -> int:
         """Return the number of image tokens that a large image takes."""
         spec, sizes = self._spec, [*PROBE_SIZES, *self.fitting.canvases]
-        in_text = max(_ids(spec.tokenizer, self.expansion(*size)).count(spec.image_token_id) for size in sizes)
+        texts = (self.expansion(width, height) for width, height in sizes)
+        in_text = max(_ids(spec.tokenizer, text).count(spec.image_token_id) for text in texts)
         return spec.family.tokens_outside_text(spec.config) or in_text
 
     def refuse_typed_markers(self, text: str) -> None:
