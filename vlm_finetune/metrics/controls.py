@@ -30,7 +30,8 @@ def with_constant(paired: PairedOutputs, training: Split, tokenizer: PreTrainedT
         trained = [row for row in trained if labelled_boxes(row) is None]
     if not trained:
         return paired.without(CONSTANT, "The training rows have no answers of this kind.")
-    markup, answers = frozenset(tokenizer.get_added_vocab()), {}
+    markup = frozenset(tokenizer.get_added_vocab())
+    answers: dict[int, Generation] = {}
     datasets = positions_by_dataset(paired.rows) or {"": list(rows)}
     for dataset, positions in datasets.items():
         asked = {position: rows[position] for position in positions if position in rows}

@@ -33,7 +33,7 @@ def swapped_answers(
     return reused | dict(zip(changed, generated, strict=True))
 
 
-def _prompt_without_images(row: Row) -> Hashable:
+def _prompt_without_images(row: Row) -> tuple[object, ...]:
     """Return a key that is equal for rows whose prompts differ only in which images, or which videos, they show."""
     parts = ((turn.role, part) for turn in row.prompt for part in _plain(turn.parts))
     return tuple((role, type(part) if isinstance(part, MediaFile) else part) for role, part in parts)

@@ -41,7 +41,8 @@ def checks_in(metrics: Iterable[Mapping[str, Any]], score: str, total_steps: int
     """Return the first validation after each part of a trial but the last, from lines of `metrics.jsonl`."""
     checks: dict[int, Check] = {}
     for line in metrics:
-        part, values = PARTS * line["step"] // total_steps, (line.get(f"val_{score}"), line.get("val_loss"))
+        part = PARTS * line["step"] // total_steps
+        values: list[Any] = [line.get(f"val_{score}"), line.get("val_loss")]
         if 0 < part < PARTS and all(value is not None and math.isfinite(value) for value in values):
             checks.setdefault(part, Check(part, *values))
     return list(checks.values())

@@ -131,4 +131,5 @@ def _trial_from(saved: dict[str, Any]) -> Trial:
     folder = Path(saved["folder"])
     if folder.is_absolute() or ".." in folder.parts:  # the search moves and removes files there
         raise ValueError(f"the trial in {folder} is outside its folder")
-    return Trial(**saved | {"checks": [Check(*check) for check in saved["checks"]]})
+    saved["checks"] = [Check(*check) for check in saved["checks"]]
+    return Trial(**saved)

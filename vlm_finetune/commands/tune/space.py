@@ -33,11 +33,10 @@ Move = Mapping[str, int]
 """Says by how many places to go up or down in the values of each setting."""
 
 NEIGHBOURS: dict[str, Move] = {
-    "more weights": {VISION: +1},
-    "a higher rate": {RATE: +1},
+    "vision layers": {VISION: VISION_LAYERS.index(2)},
     "more epochs": {EPOCHS: +1},
     "larger images": {IMAGE_TOKENS: +1},
-    "vision layers": {VISION: +2},
+    "a higher rate": {RATE: +1},
     "a lower rate": {RATE: -1},
     "smaller images": {IMAGE_TOKENS: -1},
 }

@@ -82,7 +82,7 @@ class Task:
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same when a search is continued, by the name under which a message shows it."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in to_json(self.recipe).items():
             is_section = name in Settings.subsections()
             values |= {f"{name}.{key}": item for key, item in value.items()} if is_section else {name: value}

@@ -69,9 +69,9 @@ def kept_chart(kept: Sequence[Kept]) -> dict[str, Any] | None:
     lines = []
     for colour, name in enumerate(values[0]):
         points = [
-            (level.share, min(scores[name], 1))
+            (level.share, min(value, 1))
             for level, scores in zip(kept, values, strict=True)
-            if scores[name] is not None
+            if (value := scores[name]) is not None
         ]
         lines.append(Line(label(name), np.array(points), colour))
     shares = {share: f"{share:.0%}" for share in _QUARTERS}
