@@ -14,9 +14,6 @@ def recipe() -> fdl.Config:
     config.model.max_image_tokens = 64
     config.data.dataset = "builtin:parcels"
     config.data.val_fraction = 0.5  # 20 images, the fewest that get a confidence interval
-    config.trainer.max_epochs = 4
-    config.data.gbs = 8
-    config.optimizer.lr = 5e-4
     config.evaluation.compare = True
     config.evaluation.max_new_tokens = 12
     return config

@@ -18,4 +18,6 @@ def recipe() -> fdl.Config:
     config.data.truncate = True
     config.data.mbs = 1
     config.data.gbs = 4
+    config.optimizer.lr = 2e-4
+    config.trainer.max_epochs = 3
     return config

@@ -41,7 +41,7 @@ def test_from_photos_to_an_export_that_answers(tiny_model, tmp_path, monkeypatch
 
     run = tmp_path / "runs/leaves"
     assert "mildew" in (tmp_path / "check.html").read_text(encoding="utf-8")
-    assert len(losses := column(run, "val_loss")) == 3
+    assert len(losses := column(run, "val_loss")) == 6
     assert losses[-1] < losses[0]
     assert "Exact match" in (run / "evaluation.html").read_text(encoding="utf-8")
     (line,) = read_jsonl(tmp_path / "predictions.jsonl")
