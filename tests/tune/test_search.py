@@ -2,10 +2,12 @@
 
 import json
 import signal
+from unittest.mock import Mock
 
 import fiddle as fdl
 import pytest
 import torch
+import wandb
 from lightning import Callback
 
 import vlm_finetune as vf
@@ -13,6 +15,7 @@ from tests.support.data import read_jsonl
 from tests.support.runs import assert_same_run, own_cache, run_here, run_process, snapshot
 from tests.support.tuning import task_of
 from tests.support.wandb_log import of_kind, offline_wandb, read_records
+from vlm_finetune.commands.tune import search
 from vlm_finetune.commands.tune.space import EPOCHS, IMAGE_TOKENS, RATE, VISION
 from vlm_finetune.config.defaults import WARMUP_FRACTION
 from vlm_finetune.engine import setup, shared_base
@@ -164,6 +167,36 @@ def test_failed_trials_do_not_end_the_search(keywords, tmp_path):
     assert [trial["state"] for trial in run.trials] == ["failed", "finished", "failed", "finished"]
     assert run.trials[1]["settings"][RATE] < run.trials[0]["settings"][RATE]
     assert run.trials[2]["problem"].startswith("Out of memory")
+
+
+def test_a_failure_of_wandb_is_not_counted_against_a_trial(keywords, tmp_path, monkeypatch):
+    given = keywords | {"val_fraction": 0.2, "max_steps": 1, "trials": 2, "output_dir": tmp_path / "run"}
+    start = wandb.init
+
+    def refusing_the_second(**arguments):
+        if arguments["name"] == "trial-2":
+            raise wandb.errors.CommError("no network")
+        return start(**arguments)
+
+    with offline_wandb(monkeypatch, tmp_path):
+        with monkeypatch.context() as patch:
+            patch.setattr(wandb, "init", refusing_the_second)
+            with pytest.raises(vf.UserError, match="W&B cannot start"):
+                vf.tune(**given, wandb_project="mine")
+        run = vf.tune(**given, wandb_project="mine")
+    assert [trial["state"] for trial in run.trials] == ["finished", "finished"]
+
+
+def test_an_upload_that_was_cut_off_is_repeated_once(keywords, tmp_path, monkeypatch):
+    upload = Mock(side_effect=[KeyboardInterrupt, "address"])
+    monkeypatch.setattr(search, "upload", upload)
+    monkeypatch.setattr(search, "prepare_repository", lambda hub: hub.repo)
+    given = keywords | {"val_fraction": 0.2, "max_steps": 1, "trials": 1, "push_to_hub": "me/tuned"}
+    with pytest.raises(KeyboardInterrupt):
+        vf.tune(**given, output_dir=tmp_path)
+    for _ in range(2):
+        assert len(vf.tune(**given, output_dir=tmp_path).trials) == 1
+    assert [call.args for call in upload.call_args_list] == [(tmp_path / "adapter", "me/tuned")] * 2
 
 
 def test_a_budget_that_is_too_small_still_leaves_one_finished_run(keywords, tmp_path):

@@ -39,6 +39,10 @@ _NOTHING_ABOUT_THE_MACHINE: dict[str, Any] = {
 }
 
 
+class WandbRefused(UserError):
+    """Raised when a W&B run cannot start. No setting of the training is the cause."""
+
+
 class WandbRun(WandbLogger):
     """Logs to W&B from rank 0. Its W&B run stays open after `fit`, so that the result can be added to it."""
 
@@ -141,7 +145,9 @@ def _open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) 
 
     try:
         if wandb.setup().settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
-            raise UserError(f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_ADVICE}.")
+            raise WandbRefused(
+                f"You are not logged in to W&B. Run `wandb login` or set WANDB_API_KEY, {_OFFLINE_ADVICE}."
+            )
         try:
             experiment = start(continued or None)
         except wandb.errors.CommError as error:  # a deleted run's id is refused for good, often by a mere timeout
@@ -150,7 +156,7 @@ def _open_wandb_run(settings: Settings, run: RunFolder, recipe: dict[str, Any]) 
             experiment = start(None)
             warn(f"W&B cannot continue the run {continued} ({first_line(error)}). {id_file} now names a new one.")
     except (wandb.Error, ValueError, OSError) as error:
-        raise UserError(
+        raise WandbRefused(
             f"W&B cannot start the run: {first_line(error)}\nCheck --wandb-project and your login, {_OFFLINE_ADVICE}."
         ) from error
     write_atomically(id_file, experiment.id.encode())

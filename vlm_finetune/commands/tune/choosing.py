@@ -24,7 +24,8 @@ def next_trial(task: Task, record: Record, seconds: float) -> tuple[str, Point] 
     """
     tried = [trial.settings for trial in record.trials]
     for origin, point in _candidates(task, record):
-        if point not in tried and (record.best is None or expected_seconds(task, record, point) <= seconds):
+        fits = record.best is None or expected_seconds(task, record, point) <= seconds
+        if point not in tried and fits and task.has_same_rows(point):
             return origin, point
     return None
 

@@ -16,7 +16,7 @@ from optuna.trial import create_trial
 
 from vlm_finetune.commands.tune.record import Check, Record, State
 from vlm_finetune.commands.tune.studies import study_of
-from vlm_finetune.utils.ranks import AgreedFailure
+from vlm_finetune.utils.ranks import AgreedFailure, sum_over_ranks
 
 if TYPE_CHECKING:
     from vlm_finetune.module import FinetuneModule
@@ -90,9 +90,15 @@ class Pruning(Callback):
         total_steps = module.data.total_steps
         for check in checks_in([module.latest_metrics], self._record.ranked_by, total_steps):
             if check.part not in self._checked_parts and lags_behind(check, self._record):
-                raise StoppedEarly("pruned")
+                _stop(trainer, module, "pruned")
             self._checked_parts.add(check.part)
         if len(self._step_seconds) % _STEPS_TO_MEASURE == 0:
             end = time.time() + median(self._step_seconds) * (total_steps - trainer.global_step)
             if trainer.strategy.broadcast(end > self._deadline):
-                raise StoppedEarly("out of time")
+                _stop(trainer, module, "out of time")
+
+
+def _stop(trainer: Trainer, module: "FinetuneModule", state: State) -> None:
+    """End the trial, unless a signal has just come. That stops the whole search after the next step."""
+    if not sum_over_ranks(trainer.strategy.root_device, signals=bool(module.stop_signal))["signals"]:
+        raise StoppedEarly(state)

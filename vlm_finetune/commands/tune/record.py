@@ -76,6 +76,7 @@ class Record:
     is_over: bool = False
     """Whether the trials are over. The result may still have to be moved."""
     is_complete: bool = False
+    """Whether the result is in its place, and uploaded where that was asked for."""
 
     @property
     def ranking(self) -> list[Trial]:

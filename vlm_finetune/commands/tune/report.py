@@ -65,6 +65,8 @@ def conclusions(record: Record) -> Iterator[str]:
     if first is not best and first.score is not None:
         scores += f", against {formatted(name, first.score)} with the defaults"
     yield f"{scores}."
+    if any(trial.score == best.score and trial.loss != best.loss for trial in record.ranking):
+        yield "Of the trials with that score, it has the lowest validation loss."
     if not record.is_over:
         yield "The search is not over yet."
     elif record.result is best:

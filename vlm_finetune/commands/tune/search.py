@@ -24,6 +24,7 @@ from vlm_finetune.config.recipe import Recipe, build_settings
 from vlm_finetune.config.recipe.resolving import changed_recipe
 from vlm_finetune.engine.shared_base import SharedBase
 from vlm_finetune.runs.folder import new_run_folder
+from vlm_finetune.runs.provenance import row_digests
 from vlm_finetune.utils.errors import RunError, UserError, raise_together
 from vlm_finetune.utils.files import cache_root, read_object, write_atomically
 from vlm_finetune.utils.terminal import say, warn
@@ -59,6 +60,8 @@ def search(recipe: Recipe, named: set[str], minutes: float, most_trials: int | N
             show_plan(task, record, str(folder.path))
             Search(task, record, folder, started, verbose).run(most_trials)
             _share(settings, folder, record, repo)
+            record.is_complete = True  # only now, so that repeating the command repeats an upload that was cut off
+            record.write(folder.record)
     say(f"\nDone: the search took {record.seconds / 60:,.1f} minutes.", "bold")
     for sentence in (
         *conclusions(record),
@@ -72,7 +75,7 @@ def search(recipe: Recipe, named: set[str], minutes: float, most_trials: int | N
 
 
 class Search:
-    """Runs the trials, and saves the record before and after each, so that a kill loses only the latest steps."""
+    """Runs the trials, and saves the record before and after each, so that a kill loses at most one trial."""
 
     def __init__(self, task: Task, record: Record, folder: SearchFolder, started: float, verbose: bool) -> None:
         self._task, self._record, self._folder, self._verbose = task, record, folder, verbose
@@ -194,9 +197,9 @@ class Search:
             "wandb.group": settings.wandb.group,
             "wandb.name": settings.wandb.name,
         }
-        chosen_on = self._task.validation_digests if record.result is record.best else None
+        is_trial = record.result is record.best
+        chosen_on = row_digests(self._task.validation_of(record.result.settings)) if is_trial else None
         self._folder.take_over(self._folder.run_of(record.result), values, chosen_on)
-        record.is_complete = True
         self._save()
 
     def _save(self) -> None:

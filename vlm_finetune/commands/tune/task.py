@@ -1,7 +1,7 @@
 """Works out what all trials of a search share: their rows, the score that ranks them, and the rest of their recipe."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from operator import attrgetter
 from typing import Any, Literal
@@ -9,17 +9,19 @@ from typing import Any, Literal
 from vlm_finetune.commands.train.resume import run_identity
 from vlm_finetune.commands.tune.pruning import PARTS
 from vlm_finetune.commands.tune.record import Point
-from vlm_finetune.commands.tune.space import EPOCHS, Space, space_around
+from vlm_finetune.commands.tune.space import EPOCHS, IMAGE_TOKENS, Space, space_around
 from vlm_finetune.config import Settings
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.config.mix import mix_components
 from vlm_finetune.config.recipe import Recipe, build_settings, to_json
 from vlm_finetune.config.recipe.resolving import changed_recipe
 from vlm_finetune.config.settings import DECLARED
+from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.metrics.leading import leading_score
 from vlm_finetune.runs.provenance import row_digests
 from vlm_finetune.training.callbacks.scoring import monitor_problems, scored_rows
+from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import fingerprint
 
 VAL_FRACTION = 0.2
@@ -44,6 +46,7 @@ class Task:
     score: str
     own_fraction: float
     """The --val-fraction that the search has chosen. It is 0 if the user has given validation rows."""
+    _same_rows_at: dict[int, bool] = field(default_factory=dict)
 
     @property
     def mode(self) -> Literal["min", "max"]:
@@ -57,7 +60,33 @@ class Task:
     @property
     def retrains(self) -> bool:
         """Return whether the best settings are to be trained again, with the held-out rows too."""
-        return self.own_fraction >= RETRAINING_FRACTION and not self.settings.wants_best_weights
+        evaluation = self.settings.evaluation
+        needs_validation = self.settings.wants_best_weights or evaluation.chosen_score or evaluation.patience
+        return self.own_fraction >= RETRAINING_FRACTION and not needs_validation
+
+    def has_same_rows(self, point: Point) -> bool:
+        """Return whether a trial would have the search's validation rows, without which its score ranks nothing.
+
+        The image budget decides which rows are too long, and --skip-bad-rows leaves those out.
+        """
+        budget = point[IMAGE_TOKENS]
+        if not self.settings.data.skip_bad_rows or budget == self.space.start[IMAGE_TOKENS]:
+            return True
+        if budget not in self._same_rows_at:
+            try:
+                is_same = _locations(self.validation_of(point)) == _locations(self.validation_of(self.space.start))
+            except UserError:  # too few rows are left
+                is_same = False
+            self._same_rows_at[budget] = is_same
+        return self._same_rows_at[budget]
+
+    def validation_of(self, point: Point) -> Split:
+        """Return the validation rows of a trial. The digests of pairs and truncated rows depend on its budget."""
+        data, budget = self.data, point[IMAGE_TOKENS]
+        if budget != data.settings.model.max_image_tokens:
+            data = _rows_with(changed_recipe(self.recipe, {IMAGE_TOKENS: budget}), self.own_fraction)
+        assert data.splits[1]
+        return data.splits[1]
 
     def steps(self, point: Point) -> int:
         """Return the number of steps of a trial."""
@@ -107,15 +136,27 @@ def survey(recipe: Recipe, named: set[str]) -> Task:
         fraction = settings.evaluation.max_rows / rows
         data = _rows_with(recipe, fraction)
     chosen = named | {path for path, declared in DECLARED.items() if attrgetter(path)(settings) != declared.default}
-    return Task(recipe, settings, data, space_around(data, chosen), _ranking_score(data, chosen), fraction)
+    space = space_around(data, chosen)
+    if settings.data.skip_bad_rows:  # the first trial may have a smaller image budget, at which more rows fit
+        data = _rows_with(changed_recipe(recipe, {IMAGE_TOKENS: space.start[IMAGE_TOKENS]}), fraction)
+    return Task(recipe, settings, data, space, _ranking_score(data, chosen), fraction)
 
 
 def _rows_with(recipe: Recipe, own_fraction: float) -> FinetuneDataModule:
     """Return the data module of a new run of this recipe, which holds out `own_fraction` unless that is 0."""
     values = {"checkpoint.resume": False} | ({"data.val_fraction": own_fraction} if own_fraction else {})
     data = FinetuneDataModule(build_settings(changed_recipe(recipe, values)))
-    data.fill_defaults()
+    try:
+        data.fill_defaults()
+    except UserError as error:
+        if not (own_fraction and "--val-fraction" in str(error)):
+            raise
+        raise UserError(f"{error}\ntune needs validation rows. You gave none, so it has set --val-fraction.") from error
     return data
+
+
+def _locations(rows: Split) -> list[str]:
+    return [rows.index.row(number).location for number in rows.numbers]
 
 
 def _ranking_score(data: FinetuneDataModule, chosen: set[str]) -> str:

@@ -7,6 +7,7 @@ from vlm_finetune.commands.train.api import memory_freed
 from vlm_finetune.commands.train.launch import launch
 from vlm_finetune.commands.train.recorder import Stopped
 from vlm_finetune.commands.train.run import TrialOptions
+from vlm_finetune.commands.train.wandb_run import WandbRefused
 from vlm_finetune.commands.tune.pruning import StoppedEarly, checks_in
 from vlm_finetune.commands.tune.record import Trial
 from vlm_finetune.config.recipe import Recipe, build_settings
@@ -21,7 +22,8 @@ def run_trial(trial: Trial, run: RunFolder, recipe: Recipe, options: TrialOption
 
     Raises:
         Halted: A signal or a full disk has stopped the trial, which can be continued.
-        UserError: The input of the first trial is wrong. In a later trial, the cause can only be its own settings.
+        UserError: W&B cannot start, or the input of the first trial is wrong. A later trial's wrong input can only
+            be its own settings.
     """
     try:
         if not run.summary.exists():  # it does exist if a kill came just after the last step
@@ -32,7 +34,7 @@ def run_trial(trial: Trial, run: RunFolder, recipe: Recipe, options: TrialOption
         trial.state = "finished"
     except StoppedEarly as stop:
         trial.state = stop.state
-    except Halted:
+    except (Halted, WandbRefused):
         raise
     except (RunError, UserError) as error:
         if isinstance(error, UserError) and trial.number == 1:
