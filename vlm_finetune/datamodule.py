@@ -17,6 +17,7 @@ import signal
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,7 @@ class FinetuneDataModule(LightningDataModule):
     @cached_property
     def splits(self) -> tuple[Split, Split | None]:
         """Return the training rows, and the validation rows if there are any. The first use scans the dataset."""
-        train, validation = load_splits(self.encoder, self.settings, self._limits_of_trainer)
+        train, validation = load_splits(self.encoder, self._on_devices(self.settings), self._limits_of_trainer)
         if self._augmentation:
             refuse_boxes(map(train.index.row, train.numbers))
         if self.encoder.image_tokens and self.settings.data.collate_fn is None:
@@ -96,12 +97,14 @@ class FinetuneDataModule(LightningDataModule):
 
     def chosen_defaults(self, settings: Settings) -> dict[str, Any]:
         """Return the values that the rules give these rows and this model, for what `settings` leave open."""
-        return chosen_defaults(settings, len(self.splits[0]), self.encoder.spec.width)
+        return chosen_defaults(self._on_devices(settings), len(self.splits[0]), self.encoder.spec.width)
 
     def fill_defaults(self) -> dict[str, Any]:
         """Write the rules' values into this module's settings, and return the changed settings by their paths."""
         chosen = self.chosen_defaults(self.settings)
-        changed = chosen | {"chosen_by_rule": [*self.settings.chosen_by_rule, *chosen]}
+        # A value in an edited recipe.json may have been cleared, while its path is still listed.
+        earlier = [path for path in self.settings.chosen_by_rule if attrgetter(path)(self.settings) is not None]
+        changed = chosen | {"chosen_by_rule": [*earlier, *chosen]}
         for path, value in changed.items():
             self.settings.assign(path, value)
         return changed
@@ -252,6 +255,12 @@ class FinetuneDataModule(LightningDataModule):
     def _filled_settings(self) -> Settings:
         """Return the settings with the rules' values. The caller's own object stays open, for use with other data."""
         return with_values(self.settings, self.chosen_defaults(self.settings))
+
+    def _on_devices(self, settings: Settings) -> Settings:
+        """Return the settings with the Trainer's number of devices, once there is a Trainer. The rules need it."""
+        if self.trainer is None:
+            return settings
+        return with_values(settings, {"trainer.devices": self.trainer.world_size, "trainer.num_nodes": 1})
 
     @property
     def _limits_of_trainer(self) -> Limits | None:

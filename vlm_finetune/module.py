@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.defaults import with_values
+from vlm_finetune.config.migrations import values_to_set_on_resume
 from vlm_finetune.data.batch import BatchPlan, MicroBatch, StepBatch
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.network import Network
@@ -349,12 +350,16 @@ class FinetuneModule(LightningModule):
             "seed": self.settings.seed,
             "loss_scale": asdict(self._loss_scale),
             "fit_groups": self.data.sampler.fits_groups,
+            "gbs": self.data.sampler.batch_size,
             **self.objective.state_dict(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Restore the loss scale and the objective's state, and move Lightning's loop to the checkpoint's step."""
-        state = checkpoint[STATE_KEY]
+        state, given = checkpoint[STATE_KEY], self.data.settings
+        if values := values_to_set_on_resume(given, self.data.chosen_defaults(given), state):
+            listing = " and ".join(f"settings.{path} = {value}" for path, value in values.items())
+            raise UserError(f"Cannot resume: the checkpoint was trained with other defaults. Set {listing}.")
         saved_order, order = state.get("fit_groups", False), self.data.sampler.fits_groups
         if saved_order != order:  # the rest of the epoch would repeat some rows and miss others
             was, now = str(saved_order).lower(), str(order).lower()

@@ -42,7 +42,8 @@ def chosen_defaults(settings: Settings, rows: int, width: int) -> dict[str, Any]
         chosen["trainer.max_epochs"] = _epochs(settings, math.ceil(rows / batch_size))
     if settings.optimizer.lr is None and settings.optimizer.factory is None:
         chosen["optimizer.lr"] = _learning_rate(settings, width)
-    if settings.schedule.warmup_fraction is None and settings.schedule.warmup_steps is None:
+    has_our_schedule = settings.schedule.factory is None and not settings.nemo.schedule
+    if has_our_schedule and settings.schedule.warmup_fraction is None and settings.schedule.warmup_steps is None:
         has_our_rate = "optimizer.lr" in chosen and _has_rule_for_rate(settings)
         chosen["schedule.warmup_fraction"] = WARMUP_FRACTION if has_our_rate else 0.0
     return chosen

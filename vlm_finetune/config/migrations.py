@@ -94,6 +94,21 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
     return kept
 
 
+def values_to_set_on_resume(given: Settings, chosen: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values, by path, that a checkpoint was trained with and for which the rules would choose others.
+
+    This is for a Trainer of the user's own, which has no run folder to take them from.
+
+    Args:
+        given: The user's settings.
+        chosen: The values that the rules give to what these leave open.
+        state: Our part of the checkpoint.
+    """
+    # A checkpoint from before the rules has no batch size.
+    before = {"data.gbs": state["gbs"]} if "gbs" in state else {"data.gbs": 16, "optimizer.lr": given.learning_rate}
+    return {path: value for path, value in before.items() if chosen.get(path, value) != value}
+
+
 def upgrade_identity(identity: Mapping[str, Any], from_recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Complete what a checkpoint says about its run. An earlier release recorded less, and its recipe has the rest."""
     return {**from_recipe, "--init-from": NO_INIT_FROM, **identity}

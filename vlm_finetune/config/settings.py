@@ -44,7 +44,9 @@ class Settings(Section):
         below=2**32,
     )
     chosen_by_rule: list[str] = setting(
-        [], "The paths of the settings whose values a rule has chosen; a run fills this in", NOTHING
+        [],
+        "The paths of the settings that a rule has chosen and may choose again; remove a path if you edit its value",
+        NOTHING,
     )
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)

@@ -165,3 +165,4 @@ def _apply_batch_aliases(recipe: Recipe, original: Recipe, flags: dict[str, Any]
         accumulation = aliased.get(ACCUMULATION) or max(rows // (before.mbs or rows), 1)
         recipe.data.mbs = settings.data.mbs or DEFAULT_ROWS_PER_DEVICE
         recipe.data.gbs = recipe.data.mbs * accumulation * settings.trainer.world_size
+        recipe.chosen_by_rule = [path for path in settings.chosen_by_rule if path != "data.gbs"]
