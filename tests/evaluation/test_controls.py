@@ -9,11 +9,13 @@ import pytest
 
 from tests.support.scoring import FRAME, generated, row_with
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
+from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.boxes import Box, Boxes
 from vlm_finetune.data.row import ImageFile, ToolCall, VideoFile
 from vlm_finetune.metrics.constant import constant_answers
 from vlm_finetune.metrics.controls import with_swapped_images
 from vlm_finetune.metrics.display import show_conclusion, show_scores
+from vlm_finetune.metrics.findings import steps_taken
 from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.references import reply_of
 from vlm_finetune.metrics.report import build_report, report_json
@@ -156,6 +158,29 @@ def test_the_closing_sentences_name_what_is_wrong(references, tuned, names, word
     assert words in saved["conclusion"]
 
 
+@pytest.mark.parametrize(
+    ("model", "advises_vision"),
+    [
+        ({}, True),
+        ({"train_connector": True}, True),
+        ({"full": True, "freeze_vision": True}, True),
+        ({"train_vision_layers": 2}, False),
+        ({"train_vision": True}, False),
+        ({"full": True}, False),
+    ],
+)
+@pytest.mark.parametrize("is_from_tune", [False, True])
+def test_no_step_is_advised_that_the_run_has_taken_or_would_refuse(model, advises_vision, is_from_tune):
+    taken = steps_taken(ModelSettings(**model), is_from_tune)
+    text = report_of(CLASSES[:12], ["?"], ["red"], "red", taken=taken).conclusion.text
+    assert ("--train-vision-layers" in text, "`tune`" in text) == (advises_vision, not is_from_tune)
+
+
+@pytest.mark.parametrize(("chosen_on", "end"), [(40, "so judge the model on new ones."), (1, "uses its images.")])
+def test_praise_on_the_rows_by_which_tune_chose_the_run_says_so(chosen_on, end):
+    assert report_of(CLASSES, ["?"], CLASSES, "red", chosen_on=chosen_on).conclusion.text.endswith(end)
+
+
 def test_one_answer_to_one_of_several_questions_is_named():
     report = report_of(CLASSES, ["?"], CLASSES[:20] + ["red"] * 20, "red")
     rows = [
@@ -182,6 +207,16 @@ def test_a_gain_over_a_rambling_base_model_is_no_success_where_a_constant_does_a
     assert all(
         "The tuned model is no better than a constant answer: " in text for text in (page, capsys.readouterr().out)
     )
+
+
+def test_the_pages_table_shows_its_last_column_and_the_constant_comes_first(tab):
+    lines = [f"line {number:05}" for number in range(100, 140)]
+    paired = report_of(lines, ["This is a picture of some old print."], ["lime 00177"], "line 00110").comparison
+    report = build_report(replace(paired, controls=dict(reversed(paired.controls.items()))), ())
+    assert report.titles[1:5] == ["Base", "Constant", "Swapped images", "Tuned"]
+    tab.set_viewport_size({"width": 1200, "height": 800})
+    tab.set_content(evaluation_page(report, FACTS, []))
+    assert tab.locator(".wide").first.evaluate("box => box.scrollWidth - box.clientWidth") == 0
 
 
 def run_of(loss, validations=None, steps=48):

@@ -100,6 +100,7 @@ def test_rows_by_which_tune_chose_the_run_are_not_called_unseen(project, tmp_pat
     (run / "sources.json").write_text(json.dumps(sources | {"chosen_on": sources["held_out"][:1]}))
     for found in vf.evaluate(run, **QUICK), vf.compare(run, project / "run", output=tmp_path / "both.json", **QUICK):
         assert all("chose this run by its score on 1 of these rows" in text for text in (repr(found), found.page))
+        assert "`tune`, which searches" not in found.page
         assert "unseen" not in repr(found) and json.loads(found.path.read_text())["rows_chosen_on"] in (1, [1, 0])
 
 

@@ -3,11 +3,15 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.support.scoring import generated, row_with
+from vlm_finetune.commands.compare.compare import _with_same_markup
+from vlm_finetune.commands.compare.ranking import ComparedRun
 from vlm_finetune.data.row import ImageFile, Row, Turn
 from vlm_finetune.metrics.leading import leading_score
+from vlm_finetune.metrics.outputs import Outputs, Scored
 from vlm_finetune.metrics.score import score_answers
 
 LINE, PAGE = (512, 30), (600, 800)
@@ -56,3 +60,12 @@ def test_plain_text_is_ranked_by_its_loss():
 def test_error_rates_leave_out_the_models_own_tags(answer, reference, cer, wer):
     totals = score_answers([row_with(reference)], {0: replace(generated(answer), markup=DOCTAGS)}).totals
     assert (totals["cer"], totals["wer"], totals["exact_match"]) == (cer, wer, 0)
+
+
+def test_compared_runs_get_the_same_error_rate_for_the_same_answer_whatever_their_tokenizers():
+    def run_with(markup):
+        outputs = Outputs({0: replace(generated("abcx"), markup=markup)}, np.zeros((1, 2)))
+        return ComparedRun("run", {}, Scored.of([row_with("<text>abcd</text>")], outputs), None, [])
+
+    runs = _with_same_markup([run_with(DOCTAGS), run_with(frozenset())])
+    assert [run.scored.totals["cer"] for run in runs] == [1 / 4, 1 / 4]

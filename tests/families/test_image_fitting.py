@@ -29,6 +29,7 @@ from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import ImageFile
 from vlm_finetune.models.image_fitting import ImageFitting
 from vlm_finetune.models.spec import load_spec
+from vlm_finetune.runs.card_images import preparation_code
 from vlm_finetune.runs.saved_run import SavedRun
 
 LINE, PAGE, PAPER = (512, 27), (210, 297), (240, 230, 200)
@@ -222,6 +223,15 @@ def test_the_cards_code_gives_the_pixels_of_training(
     if not padded:
         alone = AutoProcessor.from_pretrained(export.folder).image_processor(Image.open("0.png"), return_tensors="pt")
         assert torch.equal(alone["pixel_values"], images.pixels(Image.open("0.png"), torch.float32)["pixel_values"])
+
+
+def test_the_cards_code_widens_an_image_of_one_token_as_training_does(model_of):
+    encoder = encoder_of(model_of("mistral3"))
+    exec(preparation_code(encoder.spec, has_processor=False), names := {})
+    assert encoder.image_tokens.fitted_size(4, 4) != (4, 4)
+    for size in [(side, other) for side in range(1, 40) for other in (4, side)]:
+        image = Image.new("RGB", size, PAPER)
+        assert names["prepare"](image) == encoder.image_tokens.fitted(image)
 
 
 def test_a_run_on_an_export_gets_the_grids_of_the_original_model(four_tiles, tmp_path):

@@ -1,9 +1,10 @@
 """Writes the closing sentences of an evaluation: what is wrong with the tuned model, and what to try next."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.metrics.outputs import CONSTANT, SWAPPED, Score, Scored
 from vlm_finetune.metrics.references import Reply, references_of
 from vlm_finetune.metrics.score import same_reply
@@ -56,13 +57,22 @@ class Conclusion:
     text: str
 
 
-def conclude(tuned: Scored, rivals: Mapping[str, Mapping[str, Score]], falling_loss: str | None) -> Conclusion:
+def steps_taken(model: ModelSettings, is_from_tune: bool = False) -> list[str]:
+    """Return the names of the steps that a run has taken already, which its conclusion must not advise."""
+    trains_tower = model.train_vision or model.train_vision_layers or (model.full and not model.freeze_vision)
+    return [step for step, is_taken in (("vision", trains_tower), ("tune", is_from_tune)) if is_taken]
+
+
+def conclude(
+    tuned: Scored, rivals: Mapping[str, Mapping[str, Score]], falling_loss: str | None, taken: Collection[str]
+) -> Conclusion:
     """Judge the tuned model.
 
     Args:
         tuned: The tuned model's scored answers.
         rivals: For the base model and for each control, the paired scores against it, by name.
         falling_loss: Words that say how the loss was still falling when training stopped, if it was.
+        taken: The run's `steps_taken`.
     """
     decisive = {rival: score for rival in _CLAIMS if (score := _leading(tuned, rivals.get(rival, {})))}
     if SWAPPED in decisive and decisive[SWAPPED].tuned == decisive[SWAPPED].base == 0:
@@ -80,7 +90,8 @@ def conclude(tuned: Scored, rivals: Mapping[str, Mapping[str, Score]], falling_l
     if findings and is_flawless:
         sentences.append("It answers every row rightly, so these rows are too easy to show more. Score other rows.")
     elif findings:
-        sentences.append(_advice(findings, has_images=any(row.images for row in tuned.rows)))
+        has_images = any(row.images for row in tuned.rows)
+        sentences.append(_advice(findings, useless={*taken, *(() if has_images else _IMAGE_STEPS)}))
     shortened = (sentence.replace("The tuned model", "It", 1) for sentence in sentences[1:])
     return Conclusion(findings, " ".join([*sentences[:1], *shortened]))
 
@@ -154,8 +165,8 @@ def _quoted(text: str) -> str:
     return repr(text[:_QUOTED_CHARACTERS] + "…" if len(text) > _QUOTED_CHARACTERS else text)
 
 
-def _advice(findings: Sequence[Finding], has_images: bool) -> str:
-    """Return the sentence that says what to try next."""
+def _advice(findings: Sequence[Finding], useless: set[str]) -> str:
+    """Return the sentence that says what to try next, without the `useless` steps."""
     wanted = {step for finding in findings for step in _STEPS_FOR[finding.name]}
-    wanted -= {*(() if has_images else _IMAGE_STEPS), *(["rows"] if "rare" in wanted else [])}
+    wanted -= useless | ({"rows"} if "rare" in wanted else set())
     return "Try next: " + "; ".join(text for step, text in _STEPS.items() if step in wanted) + "."

@@ -54,6 +54,8 @@ class Report:
     """A report for each dataset alone, if the rows are the validation rows of a mix."""
     chosen_on: int = 0
     """The number of rows by whose score `tune` chose the run."""
+    taken: Collection[str] = ()
+    """The run's `steps_taken`, which the conclusion does not advise."""
 
     @property
     def leading(self) -> list[str]:
@@ -86,11 +88,15 @@ class Report:
     def conclusion(self) -> Conclusion:
         """Return the findings and the closing sentences."""
         rivals = {BASE: {score.name: score for score in self.scores}} | self.against
-        conclusion = conclude(self.tuned, rivals, self.falling_loss)
-        if not (conclusion.text and self.is_of_training_rows):
+        conclusion = conclude(self.tuned, rivals, self.falling_loss, self.taken)
+        if self.is_of_training_rows:
+            bias = "Training has seen most of these rows"
+        elif 2 * self.chosen_on > len(self.comparison.rows):
+            bias = "`tune` chose this run by these rows"
+        else:
             return conclusion
         return replace(
-            conclusion, text=f"{conclusion.text} Training has seen most of these rows, so judge the model on new ones."
+            conclusion, text=conclusion.text and f"{conclusion.text} {bias}, so judge the model on new ones."
         )
 
     @property
@@ -163,6 +169,7 @@ def build_report(
     with_confidence: bool = False,
     metrics: Metrics = (),
     chosen_on: int = 0,
+    taken: Collection[str] = (),
 ) -> Report:
     """Score both models' outputs, over all rows and for each dataset of a mix.
 
@@ -172,11 +179,14 @@ def build_report(
         with_confidence: Whether the report has the answers' confidence.
         metrics: The lines of `metrics.jsonl`, if the tuned model has the last weights of a supervised run.
         chosen_on: The number of rows by whose score `tune` chose the run.
+        taken: The run's `steps_taken`, which the conclusion does not advise.
     """
 
     def report_of(paired: PairedOutputs, datasets: dict[str, Report], history: Metrics) -> Report:
         base, tuned = (Scored.of(paired.rows, outputs, paired.chosen) for outputs in (paired.base, paired.tuned))
-        controls = {name: Scored.of(paired.rows, outputs) for name, outputs in paired.controls.items()}
+        controls = {
+            name: Scored.of(paired.rows, paired.controls[name]) for name in CONTROL_TITLES if name in paired.controls
+        }
         against = {
             name: {score.name: score for score in paired_scores(control, tuned)} for name, control in controls.items()
         }
@@ -192,6 +202,7 @@ def build_report(
             falling_loss=falling_loss(history, tuned.totals.get("loss")),
             datasets=datasets,
             chosen_on=chosen_on,
+            taken=taken,
         )
 
     datasets = {name: report_of(paired, {}, ()) for name, paired in by_dataset(comparison).items()}

@@ -11,7 +11,8 @@ from vlm_finetune.utils.terminal import counted
 
 _WHITE_MARGIN = """\
 least = (max(image.size) + {ratio} - 1) // {ratio}  # the processor cannot take a thinner image
-image = ImageOps.pad(image, (max(image.width, least), max(image.height, least)), color="white")
+size = max(image.width, least{least_width}), max(image.height, least)
+image = ImageOps.pad(image, size, color="white")
 """
 
 
@@ -32,7 +33,9 @@ def preparation_code(spec: ModelSpec, has_processor: bool) -> str:
         definitions.append(inspect.getsource(set_longest_edge))
         steps += "set_longest_edge(processor, fitting.longest_edge(image.size))\n"
     if ratio:
-        steps += _WHITE_MARGIN.format(ratio=ratio)
+        width = spec.family.least_width(spec.processor, 1)
+        least_width = f", {width} if image.height < {width} else 0" if width else ""
+        steps += _WHITE_MARGIN.format(ratio=ratio, least_width=least_width)
     if not steps:
         return ""
     body = "\n".join(['"""Prepare an upright RGB image as training did."""', *definitions, f"{steps}return image\n"])

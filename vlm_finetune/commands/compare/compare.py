@@ -142,6 +142,7 @@ def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Me
         compared.append(replace(answered, chosen_on=rows_chosen_on(run, split)))
         gc.collect()  # only one model is in memory at a time
         torch.cuda.empty_cache()
+    compared = _with_same_markup(compared)
     precisions = [run.facts["precision"] for run in compared]
     if len(set(precisions)) > 1:  # `auto` may have chosen differently for different runs
         settings["precision when scored"] = precisions
@@ -191,6 +192,20 @@ def _save(comparison: RunComparison, digest: str, files: ReportFiles) -> Compare
 def _with_outputs(run: ComparedRun, outputs: Outputs) -> ComparedRun:
     """Return the run, scored again on new outputs."""
     return replace(run, scored=Scored.of(run.scored.rows, outputs, run.scored.chosen))
+
+
+def _with_same_markup(runs: list[ComparedRun]) -> list[ComparedRun]:
+    """Leave the tags of all the runs' models out of every run's error rates, so that all have the same references."""
+    markups = {answer.markup for run in runs for answer in run.scored.outputs.answers.values()}
+    if len(markups) < 2:
+        return runs
+    markup = frozenset[str]().union(*markups)
+
+    def changed(outputs: Outputs) -> Outputs:
+        answers = {position: replace(answer, markup=markup) for position, answer in outputs.answers.items()}
+        return replace(outputs, answers=answers)
+
+    return [_with_outputs(run, changed(run.scored.outputs)) for run in runs]
 
 
 def _on_rows(run: ComparedRun, positions: list[int]) -> ComparedRun:

@@ -25,6 +25,7 @@ from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Pos
 from vlm_finetune.engine.setup import adapts_vision, speed_up
 from vlm_finetune.metrics.controls import with_constant, with_swapped_images
 from vlm_finetune.metrics.custom import Metric, named_metrics
+from vlm_finetune.metrics.findings import steps_taken
 from vlm_finetune.metrics.outputs import CONSTANT, PairedOutputs
 from vlm_finetune.metrics.report import Report, build_report, report_json
 from vlm_finetune.models.anatomy import vision_parameters
@@ -150,7 +151,9 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
 
     def save(comparison: PairedOutputs) -> Evaluation:
         history = metrics_lines if _loss_tells_trend(run) else []
-        report = build_report(comparison, seen, run.settings.evaluation.confidence, history, rows_chosen_on(run, rows))
+        taken = steps_taken(run.settings.model, is_from_tune=bool(run.provenance and run.provenance.chosen_on))
+        with_confidence = run.settings.evaluation.confidence
+        report = build_report(comparison, seen, with_confidence, history, rows_chosen_on(run, rows), taken)
         page = evaluation_page(report, facts, metrics_lines)
         return _as_saved(files.write(report_json(report, facts), page), page, report)
 

@@ -15,6 +15,7 @@ from vlm_finetune.commands.train.wandb_run import WandbRun
 from vlm_finetune.engine.generation.generator import answer_limit
 from vlm_finetune.metrics.controls import with_constant, with_swapped_images
 from vlm_finetune.metrics.display import show_answers, show_conclusion, show_scores
+from vlm_finetune.metrics.findings import steps_taken
 from vlm_finetune.metrics.outputs import Outputs, PairedOutputs
 from vlm_finetune.metrics.references import scorable
 from vlm_finetune.metrics.report import build_report
@@ -142,7 +143,7 @@ def _compare(module: FinetuneModule) -> None:
     paired = with_swapped_images(paired, lambda swapped: answer_on_all_ranks(module, swapped, limit))
     if module.trainer.is_global_zero:
         paired = with_constant(paired, module.data.splits[0], module.data.encoder.spec.tokenizer)
-        report = build_report(paired, seen_validation_locations(module.data))
+        report = build_report(paired, seen_validation_locations(module.data), taken=steps_taken(settings.model))
         show_answers(report, SHOWN_ANSWERS)
         show_scores(report)
         show_conclusion(report)
