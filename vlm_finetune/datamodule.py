@@ -17,7 +17,6 @@ import signal
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 from torch.utils.data import DataLoader, DistributedSampler
 
 from vlm_finetune.config import Settings
-from vlm_finetune.config.defaults import chosen_defaults, with_values
+from vlm_finetune.config.defaults import chosen_defaults, unchanged_choices, with_values
 from vlm_finetune.data.augment import Augmentation, refuse_boxes
 from vlm_finetune.data.batch import BatchPlan, MicroBatch
 from vlm_finetune.data.collate import StockCollator, row_errors, tried_encoder
@@ -102,9 +101,7 @@ class FinetuneDataModule(LightningDataModule):
     def fill_defaults(self) -> dict[str, Any]:
         """Write the rules' values into this module's settings, and return the changed settings by their paths."""
         chosen = self.chosen_defaults(self.settings)
-        # A value in an edited recipe.json may have been cleared, while its path is still listed.
-        earlier = [path for path in self.settings.chosen_by_rule if attrgetter(path)(self.settings) is not None]
-        changed = chosen | {"chosen_by_rule": [*earlier, *chosen]}
+        changed = chosen | {"chosen_by_rule": unchanged_choices(self.settings) | chosen}
         for path, value in changed.items():
             self.settings.assign(path, value)
         return changed

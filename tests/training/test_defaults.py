@@ -66,7 +66,8 @@ def interrupted_copy(run, folder):
 
 def test_a_run_trains_with_the_chosen_values_and_records_them(run):
     saved = saved_settings(run / "recipe.json")
-    assert (values_of(saved), saved.chosen_by_rule) == ((4, 6, 1e-3, 0.1), PATHS)
+    assert values_of(saved) == (4, 6, 1e-3, 0.1)
+    assert saved.chosen_by_rule == dict(zip(PATHS, values_of(saved), strict=True))
     assert column(run, "rows") == [4, 4, 4, 1] * 6
     assert column(run, "lr")[:5] == pytest.approx([2.5e-4, 5e-4, 7.5e-4, 1e-3, 1e-3 * 20 / 21])
 
@@ -113,6 +114,14 @@ def test_a_run_from_before_the_rules_resumes_with_the_constants(command, tmp_pat
 )
 def test_a_saved_recipe_chooses_again_only_what_its_new_flags_change(run, flags, expected):
     assert values_of(build_settings(resolve_recipe(str(run / "recipe.json"), flags, []))) == expected
+
+
+def test_a_value_that_was_edited_in_a_saved_recipe_is_not_chosen_again(run, tmp_path):
+    recipe = json.loads((run / "recipe.json").read_text())
+    recipe["optimizer"]["lr"] = 3e-5
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    on_other_rows = resolve_recipe(str(tmp_path / "recipe.json"), {"--dataset": "other.jsonl"}, [])
+    assert values_of(build_settings(on_other_rows)) == (None, None, 3e-5, None)
 
 
 def test_a_trainer_of_ones_own_gets_the_rules_and_its_settings_stay_open(tiny_model, dataset, tmp_path):

@@ -26,14 +26,14 @@ def test_no_warm_up_is_chosen_for_a_schedule_that_would_ignore_it(schedule):
 def recipe(tiny_model, dataset):
     """A recipe as a run saves it, in which the rules have chosen the batch size and the epochs."""
     flags = {"--model": str(tiny_model), "--dataset": str(dataset), "--gbs": 4, "--epochs": 6, "--accelerator": "cpu"}
-    return to_json(resolve_recipe(None, flags, [])) | {"chosen_by_rule": ["data.gbs", "trainer.max_epochs"]}
+    return to_json(resolve_recipe(None, flags, [])) | {"chosen_by_rule": {"data.gbs": 4, "trainer.max_epochs": 6}}
 
 
 def test_a_batch_size_from_the_flags_of_transformers_counts_as_the_users(recipe, tmp_path):
     (tmp_path / "recipe.json").write_text(json.dumps(recipe))
     flags = {"--per_device_train_batch_size": 2, "--gradient_accumulation_steps": 3}
     settings = build_settings(resolve_recipe(str(tmp_path / "recipe.json"), flags, []))
-    assert (settings.data.gbs, settings.chosen_by_rule) == (6, ["trainer.max_epochs"])
+    assert (settings.data.gbs, settings.chosen_by_rule) == (6, {"trainer.max_epochs": 6})
 
 
 def test_a_chosen_value_can_be_cleared_in_the_file(recipe, tmp_path, capsys):

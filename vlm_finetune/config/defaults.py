@@ -6,9 +6,10 @@ docs/benchmarks.md has the measurements behind their constants.
 
 import math
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
-from vlm_finetune.config.settings import Settings
+from vlm_finetune.config.settings import DECLARED, Settings
 
 SMALLEST_BATCH, LARGEST_BATCH = 4, 16
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 6
@@ -47,6 +48,15 @@ def chosen_defaults(settings: Settings, rows: int, width: int) -> dict[str, Any]
         has_our_rate = "optimizer.lr" in chosen and _has_rule_for_rate(settings)
         chosen["schedule.warmup_fraction"] = WARMUP_FRACTION if has_our_rate else 0.0
     return chosen
+
+
+def unchanged_choices(settings: Any) -> dict[str, Any]:
+    """Return the values, by path, that a rule has chosen and that these settings, or this recipe, still have.
+
+    A value that the user has edited since then is the user's own.
+    """
+    recorded = settings.chosen_by_rule.items()
+    return {path: value for path, value in recorded if path in DECLARED and attrgetter(path)(settings) == value}
 
 
 def with_values(settings: Settings, values: dict[str, Any]) -> Settings:

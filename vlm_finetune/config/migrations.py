@@ -41,7 +41,7 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
         values.setdefault("model.max_stretch", None)
         values.setdefault("optimizer.connector_lr_share", 1.0)
         constants = _constants_before_the_rules(values)
-        values |= {**constants, "chosen_by_rule": list(constants)}
+        values |= {**constants, "chosen_by_rule": constants}
     return values
 
 
@@ -84,7 +84,9 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
     if given.schedule.warmup_fraction is None and given.schedule.warmup_steps is None:
         kept["schedule.warmup_fraction"] = saved.schedule.warmup_fraction
         kept["schedule.warmup_steps"] = saved.schedule.warmup_steps
-    kept["chosen_by_rule"] = [path for path in saved.chosen_by_rule if path in kept or path in given.chosen_by_rule]
+    kept["chosen_by_rule"] = {
+        path: value for path, value in saved.chosen_by_rule.items() if path in kept or path in given.chosen_by_rule
+    }
     if given.optimizer.vision_lr is None:
         kept["optimizer.vision_lr"] = saved.optimizer.vision_lr
     if given.optimizer.connector_lr_share == Settings().optimizer.connector_lr_share:

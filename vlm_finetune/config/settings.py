@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.evaluation import EfficiencySettings, EvaluationSettings
@@ -43,10 +44,8 @@ class Settings(Section):
         minimum=0,
         below=2**32,
     )
-    chosen_by_rule: list[str] = setting(
-        [],
-        "The paths of the settings that a rule has chosen and may choose again; remove a path if you edit its value",
-        NOTHING,
+    chosen_by_rule: dict[str, Any] = setting(
+        {}, "The values that a rule has chosen, by their settings' paths; a run fills this in", NOTHING
     )
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)

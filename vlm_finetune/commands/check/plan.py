@@ -1,7 +1,6 @@
 """Builds the plan: a table that says what a run is about to do. No weights are loaded for it."""
 
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
 
 from torch import nn
 
@@ -139,9 +138,7 @@ def _padding_facts(data: FinetuneDataModule) -> Iterator[Fact]:
 
 def _rule_facts(settings: Settings) -> Iterator[Fact]:
     """Yield a line with the values that the rules have chosen, as the flags that would give them."""
-    flags = [
-        f"{DECLARED[path].about.flag or '--' + path}={attrgetter(path)(settings):g}" for path in settings.chosen_by_rule
-    ]
+    flags = [f"{DECLARED[path].about.flag or '--' + path}={value:g}" for path, value in settings.chosen_by_rule.items()]
     if flags:
         yield "Chosen", f"{' '.join(flags)}, by the rules for this data and model"
 

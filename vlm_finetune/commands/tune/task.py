@@ -11,6 +11,7 @@ from vlm_finetune.commands.tune.pruning import PARTS
 from vlm_finetune.commands.tune.record import Point
 from vlm_finetune.commands.tune.space import EPOCHS, IMAGE_TOKENS, Space, space_around
 from vlm_finetune.config import Settings
+from vlm_finetune.config.defaults import unchanged_choices
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.config.mix import mix_components
 from vlm_finetune.config.recipe import Recipe, build_settings, to_json
@@ -105,8 +106,7 @@ class Task:
 
     def retraining_values(self, point: Point) -> dict[str, Any]:
         """Return the settings, by path, in which a run on all rows differs from the user's recipe."""
-        filled = self.data.settings  # the rules would give other values for another rate, or for more rows
-        by_rule = {path: attrgetter(path)(filled) for path in filled.chosen_by_rule}
+        by_rule = self.data.settings.chosen_by_rule  # the rules would give other values for another rate or more rows
         return by_rule | point | {"evaluation.scores": None, "evaluation.compare": False}
 
     def identity(self) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class Task:
 def survey(recipe: Recipe, named: set[str]) -> Task:
     """Scan the rows, and return the task of a search. `named` has the paths that the user's flags and --set name."""
     # A saved recipe has the values that the rules chose for its run. The user has not fixed these.
-    recipe = changed_recipe(recipe, dict.fromkeys(recipe.chosen_by_rule) | {"chosen_by_rule": []})
+    recipe = changed_recipe(recipe, dict.fromkeys(unchanged_choices(recipe)) | {"chosen_by_rule": {}})
     settings = build_settings(recipe)
     has_validation = any(dataset.data.has_validation for dataset in mix_components(settings.data))
     fraction = 0.0 if has_validation else VAL_FRACTION

@@ -14,7 +14,7 @@ from vlm_finetune.config.aliases import (
     ROWS_PER_DEVICE,
     settings_of,
 )
-from vlm_finetune.config.defaults import LARGEST_BATCH, REPLACED_BY, RULE_INPUTS
+from vlm_finetune.config.defaults import LARGEST_BATCH, REPLACED_BY, RULE_INPUTS, unchanged_choices
 from vlm_finetune.config.integrations import DEFAULT_WANDB_PROJECT
 from vlm_finetune.config.objective import NamedReward
 from vlm_finetune.config.recipe.building import Recipe, build_settings, check_sections, default_recipe, is_recipe
@@ -101,13 +101,14 @@ def _reopen_chosen_values(recipe: Recipe, named: set[str], is_resumed: bool) -> 
 
     Otherwise `--recipe RUN/recipe.json --full` would train all weights at the rate that was chosen for LoRA.
     """
-    if not conforms(recipe.chosen_by_rule, list[str]):  # it is refused for its type later
+    if not conforms(recipe.chosen_by_rule, dict):  # it is refused for its type later
         return
+    recipe.chosen_by_rule = unchanged_choices(recipe)
     changes_the_rules = not is_resumed and any(path.startswith(RULE_INPUTS) for path in named)
     for path in list(recipe.chosen_by_rule):
         if changes_the_rules or path in named or REPLACED_BY.get(path) in named:
             set_value(recipe, path, None)
-            recipe.chosen_by_rule.remove(path)
+            del recipe.chosen_by_rule[path]
 
 
 def _path_of(override: Override) -> str:
@@ -165,4 +166,4 @@ def _apply_batch_aliases(recipe: Recipe, original: Recipe, flags: dict[str, Any]
         accumulation = aliased.get(ACCUMULATION) or max(rows // (before.mbs or rows), 1)
         recipe.data.mbs = settings.data.mbs or DEFAULT_ROWS_PER_DEVICE
         recipe.data.gbs = recipe.data.mbs * accumulation * settings.trainer.world_size
-        recipe.chosen_by_rule = [path for path in settings.chosen_by_rule if path != "data.gbs"]
+        recipe.chosen_by_rule = {path: value for path, value in settings.chosen_by_rule.items() if path != "data.gbs"}
