@@ -240,7 +240,7 @@ def test_the_printed_resume_command_works(in_a_recipe, trained, flags, named, co
     assert trusted.settings_for(None).data.transform({"picture": "a", "caption": "b"})["answer"] == "b"
 
 
-def test_an_opened_run_needs_only_the_code_that_shapes_its_answers(trained, code, rows, has_run, capsys):
+def test_an_opened_run_needs_only_the_code_that_shapes_its_answers(trained, code, rows, dataset, has_run, capsys):
     with pytest.raises(vf.UserError, match=r"Mine, as model\.family.*--family"):
         SavedRun.open(trained, {})
     assert not has_run()
@@ -250,7 +250,7 @@ def test_an_opened_run_needs_only_the_code_that_shapes_its_answers(trained, code
     for dataset in (None, str(rows)):
         with pytest.raises(vf.UserError, match=r"transform, as data\.transform.*--transform"):
             run.settings_for(dataset)
-    assert run.settings_for("other.jsonl").data.transform is None
+    assert run.settings_for(str(dataset)).data.transform is None
     assert "read without it" in capsys.readouterr().err
 
     def transform(record):
