@@ -247,9 +247,9 @@ def test_an_opened_run_needs_only_the_code_that_shapes_its_answers(trained, code
     run = SavedRun.open(trained, {"family": f"{code}:Mine"})
     assert run.settings.model.family.__name__ == "Mine"
     assert run.settings.optimizer.factory is None
-    for dataset in (None, str(rows)):
+    for own in (None, str(rows)):
         with pytest.raises(vf.UserError, match=r"transform, as data\.transform.*--transform"):
-            run.settings_for(dataset)
+            run.settings_for(own)
     assert run.settings_for(str(dataset)).data.transform is None
     assert "read without it" in capsys.readouterr().err
 
