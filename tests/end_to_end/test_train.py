@@ -20,7 +20,7 @@ IMPORT_LINE = r"import time:.*\| *(.*)\n"
 @pytest.fixture(scope="module")
 def finished(tiny_model, dataset, tmp_path_factory):
     run = tmp_path_factory.mktemp("finished") / "run"
-    done = run_process(*train_flags(tiny_model, dataset, run), PYTHONPROFILEIMPORTTIME="1")
+    done = run_process(*train_flags(tiny_model, dataset, run, "--epochs", 3), PYTHONPROFILEIMPORTTIME="1")
     done.imported = set(re.findall(IMPORT_LINE, done.stderr))
     done.stderr = re.sub(IMPORT_LINE, "", done.stderr)
     return run, done
@@ -90,7 +90,7 @@ def test_first_limit_wins_and_the_last_step_is_validated(tiny_model, dataset, tm
 
 
 def test_validation_every_few_steps(tiny_model, dataset, tmp_path):
-    flags = ["--eval-dataset", dataset, "--set", "trainer.val_check_interval=5"]
+    flags = ["--eval-dataset", dataset, "--epochs", 3, "--set", "trainer.val_check_interval=5"]
     assert run_here(*train_flags(tiny_model, dataset, tmp_path, *flags)) == 0
     assert [line["step"] for line in read_jsonl(tmp_path / "metrics.jsonl") if "val_loss" in line] == [5, 10, 12]
 

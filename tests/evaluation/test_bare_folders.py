@@ -23,7 +23,8 @@ def test_an_adapter_and_its_export_give_what_the_run_gives(trained, adapter, tin
     """The run has an image budget of its own, which only the saved processor holds."""
     expected, fp32 = evaluate(trained, tmp_path), ["--precision", "fp32"]
     assert run_here("export", adapter, "--output", tmp_path / "merged", *fp32) == 0
-    assert "None" not in (tmp_path / "merged/README.md").read_text()
+    card = (tmp_path / "merged/README.md").read_text().splitlines()
+    assert not [line for line in card if "None" in line and not line.startswith(" ")]  # its code is indented
     for folder, flags in ((adapter, fp32), (tmp_path / "merged", [*fp32, "--model", tiny_model])):
         found, output = evaluate(folder, tmp_path, "--dataset", unseen, *flags), tmp_path / f"{folder.name}.jsonl"
         for own, wanted in zip(found["answers"], expected["answers"], strict=True):

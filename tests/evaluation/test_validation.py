@@ -117,7 +117,7 @@ def test_a_recipes_logger_gets_every_step(scored, tmp_path):
 
 
 def test_a_users_own_trainer_logs_and_monitors_scores(tiny_model, dataset, unseen, tmp_path):
-    settings = make_settings(tiny_model, dataset, data__eval_dataset=str(unseen), evaluation__scores=True)
+    settings = make_settings(tiny_model, dataset, data__eval_dataset=str(unseen), evaluation__scores=True, data__gbs=16)
     saver = ModelCheckpoint(tmp_path, monitor="val_cer")
     options = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 2, "enable_checkpointing": True}
     quiet_trainer(max_epochs=3, callbacks=[saver], **options).fit(

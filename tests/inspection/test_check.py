@@ -38,7 +38,7 @@ def test_it_shows_what_was_recognised_and_needs_no_weights(check, tiny_model, da
 
 def test_json_has_every_row(check, dataset):
     found = check(dataset, "--json")
-    assert (found["steps"], found["train"]["images"], len(found["rows"])) == (12, 4, 13)
+    assert (found["steps"], found["train"]["images"], len(found["rows"])) == (24, 4, 13)
     row, lengths = found["rows"][9], sorted(row["tokens"] for row in found["rows"])
     assert row["rendered"] == (
         f"<s>User:<image>one<image>two{END}\nAssistant: green{END}\nUser: What is it?{END}\nAssistant: blue{END}\n"
@@ -115,7 +115,7 @@ def test_the_memory_estimate_follows_the_flags(check, dataset):
 
 
 def test_a_plan_for_gpus_can_be_checked_without_one(check, dataset):
-    assert check(dataset, "--accelerator", "gpu", "--devices", 8, "--precision", "auto", "--json")["steps"] == 12
+    assert check(dataset, "--accelerator", "gpu", "--devices", 8, "--precision", "auto", "--json")["steps"] == 24
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])

@@ -34,6 +34,7 @@ class _Catch(Callback):
 def one_step(settings, **arguments):
     """The module, whose weights the step left alone, and the gradient of each trainable weight."""
     settings.optimizer.lr, settings.trainer.gradient_clip_val = 0.0, None
+    settings.data.gbs = settings.data.gbs or 16  # the step has all rows of the tests' small datasets
     module, catch = FinetuneModule(settings, **arguments), _Catch()
     trainer = quiet_trainer(max_steps=1, callbacks=[catch], accelerator=settings.trainer.accelerator, devices=1)
     trainer.fit(module, FinetuneDataModule(settings))

@@ -25,7 +25,9 @@ def fit(settings, ckpt_path=None, **arguments):
 
 def test_steps_equal_a_plain_loop_with_clipping_and_linear_decay(tiny_model, dataset, tmp_path):
     fit(make_settings(tiny_model, dataset, optimizer__lr=0.0), max_steps=1).save(tmp_path / "start")
-    fit(make_settings(tiny_model, dataset, data__mbs=3), max_epochs=4).save(tmp_path / "ours")
+    fit(make_settings(tiny_model, dataset, data__gbs=16, data__mbs=3, optimizer__lr=2e-4), max_epochs=4).save(
+        tmp_path / "ours"
+    )
 
     base = AutoModelForImageTextToText.from_pretrained(tiny_model)
     model = PeftModel.from_pretrained(base, tmp_path / "start", is_trainable=True)
@@ -106,7 +108,7 @@ def test_a_second_trainer_brings_its_own_strategy(tiny_model, dataset):
 
 
 def test_forward_gives_transformers_loss_and_a_later_validation_gets_the_same_batches(tiny_model, dataset):
-    settings = make_settings(tiny_model, dataset, data__eval_dataset=str(dataset), optimizer__lr=0.0)
+    settings = make_settings(tiny_model, dataset, data__eval_dataset=str(dataset), data__gbs=16, optimizer__lr=0.0)
     module = fit(settings, max_steps=1)
     assert "packing" in module.network.path
     (step,) = module.data.val_dataloader()

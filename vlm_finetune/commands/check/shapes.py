@@ -56,7 +56,7 @@ class Shapes:
     def __init__(self, outline: nn.Module, encoder: RowEncoder, settings: Settings) -> None:
         self.outline, self._encoder, base = outline, encoder, unwrap(outline)
         self._tower = vision_tower(base) if encoder.spec.reads_images else None
-        self.head, self.width = language_head(base), base.get_input_embeddings().embedding_dim
+        self.head, self.width = language_head(base), base.get_input_embeddings().weight.shape[1]
         self.language = Stack.of(language_modules(base) - {self.head}, base)
         self.vision = Stack.of(set(self._tower.modules()) if self._tower else set(), base)
         self.trains_vision, self.cut = trains_vision(base), find_cut(base, settings)
