@@ -1,9 +1,11 @@
 """One loss curve and one adapter, on any devices."""
 
+import itertools
 import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
@@ -41,9 +43,18 @@ def test_same_run_with_a_trained_tower(flags, tmp_path, strategy):
 
 
 def test_ranks_agree_on_a_checkpoint_that_is_due_by_the_clock(flags, tmp_path):
-    every_step = ["--set", "checkpoint.every_minutes=1e-6", "--set", "checkpoint.keep=9"]
-    train_on_ranks(2, *flags(tmp_path, "--strategy", "fsdp2", "--max-steps", 3, *every_step))
-    assert RunFolder(tmp_path).checkpoint_steps() == [1, 2, 3]
+    at_once = ["--set", "checkpoint.every_minutes=1e-6", "--set", "checkpoint.keep=9"]
+    train_on_ranks(2, *flags(tmp_path, "--strategy", "fsdp2", "--max-steps", 3, *at_once))
+    assert RunFolder(tmp_path).checkpoint_steps() in ([1, 3], [1, 2, 3])  # the second waits if the first was slow
+
+
+@pytest.mark.parametrize(("save_seconds", "saved_steps"), [(0, [1, 2, 3, 4]), (1000, [1, 4])])
+def test_a_slow_save_delays_the_next_one(flags, tmp_path, monkeypatch, save_seconds, saved_steps):
+    clock = SimpleNamespace(monotonic=itertools.count(step=save_seconds).__next__)
+    monkeypatch.setattr("vlm_finetune.commands.train.recorder.time", clock)
+    at_once = ["--set", "checkpoint.every_minutes=1e-9", "--set", "checkpoint.keep=9"]
+    assert run_here(*flags(tmp_path, "--max-steps", 4, *at_once)) == 0
+    assert RunFolder(tmp_path).checkpoint_steps() == saved_steps
 
 
 def test_fsdp2_shards_the_language_model(flags, uninterrupted, tiny_model, tmp_path):

@@ -119,3 +119,12 @@ def test_default_store_keeps_only_images_that_recur(tiny_model, tmp_path, monkey
     assert run_here(*flags) == 0
     assert len(list((tmp_path / "cache").rglob("*.features"))) == stored
     assert sum(column(tmp_path / "run", "images_encoded")) == 6
+
+
+@pytest.mark.parametrize("overflow", [torch.inf, -torch.inf, torch.nan])
+def test_features_that_have_overflowed_are_not_stored(tmp_path, overflow):
+    store = FeatureStore(tmp_path, "a")
+    store.put("bad", {"embeds": torch.tensor([1.0, overflow]).half(), "grid": torch.tensor([1, 2])})
+    store.put("good", {"embeds": torch.ones(2).half()})
+    assert store.get("bad") is None
+    assert store.get("good") is not None

@@ -25,6 +25,9 @@ from vlm_finetune.utils.ranks import AgreedFailure, sum_over_ranks
 if TYPE_CHECKING:
     from vlm_finetune.module import FinetuneModule
 
+MOST_SAVING_SHARE = 0.1
+"""The largest share of a run's time that goes to checkpoints which are saved by the clock."""
+
 
 def on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
     """Install `handler` for SIGINT and SIGTERM."""
@@ -87,7 +90,8 @@ class RunRecorder(Callback):
         self.run = trainer.strategy.broadcast(self.run)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._clock, self._saved_at = time.monotonic(), 0.0
+        self._clock = time.monotonic()
+        self._saved_at = self._save_seconds = 0.0  # when the latest save ended, and how long it took
 
     def on_train_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         self._recorded_step = trainer.global_step
@@ -136,8 +140,10 @@ class RunRecorder(Callback):
                 self.best_weights = None  # frees the earlier copy first
                 self.best_weights = StartingWeights(module.trainable, module.parallelism.release)
         if not self._settings.disabled and (force_save or is_best or self._is_due(step, module.agreed_seconds)):
-            self._saved_at = module.agreed_seconds
+            started = time.monotonic()
             self._save(trainer)
+            self._save_seconds = trainer.strategy.broadcast(time.monotonic() - started)  # all ranks use one clock
+            self._saved_at = module.agreed_seconds + self._save_seconds
 
     def _is_best(self, metrics: dict[str, float], evaluation: EvaluationSettings) -> bool:
         """Return whether this step has the best validation score so far. Of two equal scores, the lower loss wins."""
@@ -152,7 +158,10 @@ class RunRecorder(Callback):
     def _is_due(self, step: int, seconds: float) -> bool:
         """Return whether enough steps or enough time have passed for another checkpoint."""
         steps, minutes = self._settings.every_steps, self._settings.every_minutes
-        return bool((steps and step % steps == 0) or (minutes and seconds - self._saved_at >= 60 * minutes))
+        if steps and step % steps == 0:
+            return True
+        least_pause = self._save_seconds * (1 / MOST_SAVING_SHARE - 1)
+        return minutes is not None and seconds - self._saved_at >= max(60 * minutes, least_pause)
 
     def _save(self, trainer: Trainer) -> None:
         """Save a checkpoint, and delete the old ones beyond `checkpoint.keep`, except the best."""

@@ -40,10 +40,16 @@ class FeatureStore:
         return load(body)
 
     def put(self, digest: str, features: Features) -> None:
-        """Write an image's features. Once the cap is reached or the disk is full, this does nothing."""
+        """Write an image's features. Once the cap is reached or the disk is full, this does nothing.
+
+        Features that have overflowed are not written, because later runs would read them instead of trying again.
+        """
         if self.is_full:
             return
-        body = save({name: tensor.detach().cpu().contiguous() for name, tensor in features.items()})
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in features.items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            return
+        body = save(tensors)
         content, path = self._checksum(digest, body) + body, self._path(digest)
         try:
             with self._quota.lock():
