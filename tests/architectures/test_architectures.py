@@ -122,7 +122,7 @@ def test_refusal_comes_before_the_weights(tmp_path, capsys, model_type, flags, c
     building.save_description(model_type, model := tmp_path / "model")
     rows = write_jsonl(tmp_path / "rows.jsonl", [checking.TEXT_ROW])
     template = "--chat-template", model / building.TEMPLATE_FILE
-    assert run_here(*train_flags(model, rows, tmp_path / "run", *template, *flags)) == 2
+    assert run_here(*train_flags(model, rows, tmp_path / "run", *template, "--image-column", "", *flags)) == 2
     assert cause in capsys.readouterr().err
 
 

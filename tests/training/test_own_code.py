@@ -118,7 +118,7 @@ class TwoRates(FinetuneModule):
 def test_a_subclass_keeps_its_rates_and_scheduler_through_a_resume(
     tiny_model, dataset, tmp_path, scheduled, factors, our_strategy
 ):
-    settings = make_settings(tiny_model, dataset, data__gbs=8, fast__plain=True)
+    settings = make_settings(tiny_model, dataset, data__gbs=8, schedule__warmup_steps=0, fast__plain=True)
 
     def fit(checkpoint=None):
         rates, module = [], TwoRates(settings)

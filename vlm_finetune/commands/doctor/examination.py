@@ -42,7 +42,7 @@ def examine(settings: Settings, model: str | None, report: dict[str, Any]) -> No
         # The other trials need the first GPU too, and a large --model may have filled it.
         gc.collect()
         torch.cuda.empty_cache()
-        with modes.two_processes(built_in, Path(name)) as two_processes:
+        with modes.two_processes(built_in, IMAGES * random_qwen.QUESTIONS_AN_IMAGE, Path(name)) as two_processes:
             findings = modes.four_bits(built_in), modes.liger(built_in), two_processes()
     report["modes"] = dict(zip(_MODES, map(asdict, findings), strict=True))
     show_facts((_MODES[mode], "{verdict}: {detail}".format(**found)) for mode, found in report["modes"].items())

@@ -72,8 +72,8 @@ def liger(settings: Settings) -> Finding:
 
 
 @contextmanager
-def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Finding]]:
-    """Start a step on two ranks with each strategy, in the background.
+def two_processes(settings: Settings, rows: int, folder: Path) -> Iterator[Callable[[], Finding]]:
+    """Start a step over all `rows` of the dataset, on two ranks with each strategy, in the background.
 
     Yield a function that waits for the ranks, and compares their loss and gradient norm with those of one device.
     """
@@ -89,6 +89,7 @@ def two_processes(settings: Settings, folder: Path) -> Iterator[Callable[[], Fin
         "precision": "fp32",
         "devices": 2,
         "max_steps": 1,
+        "gbs": rows,
     }
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = ["--nproc-per-node=2", "-m", "vlm_finetune.commands.doctor.two_ranks", str(folder), json.dumps(keywords)]
