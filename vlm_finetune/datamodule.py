@@ -96,7 +96,8 @@ class FinetuneDataModule(LightningDataModule):
 
     def chosen_defaults(self, settings: Settings) -> dict[str, Any]:
         """Return the values that the rules give these rows and this model, for what `settings` leave open."""
-        return chosen_defaults(self._on_devices(settings), len(self.splits[0]), self.encoder.spec.width)
+        train = self.splits[0]
+        return chosen_defaults(self._on_devices(settings), len(train), self.encoder.spec.width, train.is_broad)
 
     def fill_defaults(self) -> dict[str, Any]:
         """Write the rules' values into this module's settings, and return the changed settings by their paths."""

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 from lightning import Trainer
+from PIL import Image
 
+from tests.support.data import write_jsonl
 from tests.support.runs import assert_same_run, column, make_settings, run_here
 from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.config.defaults import chosen_defaults
@@ -39,8 +41,28 @@ def values_of(settings):
     ],
 )
 def test_the_rules(rows, width, given, expected):
-    chosen = chosen_defaults(make_settings("model", "rows", **given), rows, width)
+    chosen = chosen_defaults(make_settings("model", "rows", **given), rows, width, is_broad=False)
     assert tuple(map(chosen.get, PATHS)) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "questions", "expected"),
+    [
+        (240, 1, (4, 6, 1e-3, 0.1)),
+        (240, 64, (4, 6, 1e-3, 0.1)),
+        (240, 65, (8, 3, 2e-4, 0)),
+        (600, 4, (8, 5, 1e-3, 0.1)),
+        (600, 100, (16, 3, 2e-4, 0)),
+        (600, 600, (16, 3, 2e-4, 0)),
+    ],
+)
+def test_rows_with_many_different_questions_are_trained_gently(tiny_model, tmp_path, rows, questions, expected):
+    """The rows are sorted by their question, so the first ones alone would not show how many questions there are."""
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
+    asked = [{"image": "a.png", "question": f"Is it {n * questions // rows}?", "answer": str(n)} for n in range(rows)]
+    data = FinetuneDataModule(make_settings(tiny_model, write_jsonl(tmp_path / "rows.jsonl", asked)))
+    data.fill_defaults()
+    assert values_of(data.settings) == expected
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
 
 @pytest.mark.parametrize("schedule", [{"schedule__factory": print}, {"nemo__schedule": "CosineAnnealing"}])
 def test_no_warm_up_is_chosen_for_a_schedule_that_would_ignore_it(schedule):
-    chosen = chosen_defaults(make_settings("model", "rows", **schedule), 240, 576)
+    chosen = chosen_defaults(make_settings("model", "rows", **schedule), 240, 576, is_broad=False)
     assert list(chosen) == ["data.gbs", "trainer.max_epochs", "optimizer.lr"]
 
 

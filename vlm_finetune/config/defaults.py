@@ -1,7 +1,7 @@
 """Chooses the batch size, the length, the warm-up and the learning rate of a run that names none.
 
-The rules need the number of training rows, so they apply after the scan. docs/training.md states them for users, and
-docs/benchmarks.md has the measurements behind their constants.
+The rules need facts about the training rows, so they apply after the scan. docs/training.md states them for users,
+and docs/benchmarks.md has the measurements behind their constants.
 """
 
 import math
@@ -14,6 +14,7 @@ from vlm_finetune.config.settings import DECLARED, Settings
 SMALLEST_BATCH, LARGEST_BATCH = 4, 16
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 6
 WANTED_STEPS_PER_EPOCH, WANTED_STEPS = 60, 360
+WANTED_STEPS_PER_BROAD_EPOCH = 30
 WARMUP_FRACTION = 0.1
 BEST_LORA_RATE, AT_WIDTH, AT_ALPHA = 1e-3, 576, 32
 """The best learning rate that we measured, with that model's width and that adapter's alpha."""
@@ -27,25 +28,28 @@ REPLACED_BY = {"trainer.max_epochs": "trainer.max_steps", "schedule.warmup_fract
 """For a value that a rule chooses, the other setting with which a user can decide the same thing."""
 
 
-def chosen_defaults(settings: Settings, rows: int, width: int) -> dict[str, Any]:
+def chosen_defaults(settings: Settings, rows: int, width: int, is_broad: bool) -> dict[str, Any]:
     """Return the value that a rule gives to each setting that was left open, by the setting's path.
 
     Args:
         settings: The run's settings, which are not changed.
         rows: The number of training rows.
         width: The hidden size of the language model.
+        is_broad: Whether the rows ask many different questions. The model then needs what it knows already, and long
+            training at a high rate would make it forget that.
     """
+    has_rule_for_rate = _has_rule_for_rate(settings) and not is_broad
     chosen: dict[str, Any] = {}
     if settings.data.gbs is None:
-        chosen["data.gbs"] = _batch_size(settings, rows)
+        chosen["data.gbs"] = _batch_size(settings, rows, is_broad)
     if settings.trainer.max_epochs is None and settings.trainer.max_steps is None:
         batch_size = settings.data.gbs or chosen["data.gbs"]
-        chosen["trainer.max_epochs"] = _epochs(settings, math.ceil(rows / batch_size))
+        chosen["trainer.max_epochs"] = _epochs(settings, math.ceil(rows / batch_size), is_broad)
     if settings.optimizer.lr is None and settings.optimizer.factory is None:
-        chosen["optimizer.lr"] = _learning_rate(settings, width)
+        chosen["optimizer.lr"] = _learning_rate(settings, width) if has_rule_for_rate else settings.learning_rate
     has_our_schedule = settings.schedule.factory is None and not settings.nemo.schedule
     if has_our_schedule and settings.schedule.warmup_fraction is None and settings.schedule.warmup_steps is None:
-        has_our_rate = "optimizer.lr" in chosen and _has_rule_for_rate(settings)
+        has_our_rate = "optimizer.lr" in chosen and has_rule_for_rate
         chosen["schedule.warmup_fraction"] = WARMUP_FRACTION if has_our_rate else 0.0
     return chosen
 
@@ -67,17 +71,18 @@ def with_values(settings: Settings, values: dict[str, Any]) -> Settings:
     return settings
 
 
-def _batch_size(settings: Settings, rows: int) -> int:
+def _batch_size(settings: Settings, rows: int, is_broad: bool) -> int:
     """Return a power of two that gives a small dataset enough steps in each epoch. No device stays without a row."""
     size = LARGEST_BATCH
     if settings.objective.needs.is_supervised:
-        size = min(max(2 ** round(math.log2(rows / WANTED_STEPS_PER_EPOCH)), SMALLEST_BATCH), LARGEST_BATCH)
+        steps = WANTED_STEPS_PER_BROAD_EPOCH if is_broad else WANTED_STEPS_PER_EPOCH
+        size = min(max(2 ** round(math.log2(rows / steps)), SMALLEST_BATCH), LARGEST_BATCH)
     return max(size, settings.trainer.world_size)
 
 
-def _epochs(settings: Settings, steps_per_epoch: int) -> int:
+def _epochs(settings: Settings, steps_per_epoch: int, is_broad: bool) -> int:
     """Return the number of epochs that comes nearest to the wanted number of steps, within the limits."""
-    if not settings.objective.needs.is_supervised:
+    if is_broad or not settings.objective.needs.is_supervised:
         return FEWEST_EPOCHS
     return min(max(round(WANTED_STEPS / steps_per_epoch), FEWEST_EPOCHS), MOST_EPOCHS)
 
@@ -87,8 +92,6 @@ def _learning_rate(settings: Settings, width: int) -> float:
 
     A wider model and a larger alpha each make one step change the outputs more, so they get a lower rate.
     """
-    if not _has_rule_for_rate(settings):
-        return settings.learning_rate
     rate = BEST_LORA_RATE * min(1.0, math.sqrt(AT_WIDTH / width)) * min(1.0, AT_ALPHA / settings.lora.alpha)
     return float(f"{rate:.2g}")
 

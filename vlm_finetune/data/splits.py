@@ -5,6 +5,7 @@ A run with one dataset is treated as a mix of one, so the same code serves runs 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -34,6 +35,8 @@ from vlm_finetune.utils.files import cache_root
 
 Limits = tuple[int | None, int | None]
 """The most steps and the most epochs of a run."""
+
+SAMPLED_QUESTIONS, MOST_QUESTIONS_OF_A_NARROW_TASK = 256, 64
 
 _IfNoImages = Literal["refuse", "warn", "accept"]
 """What to do when the model is a vision model, and no row of a dataset has an image.
@@ -104,6 +107,14 @@ class Split:
         """Read all rows of the split from the index."""
         return [self.index.row(number) for number in self.numbers]
 
+    @cached_property
+    def is_broad(self) -> bool:
+        """Return whether the rows ask many different questions, judged by a sample that is spread evenly over them."""
+        positions = np.linspace(0, len(self) - 1, min(len(self), SAMPLED_QUESTIONS), dtype=int)
+        rows = map(self.index.row, self.numbers[positions])
+        questions = {next((turn.text for turn in row.turns if turn.role == "user"), "") for row in rows}
+        return len(questions) > MOST_QUESTIONS_OF_A_NARROW_TASK
+
     def locations(self, marks: NDArray[np.bool_]) -> set[str]:
         """Return the file and line of each marked row. `marks` has one value for each row of the split."""
         return {self.index.row(number).location for number in self.numbers[marks]}
@@ -169,7 +180,7 @@ def scan_splits(
     """Return the same splits as `load_splits`, but raise for bad rows only if no good rows are left."""
     trains, validations = _scan_datasets(encoder, settings, is_new)
     train, validation = _hold_out(trains, validations, settings)
-    settings = with_values(settings, chosen_defaults(settings, len(train), encoder.spec.width))
+    settings = with_values(settings, chosen_defaults(settings, len(train), encoder.spec.width, train.is_broad))
     sampler = train.sampler(settings)
     steps = sampler.total_steps(*(limits or (settings.trainer.max_steps, settings.trainer.max_epochs)))
     train = _decoded(train, sampler.rows_used(steps), settings)
