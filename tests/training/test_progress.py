@@ -46,3 +46,16 @@ def test_the_comparison_is_announced_before_it_begins(tiny_model, dataset, tmp_p
     monkeypatch.setattr(module, "speed_up", lambda *_: said_before.append(capsys.readouterr().out))
     assert run_here(*train_flags(tiny_model, dataset, tmp_path, "--max-steps", 1)) == 0
     assert [line.split()[0] for line in said_before[0].splitlines()[-2:]] == ["Loading", "Checking"]
+
+
+def test_encoding_the_validation_images_is_not_charged_to_a_step(tiny_model, dataset, tmp_path, monkeypatch):
+    tower_seconds, add_step = [], TimeLeft.add_step
+
+    def recording(self, seconds, tower):
+        tower_seconds.append(tower)
+        add_step(self, seconds, tower)
+
+    monkeypatch.setattr(TimeLeft, "add_step", recording)
+    flags = "--val-fraction", 0.3, "--gbs", 16, "--epochs", 2, "--cache-dir", tmp_path / "cache"
+    assert run_here(*train_flags(tiny_model, dataset, tmp_path / "run", *flags)) == 0
+    assert [seconds > 1e-9 for seconds in tower_seconds] == [True, False]

@@ -54,6 +54,8 @@ class Progress(Callback):
         self._open = ExitStack()
         self._validating = ExitStack()
         self._said_store_is_full = False
+        self._clocks = 0.0, 0.0
+        """The time at the end of the last step, and the vision tower's seconds up to then."""
 
     def setup(self, trainer: Trainer, module: "FinetuneModule", stage: str) -> None:  # type: ignore[override]
         if not (module.shared_base and module.shared_base.is_loaded):
@@ -90,7 +92,8 @@ class Progress(Callback):
         stores_features = images.store is not None and not images.store.is_full
         return self._time_left.seconds(module.data.total_steps - module.trainer.global_step, stores_features)
 
-    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
+        self._tower_time_before_validation = module.network.images.encoding_seconds
         batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         self._batches = self._validating.enter_context(ProgressBar("Validating", int(sum(batches))))
 
@@ -99,6 +102,9 @@ class Progress(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         self._validating.close()
+        # Later steps do not encode the validation images again, so the estimate leaves that time out.
+        encoding = module.network.images.encoding_seconds - self._tower_time_before_validation
+        self._clocks = self._clocks[0] + encoding, self._clocks[1] + encoding
         if "val_loss" in module.latest_metrics:
             _print_validation(module)
 
