@@ -8,7 +8,8 @@ LLAMA_CPP := $(VENV)-llama.cpp
 LLAMA_BUILD := 9222
 LLAMA_SOURCE := 0.3.38
 OLDEST_TESTS ?= tests/forward tests/families tests/end_to_end/test_strategies.py tests/evaluation/test_other_stack.py \
-	tests/data/test_memory.py tests/video/test_models.py tests/generation/test_engine.py tests/tune/test_choices.py
+	tests/data/test_memory.py tests/video/test_models.py tests/generation/test_engine.py tests/tune/test_choices.py \
+	tests/sizes/test_unread.py
 QUICK_TESTS ?= tests/cli tests/models tests/data tests/recipe/test_recipes.py tests/test_docs.py \
 	tests/forward/test_tree.py tests/forward/test_fused_lora.py tests/training/test_module.py \
 	tests/training/test_objective.py tests/evaluation/test_scores.py tests/evaluation/test_predict.py

@@ -1,4 +1,4 @@
-"""Checks a GPU machine under one deadline: its tests, `doctor`, bf16 gradients, and our time against TRL with Liger.
+"""Checks a GPU machine under one deadline: its tests, `doctor`, bf16 gradients, our time against TRL, and a 7B shape.
 
 It downloads nothing. This process imports no library, since the wheels are not installed yet and imports take time.
 """
@@ -16,9 +16,9 @@ from benchmarks.wheels import ROOT, WHEELS
 
 TARGET_SPEED_UP = 4
 TARGET_EPOCHS = 3
-# The seconds of each stage under the default deadline of eight minutes. They include the time to import the
+# The seconds of each stage under the default deadline of nearly ten minutes. They include the time to import the
 # libraries, which each stage but the first does once, and the benchmark three times.
-SHARES = {"wheels": 20, "tests": 100, "doctor": 70, "gradients": 90, "benchmark": 200}
+SHARES = {"wheels": 20, "tests": 100, "doctor": 70, "gradients": 90, "benchmark": 200, "large": 110}
 _CLOSING_SECONDS = 5  # to delete the model and the wheels' folder
 
 
@@ -35,8 +35,9 @@ def plan(arguments: argparse.Namespace, others: list[str], output: Path, scratch
         "doctor": ["vlm_finetune", "doctor", "--output", str(output / "doctor.json")],
         "gradients": ["benchmarks.gpu_job", "gradients", *job],
         "benchmark": ["benchmarks.gpu_job", "benchmark", *job, f"--json={output / 'benchmark.json'}", *others],
+        "large": ["benchmarks.gpu_job", "large", *job],
     }
-    left_out = {"wheels": not wheels, "benchmark": arguments.check_only}
+    left_out = {"wheels": not wheels, "benchmark": arguments.check_only, "large": arguments.check_only}
     return [
         Stage(name, [sys.executable, "-m", *words], SHARES[name])
         for name, words in modules.items()

@@ -1,9 +1,10 @@
-"""Runs the two stages of `benchmarks.gpu` that train the random model: the bf16 gradient check and the benchmark."""
+"""Runs the stages of `benchmarks.gpu` that train a random model: the gradient check, the benchmark and the 7B shape."""
 
 import argparse
-import gc
+import io
 import json
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -11,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks import versus_trl
-from benchmarks.random_qwen import IMAGE_TOKENS, save_model
+from benchmarks.random_qwen import IMAGE_TOKENS, SHAPE_7B, save_model
 from vlm_finetune.commands.cli.main import main as run_command
 from vlm_finetune.commands.doctor.random_qwen import write_rows
-from vlm_finetune.models.devices import device_type
+from vlm_finetune.models.devices import device_type, free_memory
 
 MOST_ERROR = 2
 """How many times the stock bf16 gradient's error the fast path may have."""
@@ -36,7 +37,7 @@ def check_gradients(job: list[str], folder: Path) -> None:
         run = [f"--output-dir={folder / name}", f"--cache-dir={folder / 'cache'}", *(f"--set={s}" for s in _SETTINGS)]
         if run_command([*job, *_ONE_STEP, *run, *flags]):
             sys.exit(f"The run with {' '.join(flags)} failed.")
-        _free_memory()
+        free_memory()
         weights = load_file(folder / name / "adapter" / "adapter_model.safetensors")
         return torch.cat([weights[key].flatten() for key in sorted(weights)])
 
@@ -54,9 +55,24 @@ def check_gradients(job: list[str], folder: Path) -> None:
         sys.exit(f"The fast path's error is more than {MOST_ERROR} times that of the stock pass.")
 
 
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def train_large(folder: Path, device: str, small: bool) -> None:
+    """Train a model of the 7B shape with LoRA and with QLoRA, and print each run's memory beside `check`'s estimate."""
+    model = save_model(folder / "large", device, small, SHAPE_7B)
+    job = [f"--model={model}", f"--dataset={write_rows(folder / 'large-data', 4)}", "--gbs=4", "--max-steps=3"]
+    lines = []
+    for name, flags in (("LoRA", job), ("QLoRA", [*job, "--use-4bit"])):
+        free_memory()
+        with redirect_stdout(io.StringIO()) as printed:
+            run_command(["check", *flags, "--json", "--rows=0"])
+        estimate = json.loads(printed.getvalue())["memory_bytes"]["total"] / 10**9
+        if run_command([*flags, f"--output-dir={folder / name}", "--disable-ckpt", "--set=data.workers=0"]):
+            sys.exit(f"The {name} run failed.")
+        summary = json.loads((folder / name / "summary.json").read_text())
+        lines.append(
+            f"{name}: {summary['peak_memory_gb']:.1f} GB at the peak, {estimate:.1f} estimated, "
+            f"{summary['checkpointed_layers']} layers checkpointed, {summary['train_seconds']:.1f} s for 3 steps."
+        )
+    print("\n" + " ".join(lines))
 
 
 def _inputs(folder: Path, device: str, small: bool, images: int) -> Path:
@@ -70,13 +86,13 @@ def _inputs(folder: Path, device: str, small: bool, images: int) -> Path:
         save_model(unfinished / "model", device, small)
         write_rows(unfinished / "data", images)
         unfinished.rename(inputs)
-        _free_memory()
+        free_memory()
     return inputs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["gradients", "benchmark"])
+    parser.add_argument("stage", choices=["gradients", "benchmark", "large"])
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--images", type=int, required=True)
     parser.add_argument("--gbs", type=int, required=True)
@@ -85,6 +101,9 @@ def main() -> None:
     device = device_type("auto")
     if device != "cuda" and not arguments.small:
         sys.exit("torch sees no GPU. To try the script on a CPU, pass --small --images 4.")
+    if arguments.stage == "large":
+        train_large(arguments.folder, device, arguments.small)
+        return
     inputs = _inputs(arguments.folder, device, arguments.small, arguments.images)
     job = [f"--model={inputs / 'model'}", f"--dataset={inputs / 'data' / 'rows.jsonl'}"]
     job += [f"--max-image-tokens={IMAGE_TOKENS}", f"--gbs={arguments.gbs}"]

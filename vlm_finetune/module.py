@@ -41,7 +41,7 @@ from vlm_finetune.training.callbacks.scoring import ValidationScores
 from vlm_finetune.training.distributed.gradients import LossScale
 from vlm_finetune.training.distributed.parallelism import Parallelism, parallelism_of
 from vlm_finetune.training.distributed.reference import StartingWeights
-from vlm_finetune.training.memory_probe import probe_memory
+from vlm_finetune.training.memory_probe import MemoryPlan, MemoryProbe
 from vlm_finetune.training.objectives import objective_of
 from vlm_finetune.training.objectives.base import Objective, StepContext
 from vlm_finetune.training.optimization import Schedule, logged_groups, make_optimizer, vision_rates
@@ -49,6 +49,7 @@ from vlm_finetune.training.validation import ValidationSums
 from vlm_finetune.utils.errors import RunError, UserError
 from vlm_finetune.utils.files import seed_of
 from vlm_finetune.utils.ranks import AgreedFailure, first_problem, gather, sum_over_ranks
+from vlm_finetune.utils.terminal import warn
 
 _FIRST_FP16_LOSS_SCALE = 2.0**16
 
@@ -84,6 +85,7 @@ class FinetuneModule(LightningModule):
         """That number on every rank, after the next step."""
         self.agreed_seconds = 0.0
         """The time from the start of training to the newest step, by rank 0's clock. It is the same on every rank."""
+        self.memory_plan = MemoryPlan()
         self._batch_plan = BatchPlan()
         self._loss_scale = LossScale()
         self._starting_weights: StartingWeights | None = None
@@ -134,6 +136,7 @@ class FinetuneModule(LightningModule):
         self._schedule = Schedule(self.trainer)  # before a checkpoint can replace the groups' learning rates
         self._gradients = self.parallelism.gradients(self, self.trainable())
         self._logged_groups = logged_groups(self.trainer.optimizers[0], network.base)
+        memory_probe = MemoryProbe(self.settings, network, device)
         checked = self.shared_base.checked_path(network) if self.shared_base else None
         speed_up(network, self.settings, "training", first_problem, self._gradients.trial, self.may_answer, checked)
         if self.shared_base:
@@ -142,15 +145,12 @@ class FinetuneModule(LightningModule):
 
         plan = BatchPlan(network.collator(), "packing" in network.path, "shared_prefix" in network.path)
         self.peak_before_rehearsal_gb = peak_memory_gb(device)
-        pass_tokens = probe_memory(
-            self.settings.data,
-            network,
-            device,
+        self.memory_plan = memory_probe.fit(
             largest_pass=lambda tokens: self.data.largest_pass(replace(plan, pass_tokens=tokens)),
             try_pass=self.try_pass,
             most_tokens=self.data.usual_pass_tokens(device.type),
         )
-        self._batch_plan = replace(plan, pass_tokens=pass_tokens)
+        self._batch_plan = replace(plan, pass_tokens=self.memory_plan.pass_tokens)
         self.data.use_plan(self._batch_plan)  # this is all that the module ever tells the data module
 
     def try_pass(self, batch: MicroBatch) -> None:
@@ -161,7 +161,11 @@ class FinetuneModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._schedule.start(self.settings, self.data.total_steps, self.data.sampler.steps_per_epoch, self.global_step)
+        self._image_count = len(self.data.splits[0].distinct_images())
         self._train_started = self._idle_since = time.perf_counter()
+
+    def on_train_end(self) -> None:
+        self.network.gathered.release()
 
     # One optimizer step
 
@@ -175,13 +179,18 @@ class FinetuneModule(LightningModule):
         return log_probs
 
     def training_step(self, batch: StepBatch | UserError | RunError, batch_index: int) -> None:
+        """Take one optimizer step. Meanwhile, a thread stores the features of the step's new images."""
+        if isinstance(batch, Exception):  # from a loader process
+            raise batch
+        with self.network.images.writing_in_background(self._image_count):
+            self._take_step(batch)
+
+    def _take_step(self, batch: StepBatch) -> None:
         """Run this rank's forward and backward passes, reduce the gradients, and update the weights.
 
         The step's loss is the sum of the objective's loss over all passes of all ranks, divided by one denominator,
         such as the step's number of supervised tokens. So it does not depend on how the rows were divided.
         """
-        if isinstance(batch, Exception):  # from a loader process
-            raise batch
         started, step, ranks = time.perf_counter(), self.global_step + 1, self.trainer.world_size
         torch.manual_seed(seed_of(self.settings.seed, step, self.global_rank))  # a resumed run repeats its dropout
         images = self.network.images
@@ -254,15 +263,20 @@ class FinetuneModule(LightningModule):
             clipping = min(1.0, max_norm / (grad_norm + 1e-6)) if max_norm else 1.0
             self._gradients.apply(clipping / self._loss_scale.value)
             self._loss_scale.note_good_step()
-        elif self._loss_scale.back_off():  # an fp16 overflow, which a smaller loss scale may cure
+        elif math.isfinite(loss) and self._loss_scale.back_off():  # a smaller scale may keep the gradients in fp16
             self._gradients.skip()
         else:
             index = self.data.splits[0].index
             locations = ", ".join(index.row(number).location for number in batch.row_numbers)
-            raise AgreedFailure(
-                f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, and was not applied. "
-                f"Try a lower --lr, or another --precision. Its rows: {locations}."
+            problem = (
+                f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, and was not applied."
             )
+            # In fp16, one unusual image can overflow the forward pass, and no loss scale would cure that.
+            if math.isfinite(loss) or not self._loss_scale.excuses_overflow(self.data.total_steps):
+                raise AgreedFailure(f"{problem} Try a lower --lr, or another --precision. Its rows: {locations}.")
+            if self.trainer.is_global_zero:
+                warn(f"{problem} One of its rows overflows fp16: {locations}.")
+            self._gradients.skip()
 
     def _record_metrics(
         self, step: int, batch: StepBatch, totals: dict[str, float], rates: dict[str, float], started: float

@@ -110,7 +110,7 @@ def test_it_counts_the_rows_on_which_stock_transformers_gives_another_answer(
     write = StockExporter.write
 
     def write_wrongly(exporter, merged, *more):
-        merged.generation_config.min_new_tokens = 3
+        merged.model.generation_config.min_new_tokens = 3
         write(exporter, merged, *more)
 
     monkeypatch.setattr(StockExporter, "write", write_wrongly)

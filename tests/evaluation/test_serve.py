@@ -389,7 +389,7 @@ def test_the_page_marks_cut_answers_and_loads_no_second_model_unasked(fully_tune
         raise torch.OutOfMemoryError
 
     loads = []
-    monkeypatch.setattr(models, "load_base_model", out_of_memory)
+    monkeypatch.setattr(models, "open_base_network", out_of_memory)
     with vf.Server(fully_tuned, port=0, plain=True, max_new_tokens=1, prompt=PROMPT) as server:
         tab.goto(server.url)
         expect(tab.get_by_label("Question")).to_have_value(PROMPT, timeout=60_000)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.families import BUILDERS
-from tests.support.runs import make_settings, run_here, train_flags
+from tests.support.runs import make_settings, run_here, run_process, train_flags
 from vlm_finetune import FinetuneDataModule
 from vlm_finetune.data.batch import BatchPlan
 from vlm_finetune.engine.fast_path import FastPath
@@ -34,6 +34,11 @@ def test_it_shows_what_was_recognised_and_needs_no_weights(check, tiny_model, da
     assert f"Image root {dataset.parent}" in output
     assert f"What colour is this?{END}\nAssistant:[[ red 0{END}]]" in output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_new_process_prints_nothing_but_the_json(tiny_model, dataset, tmp_path):
+    done = run_process("check", *train_flags(tiny_model, dataset, tmp_path / "run", "--json"))
+    assert len(json.loads(done.stdout)["rows"]) == 13
 
 
 def test_json_has_every_row(check, dataset):

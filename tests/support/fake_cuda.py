@@ -159,6 +159,7 @@ def _driver(gpu):
     return dict.fromkeys(nothing, lambda *_, **__: None) | {
         "is_available": lambda: True,
         "is_current_stream_capturing": lambda: False,
+        "current_stream": lambda *_: SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None)),
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "get_rng_state": lambda *_: torch.zeros(16, dtype=torch.uint8),

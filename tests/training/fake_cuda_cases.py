@@ -4,15 +4,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel
 
 from tests.support.data import draw, read_jsonl, write_jsonl
-from tests.support.fake_cuda import CPU, GPU, TOTAL_BYTES
+from tests.support.fake_cuda import GPU
 from tests.support.runs import column, make_settings, run_here, train_flags
 from tests.support.steps import one_step
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune.engine.fast_path import PARTS
-from vlm_finetune.models.quantisation import quantising_device
 
 
 @pytest.fixture(scope="module")
@@ -76,13 +75,3 @@ def test_older_gpu_attends_by_masks_in_fp16(fake_gpu, model, rows):
     assert (module.network.dtype, path.off, path.dropped) == (torch.float16, {}, {})
     assert "tower_batches" in path.taken and not fake_gpu.calls["_varlen_attn"]
     assert module.latest_metrics["loss"] == pytest.approx(on_cpu.latest_metrics["loss"], rel=2e-3)
-
-
-def test_model_to_be_sharded_is_quantised_on_the_gpu_only_if_it_fits(model):
-    config = AutoConfig.from_pretrained(model).text_config
-    with torch.device("meta"):
-        small = AutoModel.from_config(config)
-        config.vocab_size = TOTAL_BYTES // config.hidden_size
-        large = AutoModel.from_config(config)
-    assert [quantising_device(each, GPU, True) for each in (small, large)] == [GPU, CPU]
-    assert quantising_device(large, GPU, False) == GPU

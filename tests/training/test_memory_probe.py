@@ -40,7 +40,7 @@ def passes(monkeypatch):
 def limit_memory(monkeypatch, passes, room):
     def gauge(module, run):
         run()
-        return (FIXED_BYTES + TOKEN_BYTES * passes[-1]) / room
+        return memory_probe.Usage((FIXED_BYTES + TOKEN_BYTES * passes[-1]) / room, 0.0, room)
 
     monkeypatch.setitem(memory_probe.GAUGES, "cpu", gauge)
 

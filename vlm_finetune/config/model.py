@@ -81,8 +81,11 @@ class ModelSettings(Section):
         False, "End each answer with EOS, and accept control tokens in answers, as release 0.1 did", NOTHING
     )
     train_vision: bool = setting(False, "Add LoRA to the vision tower too", RESUME, "--train-vision")
-    gradient_checkpointing: bool = setting(
-        False, "Recompute activations in the backward pass, to save memory", NOTHING, "--gradient-checkpointing"
+    gradient_checkpointing: bool | None = setting(
+        None,
+        "Recompute every layer in the backward pass, to save memory; by default a GPU does so for as few as it needs",
+        NOTHING,
+        "--gradient-checkpointing",
     )
     train_connector: bool = setting(
         False,

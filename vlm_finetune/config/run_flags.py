@@ -24,6 +24,10 @@ def _replacing(path: str, **about: Any) -> Declared:
 
 
 _TRANSFORM = _replacing("data.transform", help="Your function that rewrites each record, as in training")
+_SMALLER = [
+    _replacing("model.use_4bit", help="Load the language model in 4 bits, which saves memory and changes some answers"),
+    _replacing("model.max_image_tokens", help="The most tokens that one image may become; by default as in training"),
+]
 
 WEIGHTS = [
     _flag("checkpoint", str | int, "STEP", "The checkpoint to use: a step, best or last; by default the run's result"),
@@ -61,6 +65,7 @@ ANSWERING = [
         "evaluation.json_schema", flag="--json-schema", metavar="FILE", help="Make every answer follow this JSON Schema"
     ),
     _replacing("evaluation.confidence", flag="--confidence", help="Give each answer a confidence, from 0 to 1"),
+    *_SMALLER,
     *map(_replacing, ["trainer.accelerator", "fast.cache_dir", "fast.plain"]),
 ]
 EVALUATING = [
@@ -100,6 +105,7 @@ LISTENING = [
 ]
 SERVING = [
     *LISTENING,
+    *_SMALLER,
     *map(_replacing, ["data.prompt", "data.system", "data.tools", "data.max_pages"]),
     _replacing("data.fetch_urls", help="Download the images that requests give as URLs, from any address"),
     _replacing(

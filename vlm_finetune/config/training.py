@@ -251,6 +251,9 @@ class FastSettings(Section):
     sparse_logits: bool = setting(True, "Compute logits only for tokens that have a label, in chunks", NOTHING)
     shortcuts: bool = setting(True, "Use faster kernels that give the same results, such as fused LoRA layers", NOTHING)
     compile: bool = setting(False, "Apply torch.compile to the language model's MLPs and norms", NOTHING)
+    keep_gathered: bool | None = setting(
+        None, "Keep FSDP2's layers gathered between passes; by default as many as there is room for", NOTHING
+    )
     cache_dir: str | None = setting(
         None, "The folder for stored vision features and indexes of rows", NOTHING, "--cache-dir DIR", is_path=True
     )

@@ -25,6 +25,7 @@ from vlm_finetune.engine.tree.collate import FastCollator
 from vlm_finetune.engine.tree.decoding import Prefixes, Step
 from vlm_finetune.engine.tree.mixers import TreeMixers
 from vlm_finetune.engine.vision.encoder import ImageEncoder
+from vlm_finetune.models.gathering import GatheredLayers
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.models.precision import autocast
 from vlm_finetune.utils.ranks import to_device
@@ -54,6 +55,8 @@ class Network(nn.Module):
         """The replacement forward functions of the path `_forwards_path`. They are built again when `path` changes."""
         self._in_passes = False
         self.images = ImageEncoder(self.base, encoder.spec.family)
+        self.gathered = GatheredLayers(self, dtype.itemsize, None)
+        """Training replaces this once it has sharded the network."""
         self._stock_attention = self.base.get_decoder().get_correct_attn_implementation(attention)
 
     @property

@@ -1,8 +1,7 @@
 """Makes a `Network` ready for use: `load_network` loads it, and `speed_up` turns on its fast path."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
+from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.fast_path import DECODING, STOCK, FastPath, candidate_parts, why_no_decoding
 from vlm_finetune.engine.kernels.liger import Liger
@@ -19,17 +19,64 @@ from vlm_finetune.engine.probe import Agree, Trial, on_one_rank
 from vlm_finetune.engine.self_check import TOLERANCES, verified
 from vlm_finetune.engine.vision.encoder import open_store
 from vlm_finetune.models.anatomy import vision_parameters
-from vlm_finetune.models.loading import build_model, fill_model, trains_vision
+from vlm_finetune.models.gathering import GatheredLayers
+from vlm_finetune.models.loading import adapt_model, build_model, fill_model, outline_base, starting_spec, trains_vision
+from vlm_finetune.models.lora import copied_modules, reads_base_weights
+from vlm_finetune.models.trainable import connector_names
+from vlm_finetune.models.unread import UnreadWeights, load_unread
 from vlm_finetune.models.vision_cut import find_cut, is_in_adapter
 from vlm_finetune.utils.files import fingerprint
 
 Purpose = Literal["training", "scoring", "generation"]
 
-Shard = Callable[[Callable[[], Network]], Network]
-"""Calls a function that builds a network, and returns that network with its weights split over the ranks."""
-
 INT8_TOLERANCE = 0.15
 """int8 needs a wider tolerance, since it rounds activations too and picks its outliers from the whole batch."""
+
+
+@dataclass(frozen=True)
+class NetworkBuilder:
+    """Builds the network for a strategy, which decides whether the weights are read at once."""
+
+    encoder: RowEncoder
+    settings: Settings
+    dtype: torch.dtype
+    device: torch.device
+    """Where the network will run, once it is moved or sharded."""
+    base: PreTrainedModel | None = None
+    """A model from `load_training_base`, which spares reading the files again."""
+
+    @property
+    def needs_all_weights(self) -> bool:
+        """Return whether `unread` cannot be used: the weights are loaded already, or building computes on them."""
+        model = self.settings.model
+        merges_adapter = bool(model.full and model.init_from and not InitSource.find(model.init_from).is_full)
+        return self.base is not None or merges_adapter or reads_base_weights(self.settings.lora.extra)
+
+    def whole(self) -> Network:
+        """Return the network with all of its weights."""
+        return self._wrap(build_model(self.encoder.spec, self.settings, self.dtype, self.device, self.base))
+
+    def unread(self) -> tuple[Network, UnreadWeights]:
+        """Return the network with its large weights still in their files, and the object that reads them."""
+        settings, spec = self.settings, starting_spec(self.encoder.spec, self.settings.model)
+        copied = copied_modules(settings.lora.extra)
+        if settings.model.trains_connector:
+            copied += connector_names(outline_base(spec, settings.model))
+        base, unread = load_unread(spec, settings.model, torch.float32 if settings.model.full else self.dtype, copied)
+        return self._wrap(adapt_model(base, spec, settings, self.dtype)), unread
+
+    def _wrap(self, model: nn.Module) -> Network:
+        """Wrap the model in a `Network`, with all changes to its modules that must precede sharding."""
+        network = Network(model, self.encoder, self.dtype, self.settings.model.attn_implementation)
+        if self.settings.objective.needs_reference:
+            _disable_base_dropout(model)
+        if self.settings.model.use_liger:
+            network.liger = Liger(network.base, self.encoder.spec.family, self.device)
+        return network
+
+
+Shard = Callable[[NetworkBuilder], Network]
+"""Builds a network, and returns it with its weights split over the ranks."""
 
 
 def load_network(
@@ -37,30 +84,16 @@ def load_network(
     settings: Settings,
     dtype: torch.dtype,
     device: torch.device,
-    shard: Shard | None = None,
+    shard: Shard = NetworkBuilder.whole,
     base: PreTrainedModel | None = None,
 ) -> Network:
     """Load a network for training, in three steps: build, shard and fill. It has the stock forward pass.
 
-    `models/loading.py` describes the steps. `device` is where the network will run, once it is moved or sharded.
-    `shard` comes from the strategy. `base` is a model from `load_training_base`, which spares reading the files again.
+    `models/loading.py` describes the steps. `shard` comes from the strategy.
     """
-    build = partial(_build_network, encoder, settings, dtype, device, base)
-    network = shard(build) if shard else build()
+    network = shard(NetworkBuilder(encoder, settings, dtype, device, base))
+    network.gathered = GatheredLayers(network, dtype.itemsize, settings.fast.keep_gathered)
     fill_model(network.model, settings)
-    return network
-
-
-def _build_network(
-    encoder: RowEncoder, settings: Settings, dtype: torch.dtype, device: torch.device, base: PreTrainedModel | None
-) -> Network:
-    """Build the model and wrap it in a `Network`, with all changes to its modules that must precede sharding."""
-    model = build_model(encoder.spec, settings, dtype, device, base)
-    network = Network(model, encoder, dtype, settings.model.attn_implementation)
-    if settings.objective.needs_reference:
-        _disable_base_dropout(model)
-    if settings.model.use_liger:
-        network.liger = Liger(network.base, encoder.spec.family, device)
     return network
 
 

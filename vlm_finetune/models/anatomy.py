@@ -92,3 +92,13 @@ def language_layers(model: PreTrainedModel) -> list[nn.Module]:
             layers.extend(module)
             inside_a_layer.update(module.modules())
     return layers
+
+
+def layer_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    """Return the parameters inside the transformer blocks of the language model and of the vision tower."""
+    return {parameter for layer in (*language_layers(model), *tower_blocks(model)) for parameter in layer.parameters()}
+
+
+def expert_weights(model: nn.Module) -> list[nn.Parameter]:
+    """Return the weights of a mixture's experts. transformers stacks a layer's experts in tensors with three axes."""
+    return [weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]

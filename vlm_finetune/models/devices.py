@@ -1,8 +1,10 @@
-"""Chooses the device that a run computes on, and checks that this machine has it."""
+"""Chooses the device that a run computes on, checks that this machine has it, and measures its memory."""
 
+import gc
 import sys
 from collections.abc import Iterator
 
+import psutil
 import torch
 
 from vlm_finetune.config.training import TrainerSettings
@@ -42,3 +44,24 @@ def device_problems(settings: TrainerSettings) -> Iterator[str]:
         yield "--accelerator mps needs an Apple GPU, and torch sees none. Pass --accelerator cpu."
     elif device == "mps" and (settings.world_size > 1 or settings.strategy != "auto"):
         yield "An Apple GPU is one device. Drop --strategy and --devices, or pass --accelerator cpu."
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return how many more bytes this process can put on the device. A CPU and an Apple GPU use the host's memory."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def total_bytes(device: torch.device) -> int:
+    """Return the size of the device's memory."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def free_memory() -> None:
+    """Give back the memory of a model that is no longer referred to, before the next one is loaded."""
+    gc.collect()
+    torch.cuda.empty_cache()

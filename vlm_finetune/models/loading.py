@@ -2,14 +2,13 @@
 
 1. **Build** (`build_model`) reads the pretrained weights, and adds a fresh adapter or unfreezes what `--full` trains.
 2. **Shard** splits the weights over the ranks. The strategy does this (`Parallelism.shard`). One device and DDP skip
-it.
+   it. FSDP2 builds a model whose weights are unread (`unread.py`), and reads only its own shards in this step.
 3. **Fill** (`fill_model`) writes the adapter of `--init-from` into the model, whether or not that is sharded.
 
 `engine.setup.load_network` runs the steps for training. `load_trainable_model` runs them for one device.
 """
 
 import copy
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -23,15 +22,17 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.init_from import InitSource
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.anatomy import language_head, language_modules, vision_parameters, vision_tower
+from vlm_finetune.models.checkpointing import checkpoint_all_layers
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
-from vlm_finetune.models.lora import adapter_switches_off
-from vlm_finetune.models.quantisation import forbid_repacking, is_prequantised, quantisation_config, quantising_device
+from vlm_finetune.models.lora import adapter_switches_off, copied_modules
+from vlm_finetune.models.overflow import guard_against_overflow
+from vlm_finetune.models.quantisation import forbid_repacking, is_prequantised, quantisation_config
 from vlm_finetune.models.spec import ModelSpec, hub_options, loading_errors
 from vlm_finetune.models.trainable import make_trainable
 from vlm_finetune.models.vision_cut import find_cut
 from vlm_finetune.utils.errors import UserError, raise_together
 
-CPU = torch.device("cpu")
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def load_base_model(
@@ -39,12 +40,13 @@ def load_base_model(
 ) -> PreTrainedModel:
     """Load the pretrained model with no adapter, quantised if `settings` say so.
 
-    The model is on torch's default device, with two exceptions. A quantised model is on `device`. With
-    `settings.device_map`, the model is split over the GPUs, if `device` is one.
+    The model is on torch's default device, with three exceptions. A quantised model is on `device`. With
+    `settings.device_map`, the model is split over the GPUs, if `device` is one. With `META`, no weight is read.
     """
     options: dict[str, Any] = hub_options(settings) | spec.family.config_changes(spec.processor, spec.config)
     if settings.quantisation_flag:
         options["quantization_config"] = quantisation_config(outline_base(spec, settings), settings, dtype)
+    if settings.quantisation_flag or device == META:
         options["device_map"] = {"": device}
     if settings.device_map and device.type == "cuda":
         options["device_map"] = settings.device_map
@@ -63,9 +65,11 @@ def load_base_model(
             f"The model {settings.name} lacks {len(missing)} of its weights, such as {missing[0]}, "
             "and would train with random ones. Download or save it again."
         )
-    if any(parameter.is_meta for parameter in model.parameters()):
+    if device != META and any(parameter.is_meta for parameter in model.parameters()):
         raise UserError(f"The model {settings.name} does not fit on these GPUs together. Try --use-4bit.")
     forbid_repacking(model)
+    if dtype == torch.float16 or settings.full:  # --full loads fp32 weights, whatever it computes in
+        guard_against_overflow(model, spec.family)
     return model
 
 
@@ -77,17 +81,22 @@ def load_training_base(
     This is the pretrained model, except with `--full` and `--init-from`. Then it is the earlier run's whole model, or
     the pretrained model with that run's adapter merged in.
     """
-    if settings.model.quantisation_flag:
-        device = quantising_device(outline_base(spec, settings.model), device, settings.trainer.shards)
     source = InitSource.find(settings.model.init_from) if settings.model.init_from else None
-    if source and source.is_full:
-        if not settings.model.full:
-            raise UserError(f"--init-from {source.name} has trained the whole model. Pass --full.")
-        spec = replace(spec, name=str(source.folder))
-    base = load_base_model(spec, settings.model, torch.float32 if settings.model.full else dtype, device)
+    dtype = torch.float32 if settings.model.full else dtype
+    base = load_base_model(starting_spec(spec, settings.model), settings.model, dtype, device)
     if source and settings.model.full and not source.is_full:
         base = with_adapter_merged(base, source)
     return base
+
+
+def starting_spec(spec: ModelSpec, settings: ModelSettings) -> ModelSpec:
+    """Return the spec of the files that training starts from: `spec`, or that of a whole model in `--init-from`."""
+    source = InitSource.find(settings.init_from) if settings.init_from else None
+    if not (source and source.is_full):
+        return spec
+    if not settings.full:
+        raise UserError(f"--init-from {source.name} has trained the whole model. Pass --full.")
+    return replace(spec, name=str(source.folder), commit=None)
 
 
 def build_model(
@@ -110,16 +119,16 @@ def build_model(
         base = _copy_sharing_weights(base)
     else:
         base = copy.deepcopy(base)
-    if settings.model.gradient_checkpointing:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name came in transformers 5.23
-            base.gradient_checkpointing_enable({"use_reentrant": False})
-        base.disable_input_require_grads()  # PEFT adds the hooks again, and only the newest can be removed
+    return adapt_model(base, spec, settings, dtype)
+
+
+def adapt_model(base: PreTrainedModel, spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> nn.Module:
+    """Add the adapter to `base` or unfreeze it, in place, and set each part's dtype and training mode."""
     torch.manual_seed(settings.seed)
     with CPU:  # Lightning may have made a GPU the default, and each kind of GPU draws other numbers
         model = make_trainable(base, spec.family, settings)
     if settings.model.gradient_checkpointing:
-        # Only reentrant checkpointing needs these hooks, and they would send gradients into the frozen tower.
-        base.disable_input_require_grads()
+        checkpoint_all_layers(base)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -201,7 +210,7 @@ def _quantisation_problems(spec: ModelSpec, base: PreTrainedModel, settings: Set
     if model.quantisation_flag:
         body = language_modules(base) - {language_head(base)}
         quantised = {module for module in body if isinstance(module, nn.Linear)}
-        for wanted in settings.lora.extra.get("modules_to_save") or []:
+        for wanted in copied_modules(settings.lora.extra):
             matches = [module for name, module in base.named_modules() if f".{name}".endswith(f".{wanted}")]
             if any(quantised.intersection(module.modules()) for module in matches):
                 yield f"lora.modules_to_save trains {wanted}, which {model.quantisation_flag} quantises. Keep one."

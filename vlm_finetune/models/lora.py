@@ -4,7 +4,9 @@ LoRA freezes a layer's weight W and trains two small matrices, so that the layer
 A` (Hu et al. 2021, arXiv:2106.09685).
 """
 
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
@@ -156,6 +158,17 @@ def _matches(name: str, glob: str) -> bool:
 def _kinds(names: list[str]) -> str:
     """Return the distinct last parts of these module names as one text, such as "q_proj, k_proj"."""
     return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+
+
+def reads_base_weights(options: Mapping[str, Any]) -> bool:
+    """Return whether PEFT computes an adapter with these `LoraConfig` options from the values of the base weights."""
+    is_random = options.get("init_lora_weights", True) in (True, False, "gaussian", "orthogonal")
+    return not is_random or any(map(options.get, ("use_dora", "trainable_token_indices", "layer_replication")))
+
+
+def copied_modules(options: Mapping[str, Any]) -> list[str]:
+    """Return the ends of the names of the modules that PEFT copies into an adapter with these options."""
+    return list(options.get("modules_to_save") or [])
 
 
 def adapter_switches_off(settings: Settings) -> bool:

@@ -9,9 +9,6 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.anatomy import language_head, language_modules
 
-_BYTES_IN_4_BITS = 0.6
-"""The bytes that one weight takes in a 4-bit model, including its share of the scales and the unquantised layers."""
-
 
 def quantisation_config(outline: PreTrainedModel, settings: ModelSettings, dtype: torch.dtype) -> BitsAndBytesConfig:
     """Return a config that quantises the language model except its head. Image features are then not affected.
@@ -29,19 +26,6 @@ def quantisation_config(outline: PreTrainedModel, settings: ModelSettings, dtype
         bnb_4bit_compute_dtype=dtype,
         bnb_4bit_quant_storage=dtype,  # FSDP2 shards floating-point tensors alone
     )
-
-
-def quantising_device(outline: PreTrainedModel, device: torch.device, will_be_sharded: bool) -> torch.device:
-    """Return the device on which to quantise the model.
-
-    That is `device`, since a GPU is far quicker. But a model that will be sharded may not fit on one GPU, and such a
-    model is quantised on the CPU.
-    """
-    if will_be_sharded and device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        if outline.num_parameters() * _BYTES_IN_4_BITS > free / 2:
-            return torch.device("cpu")
-    return device
 
 
 def forbid_repacking(model: nn.Module) -> None:

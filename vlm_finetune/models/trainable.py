@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from vlm_finetune.config import Settings
 from vlm_finetune.models.anatomy import language_modules, last_blocks, vision_parameters, vision_tower
 from vlm_finetune.models.families import Family
-from vlm_finetune.models.lora import add_lora
+from vlm_finetune.models.lora import add_lora, copied_modules
 from vlm_finetune.utils.errors import UserError, raise_together
 
 
@@ -25,7 +25,7 @@ def make_trainable(base: PreTrainedModel, family: Family, settings: Settings) ->
         for part in (*map(base.get_submodule, connector), *last_blocks(base, settings.model.train_vision_layers or 0)):
             part.requires_grad_(True)
         return base
-    modules_to_save = list(settings.lora.extra.get("modules_to_save") or [])
+    modules_to_save = copied_modules(settings.lora.extra)
     raise_together(_unknown_modules(base, modules_to_save))
     if connector:
         extra = settings.lora.extra | {"modules_to_save": modules_to_save + connector}

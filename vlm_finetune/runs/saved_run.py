@@ -3,7 +3,7 @@
 Code that the folder names is never run, unless the user passes --trust-remote-code.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.init_from import ADAPTER_CONFIG, refuse_code_in, saved_folder
 from vlm_finetune.config.mix import KEYS, as_entry, mix_components, mix_problems
+from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.config.recipe import saved_code, saved_settings
 from vlm_finetune.config.recipe.components import SavedCode, load_component
 from vlm_finetune.config.recipe.loading import load_saved_code, warn_if_changed
@@ -26,6 +27,9 @@ from vlm_finetune.config.section import Declared
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.sources.webdataset import shards_matching
 from vlm_finetune.models.devices import first_device
+from vlm_finetune.models.image_fitting import fitting_of
+from vlm_finetune.models.lora import adapter_switches_off
+from vlm_finetune.models.quantisation import is_prequantised
 from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.runs.bare_folder import bare_settings, has_processor
 from vlm_finetune.runs.folder import RunFolder
@@ -94,6 +98,7 @@ class SavedRun:
         for flag in known:
             if flag.keyword in flags and "." in flag.path and not flag.about.is_code:
                 settings.assign(flag.path, flags[flag.keyword])
+        settings.model.use_8bit &= not settings.model.use_4bit
         if "devices" in flags:  # each device gets a whole model
             settings.model.device_map = None
         if not settings.model.trust_remote_code:
@@ -102,14 +107,15 @@ class SavedRun:
         run = cls(folder, settings, provenance, flags, is_bare, trained_data, asks_shared_question)
         _load_code(run)
         step = _checkpoint_step(run, str(flags["checkpoint"])) if "checkpoint" in flags else None
-        if step is not None:
-            return replace(run, step=step)
-        if not run.result.is_dir():
+        run = replace(run, step=step)
+        if step is None and not run.result.is_dir():
             steps = folder.checkpoint_steps()
             other = f", or pass --checkpoint {steps[-1]}" if steps else ""
             raise UserError(
                 f"{folder.path} has no {run.result.name}/, so it has not finished. Use --resume on it{other}."
             )
+        if flags.get("use_4bit"):
+            raise_together(_problems_in_4_bits(run))
         return run
 
     @cached_property
@@ -288,7 +294,28 @@ class SavedRun:
         # A processor that another program has saved may lack these two.
         processor.chat_template = processor.chat_template or spec.processor.chat_template
         saved.tokenizer.pad_token = saved.tokenizer.pad_token or spec.tokenizer.pad_token
-        return saved
+        return self._with_new_budget(saved, model) if "max_image_tokens" in self.flags and spec.reads_images else saved
+
+    def _with_new_budget(self, saved: ModelSpec, model: ModelSettings) -> ModelSpec:
+        """Return the spec with the image budget of the command's flag, and with the run's tokens and padding.
+
+        A budget can only lower a processor's limits. So it is applied to the base model's processor, not the saved one.
+        """
+        fitting = fitting_of(saved.processor)
+        max_stretch = fitting.max_stretch if fitting.canvases else model.max_stretch  # a bare folder has no setting
+        processor = load_spec(replace(model, init_from=None, max_stretch=max_stretch)).processor
+        processor.tokenizer, processor.chat_template = saved.tokenizer, saved.processor.chat_template
+        return replace(saved, processor=processor)
+
+
+def _problems_in_4_bits(run: SavedRun) -> Iterator[str]:
+    """Yield the reasons why the command's --use-4bit cannot load this run."""
+    if run.is_full and run.step is not None:
+        yield "--use-4bit cannot load a checkpoint of a --full run. Drop --checkpoint, or `export` it and open that."
+    if not run.is_full and not adapter_switches_off(run.settings):
+        yield "This adapter changes base weights that --use-4bit would round first. `export` it, and open that."
+    if is_prequantised(run.spec.config):
+        yield f"The model {run.settings.model.name} is quantised already. Drop --use-4bit."
 
 
 def _load_code(run: SavedRun) -> None:

@@ -3,21 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
+from transformers import PreTrainedModel
 
+from vlm_finetune.config.init_from import ADAPTER_CONFIG
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.engine.network import Network
+from vlm_finetune.models.anatomy import layer_parameters
 from vlm_finetune.models.devices import device_problems
-from vlm_finetune.models.loading import load_base_model, load_trainable_model, unwrap
+from vlm_finetune.models.loading import adapt_model, load_base_model, load_trainable_model, unwrap
+from vlm_finetune.models.lora import copied_modules, reads_base_weights
 from vlm_finetune.models.precision import compute_dtype
 from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.models.unread import UnreadWeights, load_unread
 from vlm_finetune.runs.checkpoint_io import AdapterCheckpointIO, DamagedCheckpoint, verify_checkpoint, whole
+from vlm_finetune.runs.placement import placed, unhook_inside_layers
 from vlm_finetune.runs.saved_run import SavedRun, refuse_named_code
-from vlm_finetune.utils.errors import UserError, first_line, raise_together
+from vlm_finetune.utils.errors import UserError, first_line, is_out_of_memory, raise_together
+from vlm_finetune.utils.files import read_object
 
 
 def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, device: torch.device) -> nn.Module:
@@ -25,20 +33,57 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
 
     The model is not sharded. `model` is the run's model settings, or a copy of them without quantisation.
     """
+    _check_files(run)
     if run.step is not None:
-        check_base(run)
         model = replace(model, init_from=run.start_needed)
         fresh = load_trainable_model(run.spec, replace(run.settings, model=model), dtype, device)
         return _with_checkpoint(fresh, run, run.step)
     if run.is_full:
         with _damage_reported(run):
             return load_base_model(run.spec, replace(model, name=run.spec.name), dtype, device)
-    if not (run.result / "adapter_model.safetensors").is_file():
+    return _with_adapter(load_base_model(run.spec, model, dtype, device), run)
+
+
+def needs_all_weights(run: SavedRun) -> bool:
+    """Return whether `load_tuned_unread` cannot open this run."""
+    if run.is_full:
+        return run.step is not None  # a checkpoint is not in transformers' format
+    return reads_base_weights(_adapter_options(run)) or bool(run.step is not None and run.start_needed)
+
+
+def load_tuned_unread(run: SavedRun, model: ModelSettings, dtype: torch.dtype) -> tuple[nn.Module, UnreadWeights]:
+    """Return the model of `load_tuned_model` with the matrices of its layers unread, and the object that reads them."""
+    _check_files(run)
+    if run.is_full:
+        with _damage_reported(run):
+            return load_unread(run.spec, replace(model, name=run.spec.name), dtype)
+    base, unread = load_unread(run.spec, model, dtype, copied_modules(_adapter_options(run)))
+    unread.read(set(base.parameters()) - layer_parameters(base))  # an adapter may copy or replace these
+    if run.step is None:
+        return _with_adapter(base, run), unread
+    fresh = adapt_model(base, run.spec, replace(run.settings, model=model), dtype)
+    return _with_checkpoint(fresh, run, run.step), unread
+
+
+def _adapter_options(run: SavedRun) -> dict[str, Any]:
+    """Return the options of the run's `LoraConfig`."""
+    config = run.result / ADAPTER_CONFIG
+    return read_object(config) if run.step is None and config.is_file() else run.settings.lora.extra
+
+
+def _check_files(run: SavedRun) -> None:
+    """Raise a `UserError` if the run's adapter is missing or names code, or if its base model is another one."""
+    if run.step is None and run.is_full:
+        return
+    if run.step is None and not (run.result / "adapter_model.safetensors").is_file():
         raise UserError(f"{run.result} has no adapter_model.safetensors. Copy it again, or save it in that format.")
-    if not model.trust_remote_code:
-        refuse_named_code(run.result / "adapter_config.json")
+    if run.step is None and not run.settings.model.trust_remote_code:
+        refuse_named_code(run.result / ADAPTER_CONFIG)
     check_base(run)
-    base = load_base_model(run.spec, model, dtype, device)
+
+
+def _with_adapter(base: PreTrainedModel, run: SavedRun) -> PeftModel:
+    """Return the base model with the run's saved adapter."""
     with _damage_reported(run):
         tuned = PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
         if run.is_bare:  # PEFT silently skips weights whose names do not fit, and only this call lists them
@@ -50,18 +95,33 @@ def load_tuned_model(run: SavedRun, model: ModelSettings, dtype: torch.dtype, de
 
 
 def open_network(run: SavedRun) -> Network:
-    """Load the tuned model onto its device, and return it as a network with the stock forward pass."""
+    """Load the tuned model onto its device, and return it as a network with the stock forward pass.
+
+    A model that is too large for one GPU is spread over all of them.
+    """
+    dtype = _answering_dtype(run)
+    settings = placed(run.spec, run.settings.model, dtype, run.device, may_spread=run.settings.trainer.devices == 1)
+    return _answering_network(load_tuned_model(run, settings, dtype, run.device), run, dtype)
+
+
+def open_base_network(run: SavedRun) -> Network:
+    """Load the run's base model as `open_network` loads the tuned one. Call `check_base` first."""
+    dtype = _answering_dtype(run)
+    settings = placed(run.base_spec, run.settings.model, dtype, run.device)
+    return _answering_network(load_base_model(run.base_spec, settings, dtype, run.device), run, dtype)
+
+
+def _answering_dtype(run: SavedRun) -> torch.dtype:
+    """Return the dtype that the run answers in. Raise a `UserError` if this machine lacks the run's device."""
     raise_together(device_problems(run.settings.trainer))
-    dtype = compute_dtype(run.settings.model.precision, run.device.type, run.spec.config)
-    return answering_network(load_tuned_model(run, run.settings.model, dtype, run.device), run, dtype)
+    return compute_dtype(run.settings.model.precision, run.device.type, run.spec.config)
 
 
-def answering_network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
+def _answering_network(model: nn.Module, run: SavedRun, dtype: torch.dtype) -> Network:
     """Wrap a loaded model in a frozen network on the run's device."""
-    if all(
-        parameter.device.type == "cpu" for parameter in model.parameters()
-    ):  # otherwise loading has already moved it
+    if all(parameter.device.type == "cpu" for parameter in model.parameters()):  # or loading has already moved it
         model.to(run.device)
+    unhook_inside_layers(unwrap(model))
     return Network(model, run.encoder, dtype, run.settings.model.attn_implementation).eval().requires_grad_(False)
 
 
@@ -97,9 +157,9 @@ def _damage_reported(run: SavedRun) -> Iterator[None]:
     """Turn an error from loading the run's weights into a `UserError`, unless memory ran out."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except (SafetensorError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(
             f"The weights in {run.result} are damaged, or belong to another --model: {first_line(error)}"
         ) from error

@@ -24,6 +24,7 @@ _OUR_FEATURES = re.compile(rf"{_DIGEST}/[^./]+\.features(\.{_DIGEST}\.partial)?"
 _OUR_FOLDER = re.compile(rf"\.?{_DIGEST}(-{_DIGEST})?((\.replaced)?\.partial)?")
 _LOCK_FILE, _USAGE_FILE = ".vlm_finetune.lock", ".vlm_finetune.bytes"
 _EVICTED_SHARE = 0.05  # freed at a time, so that the cache is not listed for every image
+_NEGLIGIBLE_SHARE = 0.05
 
 _copies_in_use: dict[Path, "CacheLease"] = {}
 
@@ -64,6 +65,11 @@ def copies_folder(cache: Path, dataset: str) -> Iterator[Path]:
 
 def cap_in_bytes(gigabytes: float | None) -> int | None:
     return None if gigabytes is None else int(gigabytes * 10**9)
+
+
+def is_worth_filling(cap_bytes: float, wanted_bytes: float) -> bool:
+    """Return whether a cache has room for enough of a run's features to repay the time and the disk that they take."""
+    return cap_bytes >= _NEGLIGIBLE_SHARE * wanted_bytes
 
 
 def mark_used(path: Path) -> None:

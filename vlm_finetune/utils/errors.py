@@ -2,11 +2,15 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SAVED_RUN_ADVICE = (
+    "To answer with less memory, try a lower --batch-size, --use-4bit or a lower --max-image-tokens. "
+    "A model is spread over all GPUs that are visible."
+)
 
 
 class UserError(Exception):
@@ -49,6 +53,24 @@ def full_disk_explained(next_step: str = "run the command again") -> Iterator[No
         if not any(os.strerror(code) in str(error) for code in _DISK_IS_FULL):
             raise
         raise Halted(f"The disk is full ({first_line(error)}). Free some space, then {next_step}.") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Tell whether Python or one of torch's allocators has run out of memory. Those of a CPU have no class for it."""
+    phrases = "can't allocate memory", "out of memory"
+    is_named = type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_named)
+
+
+@contextmanager
+def out_of_memory_explained(advice: Callable[[], str] = lambda: SAVED_RUN_ADVICE) -> Iterator[None]:
+    """Turn a lack of memory into an error that says what would help."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Out of memory: {first_line(error)}\n{advice()}") from error
 
 
 def first_line(error: BaseException) -> str:

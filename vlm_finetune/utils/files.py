@@ -83,3 +83,8 @@ def staged_folder(path: Path) -> Iterator[Path]:
         publish_folder(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def free_disk_bytes(folder: Path) -> int:
+    """Return the free space of the disk on which this folder is, or will be once it is created."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-from vlm_finetune.utils.errors import full_disk_explained
+from vlm_finetune.utils.errors import full_disk_explained, out_of_memory_explained
 from vlm_finetune.utils.imports import import_bitsandbytes
 
 _LOGGERS = (
@@ -38,7 +38,7 @@ def isolated(verbose: bool = False) -> Iterator[None]:
                 _restore.enter_context(_library_state())
                 if not verbose:
                     quieten_libraries()
-        with _signal_handlers(), full_disk_explained():
+        with _signal_handlers(), full_disk_explained(), out_of_memory_explained():
             yield
     finally:
         with _lock:

@@ -51,7 +51,7 @@ def check(settings: Settings, as_json: bool, report: Path | None, rows: int | No
     with user_errors("objective.factory") if settings.objective.factory else nullcontext():
         objective.check(train)
     try_user_code(data, objective, device)
-    plan, statistics = plan_facts(data, outline, device), gather_statistics(data, outline, device, gpu_gb)
+    plan, statistics = plan_facts(data, outline, device, gpu_gb), gather_statistics(data, outline, device, gpu_gb)
     if assumes_bf16:
         plan = [(label, ASSUMED_PRECISION if label == "Precision" else text) for label, text in plan]
     findings = list(statistics_facts(statistics))

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from vlm_finetune.commands.check.samples import Sample
 from vlm_finetune.models.devices import USABLE_SHARE
+from vlm_finetune.utils.cache import is_worth_filling
 from vlm_finetune.utils.terminal import console, counted, say, visible
 
 
@@ -39,20 +40,19 @@ def statistics_facts(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def store_in_words(store: dict[str, int]) -> str:
     """Return the size of the features that a run would store, and say so if they do not fit into the cache."""
     size = f"about {decimal(store['bytes'])} on disk for {counted(store['images'], 'image')}"
+    if not is_worth_filling(store["cap_bytes"], store["bytes"]):
+        return f"not stored, since {size} is far over the cap of {decimal(store['cap_bytes'])} (fast.cache_gb)"
     if store["bytes"] > store["cap_bytes"]:
         return f"{size}, over the cap of {decimal(store['cap_bytes'])} (fast.cache_gb)"
     return size
 
 
 def _memory_facts(least: dict[str, int], most: int) -> Iterator[tuple[str, str]]:
-    """Yield the lines about memory. `least` is the estimate with one row a pass, and `most` with full passes."""
+    """Yield the lines about memory. `least` is for a run that saves what it can, `most` for one with room."""
     parts = ", ".join(f"{name.replace('_', ' ')} {decimal(size)}" for name, size in least.items() if name != "total")
     yield "Memory", f"needs about {decimal(least['total'])} a device: {parts}"
     if decimal(most) != decimal(least["total"]):
-        yield (
-            "",
-            f"That is with one row a pass. Where there is room, a run takes larger ones, and up to {decimal(most)}.",
-        )
+        yield "", f"That is the least. With room for larger passes and less recomputing, it takes {decimal(most)}."
     yield "", f"Keep {1 - USABLE_SHARE:.0%} of the device free. On a GPU the error of this estimate is unmeasured."
 
 
@@ -60,6 +60,8 @@ def _fit_facts(fit: dict[str, Any], need: int) -> Iterator[tuple[str, str]]:
     """Yield the lines about --gpu-memory: whether the run fits, and which flags would make it fit."""
     room = f"{decimal(fit['usable_bytes'])} that can be used of {decimal(fit['gpu_bytes'])}"
     yield "Fits", f"yes: {decimal(need)} of the {room}" if fit["fits"] else f"no: {decimal(need)} is over the {room}"
+    if fit["checkpointed_layers"]:
+        yield "", f"The run will checkpoint about {counted(fit['checkpointed_layers'], 'layer')}."
     for number, option in enumerate(fit["options"]):
         yield "Or" if number else "Would fit", _option(option)
     if closest := fit["closest"]:

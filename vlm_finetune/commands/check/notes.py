@@ -15,6 +15,7 @@ from vlm_finetune.data.encoding.image_tokens import ImageTokens
 from vlm_finetune.data.index.entries import MediaKind
 from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
+from vlm_finetune.models.anatomy import expert_weights
 from vlm_finetune.models.families import family_of
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
 from vlm_finetune.models.loading import outline_base
@@ -101,8 +102,7 @@ def model_notes(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iter
         )
     if spec.family.has_prefix:
         yield "This model reads its prompt both ways, so the loss covers a row's last answer and nothing before it."
-    # transformers stores a layer's experts in tensors with three axes, and not as linear layers.
-    experts = [weight for name, weight in outline.named_parameters() if ".experts." in name and weight.ndim == 3]
+    experts = expert_weights(outline)
     if not experts:
         return
     share = f"{sum(weight.numel() for weight in experts) / sum(weight.numel() for weight in outline.parameters()):.0%}"

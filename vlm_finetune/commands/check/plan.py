@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import nn
 
 from vlm_finetune.commands.check.boxes import box_warnings
@@ -15,6 +16,7 @@ from vlm_finetune.commands.check.notes import (
     upload_facts,
 )
 from vlm_finetune.commands.check.overlap import overlap_facts
+from vlm_finetune.commands.check.room import strategy_notes
 from vlm_finetune.commands.check.shapes import Shapes, count_parameters
 from vlm_finetune.commands.check.statistics import mix_statistics, share_in_words, user_code_names
 from vlm_finetune.commands.check.workload import estimate_image_work
@@ -26,7 +28,7 @@ from vlm_finetune.data.sources import BUILTINS
 from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.fast_path import candidate_parts
-from vlm_finetune.models.devices import device_type
+from vlm_finetune.models.devices import device_type, first_device, total_bytes
 from vlm_finetune.models.precision import choose_precision, precision_name
 from vlm_finetune.training.optimization import describe_optimization
 from vlm_finetune.utils.terminal import counted, visible
@@ -35,13 +37,19 @@ Fact = tuple[str, str]
 """One line of the plan, as its label and its text."""
 
 
-def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None = None) -> list[Fact]:
+def plan_facts(
+    data: FinetuneDataModule, outline: nn.Module, device: str | None = None, gpu_gb: float | None = None
+) -> list[Fact]:
     """Return the lines of the plan. `outline` is the model on the meta device, with its adapter."""
     settings, spec, train = data.settings, data.encoder.spec, data.splits[0]
     trainer = settings.trainer
     device = device or device_type(trainer.accelerator)
     total, trainable = count_parameters(outline)
     dtype, reason = choose_precision(settings.model.precision, device, spec.config)
+    gpu_bytes = gpu_gb * 10**9 if gpu_gb else 0
+    if not gpu_gb and device == "cuda" and torch.cuda.is_available():
+        gpu_bytes = total_bytes(first_device("gpu"))
+    shapes = Shapes(outline, data.encoder, settings)
     epochs = data.total_steps / data.sampler.steps_per_epoch
     steps = f"{data.total_steps:,} of {counted(data.sampler.batch_size, settings.objective.needs.unit)}"
     strategy = f", {trainer.strategy_name}" if trainer.strategy_name else ""
@@ -53,7 +61,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         *_padding_facts(data),
         *_video_facts(data),
         ("Trainable", f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}), {_method(settings)}"),
-        *_vision_facts(data, outline, dtype.itemsize),
+        *_vision_facts(data, shapes, dtype.itemsize),
         *_printable(settings.objective.describe()),
         *_printable(_user_code_facts(settings)),
         ("Steps", f"{steps}, {epochs:.3g} epoch(s), {describe_optimization(outline, settings, data.total_steps)}"),
@@ -65,6 +73,7 @@ def plan_facts(data: FinetuneDataModule, outline: nn.Module, device: str | None 
         *(("Note", note) for note in data_notes(data)),
         *(("Note", note) for note in model_notes(spec, settings, outline)),
         *(("Note", note) for note in speed_notes(data, device)),
+        *(("Note", note) for note in (strategy_notes(data, shapes, gpu_bytes) if gpu_bytes else ())),
     ]
 
 
@@ -149,9 +158,8 @@ def _video_facts(data: FinetuneDataModule) -> Iterator[Fact]:
         yield "Video", f"up to {counted(data.settings.data.video_frames, 'frame')} a clip (--video-frames), {how}"
 
 
-def _vision_facts(data: FinetuneDataModule, outline: nn.Module, itemsize: int) -> Iterator[Fact]:
+def _vision_facts(data: FinetuneDataModule, shapes: Shapes, itemsize: int) -> Iterator[Fact]:
     """Yield a line if only the end of the vision side is trained. The features stored before it are large."""
-    shapes = Shapes(outline, data.encoder, data.settings)
     if shapes.cut is None:
         return
     layers = len(shapes.cut.tail_blocks)

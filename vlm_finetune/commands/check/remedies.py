@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vlm_finetune.commands.check.memory import chooses_checkpointing
 from vlm_finetune.config import Settings
 
 FEWEST_IMAGE_TOKENS = 64
@@ -24,7 +25,7 @@ class Remedy:
         return f"{self.flags} ({self.harm or 'the loss stays the same'})"
 
 
-def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remedy]]:
+def memory_remedies(settings: Settings, half: str | None, device: str) -> Iterator[list[Remedy]]:
     """Yield the remedies that apply to this run, with the least harmful first.
 
     Each item lists the forms of one remedy, from the mildest to the strongest. `half` is the 16-bit precision to offer,
@@ -35,16 +36,18 @@ def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remed
         yield [Remedy("dropping --plain", {"fast.plain": False})]
     if mbs != 1:
         yield [Remedy(f"--mbs {rows}", {"data.mbs": rows}) for rows in _halves(mbs or 2, 1)]
-    if not model.gradient_checkpointing:
+    if not (model.gradient_checkpointing or chooses_checkpointing(settings, device)):
         yield [Remedy("--gradient-checkpointing", {"model.gradient_checkpointing": True})]
+    if settings.fast.keep_gathered:
+        yield [Remedy("--set fast.keep_gathered=false", {"fast.keep_gathered": False})]
     if not (model.use_8bit or model.device_map) and optimizer.works_on_shards:
         yield _sharding(settings)
     if half:
         harm = "arithmetic is in 16 bits" + (", in which some models overflow" if half == "fp16" else "")
         yield [Remedy(f"--precision {half}", {"model.precision": half}, harm)]
-    if model.full and not trainer.shards and not optimizer.needs_bitsandbytes and not settings.optimizer.factory:
-        name = "paged_adamw_8bit"
-        yield [Remedy(f"--set optimizer.name={name}", {"optimizer.name": name}, "the optimizer's state is rounded")]
+    may_round_state = not (trainer.shards or optimizer.needs_bitsandbytes or settings.optimizer.factory)
+    if model.full and may_round_state:
+        yield [_rounded_state("paged_adamw_8bit")]
     if model.full and not model.freeze_vision and not model.train_vision:
         yield [Remedy("--freeze-vision", {"model.freeze_vision": True}, "the vision side is not trained")]
     if model.train_vision and not model.full and not model.init_from:
@@ -53,9 +56,17 @@ def memory_remedies(settings: Settings, half: str | None) -> Iterator[list[Remed
         yield [Remedy("--train-vision-layers 0", {"model.train_vision_layers": 0}, "the tower is not trained")]
     if smaller := list(_smaller_weights(settings)):
         yield smaller
+    if not model.nested_quant and model.use_4bit:
+        yield [Remedy("--set model.nested_quant=true", {"model.nested_quant": True}, "the 4-bit scales are rounded")]
+    if not model.full and may_round_state:
+        yield [_rounded_state("adamw_8bit")]
     if budgets := _halves(model.max_image_tokens, FEWEST_IMAGE_TOKENS):
         harm = "images lose detail"
         yield [Remedy(f"--max-image-tokens {limit}", {"model.max_image_tokens": limit}, harm) for limit in budgets]
+
+
+def _rounded_state(name: str) -> Remedy:
+    return Remedy(f"--set optimizer.name={name}", {"optimizer.name": name}, "the optimizer's state is rounded")
 
 
 def _sharding(settings: Settings) -> list[Remedy]:

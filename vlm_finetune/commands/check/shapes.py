@@ -6,12 +6,22 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.row import MediaFile, VideoFile
-from vlm_finetune.models.anatomy import language_head, language_modules, patch_layer, used_blocks, vision_tower
+from vlm_finetune.engine.kernels.fused_layers import fused_layer_forwards
+from vlm_finetune.models.anatomy import (
+    expert_weights,
+    language_head,
+    language_layers,
+    language_modules,
+    patch_layer,
+    used_blocks,
+    vision_tower,
+)
 from vlm_finetune.models.loading import trains_vision, unwrap
 from vlm_finetune.models.vision_cut import find_cut
 
@@ -21,6 +31,7 @@ class Stack:
     """Contains the sizes of all linear layers of the language model, or of the vision tower."""
 
     weights: int
+    """The number of weights that one token is multiplied by. Of a layer's experts, only the chosen ones count."""
     values: int
     """The number of inputs and outputs of these layers for one token. The backward pass keeps about this many."""
     layers: int
@@ -28,7 +39,7 @@ class Stack:
     """Whether the layers' own weights are trained, and not only an adapter."""
 
     @classmethod
-    def of(cls, modules: set[nn.Module], model: nn.Module) -> "Stack":
+    def of(cls, modules: set[nn.Module], model: PreTrainedModel) -> "Stack":
         """Add up the linear layers among `modules`, which are parts of `model`. LoRA's layers do not count."""
         weights = [
             module.weight
@@ -36,6 +47,10 @@ class Stack:
             if module in modules and isinstance(module, nn.Linear | Conv1D) and "lora_" not in name
         ]
         layers = max((len(module) for module in modules if isinstance(module, nn.ModuleList)), default=1)
+        owned = {weight for module in modules for weight in module.parameters(recurse=False)}
+        text = model.config.get_text_config()
+        chosen = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
+        weights += [experts[0] for experts in expert_weights(model) if experts in owned] * chosen
         values = sum(sum(weight.shape) for weight in weights)
         return cls(sum(map(torch.numel, weights)), values, layers, any(weight.requires_grad for weight in weights))
 
@@ -59,6 +74,10 @@ class Shapes:
         self.head, self.width = language_head(base), base.get_input_embeddings().weight.shape[1]
         self.language = Stack.of(language_modules(base) - {self.head}, base)
         self.vision = Stack.of(set(self._tower.modules()) if self._tower else set(), base)
+        self.base, self.family = base, encoder.spec.family
+        self.image_only_layers = len(self.family.image_only_layers(base))
+        """The number of language layers that attend to an image's states, which are not among the row's tokens."""
+        self.has_fused_layers = bool(fused_layer_forwards(language_layers(base))) and not settings.lora.dropout
         self.trains_vision, self.cut = trains_vision(base), find_cut(base, settings)
         self.trains_whole_tower = self.trains_vision and self.cut is None
         self.backward_share = float(self.trains_vision)

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterable
-from math import inf
+from dataclasses import replace
+from math import ceil, inf
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlm_finetune.commands.check.memory import estimate_memory
+from vlm_finetune.commands.check.memory import chooses_checkpointing, estimate_memory
 from vlm_finetune.commands.check.remedies import Remedy, memory_remedies
 from vlm_finetune.commands.check.shapes import Shapes
 from vlm_finetune.config.mix import mix_components
@@ -30,7 +31,15 @@ SAMPLED_ROWS = 2000
 _LARGEST_ROWS = 16
 _GPU_COUNTS = {"trainer.devices", "trainer.num_nodes"}
 # Changing a setting with one of these prefixes does not change the model's outline.
-_SAME_OUTLINE = ("data.", "fast.", "optimizer.", "trainer.devices", "model.gradient_", "model.max_image_tokens")
+_SAME_OUTLINE = (
+    "data.",
+    "fast.",
+    "optimizer.",
+    "trainer.devices",
+    "model.gradient_",
+    "model.nested_quant",
+    "model.max_image_tokens",
+)
 
 
 def size_up(data: FinetuneDataModule, shapes: Shapes, gigabytes: float) -> dict[str, Any]:
@@ -39,7 +48,7 @@ def size_up(data: FinetuneDataModule, shapes: Shapes, gigabytes: float) -> dict[
     half_precision = None
     if compute_dtype(settings.model.precision, "cuda", data.encoder.spec.config) == torch.float32:
         half_precision = "fp16" if torch.cuda.is_available() and not bf16_is_fast("cuda") else "bf16"
-    remedies = list(memory_remedies(settings, half_precision))
+    remedies = list(memory_remedies(settings, half_precision, "cuda"))
     options: list[dict[str, Any]] = []
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         estimates = _Estimates(data, shapes, Path(scratch))
@@ -57,9 +66,20 @@ def size_up(data: FinetuneDataModule, shapes: Shapes, gigabytes: float) -> dict[
         "gpu_bytes": round(gigabytes * 10**9),
         "usable_bytes": usable,
         "fits": fits,
+        "checkpointed_layers": _checkpointed_layers(data, shapes, usable) if fits else None,
         "options": options,
         "closest": closest,
     }
+
+
+def _checkpointed_layers(data: FinetuneDataModule, shapes: Shapes, usable: int) -> int:
+    """Estimate how many of the language model's layers a run that fits will checkpoint."""
+    settings, layers = data.settings, shapes.language.layers
+    if not chooses_checkpointing(settings, "cuda"):
+        return layers if settings.model.gradient_checkpointing else 0
+    without = replace(settings, model=replace(settings.model, gradient_checkpointing=False))
+    least, most = (estimate_memory(data, shapes, "cuda", True, each)["total"] for each in (settings, without))
+    return 0 if most <= usable else ceil(layers * (most - usable) / (most - least))
 
 
 def _least_harmful(remedies: list[list[Remedy]], estimates: "_Estimates", usable: int) -> dict[int, Remedy]:

@@ -13,7 +13,7 @@ from vlm_finetune.data.row import origin_of
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.fast_path import STOCK, FastPath
 from vlm_finetune.engine.tree.collate import tree_of
-from vlm_finetune.utils.cache import DEFAULT_CAP_BYTES
+from vlm_finetune.utils.cache import DEFAULT_CAP_BYTES, is_worth_filling
 
 SAMPLED_ROWS = 2000
 SAMPLED_EPOCHS = 20
@@ -173,4 +173,5 @@ def _image_counts(data: FinetuneDataModule, room: float) -> tuple[int, int, int]
     if validation is not None:
         stored += len(validation.image_digests() - set(train.index.image_digests[kept].astype(str).tolist()))
     distinct, repeated = int((steps_with > 0).sum()), int(np.maximum(steps_with - 1, 0).sum())
-    return shown, distinct + round(repeated * max(1 - room / max(stored, 1), 0)), stored
+    reused_share = min(room / max(stored, 1), 1) if is_worth_filling(room, distinct) else 0
+    return shown, distinct + round(repeated * (1 - reused_share)), stored

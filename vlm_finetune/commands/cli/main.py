@@ -6,7 +6,7 @@ import sys
 
 from vlm_finetune.commands.cli import doctor, saved_runs, train
 from vlm_finetune.commands.cli.parser import Parser
-from vlm_finetune.utils.errors import RunError, UserError, full_disk_explained, suggestion
+from vlm_finetune.utils.errors import RunError, UserError, full_disk_explained, out_of_memory_explained, suggestion
 
 COMMANDS = {
     "train": train.TRAIN,
@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' rows are printed, and a pipe may not be UTF-8
     try:
-        with full_disk_explained():
+        with full_disk_explained(), out_of_memory_explained():
             return _dispatch(sys.argv[1:] if argv is None else argv)
     except (UserError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)

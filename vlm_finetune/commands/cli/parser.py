@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin
 
@@ -52,15 +53,18 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **arguments)
-        self._switches: dict[str, str] = {}
-        """The attribute of the result that each switch sets, by flag."""
+        self._switches: dict[str, tuple[str, bool]] = {}
+        """For each switch, the attribute of the result that it sets, and the value that it stands for."""
         self.register("action", None, _Store)
-        self.register("action", "store_true", self._new_switch)
+        self.register("action", "store_true", partial(self._new_switch, means=True))
+        self.register("action", "store_false", partial(self._new_switch, means=False))
         self.add_argument("--version", action="version", version=f"vlm-finetune {__version__}")
         self.add_argument("--verbose", action="store_true", help="Show the libraries' own logs and warnings")
 
-    def _new_switch(self, option_strings: list[str], dest: str, default: Any = False, **more: Any) -> argparse.Action:
-        self._switches |= dict.fromkeys(option_strings, dest)
+    def _new_switch(
+        self, option_strings: list[str], dest: str, means: bool, default: Any = False, **more: Any
+    ) -> argparse.Action:
+        self._switches |= dict.fromkeys(option_strings, (dest, means))
         return _Store(option_strings, dest, nargs=0, default=default, **more)
 
     def parse(self, words: list[str]) -> argparse.Namespace:
@@ -85,8 +89,9 @@ class Parser(argparse.ArgumentParser):
         for word in words:
             flag, equals, text = word.partition("=")
             if flag in self._switches:
+                attribute, means = self._switches[flag]
                 try:
-                    switched[self._switches[flag]] = boolean(text) if equals else True
+                    switched[attribute] = boolean(text) == means if equals else means
                 except argparse.ArgumentTypeError as error:
                     self.error(f"argument {flag}: {error}")
             remaining.append(flag if flag in self._switches else word)
@@ -124,6 +129,10 @@ def add_train_flags(parser: argparse.ArgumentParser) -> None:
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         groups[title].add_argument(flag, dest=flag, default=None, **_flag_options(declared))
+        if declared.annotation == bool | None:  # without either flag, the run decides
+            groups[title].add_argument(
+                f"--no-{flag[2:]}", dest=flag, default=None, action="store_false", help="Never do so"
+            )
     for flag, (read, _) in ALIASES.items():
         optional_value: dict[str, Any] = {"nargs": "?", "const": True} if read is boolean else {}
         parser.add_argument(flag, dest=flag, type=read, help=argparse.SUPPRESS, **optional_value)

@@ -1,6 +1,5 @@
 """Implements the `compare` command, which scores saved runs against each other."""
 
-import gc
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,15 +8,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, comparison_json
 from vlm_finetune.commands.compare.same_rows import owner_of_rows, same_rows
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.charts import loss_chart
 from vlm_finetune.commands.evaluate.pages.page import render
 from vlm_finetune.commands.evaluate.pages.row_data import row_data
-from vlm_finetune.commands.evaluate.report_files import COMPARISON, ReportFiles, inputs_digest, name_parts
+from vlm_finetune.commands.evaluate.report_files import (
+    COMPARISON,
+    ReportFiles,
+    inputs_digest,
+    name_parts,
+    with_reductions,
+)
 from vlm_finetune.commands.evaluate.rows import rows_chosen_on, seen_locations
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config import Settings
@@ -33,6 +36,7 @@ from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.custom import Metric, named_metrics
 from vlm_finetune.metrics.outputs import Outputs, Scored, outputs_at, seen_in_training
 from vlm_finetune.metrics.rewards import Rewards
+from vlm_finetune.models.devices import free_memory
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network
@@ -140,15 +144,14 @@ def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Me
     for run, name, split, questions, locations in zip(runs, _names(runs), splits, questions_by_run, seen, strict=True):
         answered = _answer_with(run, name, questions, limit, locations, chosen)
         compared.append(replace(answered, chosen_on=rows_chosen_on(run, split)))
-        gc.collect()  # only one model is in memory at a time
-        torch.cuda.empty_cache()
+        free_memory()  # only one model is in memory at a time
     compared = _with_same_markup(compared)
     precisions = [run.facts["precision"] for run in compared]
     if len(set(precisions)) > 1:  # `auto` may have chosen differently for different runs
         settings["precision when scored"] = precisions
 
     with_confidence = any(questions.settings.confidence for questions in questions_by_run)
-    comparison = RunComparison(compared, settings, description, limit, with_confidence)
+    comparison = RunComparison(compared, settings, with_reductions(description, runs[0]), limit, with_confidence)
     digest = inputs_digest(runs, splits)
     with answers_saved_on_failure(lambda: _save(comparison, digest, files).path):
         outputs = [

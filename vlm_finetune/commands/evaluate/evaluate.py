@@ -12,7 +12,13 @@ import torch
 
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
-from vlm_finetune.commands.evaluate.report_files import EVALUATION, ReportFiles, inputs_digest, name_parts
+from vlm_finetune.commands.evaluate.report_files import (
+    EVALUATION,
+    ReportFiles,
+    inputs_digest,
+    name_parts,
+    with_reductions,
+)
 from vlm_finetune.commands.evaluate.rows import rows_chosen_on, rows_to_score, seen_locations, training_rows
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config.objective import reward_list
@@ -22,18 +28,18 @@ from vlm_finetune.data.splits import Split
 from vlm_finetune.engine.generation.answerer import answer_rows
 from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
+from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import adapts_vision, speed_up
 from vlm_finetune.metrics.controls import with_constant, with_swapped_images
 from vlm_finetune.metrics.custom import Metric, named_metrics
 from vlm_finetune.metrics.findings import steps_taken
-from vlm_finetune.metrics.outputs import CONSTANT, PairedOutputs
+from vlm_finetune.metrics.outputs import CONSTANT, Outputs, PairedOutputs
 from vlm_finetune.metrics.report import Report, build_report, report_json
-from vlm_finetune.models.anatomy import vision_parameters
-from vlm_finetune.models.loading import load_base_model
+from vlm_finetune.models.devices import free_memory
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
 from vlm_finetune.runs.saved_run import SavedRun
-from vlm_finetune.runs.weights import answering_network, check_base, open_network
+from vlm_finetune.runs.weights import check_base, open_base_network, open_network
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.html import in_iframe
 from vlm_finetune.utils.isolation import isolated
@@ -124,28 +130,19 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     questions.require_score(run.flags.get("monitor"), run.encoder)
     seen = seen_locations(run, rows)
     training = _training_rows_or_reason(run)  # this may start processes, so it comes before a model is loaded
-    say("Loading the model.")
-    base_answerer, tuned_answerer = load_base_and_tuned(run)
-    say(f"Answering {counted(len(rows), 'row')} with the base and the tuned model.")
-    limit = questions.token_limit(run.encoder)
-    # The tuned model goes first, because the base model reuses the image features that it computes.
-    tuned, base = collect_outputs([tuned_answerer, base_answerer], questions, run.encoder, limit, "Answering")
-    answers = PairedOutputs(questions.rows, base, tuned, limit, run.settings.evaluation.chosen_score)
+    answers, dtype = _answer_with_both(run, questions)
     if isinstance(training, str):
         answers = answers.without(CONSTANT, training)
     else:
         answers = with_constant(answers, training, run.spec.tokenizer)
-    sampling, batch_size = Sampling(limit, schema=questions.schema), questions.settings.batch_size
-    title = "Answering with swapped images"
-    answers = with_swapped_images(answers, lambda rows: answer_rows(tuned_answerer, rows, sampling, batch_size, title))
     metrics_lines = run.folder.read_metrics()
     facts = {
         "run": str(run.folder.path),
         "checkpoint": run.step,
         "model": run.settings.model.name,
-        "dataset": description,
+        "dataset": with_reductions(description, run),
         "inputs_digest": inputs_digest([run], [rows]),
-        "precision": precision_name(tuned_answerer.network.dtype),
+        "precision": precision_name(dtype),
         "json_schema": questions.schema,
     }
 
@@ -196,30 +193,37 @@ def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
     return Evaluation(**{key: written[key] for key in public}, path=path, page=page, report=report)
 
 
-def load_base_and_tuned(run: SavedRun) -> tuple[NetworkAnswerer, NetworkAnswerer]:
-    """Load a run, and return the answerers of its base model and of its tuned model.
+def _answer_with_both(run: SavedRun, questions: Questions) -> tuple[PairedOutputs, torch.dtype]:
+    """Return the outputs of the base and the tuned model, and the dtype that they were computed in.
 
-    Where possible, the base model is the tuned model with its adapter switched off. Unless the vision tower was
-    trained, the base model reuses the tuned model's image features, so that each image is encoded once.
+    Where possible, the base model is the tuned model with its adapter switched off. Otherwise it answers first, and is
+    freed before the tuned model is loaded. With the same vision side, each image is encoded only once either way.
     """
-    tuned = open_network(run)
-    speed_up(tuned, run.settings, "scoring")
-    shares_weights = adapter_switches_off(run.settings)
-    if shares_weights:
-        base = tuned
-        has_same_tower = not adapts_vision(tuned.base)
+    limit, batch_size = questions.token_limit(run.encoder), questions.settings.batch_size
+    answerer_of = partial(NetworkAnswerer, batch_size=batch_size, postprocessor=Postprocessor(run.encoder))
+
+    def prepared(network: Network) -> Network:
+        speed_up(network, run.settings, "scoring")
+        return network
+
+    def outputs_of(whose: str, *answerers: NetworkAnswerer) -> list[Outputs]:
+        say(f"Answering {counted(len(questions.rows), 'row')} with {whose}.")
+        return collect_outputs(answerers, questions, run.encoder, limit, "Answering")
+
+    say("Loading the model.")
+    if adapter_switches_off(run.settings):
+        tuned_answerer = answerer_of(prepared(open_network(run)))
+        network = tuned_answerer.network
+        base_answerer = answerer_of(network, without_adapter=True, reuses_features=not adapts_vision(network.base))
+        # The tuned model goes first, because the base model reuses the image features that it computes.
+        tuned, base = outputs_of("the base and the tuned model", tuned_answerer, base_answerer)
     else:
         check_base(run)
-        weights = load_base_model(run.base_spec, run.settings.model, tuned.dtype, run.device)
-        base = answering_network(weights, run, tuned.dtype)
-        base.path = tuned.path
-        before, after = vision_parameters(base.base), vision_parameters(tuned.base)
-        has_same_tower = before.keys() == after.keys() and all(torch.equal(before[key], after[key]) for key in before)
-        if has_same_tower:
-            base.images = tuned.images
-
-    batch_size, postprocessor = run.settings.evaluation.batch_size, Postprocessor(run.encoder)
-    base_answerer = NetworkAnswerer(
-        base, batch_size, postprocessor, without_adapter=shares_weights, reuses_features=has_same_tower
-    )
-    return base_answerer, NetworkAnswerer(tuned, batch_size, postprocessor)
+        (base,) = outputs_of("the base model", answerer_of(prepared(open_base_network(run))))
+        free_memory()
+        tuned_answerer = answerer_of(prepared(open_network(run)))
+        (tuned,) = outputs_of("the tuned model", tuned_answerer)
+    answers = PairedOutputs(questions.rows, base, tuned, limit, run.settings.evaluation.chosen_score)
+    sampling, title = Sampling(limit, schema=questions.schema), "Answering with swapped images"
+    answers = with_swapped_images(answers, lambda rows: answer_rows(tuned_answerer, rows, sampling, batch_size, title))
+    return answers, tuned_answerer.network.dtype

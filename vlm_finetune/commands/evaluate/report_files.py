@@ -49,15 +49,27 @@ def inputs_digest(runs: Sequence[SavedRun], splits: Sequence[Split]) -> str:
     """Return a digest that changes when the rows change, or when a run has been trained further or anew."""
     trainings = [(run.result_step, run.summary.get("loss")) for run in runs]
     weights = [(str(run.folder.path.resolve()), run.step) for run in runs]
-    return fingerprint(weights, trainings, [sorted(row_digests(split)) for split in splits])
+    return fingerprint(weights, trainings, [sorted(row_digests(split)) for split in splits], *_reductions(runs[0]))
 
 
 def name_parts(runs: Sequence[SavedRun], dataset: str | None) -> list[str]:
-    """Return the words for a default file name: the dataset, its subset and split, and the checkpoint."""
+    """Return the words for a default file name: the dataset, its subset and split, and the weights."""
     flags = runs[0].flags
     rows = [Path(dataset).absolute().stem if dataset else None, flags.get("dataset_config"), flags.get("split")]
     steps = dict.fromkeys(f"step-{run.step}" for run in runs if run.step is not None)
-    return [*([part for part in rows if part] or ["validation"]), *steps]
+    return [*([part for part in rows if part] or ["validation"]), *steps, *_reductions(runs[0])]
+
+
+def with_reductions(description: str, run: SavedRun) -> str:
+    """Return the words for a report's rows, with any flag that saves memory. Such a report replaces no other."""
+    reductions = _reductions(run)
+    return f"{description} ({', '.join(reductions)})" if reductions else description
+
+
+def _reductions(run: SavedRun) -> list[str]:
+    """Return a word for each flag that makes the model answer with other weights or images than it was trained with."""
+    tokens = run.flags.get("max_image_tokens")
+    return [*(["4bit"] if run.flags.get("use_4bit") else []), *([f"{tokens}-image-tokens"] if tokens else [])]
 
 
 class ReportFiles:

@@ -1,6 +1,5 @@
 """Answers a sample of the run's own rows with the run, so that the export's answers can be compared with them."""
 
-import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -16,6 +15,7 @@ from vlm_finetune.engine.generation.generator import Sampling, answer_limit
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer
 from vlm_finetune.engine.setup import speed_up
 from vlm_finetune.metrics.references import scorable
+from vlm_finetune.models.devices import free_memory
 from vlm_finetune.runs.answerer import sampling_of
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network
@@ -84,12 +84,6 @@ def advice_on_differences(run: SavedRun, sample: Sample) -> Iterator[str]:
         yield "The run's answers follow a JSON schema, which you must give to the export's server yourself."
     if sample.dtype != torch.float32:
         yield "The run computes in 16 bits, where rounding can tip a close choice of token in either model."
-
-
-def free_memory() -> None:
-    """Give back the memory of a model that is no longer referred to, before the next one is loaded."""
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _own_rows(run: SavedRun) -> tuple[Split, str]:

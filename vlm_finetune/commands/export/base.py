@@ -7,10 +7,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
 
 from vlm_finetune.commands.export.answers import Question
+from vlm_finetune.commands.export.layered import LayeredModel
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.engine.network import Network
@@ -25,17 +24,20 @@ class Exporter(Protocol):
     def problems(self, run: SavedRun) -> Iterator[str]:
         """Yield each reason why this run cannot be written in this format. No weights are loaded yet."""
 
-    def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, str | None]:
+    def choose_dtype(self, model: LayeredModel, run: SavedRun) -> tuple[torch.dtype, str | None]:
         """Choose the `dtype` of the other methods, from the unmerged model. A note explains an unusual choice."""
+
+    def disk_bytes(self, run: SavedRun, dtype: torch.dtype) -> float:
+        """Return the most bytes on disk that one weight takes while the files are written."""
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
         """Return the name of the type in which the weights are written, such as `bf16` or `q8_0`."""
 
-    def probe(self, model: nn.Module, run: SavedRun) -> torch.Tensor:
+    def probe(self, model: LayeredModel, run: SavedRun) -> torch.Tensor:
         """Return outputs of the tuned model before it is merged. `check` gets them as `expected`."""
 
-    def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
-        """Write the files into the folder `staged`. The model `merged` is in fp32 on the CPU, and may be changed."""
+    def write(self, merged: LayeredModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
+        """Write the files into the folder `staged`. This may use the model up."""
 
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
         """Load the files and compare them with `expected`. Return what was found in words, or raise `RunError`."""
@@ -69,12 +71,11 @@ def encoder_with(processor: Any, run: SavedRun) -> RowEncoder:
 
 
 @torch.no_grad()
-def probe_logits(model: nn.Module, encoder: RowEncoder) -> torch.Tensor:
+def probe_logits(model: LayeredModel, encoder: RowEncoder) -> torch.Tensor:
     """Return the logits at the labels of two made-up rows, shape (labels, vocabulary).
 
     The first row has an image if the model takes images, and the second has none.
     """
-    network = Network(model.eval(), encoder, torch.float32)
-    with TemporaryDirectory() as folder:
-        rows = probe_rows(encoder, Path(folder))
+    with model.running() as running, TemporaryDirectory() as folder:
+        network, rows = Network(running, encoder, torch.float32), probe_rows(encoder, Path(folder))
         return torch.cat([network.label_logits(network.collator()([row])) for row in (rows[0], rows[-1])])

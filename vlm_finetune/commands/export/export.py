@@ -6,27 +6,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from rich.filesize import decimal
+from transformers import PreTrainedModel
 
-from vlm_finetune.commands.export.answers import advice_on_differences, answered_sample, free_memory
+from vlm_finetune.commands.export.answers import advice_on_differences, answered_sample
 from vlm_finetune.commands.export.base import Exporter, unquantised
 from vlm_finetune.commands.export.gguf.exporter import GgufExporter
+from vlm_finetune.commands.export.layered import LayeredModel
 from vlm_finetune.commands.export.stock import StockExporter
 from vlm_finetune.commands.export.template import exported_spec
 from vlm_finetune.config.run_flags import EXPORTING, WEIGHTS, as_path
 from vlm_finetune.config.sharing import remove_local_paths
 from vlm_finetune.data.row import BadRow
+from vlm_finetune.models.anatomy import language_layers, layer_parameters
+from vlm_finetune.models.devices import free_bytes, free_memory
+from vlm_finetune.models.loading import CPU, outline_base
+from vlm_finetune.models.precision import DTYPES
 from vlm_finetune.models.quantisation import is_prequantised
+from vlm_finetune.models.unread import UnreadWeights
 from vlm_finetune.runs.card import model_card
 from vlm_finetune.runs.card_images import server_warning
 from vlm_finetune.runs.saved_run import SavedRun
-from vlm_finetune.runs.weights import load_tuned_model
+from vlm_finetune.runs.weights import load_tuned_model, load_tuned_unread, needs_all_weights
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
+from vlm_finetune.utils.files import free_disk_bytes
 from vlm_finetune.utils.isolation import isolated
 from vlm_finetune.utils.ownership import writing_folder
 from vlm_finetune.utils.terminal import counted, track, warn
 
 EXPORTERS: dict[str, Exporter] = {"transformers": StockExporter(), "gguf": GgufExporter()}
+_LAYER_COPIES = 2
+"""A layer is in memory once as it was read, and at most once more as it is merged and cast."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +110,14 @@ def _write_checked(exporter: Exporter, run: SavedRun, staged: Path) -> tuple[tor
 
     The merge is in fp32 on the CPU, so the weights are rounded only once, as they are written.
     """
-    model = load_tuned_model(run, unquantised(run.settings.model), torch.float32, torch.device("cpu"))
+    outline = outline_base(run.spec, run.settings.model)
+    _require_memory(run, outline)
+    _require_disk(exporter, run, DTYPES.get(run.flags.get("precision", ""), torch.bfloat16), outline, staged)
+    model = _open_layered(run)
     dtype, reason = exporter.choose_dtype(model, run)
+    _require_disk(exporter, run, dtype, outline, staged)
     expected = exporter.probe(model, run)
-    model = model.merge_and_unload(safe_merge=True) if isinstance(model, PeftModel) else model
+    model.merge()
     exporter.write(model, run, dtype, staged)
     remove_local_paths(staged)
     del model
@@ -111,6 +125,44 @@ def _write_checked(exporter: Exporter, run: SavedRun, staged: Path) -> tuple[tor
     finding = exporter.check(staged, run, dtype, expected)
     free_memory()
     return dtype, [finding, reason] if reason else [finding]
+
+
+def _open_layered(run: SavedRun) -> LayeredModel:
+    """Open the tuned model. Its layers stay in their files, unless loading needs all weights at once."""
+    settings = unquantised(run.settings.model)
+    if needs_all_weights(run):
+        return LayeredModel(load_tuned_model(run, settings, torch.float32, CPU), UnreadWeights())
+    return LayeredModel(*load_tuned_unread(run, settings, torch.float32))
+
+
+def _require_memory(run: SavedRun, outline: PreTrainedModel) -> None:
+    """Raise a `UserError` if the host lacks the memory for the weights that merging has at one time."""
+    weights = outline.num_parameters()
+    if not needs_all_weights(run):
+        largest_layer = max(
+            (sum(map(torch.numel, layer.parameters())) for layer in language_layers(outline)), default=0
+        )
+        weights += _LAYER_COPIES * largest_layer - sum(map(torch.numel, layer_parameters(outline)))
+    need, room = weights * torch.float32.itemsize, free_bytes(CPU)
+    if need > room:
+        without = "Drop --checkpoint, or use" if run.step is not None and needs_all_weights(run) else "Use"
+        raise UserError(
+            f"Merging this run needs {decimal(need)} of memory, and this machine has {decimal(room)} free. "
+            f"{without} a machine with more memory. No GPU is needed."
+        )
+
+
+def _require_disk(
+    exporter: Exporter, run: SavedRun, dtype: torch.dtype, outline: PreTrainedModel, staged: Path
+) -> None:
+    """Raise a `UserError` if the disk lacks the space for an export in `dtype`."""
+    need, room = round(outline.num_parameters() * exporter.disk_bytes(run, dtype)), free_disk_bytes(staged)
+    if need > room:
+        halved = " --precision bf16 would halve that." if exporter.precision(run, dtype) == "fp32" else ""
+        raise UserError(
+            f"The export needs at least {decimal(need)} on disk, and {staged.parent} has {decimal(room)} free.{halved} "
+            "Free some space, or choose an --output on another disk."
+        )
 
 
 def _compare_answers(exporter: Exporter, run: SavedRun, staged: Path, dtype: torch.dtype) -> tuple[int, list[str], str]:

@@ -3,15 +3,17 @@
 import json
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from peft.tuners import lora
-from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.commands.export.answers import Question
-from vlm_finetune.commands.export.base import encoder_with, probe_logits
+from vlm_finetune.commands.export.base import encoder_with, probe_logits, unquantised
+from vlm_finetune.commands.export.layered import LayeredModel
+from vlm_finetune.commands.export.shards import save_in_shards
 from vlm_finetune.commands.export.template import served_processor, without_text
 from vlm_finetune.config.recipe.components import absolute_reference
 from vlm_finetune.data.collate import StockCollator
@@ -21,6 +23,7 @@ from vlm_finetune.engine.self_check import TOLERANCES
 from vlm_finetune.models.families.paligemma import PaliGemma
 from vlm_finetune.models.precision import DTYPES, compute_dtype, precision_name
 from vlm_finetune.runs.answerer import token_limit_of
+from vlm_finetune.runs.placement import placed
 from vlm_finetune.runs.result import make_config_portable
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import RunError
@@ -40,7 +43,7 @@ class StockExporter:
             if keyword in run.flags:
                 yield f"--{keyword.replace('_', '-')} goes with --format gguf. Add that, or leave it out."
 
-    def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, str | None]:
+    def choose_dtype(self, model: LayeredModel, run: SavedRun) -> tuple[torch.dtype, str | None]:
         """Choose the export's dtype.
 
         It is --precision, or else the run's dtype, unless that would round part of the adapter away.
@@ -56,25 +59,24 @@ class StockExporter:
         smaller = f"--precision {precision_name(run_dtype)} would halve their size."
         return torch.float32, f"{_loss_note(run_dtype, lost)} So the weights are in fp32. {smaller}"
 
+    def disk_bytes(self, run: SavedRun, dtype: torch.dtype) -> float:
+        return dtype.itemsize
+
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
         return precision_name(dtype)
 
-    def probe(self, model: nn.Module, run: SavedRun) -> torch.Tensor:
+    def probe(self, model: LayeredModel, run: SavedRun) -> torch.Tensor:
         return probe_logits(model, run.encoder)
 
-    def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
+    def write(self, merged: LayeredModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
         """Save the weights, a generation config for greedy decoding, and a processor that gives training's prompts."""
         greedy = greedy_options(run.encoder, bool(run.encoder.trained_to_reason))
         # transformers refuses to save sampling or beam options beside greedy ones.
         unset = "temperature", "top_k", "top_p", "min_p", "early_stopping", "length_penalty", "max_length"
-        merged.generation_config.update(**greedy, max_new_tokens=token_limit_of(run), **dict.fromkeys(unset))
-        for parameter in merged.parameters():  # the buffers keep their dtype
-            parameter.data = parameter.data.to(dtype)
-        for module in merged.modules():
-            if isinstance(module, PreTrainedModel):
-                module.config.dtype = dtype
-        merged.save_pretrained(staged)
-        make_config_portable(staged, merged.config)
+        model: PreTrainedModel = merged.model
+        model.generation_config.update(**greedy, max_new_tokens=token_limit_of(run), **dict.fromkeys(unset))
+        save_in_shards(merged, dtype, staged)
+        make_config_portable(staged, model.config)
         processor = served_processor(run)
         processor.save_pretrained(staged)
         if _vllm_adds_image_tokens(run):
@@ -87,7 +89,8 @@ class StockExporter:
     def check(self, staged: Path, run: SavedRun, dtype: torch.dtype, expected: torch.Tensor) -> str:
         """Reload the folder with transformers, and compare its logits with the tuned model's."""
         spec, trust = run.spec, run.settings.model.trust_remote_code
-        model = spec.auto_class.from_pretrained(staged, dtype=torch.float32, trust_remote_code=trust)
+        settings = replace(unquantised(run.settings.model), name=str(staged))
+        model = LayeredModel.load(replace(spec, name=str(staged), commit=None), settings)
         processor = spec.processor_class.from_pretrained(staged, trust_remote_code=trust)
         processor.chat_template = spec.processor.chat_template  # the probe's rows have no system turn
         found = probe_logits(model, encoder_with(processor, run))
@@ -110,6 +113,8 @@ class StockExporter:
         The images are prepared by the `ImageFitting` in that processor, which is the one in the card's code.
         """
         spec, trust = run.spec, run.settings.model.trust_remote_code
+        if run.device.type != "cuda":  # this raises if the export does not fit
+            placed(spec, unquantised(run.settings.model), _saved_dtype(staged), run.device)
         # With "auto", the layers that do not fit on the GPUs wait in the host's memory.
         device_map = "auto" if run.device.type == "cuda" else {"": run.device}
         model = spec.auto_class.from_pretrained(staged, dtype="auto", device_map=device_map, trust_remote_code=trust)
@@ -159,6 +164,11 @@ def _training_dtype(run: SavedRun) -> torch.dtype:
     return trained_in or compute_dtype(run.settings.model.precision, run.device.type, run.spec.config)
 
 
+def _saved_dtype(folder: Path) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, json.loads((folder / "config.json").read_bytes())["dtype"])
+    return dtype
+
+
 def _loss_note(dtype: torch.dtype, lost: float) -> str:
     return f"Merging into {precision_name(dtype)} rounds away {lost:.0%} of what the adapter changes in the weights."
 
@@ -169,19 +179,22 @@ def _vllm_adds_image_tokens(run: SavedRun) -> bool:
 
 
 @torch.no_grad()
-def share_lost(model: nn.Module, dtype: torch.dtype) -> float:
+def share_lost(model: LayeredModel, dtype: torch.dtype) -> float:
     """Return the share of the adapter's change to the weights that merging into `dtype` would round away.
 
     A weight does not move at all if its change is under half the distance to the next number of that type. So a small
     adapter shrinks towards the base model, while a large one only gains unbiased noise. This measures the shrinking:
-    it projects the change that survives onto the whole change. `model` is in fp32, and is not yet merged.
+    it projects the change that survives onto the whole change. `model` is not yet merged.
     """
+    if dtype == torch.float32:
+        return 0.0
     surviving = whole = 0.0
-    for layer in model.modules():
+    for layer in model.model.modules():
         if isinstance(layer, lora.Linear):
-            weight = layer.get_base_layer().weight
-            change = layer.get_delta_weight(layer.active_adapters[0])
-            rounded_change = (weight + change).to(dtype).float() - weight.to(dtype).float()
+            with model.reading(layer):
+                weight = layer.get_base_layer().weight
+                change = layer.get_delta_weight(layer.active_adapters[0])
+                rounded_change = (weight + change).to(dtype).float() - weight.to(dtype).float()
             surviving += (rounded_change * change).sum().item()
             whole += change.square().sum().item()
     return max(1 - surviving / whole, 0.0) if whole else 0.0

@@ -21,7 +21,7 @@ from vlm_finetune.engine.generation.sampling import Sampling
 from vlm_finetune.models.devices import device_problems
 from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
-from vlm_finetune.utils.errors import RunError, UserError, raise_together
+from vlm_finetune.utils.errors import RunError, UserError, out_of_memory_explained, raise_together
 from vlm_finetune.utils.user_code import pack, unpack
 
 
@@ -111,13 +111,14 @@ def answer_shares(requests: IO[bytes], replies: IO[bytes]) -> None:
         folder, flags, meets_clips, images_to_store, threads = pickle.load(requests)
         torch.set_num_threads(threads)
         try:
-            answerer = RunAnswerer(SavedRun.open(folder, unpack(flags), WEIGHTS + PREDICTING))
-            answerer.images_to_store = images_to_store
-            answerer.run.encoder.meets_clips = meets_clips
-            answerer.speed_up()
-            while True:
-                rows, sampling = pickle.load(requests)
-                _send(answerer.answer(rows, sampling), replies)
+            with out_of_memory_explained():
+                answerer = RunAnswerer(SavedRun.open(folder, unpack(flags), WEIGHTS + PREDICTING))
+                answerer.images_to_store = images_to_store
+                answerer.run.encoder.meets_clips = meets_clips
+                answerer.speed_up()
+                while True:
+                    rows, sampling = pickle.load(requests)
+                    _send(answerer.answer(rows, sampling), replies)
         except (UserError, RunError, BadRow) as error:
             _send(error, replies)
 

@@ -19,6 +19,7 @@ from vlm_finetune.commands.serve.replies import Refusal, Reply, event
 from vlm_finetune.data.row import Row
 from vlm_finetune.engine.generation.generator import Event, Sampling
 from vlm_finetune.runs.weights import check_base
+from vlm_finetune.utils.errors import UserError
 
 Result = TypeVar("Result")
 
@@ -129,6 +130,8 @@ class Completions:
             # transformers changes the default dtype of the whole process while it loads, so no other work may run.
             async with self._for_media.paused():
                 await self._thread.run(base.load)
+        except UserError as error:  # such as too little memory beside the tuned model
+            logging.getLogger(__name__).error("The base model could not be loaded: %s", error)
         except Exception:
             logging.getLogger(__name__).exception("The base model could not be loaded.")
 

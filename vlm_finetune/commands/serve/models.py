@@ -20,11 +20,10 @@ from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import adapts_vision
 from vlm_finetune.engine.vision.store import FeatureStore
 from vlm_finetune.models.families import Features
-from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
-from vlm_finetune.runs.weights import answering_network
+from vlm_finetune.runs.weights import open_base_network
 
 BASE = "base"
 _WORDS_FOR_BASE = {"base", "basemodel", "baseline", "untuned", "original", "pretrained"}
@@ -103,8 +102,7 @@ class UntunedModel(TunedModel):
         if self.shares_weights:
             network = Network(tuned.model, run.encoder, tuned.dtype, run.settings.model.attn_implementation)
         else:
-            weights = load_base_model(run.base_spec, run.settings.model, tuned.dtype, run.device)
-            network = answering_network(weights, run, tuned.dtype)
+            network = open_base_network(run)
         network.path, network.images.store = tuned.path, RecentFeatures()
         if self.shares_weights and not adapts_vision(tuned.base):
             network.images = tuned.images

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -14,7 +15,14 @@ from vlm_finetune.config import Settings
 from vlm_finetune.models.devices import device_problems, device_type
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
 from vlm_finetune.models.spec import load_spec
-from vlm_finetune.utils.errors import Halted, RunError, UserError, first_line, full_disk_explained
+from vlm_finetune.utils.errors import (
+    Halted,
+    RunError,
+    UserError,
+    full_disk_explained,
+    is_out_of_memory,
+    out_of_memory_explained,
+)
 from vlm_finetune.utils.user_code import last_user_line, user_error
 
 
@@ -22,7 +30,11 @@ from vlm_finetune.utils.user_code import last_user_line, user_error
 def explained_failures(settings: Settings) -> Iterator[None]:
     """Turn the failures of a run that the user can fix into a `RunError` or a `UserError` with advice."""
     try:
-        with explained_code_errors(settings), full_disk_explained("continue with --resume"):
+        with (
+            out_of_memory_explained(partial(memory_advice, settings)),
+            explained_code_errors(settings),
+            full_disk_explained("continue with --resume"),
+        ):
             yield
     except SystemExit as ending:  # how Lightning answers a signal that comes before the first step, or a second Ctrl-C
         if isinstance(ending.__context__, KeyboardInterrupt):
@@ -30,10 +42,6 @@ def explained_failures(settings: Settings) -> Iterator[None]:
         if isinstance(ending, SIGTERMException):
             raise Halted("Stopped by SIGTERM before the first step.") from None
         raise
-    except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        raise RunError(f"Out of memory: {first_line(error)}\n{_memory_advice(settings)}") from error
 
 
 @contextmanager
@@ -47,25 +55,20 @@ def explained_code_errors(settings: Settings) -> Iterator[None]:
     except (UserError, RunError):
         raise
     except Exception as error:
-        has_other_cause = _is_out_of_memory(error) or is_lost_peer(error)
+        has_other_cause = is_out_of_memory(error) or is_lost_peer(error)
         if has_other_cause or not (settings.has_user_code and last_user_line(error)):
             raise
         raise user_error(error, "Your code") from error
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    named = any(phrase in str(error) for phrase in ("can't allocate memory", "out of memory"))
-    return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-def _memory_advice(settings: Settings) -> str:
+def memory_advice(settings: Settings) -> str:
     """Return the lines that list the flags which would make this run need less memory."""
     model, trainer, half = settings.model, settings.trainer, None
-    on_gpu = device_type(trainer.accelerator) == "cuda"
+    device = device_type(trainer.accelerator)
+    on_gpu = device == "cuda"
     if on_gpu and compute_dtype(model.precision, "cuda", load_spec(model).config) == torch.float32:
         half = "bf16" if bf16_is_fast("cuda") else "fp16"
-    lines = [f"  {mildest}" for mildest, *_ in memory_remedies(settings, half)]
+    lines = [f"  {mildest}" for mildest, *_ in memory_remedies(settings, half, device)]
     if not model.device_map and trainer.strategy == "auto" and trainer.world_size == 1:
         lines.append("  --set model.device_map=auto, with several GPUs (the loss stays the same)")
     if on_gpu:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from lightning import Callback, Trainer
 
 from vlm_finetune.commands.check.plan import plan_facts
-from vlm_finetune.commands.train.failures import explained_failures, machine_problems
+from vlm_finetune.commands.check.room import disk_facts, memory_shortage
+from vlm_finetune.commands.check.shapes import Shapes
+from vlm_finetune.commands.train.failures import explained_failures, machine_problems, memory_advice
 from vlm_finetune.commands.train.hub import prepare_repository, upload
 from vlm_finetune.commands.train.lost_ranks import tied_to_launcher
 from vlm_finetune.commands.train.observers import attach_observers
@@ -21,6 +23,7 @@ from vlm_finetune.config.recipe import saved_settings
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.engine.shared_base import SharedBase
 from vlm_finetune.models.loading import outline_model
+from vlm_finetune.models.weight_files import weight_files
 from vlm_finetune.module import FinetuneModule
 from vlm_finetune.runs.checkpoint_io import remove_partial_checkpoint
 from vlm_finetune.runs.folder import SKIPPED_ROWS, RunFolder, new_run_folder
@@ -88,6 +91,7 @@ def train(
             repo = prepare_repository(settings.hub) if settings.hub.repo else None
         else:
             identity, repo = {}, None
+            weight_files(data.encoder.spec)  # wait for the download here, where no time-out runs yet
             # Any path will do: rank 0 tells the others which checkpoint it has chosen.
             checkpoint = run.path if settings.checkpoint.resume and run.checkpoint_steps() else None
         recorder = RunRecorder(run, settings.checkpoint, identity, recipe)
@@ -155,7 +159,10 @@ def _prepare(
 ) -> tuple[dict[str, Any], Path | None]:
     """Check all input, lock the folder and show the plan. Return the run's identity, and the checkpoint to resume."""
     settings, resume = data.settings, data.settings.checkpoint.resume
-    facts = plan_facts(data, outline_model(data.encoder.spec, settings))
+    shapes = Shapes(outline_model(data.encoder.spec, settings), data.encoder, settings)
+    if shortage := memory_shortage(data, shapes):  # before `run_identity` downloads the weights
+        raise UserError(f"{shortage}\n{memory_advice(settings)}")
+    facts = [*plan_facts(data, shapes.outline), *disk_facts(settings, shapes, run.path)]
     objective.check(data.splits[0])
     identity = run_identity(data)
     stack.enter_context(run.locked())

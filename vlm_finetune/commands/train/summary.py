@@ -113,6 +113,7 @@ def _write_summary(module: FinetuneModule, recorder: RunRecorder, result_step: i
         "shortcuts_off": path.dropped,
         "comparison_errors": path.errors,
         "comparison_remembered": False,  # kept for programs that read the key
+        "checkpointed_layers": module.memory_plan.checkpointed_layers,
         "peak_memory_gb": max(filter(None, peaks), default=None),
         "trainable_parameters": sum(whole_shape(parameter).numel() for parameter in module.trainable().values()),
         "parameter_bytes_by_rank": bytes_by_rank,

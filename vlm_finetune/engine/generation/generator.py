@@ -180,7 +180,7 @@ class Generator:
         """Finish all answers and scoring jobs, with the fast decoder if it is on, and else with transformers."""
         network = self._network
         try:
-            with self._answering():
+            with self._answering(), network.gathered.while_generating(network.device):
                 if network.path.decodes:
                     self._run_scheduler([*states, *scoring_jobs])
                 else:
@@ -188,6 +188,7 @@ class Generator:
                     score_in_batches(network, scoring_jobs, self._slots)
         except torch.OutOfMemoryError as error:
             advice = f"Try a --batch-size (evaluation.batch_size) below {min(len(states), self._slots)}."
+            advice += " --use-4bit and a lower --max-image-tokens also save memory."
             raise RunError(f"Out of memory: {first_line(error)}\n{advice}") from error
 
     def _run_scheduler(self, jobs: Sequence[Job]) -> None:

@@ -1,6 +1,7 @@
 """Implements `fused_layers`, which computes a Llama-like layer's norms, attention and MLP in fewer operations.
 
-Each operation that is saved would have been one more pass over the activations in memory.
+Each operation that is saved would have been one more pass over the activations in memory. The backward pass recomputes
+the norms' outputs and the gated activation, which would otherwise be over a third of what a layer keeps for it.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_finetune.engine.kernels.fused_lora import project, shared_adapter
+from vlm_finetune.engine.kernels.fused_lora import project, recomputable, shared_adapter
 from vlm_finetune.engine.overrides import Forwards, is_stock
 from vlm_finetune.engine.tree.attention import tree_attention
 
@@ -50,13 +51,13 @@ def _is_llama_like(layer: nn.Module) -> bool:
 
 
 def _norm(norm: Any, states: Tensor) -> Any:
-    return _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)
+    return recomputable(torch.mul, _RmsNorm.apply(states, norm.variance_epsilon), norm.weight)
 
 
 def _mlp(mlp: Any, projections: _Projections, states: Tensor) -> Any:
     """Compute a gated MLP, with the gate and up projections as one operation."""
     gate, up = projections(states)
-    return mlp.down_proj(mlp.act_fn(gate) * up)
+    return mlp.down_proj(recomputable(partial(_GatedActivation.apply, mlp.act_fn), gate, up))
 
 
 def _attention(
@@ -102,24 +103,43 @@ def _one_axis(attention: Any, angles: Tensor) -> Tensor:
     return torch.cat([section[number % 3] for number, section in enumerate(sections)], -1)
 
 
-class _RmsNorm(torch.autograd.Function):
-    """Computes `weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, for a frozen weight."""
+class _GatedActivation(torch.autograd.Function):
+    """Computes `activation(gate) * up`, and keeps only `gate` and `up` for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return activation(gate) * up
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        with torch.enable_grad():
+            gate = gate.detach().requires_grad_()
+            activated = ctx.activation(gate)
+        (grad_gate,) = torch.autograd.grad(activated, gate, grad_output * up)
+        return None, grad_gate, grad_output * activated
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Computes `x / sqrt(mean(x ** 2) + epsilon)` over the last axis."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, epsilon: float) -> Tensor:
         states_fp32 = states.float()
         length = torch.linalg.vector_norm(states_fp32, dim=-1, keepdim=True)
         factor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
         normed = (states_fp32 * factor).to(states.dtype)
-        ctx.save_for_backward(normed, factor, weight)
-        return normed * weight
+        ctx.save_for_backward(normed, factor)
+        return normed
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        normed, factor, weight = ctx.saved_tensors
-        normed, grad_normed = normed.float(), (grad_output * weight).float()
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        normed, factor = ctx.saved_tensors
+        normed, grad_normed = normed.float(), grad_output.float()
         projection = torch.linalg.vecdot(grad_normed, normed)[..., None]
-        return grad_normed.addcmul_(normed, projection, value=-1 / normed.shape[-1]).mul_(factor), None, None
+        return torch.addcmul(grad_normed, normed, projection, value=-1 / normed.shape[-1]).mul_(factor), None
 
 
 class _Rotation(torch.autograd.Function):

@@ -7,7 +7,7 @@ than half the distance between two 16-bit numbers, which is most of a young adap
 first, and the frozen product is added to it in the product's fp32 accumulator, so the sum is rounded once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,17 @@ from vlm_finetune.engine.overrides import Forwards, is_stock
 
 MOST_DECODED_ROWS = 128
 """A pass of at most this many tokens, without gradients, is taken for a step of decoding."""
+_RECIPE = "recomputed_by"
+
+
+def recomputable(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Return `function(*inputs)`, with a note that lets `project` keep the inputs in its place for the backward pass.
+
+    This saves memory if something else keeps the inputs anyway. The function must be cheap, and not random.
+    """
+    output = function(*inputs)
+    vars(output)[_RECIPE] = function, inputs
+    return output
 
 
 def fused_lora_forwards(modules: Iterable[Any]) -> Forwards:
@@ -74,7 +85,8 @@ def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
     scales = [layer.scaling[name] for layer in layers]
     downs = [layer.lora_A[name].weight for layer in layers]
     ups = [layer.lora_B[name].weight for layer in layers]
-    outputs = _LoraLinears.apply(rows, dropped, frozen, bases, scales, *downs, *ups)
+    recipe = vars(states).get(_RECIPE) if dropped is None else None
+    outputs = _LoraLinears.apply(rows, dropped, recipe, frozen, bases, scales, *downs, *ups)
     return [output.view(*states.shape[:-1], output.shape[-1]) for output in outputs]
 
 
@@ -116,8 +128,9 @@ def _concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
 class _LoraLinears(torch.autograd.Function):
     """Computes several LoRA layers on one input, with one matrix product for all of their A matrices.
 
-    `rows` is (tokens, inputs). `dropped` is `rows` after the adapters' dropout, or None if they have none. `adapters`
-    lists every A (rank, inputs), and then every B (outputs, rank). Each output is (tokens, outputs).
+    `rows` is (tokens, inputs). `dropped` is `rows` after the adapters' dropout, or None if they have none. `recipe` is
+    the note of `recomputable` for `rows`, if it has one. `adapters` lists every A (rank, inputs), and then every B
+    (outputs, rank). Each output is (tokens, outputs).
     """
 
     @staticmethod
@@ -125,6 +138,7 @@ class _LoraLinears(torch.autograd.Function):
         ctx: Any,
         rows: Tensor,
         dropped: Tensor | None,
+        recipe: tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None,
         frozen: Sequence[Tensor],
         bases: Sequence[nn.Linear],
         scales: Sequence[float],
@@ -148,13 +162,14 @@ class _LoraLinears(torch.autograd.Function):
                 # The bias comes last. Added to the adapter's output first, it would round that away.
                 outputs.append(output if base.bias is None else output.add_(base.bias))
         ctx.bases, ctx.scales, ctx.ranks, ctx.has_dropout = bases, scales, ranks, dropped is not None
-        ctx.save_for_backward(adapter_input, low_ranks, down, *ups, *frozen)
+        ctx.recompute, ingredients = recipe or (torch.detach, (adapter_input,))
+        ctx.save_for_backward(low_ranks, down, *ups, *frozen, *ingredients)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        adapter_input, low_ranks, down, *weights = ctx.saved_tensors
-        ups, frozen = weights[: len(grad_outputs)], weights[len(grad_outputs) :]
+        count, (low_ranks, down, *others) = len(grad_outputs), ctx.saved_tensors
+        ups, frozen, ingredients = others[:count], others[count : 2 * count], others[2 * count :]
         grad_ups, grad_low_ranks = [], []
         grad_rows = grad_dropped = None
         layers = zip(grad_outputs, ups, ctx.bases, frozen, ctx.scales, low_ranks.split(ctx.ranks, 1), strict=True)
@@ -169,5 +184,6 @@ class _LoraLinears(torch.autograd.Function):
             grad_dropped = grad_low_rank @ down
         elif grad_rows is not None:
             grad_rows.addmm_(grad_low_rank, down)
+        adapter_input = ctx.recompute(*ingredients).flatten(0, -2).to(down.dtype)
         grad_downs = (grad_low_rank.T @ adapter_input).split(ctx.ranks)
-        return grad_rows, grad_dropped, None, None, None, *grad_downs, *grad_ups
+        return grad_rows, grad_dropped, None, None, None, None, *grad_downs, *grad_ups

@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Collection, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import PIL
@@ -15,6 +16,7 @@ from vlm_finetune.data.media.images import LOADER_VERSION
 from vlm_finetune.data.row import origin_of
 from vlm_finetune.engine.vision.split import encode_from_cut, encode_to_cut, encode_whole, stand_in_pixels
 from vlm_finetune.engine.vision.store import FeatureStore
+from vlm_finetune.engine.vision.writer import BackgroundWriter
 from vlm_finetune.models.anatomy import vision_parameters
 from vlm_finetune.models.families import Family, Features, Pixels
 from vlm_finetune.models.spec import ModelSpec
@@ -47,6 +49,18 @@ class ImageEncoder:
         """The total time spent on encoding and storing images with the frozen part of the tower."""
         self._this_step: dict[str, Features] = {}
         self._worth_storing: Collection[str] | None = ()
+        self._writer: BackgroundWriter | None = None
+
+    @contextmanager
+    def writing_in_background(self, image_count: int) -> Iterator[None]:
+        """Let a thread write to the store inside the block. The training data has `image_count` images."""
+        writer = self._writer = BackgroundWriter(self.store, image_count) if self.store else None
+        try:
+            yield
+        finally:
+            self._writer = None
+            if writer:
+                writer.finish()
 
     def begin_step(self, worth_storing: Collection[str] | None) -> None:
         """Forget the last step's features, and set which new images are written to the store.
@@ -99,7 +113,7 @@ class ImageEncoder:
         for digest, features in found.items():
             is_worth_storing = self._worth_storing is None or origin_of(digest) in self._worth_storing
             if self.store and digest in missing and is_worth_storing:
-                self.store.put(digest, features)
+                (self._writer or self.store).put(digest, features)
             self._this_step[digest] = {
                 name: to_device(value, device) if value.is_floating_point() and not self.cut else value
                 for name, value in features.items()

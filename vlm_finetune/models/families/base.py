@@ -216,6 +216,10 @@ class Family:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    def overflows_fp16(self, model: PreTrainedModel) -> list[nn.Module]:
+        """Return the modules whose values can be too large for fp16. In an fp16 run, they compute in fp32."""
+        return []
+
     def image_only_layers(self, model: PreTrainedModel) -> list[nn.Module]:
         """Return the layers of the language model that a batch without images skips. They are never sharded."""
         return []

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.models.families.base import Family, Features, Pixels, joined
@@ -103,6 +103,10 @@ class Qwen25VL(Qwen2VL):
     """Qwen2.5-VL is the only Qwen that writes boxes in pixels of the resized image."""
 
     box_convention = "qwen2.5"
+
+    def overflows_fp16(self, model: PreTrainedModel) -> list[nn.Module]:
+        """Return the MLP of the tower's last block. The merger's norm makes its output small again."""
+        return [model.base_model.visual.blocks[-1].mlp]
 
     def box_frame(self, processor: Any, width: int, height: int) -> tuple[int, int] | None:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize

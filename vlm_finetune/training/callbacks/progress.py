@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, get_args
@@ -47,6 +48,18 @@ def announce_other_ranks(trainer: Trainer) -> None:
         show_facts([("Waiting", f"for all {trainer.world_size} processes{nodes} to start ...")])
 
 
+def _memory_facts(module: "FinetuneModule") -> Iterator[tuple[str, str]]:
+    """Yield the plan's lines about how the run has fitted itself to the device's memory."""
+    plan, gathered = module.memory_plan, module.network.gathered
+    if plan.checkpointed_layers:
+        why = "as asked" if module.settings.model.gradient_checkpointing else "so that the largest pass fits"
+        yield "Memory", f"{plan.checkpointed_layers} of {plan.layers} layers are checkpointed, {why}"
+    if plan.pass_tokens:
+        yield "Passes", f"up to {plan.pass_tokens:,} tokens each; the largest has been tried"
+    if gathered.kept:
+        yield "Gathered", f"{gathered.kept} of {gathered.total} sharded layers stay gathered between passes"
+
+
 class Progress(Callback):
     """Prints what the run is doing, and draws the progress bars. Attach it on rank 0 only."""
 
@@ -68,8 +81,7 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, module: "FinetuneModule") -> None:  # type: ignore[override]
         show_facts(fast_path_facts(module.network.path))
-        if tokens := module.data.plan.pass_tokens:
-            show_facts([("Passes", f"up to {tokens:,} tokens each; the largest has been tried")])
+        show_facts(list(_memory_facts(module)))
         say()
         bar = ProgressBar("Step", module.data.total_steps, trainer.global_step, stays=True)
         self._steps = self._open.enter_context(bar)

@@ -1,6 +1,5 @@
-"""Shards a network with FSDP2, and loads it without filling the host's memory."""
+"""Loads a network and shards it with FSDP2, so that no process ever has the whole model."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,50 +9,45 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from vlm_finetune.engine.network import Network
-from vlm_finetune.models.anatomy import language_layers, vision_parameters
+from vlm_finetune.engine.setup import NetworkBuilder
+from vlm_finetune.models.anatomy import language_layers
+from vlm_finetune.models.footprint import image_only_parameters, replicated_parameters
 from vlm_finetune.models.shards import local_part, reshard
+from vlm_finetune.models.unread import UnreadWeights
 from vlm_finetune.utils.ranks import in_turns
 
 
-def load_sharded(trainer: Trainer, mesh: DeviceMesh, build: Callable[[], Network]) -> Network:
-    """Build and shard the network on each rank in turn. The whole model is never on one device."""
+def load_sharded(trainer: Trainer, mesh: DeviceMesh, builder: NetworkBuilder) -> Network:
+    """Build and shard the network. All ranks do so at once, and each reads only its own shards from the files.
 
-    def build_and_shard() -> Network:
-        network = build()
-        shard(network, mesh)
-        return network
-
-    return in_turns(trainer, build_and_shard)
-
-
-def shard(network: Network, mesh: DeviceMesh) -> None:
-    """Shard the language model, layer by layer. No rank skips a collective because its rows have no image.
-
-    An adapter stays whole on each rank, and its gradients are averaged once a step. Frozen weights that only images
-    reach also stay whole. If `--full` trains such weights, they are sharded with the root module, which every pass
-    gathers and reduces.
+    If building needs the values of all weights, as PiSSA does, the ranks of a node take turns instead.
     """
-    base, image_only = network.base, image_only_parameters(network)
+    if builder.needs_all_weights:
+        return in_turns(trainer, lambda: shard(builder.whole(), UnreadWeights(), mesh, builder.device))
+    return shard(*builder.unread(), mesh, builder.device)
+
+
+def shard(network: Network, unread: UnreadWeights, mesh: DeviceMesh, device: torch.device) -> Network:
+    """Read and shard the language model, one layer after another, and return the network.
+
+    What is neither in a layer nor in `replicated_parameters` is sharded with the root module, which every pass
+    gathers. That is the embeddings and the head, and under `--full` the vision side too.
+    """
+    base, family, is_full = network.base, network.encoder.spec.family, network.model is network.base
+    image_only, replicated = image_only_parameters(base, family), replicated_parameters(base, family, is_full)
     policy = MixedPrecisionPolicy(cast_forward_inputs=False)
-    if network.model is base:
-        replicated = {p for p in network.parameters() if not p.requires_grad or p.ndim == 0}
+    if is_full:
         policy = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         _reach_in_every_pass(network, image_only - replicated)
-    else:
-        replicated = image_only | {p for p in network.parameters() if p.requires_grad or p.ndim == 0}
-    options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": replicated}
-    for layer in language_layers(base):
-        if not set(layer.parameters()) <= replicated | image_only:
-            fully_shard(layer, reshard_after_forward=True, **options)
-    fully_shard(network, **options)
+    layers = [layer for layer in language_layers(base) if not set(layer.parameters()) <= replicated | image_only]
+    for module in (*layers, network):
+        unread.read((parameter for parameter in module.parameters() if parameter in replicated), device)
+        unread.read_shards(module.parameters(), device, mesh.get_local_rank(), mesh.size())
+        options: dict[str, Any] = {} if module is network else {"reshard_after_forward": True}
+        fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=replicated, **options)
     for method in Network.ENTRY_POINTS:
         register_fsdp_forward_method(network, method)
-
-
-def image_only_parameters(network: Network) -> set[nn.Parameter]:
-    """Return the parameters that a pass uses only if it has an image, such as those of the vision tower."""
-    layers = network.encoder.spec.family.image_only_layers(network.base)
-    return {*vision_parameters(network.base).values(), *(p for layer in layers for p in layer.parameters())}
+    return network
 
 
 class ZeroGradient(torch.autograd.Function):

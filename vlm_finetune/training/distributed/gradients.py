@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 LOSS_SCALE_GROWTH_STEPS = 2000
+MOST_OVERFLOWS_IN_A_ROW = 10
 
 
 @dataclass
@@ -20,6 +21,8 @@ class LossScale:
     value: float = 1.0
     is_dynamic: bool = False
     good_steps: int = 0
+    overflows_in_a_row: int = 0
+    """The number of steps since the last good one whose loss itself was not finite."""
 
     def back_off(self) -> bool:
         """Halve the scale after an overflow. Return False, and change nothing, if a smaller scale cannot help."""
@@ -28,9 +31,14 @@ class LossScale:
         self.value, self.good_steps = self.value / 2, 0
         return True
 
+    def excuses_overflow(self, total_steps: int) -> bool:
+        """Count a step whose loss is not finite, and return whether the run may skip it. The scale does not change."""
+        self.overflows_in_a_row += 1
+        return self.is_dynamic and self.overflows_in_a_row < min(MOST_OVERFLOWS_IN_A_ROW, total_steps)
+
     def note_good_step(self) -> None:
         """Count a step without an overflow, and double the scale after many of them."""
-        self.good_steps += 1
+        self.good_steps, self.overflows_in_a_row = self.good_steps + 1, 0
         if self.is_dynamic and self.good_steps % LOSS_SCALE_GROWTH_STEPS == 0:
             self.value *= 2
 

@@ -8,7 +8,7 @@ from functools import partial
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
-from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.setup import NetworkBuilder, Shard
 from vlm_finetune.training.distributed.fsdp import load_sharded
 from vlm_finetune.training.distributed.gradients import Gradients
 from vlm_finetune.training.distributed.zero import PartitionedGradients, ZeRO3
@@ -19,11 +19,8 @@ from vlm_finetune.utils.errors import UserError
 class Parallelism:
     """Describes the parts of training that differ between the strategies. The defaults are those of one device."""
 
-    shard: Callable[[Callable[[], Network]], Network] = lambda build: build()
-    """Calls the function that builds the network, and shards the result. This is the second step of loading.
-
-    It takes a function so that the ranks of one node can take turns, and the host never has several whole models.
-    """
+    shard: Shard = NetworkBuilder.whole
+    """Builds the network, and shards it. These are the first two steps of loading."""
     gradients: type[Gradients] = Gradients
     passes: Callable[[], AbstractContextManager[None]] = nullcontext
     """Returns the context in which the forward and backward passes of a step run."""

@@ -18,8 +18,10 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strateg
 from torch import Tensor, nn, optim
 
 from vlm_finetune.engine.network import Network
+from vlm_finetune.engine.setup import NetworkBuilder
 from vlm_finetune.models.anatomy import language_layers
-from vlm_finetune.training.distributed.fsdp import ZeroGradient, image_only_parameters
+from vlm_finetune.models.footprint import image_only_parameters
+from vlm_finetune.training.distributed.fsdp import ZeroGradient
 from vlm_finetune.training.distributed.gradients import Gradients
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.ranks import in_turns
@@ -55,7 +57,7 @@ class ZeroRoot(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        image_only = image_only_parameters(network)
+        image_only = image_only_parameters(network.base, network.encoder.spec.family)
         layers = language_layers(network.base)
         self.layers = nn.ModuleList(layer for layer in layers if not set(layer.parameters()) <= image_only)
         in_layers = set(self.layers.parameters())
@@ -119,12 +121,12 @@ class ZeRO3(DeepSpeedStrategy):
     def model_sharded_context(self) -> Iterator[None]:
         yield  # under `zero.Init`, every weight would be partitioned, and the adapter would start wrong
 
-    def load_partitioned(self, trainer: Trainer, build: Callable[[], Network]) -> Network:
+    def load_partitioned(self, trainer: Trainer, builder: NetworkBuilder) -> Network:
         """Build the network on each rank in turn, and partition it. Rank 0 goes last, and sends out its weights."""
         import deepspeed
 
         def build_root() -> Network:
-            network = build()
+            network = builder.whole()
             self._root = ZeroRoot(network)
             if not self.is_global_zero:
                 for parameter in self._root.parameters():

@@ -19,13 +19,13 @@ from vlm_finetune.commands.export.gguf.answers import chat_request
 from vlm_finetune.commands.export.gguf.server import Command, Server, serving
 from vlm_finetune.commands.export.gguf.source import end_of_turn, is_one_tile
 from vlm_finetune.commands.export.gguf.template import image_text
+from vlm_finetune.commands.export.layered import LayeredModel
 from vlm_finetune.commands.export.template import exported_spec
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.layouts import asking_about
 from vlm_finetune.data.media.images import inspect_image, load_image
 from vlm_finetune.data.row import Row
 from vlm_finetune.models.image_fitting import store_fitting
-from vlm_finetune.models.loading import load_base_model
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import check_base
 from vlm_finetune.utils.errors import RunError, UserError
@@ -98,10 +98,11 @@ def base_log_probs(run: SavedRun) -> Tensor | None:
         return None
     try:
         check_base(run)
-        base = load_base_model(run.base_spec, unquantised(run.settings.model), torch.float32)
+        base = LayeredModel.load(run.base_spec, unquantised(run.settings.model))
     except UserError:  # a run that trained all weights can outlive its base model
         return None
-    return next_token_log_probs(base, run)
+    with base.running() as running:
+        return next_token_log_probs(running, run)
 
 
 def check_in_server(command: Command, run: SavedRun, tuned: Tensor, base: Tensor | None) -> str:

@@ -5,8 +5,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
 
 from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.commands.export.gguf.answers import answers_in_server
@@ -14,6 +12,7 @@ from vlm_finetune.commands.export.gguf.check import base_log_probs, check_in_ser
 from vlm_finetune.commands.export.gguf.converter import architectures, convert, find_converter
 from vlm_finetune.commands.export.gguf.server import PROGRAM, Command, find_server
 from vlm_finetune.commands.export.gguf.source import is_one_tile, language_architectures, model_class, write_source
+from vlm_finetune.commands.export.layered import LayeredModel
 from vlm_finetune.models.families.gemma import Gemma4
 from vlm_finetune.models.families.qwen import Qwen2VL
 from vlm_finetune.runs.card import Usage
@@ -39,17 +38,22 @@ class GgufExporter:
         except UserError as missing:
             yield str(missing)
 
-    def choose_dtype(self, model: nn.Module, run: SavedRun) -> tuple[torch.dtype, None]:
+    def choose_dtype(self, model: LayeredModel, run: SavedRun) -> tuple[torch.dtype, None]:
         """Return fp32, which the converter always reads. --gguf-type says what it writes."""
         return torch.float32, None
+
+    def disk_bytes(self, run: SavedRun, dtype: torch.dtype) -> float:
+        """Count the converter's input and its output. q8_0 has a 16-bit scale for each 32 weights."""
+        return dtype.itemsize + (2 if _type(run) == "f16" else 1 + 2 / 32)
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
         return _type(run)
 
-    def probe(self, model: nn.Module, run: SavedRun) -> torch.Tensor:
-        return next_token_log_probs(model, run) if _server(run) else torch.empty(0)
+    def probe(self, model: LayeredModel, run: SavedRun) -> torch.Tensor:
+        with model.running() as running:
+            return next_token_log_probs(running, run) if _server(run) else torch.empty(0)
 
-    def write(self, merged: PreTrainedModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
+    def write(self, merged: LayeredModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
         script, (model, projector) = _converter(run), _files(run, staged)
         flags = ["--outtype", _type(run), f"--model-name={run.folder.path.resolve().name}"]
         has_drafts = run.spec.config.model_type.startswith(_WITH_DRAFT_LAYERS) and b"--no-mtp" in script.read_bytes()

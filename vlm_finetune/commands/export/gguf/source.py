@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -14,6 +13,7 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import cached_file
 
 from vlm_finetune.commands.export.gguf.template import gguf_template
+from vlm_finetune.commands.export.layered import LayeredModel
 from vlm_finetune.commands.export.stock import StockExporter
 from vlm_finetune.commands.export.template import exported_spec
 from vlm_finetune.models.families.idefics import Idefics
@@ -21,7 +21,7 @@ from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.files import write_json
 
 
-def write_source(merged: PreTrainedModel, run: SavedRun, architecture: str, folder: Path) -> None:
+def write_source(merged: LayeredModel, run: SavedRun, architecture: str, folder: Path) -> None:
     """Write the converter's input into `folder`.
 
     The weights are in fp32, because the converter computes with some, such as Gemma's norms, in the dtype it finds.

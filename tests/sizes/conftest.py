@@ -1,0 +1,3 @@
+from tests.families.conftest import folder, model_of
+
+__all__ = ["folder", "model_of"]

@@ -1,0 +1,68 @@
+"""Defines `LayeredModel`, with which an export has only one layer's weights in memory at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from vlm_finetune.config.model import ModelSettings
+from vlm_finetune.engine.overrides import overridden
+from vlm_finetune.models.anatomy import language_layers, layer_parameters, tower_blocks
+from vlm_finetune.models.loading import unwrap
+from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.models.unread import UnreadWeights, load_unread
+
+
+class LayeredModel:
+    """Represents a model in fp32 on the CPU, whose layers are read from their files each time that they are used.
+
+    The layers are those of the language model and of the vision tower. All other weights are in memory.
+    """
+
+    def __init__(self, model: nn.Module, unread: UnreadWeights) -> None:
+        self.model, self._unread = model, unread
+        base = unwrap(model)
+        self.layers = [*language_layers(base), *tower_blocks(base)]
+        unread.read(set(model.parameters()) - layer_parameters(base))
+        self._to_merge: dict[nn.Module, list[BaseTunerLayer]] = {}
+
+    @classmethod
+    def load(cls, spec: ModelSpec, settings: ModelSettings) -> Self:
+        """Open a model that has no adapter."""
+        return cls(*load_unread(spec, settings, torch.float32))
+
+    @contextmanager
+    def running(self) -> Iterator[nn.Module]:
+        """Provide the model for forward passes, in which each layer has its weights only while it runs."""
+        with overridden({layer: partial(self._run, layer, layer.forward) for layer in self.layers}):
+            yield self.model.eval()
+
+    def _run(self, layer: nn.Module, forward: Any, *arguments: Any, **keywords: Any) -> Any:
+        with self.reading(layer):
+            return forward(*arguments, **keywords)
+
+    @contextmanager
+    def reading(self, module: nn.Module) -> Iterator[None]:
+        """Give the module its weights inside the block. After `merge`, a layer's weights include the adapter."""
+        with self._unread.borrowed(module):
+            for adapted in self._to_merge.pop(module, ()):
+                adapted.merge(safe_merge=True)
+            yield
+
+    def merge(self) -> None:
+        """Merge the adapter into the base model, which replaces `model`. Afterwards, read each layer only once.
+
+        PEFT merges what is outside the layers now. Each layer's part is put off until the layer is read.
+        """
+        if not isinstance(self.model, PeftModel):
+            return
+        for layer in self.layers:
+            self._to_merge[layer] = [module for module in layer.modules() if isinstance(module, BaseTunerLayer)]
+        put_off = {module: lambda *_, **__: None for modules in self._to_merge.values() for module in modules}
+        with overridden(put_off, "merge"):
+            self.model = self.model.merge_and_unload(safe_merge=True)
