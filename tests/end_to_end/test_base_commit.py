@@ -14,7 +14,7 @@ from tests.support.runs import assert_same_run, column, run_here
 from tests.support.tiny import save_tiny_idefics
 from vlm_finetune import UserError
 from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.models import signature
+from vlm_finetune.models import signature, weight_files
 from vlm_finetune.models.spec import load_spec, loading_errors
 
 NAME, FIRST, SECOND = "me/base", "a" * 40, "b" * 40
@@ -84,7 +84,7 @@ def test_a_full_disk_is_named(repository, monkeypatch):
     def download(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(signature, "hf_hub_download", download)
+    monkeypatch.setattr(weight_files, "hf_hub_download", download)
     with pytest.raises(UserError, match=r"No space left on device\n.*HF_HOME"):
         signature.weights_signature(load_spec(ModelSettings(name=NAME)))
 

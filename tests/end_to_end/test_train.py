@@ -68,7 +68,7 @@ def test_stock_peft_loads_the_adapter_and_shows_the_lower_loss(tiny_model, datas
     [["--plain"], ["--mbs", 1], ["--plain", "--mbs", 3], ["--gradient-checkpointing"], ["--set", "data.workers=2"]],
 )
 def test_how_it_is_computed_does_not_change_the_run(finished, tiny_model, dataset, tmp_path, flags):
-    assert run_here(*train_flags(tiny_model, dataset, tmp_path, *flags)) == 0
+    assert run_here(*train_flags(tiny_model, dataset, tmp_path, "--epochs", 3, *flags)) == 0
     assert_same_run(tmp_path, finished[0])
 
 

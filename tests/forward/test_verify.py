@@ -103,7 +103,7 @@ def skewed(function, output, factor=1.05):
 @pytest.mark.parametrize(
     ("source", "name", "output", "dropped"),
     [
-        (fused_lora, "_LoraLinears", 5, ["fused_lora", "fused_layers"]),  # of an A, which is zero in a fresh adapter
+        (fused_lora, "_LoraLinears", 6, ["fused_lora", "fused_layers"]),  # of an A, which is zero in a fresh adapter
         (fused_lora, "_LoraLinears", 0, ["fused_lora", "fused_layers"]),
         (fused_layers, "_RmsNorm", 0, ["fused_layers"]),
         (fused_layers, "_Rotation", 3, ["fused_layers"]),
@@ -123,8 +123,8 @@ def test_wrong_backward_pass_is_dropped(tiny_model, dataset, monkeypatch, source
 def test_fault_that_a_fresh_adapter_hides_is_caught_and_the_adapter_stays_fresh(tiny_model, dataset, monkeypatch):
     apply = fused_lora._LoraLinears.apply  # noqa: SLF001
 
-    def unscaled(rows, dropped, frozen, bases, scales, *adapters):
-        return apply(rows, dropped, frozen, bases, [1.0] * len(scales), *adapters)
+    def unscaled(rows, dropped, recipe, frozen, bases, scales, *adapters):
+        return apply(rows, dropped, recipe, frozen, bases, [1.0] * len(scales), *adapters)
 
     monkeypatch.setattr(fused_lora._LoraLinears, "apply", unscaled)  # noqa: SLF001
     settings = make_settings(tiny_model, dataset, optimizer__lr=0.0)

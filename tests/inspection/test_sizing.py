@@ -44,14 +44,14 @@ def check(flags, capsys):
 
 
 def test_a_run_fits_by_the_least_that_it_needs(check):
-    found = check(24, "--use-4bit")
+    found = check(16, "--use-4bit")
     assert (found["device"], found["gpu_fit"]["fits"], found["gpu_fit"]["options"]) == ("cuda", True, [])
-    assert found["least_memory_bytes"]["total"] < 24e9 < found["memory_bytes"]["total"]
+    assert found["least_memory_bytes"]["total"] < 16e9 < found["memory_bytes"]["total"]
 
 
 @pytest.mark.parametrize("fixed", [["--mbs", 8], ["--set", "data.rehearse=false"]])
 def test_a_budget_that_a_run_keeps_is_not_lowered(check, fixed):
-    found = check(30, "--use-4bit", *fixed)
+    found = check(20, "--use-4bit", "--no-gradient-checkpointing", *fixed)
     assert found["least_memory_bytes"] == found["memory_bytes"]
     assert found["gpu_fit"]["options"][0]["flags"][0].startswith("--mbs")
 

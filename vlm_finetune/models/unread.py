@@ -86,7 +86,9 @@ def load_unread(
     names: dict[nn.Parameter, str] = {}
     for name, old in list(model.named_parameters(remove_duplicate=False)):
         if old not in placeholders:
-            options = vars(old) if _is_for_quantising(old) else {}
+            # FSDP2 replaces a quantised parameter, so bitsandbytes must give its scales to the module too.
+            owner = model.get_submodule(name.rpartition(".")[0])
+            options = vars(old) | {"module": owner} if _is_for_quantising(old) else {}
             placeholders[old] = type(old)(_placeholder(old), requires_grad=old.requires_grad, **options)
         _assign(model, name, placeholders[old])
         if name in reader:

@@ -105,9 +105,9 @@ class SavedRun:
             named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
             refuse_code_in(folder.recipe, named, TRUST_ADVICE)
         run = cls(folder, settings, provenance, flags, is_bare, trained_data, asks_shared_question)
-        _load_code(run)
         step = _checkpoint_step(run, str(flags["checkpoint"])) if "checkpoint" in flags else None
         run = replace(run, step=step)
+        _load_code(run)
         if step is None and not run.result.is_dir():
             steps = folder.checkpoint_steps()
             other = f", or pass --checkpoint {steps[-1]}" if steps else ""

@@ -18,8 +18,7 @@ def load_libraries(verbose: bool, will_train: bool = False) -> None:
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
     is_first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
     if will_train and is_first_rank and "peft" not in sys.modules:
-        # This can take a quarter of a minute. The standard output may be for a program, as with `check --json`.
-        print("Loading torch, transformers and Lightning ...", file=sys.stderr)
+        print("Loading torch, transformers and Lightning ...", flush=True)  # which can take a quarter of a minute
     import_libraries(verbose, *(["vlm_finetune.commands.train.run"] if will_train else []))
     if not verbose:
         from huggingface_hub.utils import disable_progress_bars

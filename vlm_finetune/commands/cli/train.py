@@ -3,7 +3,9 @@
 import argparse
 import json
 import shlex
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -196,7 +198,8 @@ def _check(arguments: argparse.Namespace) -> int:
         )
     if gpu_gb and settings.model.device_map:
         raise UserError("--gpu-memory cannot tell how model.device_map=auto would spread the layers. Keep one.")
-    load_libraries(arguments.verbose, will_train=True)
+    with redirect_stdout(sys.stderr):  # with --json, a program reads the standard output
+        load_libraries(arguments.verbose, will_train=True)
     from vlm_finetune.commands.check.check import check
     from vlm_finetune.commands.train.failures import explained_code_errors
 
