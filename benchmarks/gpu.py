@@ -16,9 +16,9 @@ from benchmarks.wheels import ROOT, WHEELS
 
 TARGET_SPEED_UP = 4
 TARGET_EPOCHS = 3
-# The seconds of each stage under the default deadline of nearly ten minutes. They include the time to import the
+# The seconds of each stage under the default deadline of fifteen minutes. They include the time to import the
 # libraries, which each stage but the first does once, and the benchmark three times.
-SHARES = {"wheels": 20, "tests": 100, "doctor": 70, "gradients": 90, "benchmark": 200, "large": 110}
+SHARES = {"wheels": 20, "tests": 100, "doctor": 70, "gradients": 90, "benchmark": 200, "large": 110, "ordinary": 300}
 _CLOSING_SECONDS = 5  # to delete the model and the wheels' folder
 
 
@@ -36,8 +36,9 @@ def plan(arguments: argparse.Namespace, others: list[str], output: Path, scratch
         "gradients": ["benchmarks.gpu_job", "gradients", *job],
         "benchmark": ["benchmarks.gpu_job", "benchmark", *job, f"--json={output / 'benchmark.json'}", *others],
         "large": ["benchmarks.gpu_job", "large", *job],
+        "ordinary": ["benchmarks.gpu_job", "ordinary", *job],
     }
-    left_out = {"wheels": not wheels, "benchmark": arguments.check_only, "large": arguments.check_only}
+    left_out = {"wheels": not wheels, **dict.fromkeys(("benchmark", "large", "ordinary"), arguments.check_only)}
     return [
         Stage(name, [sys.executable, "-m", *words], SHARES[name])
         for name, words in modules.items()

@@ -12,11 +12,13 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks import versus_trl
-from benchmarks.random_qwen import IMAGE_TOKENS, SHAPE_7B, save_model
+from benchmarks.random_qwen import save_published, write_receipts
 from vlm_finetune.commands.cli.main import main as run_command
 from vlm_finetune.commands.doctor.random_qwen import write_rows
 from vlm_finetune.models.devices import device_type, free_memory
 
+IMAGE_TOKENS = 256
+ORDINARY_ROWS = 128
 MOST_ERROR = 2
 """How many times the stock bf16 gradient's error the fast path may have."""
 
@@ -57,7 +59,7 @@ def check_gradients(job: list[str], folder: Path) -> None:
 
 def train_large(folder: Path, device: str, small: bool) -> None:
     """Train a model of the 7B shape with LoRA and with QLoRA, and print each run's memory beside `check`'s estimate."""
-    model = save_model(folder / "large", device, small, SHAPE_7B)
+    model = _large_model(folder, device, small)
     job = [f"--model={model}", f"--dataset={write_rows(folder / 'large-data', 4)}", "--gbs=4", "--max-steps=3"]
     lines = []
     for name, flags in (("LoRA", job), ("QLoRA", [*job, "--use-4bit"])):
@@ -75,6 +77,22 @@ def train_large(folder: Path, device: str, small: bool) -> None:
     print("\n" + " ".join(lines))
 
 
+def time_ordinary_case(folder: Path, device: str, small: bool, flags: list[str]) -> None:
+    """Time one epoch of the 7B shape against TRL, on rows that each have their own image of 1,024 tokens."""
+    rows = write_receipts(folder / "receipts", 4 if small else ORDINARY_ROWS)
+    job = [f"--model={_large_model(folder, device, small)}", f"--dataset={rows}", "--max-image-tokens=1024"]
+    versus_trl.main([*job, "--epochs=1", "--gbs=4", *flags])  # without checkpointing, TRL has room for few rows
+
+
+def _large_model(folder: Path, device: str, small: bool) -> Path:
+    """Return the folder of a random Qwen2.5-VL-7B, and make it if no earlier stage has."""
+    model = folder / "large"
+    if not model.exists():
+        save_published("Qwen2.5-VL-7B", Path(mkdtemp(dir=folder)), device, small).rename(model)
+        free_memory()
+    return model
+
+
 def _inputs(folder: Path, device: str, small: bool, images: int) -> Path:
     """Return the folder with the random model and its rows, and make it if no earlier stage has.
 
@@ -83,7 +101,7 @@ def _inputs(folder: Path, device: str, small: bool, images: int) -> Path:
     inputs = folder / "inputs"
     if not inputs.exists():
         unfinished = Path(mkdtemp(dir=folder))
-        save_model(unfinished / "model", device, small)
+        save_published("Qwen2-VL-2B", unfinished / "model", device, small)
         write_rows(unfinished / "data", images)
         unfinished.rename(inputs)
         free_memory()
@@ -92,7 +110,7 @@ def _inputs(folder: Path, device: str, small: bool, images: int) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["gradients", "benchmark", "large"])
+    parser.add_argument("stage", choices=["gradients", "benchmark", "large", "ordinary"])
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--images", type=int, required=True)
     parser.add_argument("--gbs", type=int, required=True)
@@ -104,14 +122,18 @@ def main() -> None:
     if arguments.stage == "large":
         train_large(arguments.folder, device, arguments.small)
         return
+    workers = [] if device == "cuda" else ["--trl-workers=2"]
+    against_trl = [*workers, "--precision=auto", "--repeats=1", "--cases", "--trl-liger-only", *others]
+    if arguments.stage == "ordinary":
+        time_ordinary_case(arguments.folder, device, arguments.small, against_trl)
+        return
     inputs = _inputs(arguments.folder, device, arguments.small, arguments.images)
     job = [f"--model={inputs / 'model'}", f"--dataset={inputs / 'data' / 'rows.jsonl'}"]
     job += [f"--max-image-tokens={IMAGE_TOKENS}", f"--gbs={arguments.gbs}"]
     if arguments.stage == "gradients":
         check_gradients(job, arguments.folder)
     else:
-        workers = [] if device == "cuda" else ["--trl-workers=2"]
-        versus_trl.main([*job, *workers, "--precision=auto", "--repeats=1", "--cases", "--trl-liger-only", *others])
+        versus_trl.main([*job, *against_trl])
 
 
 if __name__ == "__main__":

@@ -128,6 +128,7 @@ class Job:
             "dtype": str(self.dtype).removeprefix("torch."),
             "epochs": options.epochs,
             "batch": options.gbs,
+            "defaults": False,
             "steps": -1,
             "lr": RATE,
             "warmup": 0,

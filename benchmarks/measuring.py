@@ -56,9 +56,12 @@ class Record:
         return run
 
 
-def run_trl(job: Job, workers: int, liger: bool) -> Measured:
+def run_trl(job: Job, workers: int, liger: bool, defaults: bool = False) -> Measured:
+    """With `defaults`, TRL checkpoints activations and does not group rows by length."""
     folder = Path(mkdtemp(dir=job.folder))
-    (folder / "job.json").write_text(json.dumps(job.for_trl | {"workers": workers, "liger": liger}))
+    (folder / "job.json").write_text(
+        json.dumps(job.for_trl | {"workers": workers, "liger": liger, "defaults": defaults})
+    )
     figures = measure(
         job, [str(Path(__file__).with_name("trl_side.py")), str(folder / "job.json"), str(folder / "run")], folder
     )

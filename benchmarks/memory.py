@@ -18,7 +18,7 @@ import torch
 from lightning import Callback, Trainer
 
 import vlm_finetune as vf
-from benchmarks.random_qwen import SHAPE_7B
+from benchmarks.random_qwen import MODELS
 from vlm_finetune.commands.cli.allocator import suit_allocator
 from vlm_finetune.commands.doctor.random_qwen import SMALL, save_model, write_rows
 from vlm_finetune.training.distributed.fsdp import parameter_bytes
@@ -176,7 +176,9 @@ def main(words: list[str] | None = None) -> None:
         tables = {
             "loading": loading_lines(folder, arguments.ranks),
             "export": export_lines(folder),
-            "activations": activation_lines(folder / "wide", (SMALL if arguments.small else SHAPE_7B)["text"]),
+            "activations": activation_lines(
+                folder / "wide", SMALL["text"] if arguments.small else MODELS["Qwen2.5-VL-7B"].text
+            ),
         }
         for stage in arguments.stages:
             for line in tables[stage]:

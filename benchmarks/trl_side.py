@@ -34,7 +34,7 @@ def _of_objective(job: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """Return TRL's config class and trainer class for the job's objective, and the config's arguments for it."""
     whole = {"per_device_train_batch_size": job["batch"], "max_length": None}
     if job["objective"] == "sft":
-        by_length = {"train_sampling_strategy": "group_by_length"}  # it never adds padding
+        by_length = {} if job["defaults"] else {"train_sampling_strategy": "group_by_length"}  # it never adds padding
         return trl.SFTConfig, trl.SFTTrainer, whole | by_length | {"completion_only_loss": True}
     if job["objective"] == "dpo":
         return trl.DPOConfig, trl.DPOTrainer, whole | {"pad_to_multiple_of": None}
@@ -58,7 +58,7 @@ def make_trainer(job: dict[str, Any], output: Path) -> transformers.Trainer:
         max_steps=job["steps"],
         warmup_steps=job["warmup"],  # a value below 1 is a share of all steps
         learning_rate=job["lr"],
-        gradient_checkpointing=False,
+        gradient_checkpointing=job["defaults"],
         use_cpu=job["device"] == "cpu",
         bf16=job["dtype"] == "bfloat16",
         fp16=job["dtype"] == "float16",

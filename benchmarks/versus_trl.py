@@ -23,7 +23,7 @@ VARIANTS = {
     "liger": ["--use-liger"],
 }
 WEAK_CASES = ("one-row-an-image", "train-vision")
-CASES = ("warm", *WEAK_CASES, *VARIANTS)
+CASES = ("warm", "trl-defaults", *WEAK_CASES, *VARIANTS)
 COLUMNS = (
     "Run",
     "Training s",
@@ -85,7 +85,11 @@ def table(
         firsts = [theirs.first_epoch_seconds / run.first_epoch_seconds for run, theirs in rounds]
         yield ["First epoch alone", *[""] * 6, _spread(firsts, _FORMS[0]), "", ""]
     for case in cases:
-        if case in WEAK_CASES:
+        if case == "trl-defaults":
+            rival = kept.add("Defaults of TRL", job, False, run_trl(job, 0, liger=False, defaults=True))
+            yield _line("TRL with its defaults", rival)
+            yield _line("Ours, against those", cold, rival)
+        elif case in WEAK_CASES:
             weak = job.with_one_row_an_image(job.folder / case, train_vision=case == "train-vision")
             rival, _ = yield from trl_lines(weak, f"TRL, {case}", settings)
             yield _line(f"Ours, {case}", ours(case, weak), rival)

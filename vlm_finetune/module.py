@@ -125,7 +125,7 @@ class FinetuneModule(LightningModule):
         base = self.shared_base.model(encoder.spec, settings, dtype, strategy.root_device) if self.shared_base else None
         self.network = load_network(encoder, settings, dtype, strategy.root_device, self.parallelism.shard, base)
         if self.settings.objective.needs_reference:  # this must happen before a checkpoint replaces the weights
-            self._starting_weights = StartingWeights(self.trainable, self.parallelism.release)
+            self._starting_weights = StartingWeights(self.trainable, self.parallelism.release, self.settings.model.full)
 
     def configure_optimizers(self) -> Optimizer:
         return make_optimizer(self.trainable(), self.settings, vision_rates(self.network.base, self.settings))

@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from benchmarks import gpu, random_qwen, shortcuts, trl_side, versus_trl
+from benchmarks import counts, gpu, random_qwen, shortcuts, trl_side, versus_trl
 from benchmarks.job import Job, Options, add_options, jobs
 from benchmarks.measuring import Measured, Record
 from tests.support import rewards
 from tests.support.data import read_jsonl
 from tests.support.runs import column, run_here
-from vlm_finetune.commands.doctor.random_qwen import make_tokenizer, write_rows
+from vlm_finetune.commands.doctor.random_qwen import make_tokenizer, model_config, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmark")
     model, rows = (
-        random_qwen.save_model(folder / "model", "cpu", small=True),
+        random_qwen.save_published("Qwen2-VL-2B", folder / "model", "cpu", small=True),
         write_rows(folder / "data", 2),
     )
     return Job(Options(str(model), str(rows), "train", None, 256, 6, 1, "fp32", "cpu"), folder / "job")
@@ -88,10 +88,21 @@ def test_weak_case_has_the_same_tokens_and_one_row_an_image(job):
     assert len(read_jsonl(job.folder / "one_row_an_image.jsonl")) == 2
 
 
-def test_full_model_has_the_size_of_qwen2_vl_2b():
+@pytest.mark.parametrize(("name", "billions"), [("Qwen2-VL-2B", 2.21), ("Qwen2.5-VL-3B", 3.75), ("Qwen3-VL-2B", 2.13)])
+def test_full_models_have_the_published_sizes(name, billions):
+    sizes = random_qwen.MODELS[name]
+    config = model_config(make_tokenizer(), {"text": sizes.text, "tower": sizes.tower}, sizes.model_type)
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(random_qwen.model_config(make_tokenizer(), False))
-    assert model.num_parameters() == pytest.approx(2.21e9, rel=0.005)
+        model = AutoModelForImageTextToText.from_config(config)
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=0.005)
+
+
+def test_the_counts_show_what_the_fast_path_saves(tmp_path):
+    random_qwen.save_published("Qwen2.5-VL-7B", tmp_path / "model", "cpu", small=True)
+    random_qwen.write_receipts(tmp_path / "data", 2)
+    stock, fast = (counts.count(tmp_path, "cpu", "fp32", 256, is_plain)["A step"].totals for is_plain in (True, False))
+    assert fast["Attention calls"] <= 4 + 1 + 2 * 2 < stock["Attention calls"] / 2
+    assert 0 < fast["Operations"] < stock["Operations"]
 
 
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])

@@ -13,6 +13,7 @@ from tests.support.generating import asking, encoder_of
 from tests.support.reference import relative_error
 from tests.support.runs import make_settings
 from vlm_finetune.engine.generation.generator import Generator
+from vlm_finetune.engine.kernels.adapter_casts import cast_together, matrices_of, weight_of
 from vlm_finetune.engine.kernels.adapter_first import adapter_first_forwards
 from vlm_finetune.engine.kernels.fused_lora import fused_lora_forwards
 from vlm_finetune.engine.overrides import overridden
@@ -45,6 +46,18 @@ def test_equals_peft(options, dtype, tolerance):
     for found, expected in zip(fused, stock, strict=True):
         assert found.dtype == expected.dtype
         assert relative_error(found.float(), expected.float()) < tolerance
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"rank_pattern": {"1": 2}}])
+def test_casting_all_matrices_together_changes_no_bit(options):
+    model = adapted(torch.bfloat16, **options)
+    forwards = fused_lora_forwards(model.modules())
+    matrices = matrices_of(forwards)
+    with cast_together(matrices, torch.bfloat16):
+        assert [weight_of(matrix).dtype for matrix in matrices] == [torch.bfloat16] * 4
+        together = results(model, forwards, torch.bfloat16)
+    assert all(weight_of(matrix) is matrix.weight for matrix in matrices)
+    assert all(map(torch.equal, together, results(model, forwards, torch.bfloat16)))
 
 
 @pytest.mark.parametrize(("options", "fused"), [({"use_dora": True}, 0), ({"bias": "all"}, 1)])

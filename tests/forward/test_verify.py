@@ -18,7 +18,7 @@ from vlm_finetune import FinetuneDataModule, FinetuneModule
 from vlm_finetune.engine import head
 from vlm_finetune.engine.fast_path import DECODING, STOCK
 from vlm_finetune.engine.generation.generator import Generator
-from vlm_finetune.engine.kernels import fused_layers, fused_lora, product_attention
+from vlm_finetune.engine.kernels import elementwise, fused_lora, product_attention
 from vlm_finetune.engine.overrides import is_stock
 from vlm_finetune.engine.probe import Errors, Probe
 from vlm_finetune.engine.self_check import TOLERANCES, verified
@@ -105,8 +105,8 @@ def skewed(function, output, factor=1.05):
     [
         (fused_lora, "_LoraLinears", 6, ["fused_lora", "fused_layers"]),  # of an A, which is zero in a fresh adapter
         (fused_lora, "_LoraLinears", 0, ["fused_lora", "fused_layers"]),
-        (fused_layers, "_RmsNorm", 0, ["fused_layers"]),
-        (fused_layers, "_Rotation", 3, ["fused_layers"]),
+        (elementwise, "_RmsNorm", 0, ["fused_layers"]),
+        (elementwise, "Rotation", 3, ["fused_layers"]),
         (head, "_KnownGradient", 0, ["sparse_logits"]),
     ],
 )

@@ -122,12 +122,20 @@ def _compute(func, args, kwargs, fakes):
         return func(args[0].float(), args[1], False)
     if func in _SOFTMAX_GRADIENTS:
         return func(*args[:3], args[0].dtype)
+    if func is _ATEN._fused_rms_norm_backward.default:
+        return _rms_norm_backward(*args)
     if func.namespace != "torch_attn":
         return func(*args, **kwargs)
     named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
     with ThreadPoolExecutor(1) as thread:  # autograd is off in this one, while it dispatches
         values = thread.submit(_varlen, **named).result()
     return [*values, *(torch.zeros(each.shape) for each in fakes[len(values) :])]
+
+
+def _rms_norm_backward(grad_output, states, _shape, factor, weight, _wanted):
+    normed, grad_normed = states * factor, grad_output.float() * weight
+    grad_states = (grad_normed - normed * (grad_normed * normed).mean(-1, keepdim=True)) * factor
+    return grad_states, (grad_output * normed).flatten(0, -2).sum(0)
 
 
 def _varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size, grad_out=None, scale=None, **options):
@@ -174,16 +182,16 @@ def _driver(gpu):
     }
 
 
-_FAKE_GPU = FakeGPU()
+FAKE_GPU = FakeGPU()
 
 
 def pytest_configure():
     torch.set_num_threads(1)  # the mode serves one thread at a time
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    for name, answer in _driver(_FAKE_GPU).items():
+    for name, answer in _driver(FAKE_GPU).items():
         setattr(torch.cuda, name, answer)
     torch.accelerator.current_device_index, torch.accelerator.set_device_index = lambda: 0, lambda _: None
-    torch.Tensor.pin_memory = lambda tensor: _FAKE_GPU.pin(tensor)
+    torch.Tensor.pin_memory = lambda tensor: FAKE_GPU.pin(tensor)
     fake_tensor.init_gpu_context = lambda _: None
     FakeTensor.__deepcopy__ = _copy  # torch's own copies the mode too
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()  # one read, and not one for each element
@@ -199,7 +207,7 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True)
 def fake_gpu():
-    _FAKE_GPU.calls.clear()
-    _FAKE_GPU.capability = (9, 0)
-    with _FAKE_GPU:
-        yield _FAKE_GPU
+    FAKE_GPU.calls.clear()
+    FAKE_GPU.capability = (9, 0)
+    with FAKE_GPU:
+        yield FAKE_GPU

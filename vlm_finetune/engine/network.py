@@ -17,8 +17,9 @@ from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.engine.fast_path import STOCK, FastPath
 from vlm_finetune.engine.head import CHUNK_LOGITS, Head, chunked_log_probs, log_probs_of
 from vlm_finetune.engine.inputs import model_inputs
+from vlm_finetune.engine.kernels.adapter_casts import cast_together
 from vlm_finetune.engine.kernels.liger import Liger
-from vlm_finetune.engine.kernels.shortcuts import lora_forwards, shortcut_forwards
+from vlm_finetune.engine.kernels.shortcuts import language_adapters, lora_forwards, shortcut_forwards
 from vlm_finetune.engine.overrides import Forwards, overridden
 from vlm_finetune.engine.tree.attention import TREE_ATTENTION, without_cudnn_attention
 from vlm_finetune.engine.tree.collate import FastCollator
@@ -53,6 +54,8 @@ class Network(nn.Module):
         self._forwards_path = self.path
         self._forwards: Forwards = {}
         """The replacement forward functions of the path `_forwards_path`. They are built again when `path` changes."""
+        self._adapters: list[nn.Linear] = []
+        """The adapter's matrices that those functions take in 16 bits."""
         self._in_passes = False
         self.images = ImageEncoder(self.base, encoder.spec.family)
         self.gathered = GatheredLayers(self, dtype.itemsize, None)
@@ -94,6 +97,7 @@ class Network(nn.Module):
         if self._forwards_path is not self.path:
             self._forwards_path = self.path
             self._forwards = shortcut_forwards(self.base, self.path)
+            self._adapters = language_adapters(self.base, self.path)
             if "packing" in self.path:
                 self._forwards = {**self._forwards, **TreeMixers().forwards(self.base)}
         with ExitStack() as stack:
@@ -218,11 +222,15 @@ class Network(nn.Module):
         """Return for how many positions the logits are computed at a time."""
         return max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
 
-    def _autocast(self) -> torch.autocast:
-        """Return the autocast context in which every pass of the model runs."""
+    @contextmanager
+    def _autocast(self) -> Iterator[None]:
+        """Compute in the network's dtype inside the block. Every pass of the model runs in it."""
         # T5 overflows fp16 unless some layers stay in fp32, as transformers loads them. Autocast would undo that.
         as_loaded = self.dtype == torch.float16 and self.encoder.spec.is_seq2seq
-        return autocast(self.device, torch.float32 if as_loaded else self.dtype)
+        dtype = torch.float32 if as_loaded else self.dtype
+        adapters = self._adapters if self._in_passes and dtype != torch.float32 else []
+        with cast_together(adapters, dtype), autocast(self.device, dtype):
+            yield
 
     def _dense_logits(self, batch: MicroBatch) -> Tensor:
         """Compute logits at every position, and return those at the labels: (distinct labels, vocabulary)."""

@@ -23,6 +23,7 @@ from vlm_finetune.data.media.clips import clip_of_stills
 from vlm_finetune.data.media.images import inspect_image
 from vlm_finetune.data.row import MediaFile, Row, Turn
 from vlm_finetune.engine.fast_path import STOCK, FastPath
+from vlm_finetune.engine.kernels.shortcuts import TOWER_SHORTCUTS
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.overrides import overridden
 from vlm_finetune.engine.tree.collate import FastBatch
@@ -379,8 +380,7 @@ def _cached_forward(network: Network, tower: nn.Module) -> Callable[..., Any]:
 
     def cached(*args: Any, **kwargs: Any) -> Any:
         named = {name: describe(kwargs[name]) for name in sorted(kwargs)}
-        # `product_attention` is the only shortcut that changes what the tower computes.
-        key = repr([network.path.takes("product_attention"), *map(describe, args), named])
+        key = repr([sorted(TOWER_SHORTCUTS.intersection(network.path.taken)), *map(describe, args), named])
         if key not in outputs:
             outputs[key] = forward(*args, **kwargs)
         return copy.deepcopy(outputs[key])  # callers write into it

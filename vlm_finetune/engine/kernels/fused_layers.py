@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlm_finetune.engine.kernels.elementwise import Rotation, rms_norm
 from vlm_finetune.engine.kernels.fused_lora import project, recomputable, shared_adapter
 from vlm_finetune.engine.overrides import Forwards, is_stock
 from vlm_finetune.engine.tree.attention import tree_attention
@@ -32,7 +33,7 @@ def fused_layer_forwards(layers: Sequence[Any]) -> Forwards:
     for layer in filter(_is_llama_like, layers):
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
             if not norm.weight.requires_grad:
-                forwards[norm] = partial(_norm, norm)
+                forwards[norm] = partial(rms_norm, norm)
         mlp, attention = layer.mlp, layer.self_attn
         for module, forward, projections in (
             (mlp, _mlp, [mlp.gate_proj, mlp.up_proj]),
@@ -48,10 +49,6 @@ def _is_llama_like(layer: nn.Module) -> bool:
     """Return whether the layer has exactly Llama's four parts, and all of them come from a model in `_SOURCES`."""
     parts = dict(layer.named_children())
     return parts.keys() == _PARTS and all(type(part).__module__ in _SOURCES for part in parts.values())
-
-
-def _norm(norm: Any, states: Tensor) -> Any:
-    return recomputable(torch.mul, _RmsNorm.apply(states, norm.variance_epsilon), norm.weight)
 
 
 def _mlp(mlp: Any, projections: _Projections, states: Tensor) -> Any:
@@ -76,7 +73,7 @@ def _attention(
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
     cos, sin = (_one_axis(attention, angles) for angles in position_embeddings)
-    query, key = _Rotation.apply(cos, sin, query, key)
+    query, key = Rotation.apply(cos, sin, query, key)
     output, _ = tree_attention(
         attention,
         query.transpose(1, 2),
@@ -120,52 +117,3 @@ class _GatedActivation(torch.autograd.Function):
             activated = ctx.activation(gate)
         (grad_gate,) = torch.autograd.grad(activated, gate, grad_output * up)
         return None, grad_gate, grad_output * activated
-
-
-class _RmsNorm(torch.autograd.Function):
-    """Computes `x / sqrt(mean(x ** 2) + epsilon)` over the last axis."""
-
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, epsilon: float) -> Tensor:
-        states_fp32 = states.float()
-        length = torch.linalg.vector_norm(states_fp32, dim=-1, keepdim=True)
-        factor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
-        normed = (states_fp32 * factor).to(states.dtype)
-        ctx.save_for_backward(normed, factor)
-        return normed
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        normed, factor = ctx.saved_tensors
-        normed, grad_normed = normed.float(), grad_output.float()
-        projection = torch.linalg.vecdot(grad_normed, normed)[..., None]
-        return torch.addcmul(grad_normed, normed, projection, value=-1 / normed.shape[-1]).mul_(factor), None
-
-
-class _Rotation(torch.autograd.Function):
-    """Applies the rotary position embedding to tensors of shape (1, nodes, heads, head size).
-
-    The gradient of a rotation is the opposite rotation, so the backward pass needs only the angles.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, cos: Tensor, sin: Tensor, *heads: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(cos, sin)
-        return _rotated(heads, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        return None, None, *_rotated(grad_outputs, cos, sin, -1)
-
-
-def _rotated(heads: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, ...]:
-    """Rotate each tensor by the angles if `direction` is 1, and back if it is -1."""
-    half = cos.shape[-1] // 2
-    cos, sin = cos[:, :, None], sin[:, :, None, :half]  # both halves have the same angles
-    outputs = tuple(states * cos for states in heads)
-    for states, output in zip(heads, outputs, strict=True):
-        (first, second), (new_first, new_second) = states.chunk(2, -1), output.chunk(2, -1)
-        new_first.addcmul_(second, sin, value=-direction)
-        new_second.addcmul_(first, sin, value=direction)
-    return outputs

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from vlm_finetune.engine.kernels.adapter_casts import weight_of
 from vlm_finetune.engine.overrides import Forwards, is_stock
 
 MOST_DECODED_ROWS = 128
@@ -83,8 +84,8 @@ def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
     dropped = None if isinstance(dropout, nn.Identity) else dropout(rows)
     frozen = [base.weight for base in bases]
     scales = [layer.scaling[name] for layer in layers]
-    downs = [layer.lora_A[name].weight for layer in layers]
-    ups = [layer.lora_B[name].weight for layer in layers]
+    downs = [weight_of(layer.lora_A[name]) for layer in layers]
+    ups = [weight_of(layer.lora_B[name]) for layer in layers]
     recipe = vars(states).get(_RECIPE) if dropped is None else None
     outputs = _LoraLinears.apply(rows, dropped, recipe, frozen, bases, scales, *downs, *ups)
     return [output.view(*states.shape[:-1], output.shape[-1]) for output in outputs]
@@ -154,11 +155,10 @@ class _LoraLinears(torch.autograd.Function):
             bases, frozen, scales, low_ranks.split(ranks, 1), ups, strict=True
         ):
             matrix = weight_matrix(base, weight, rows.dtype)
-            low_rank.mul_(scale)  # in place, so the backward pass finds it scaled
             if rows.dtype == torch.float32:  # fp32 keeps a small adapter in either order
-                outputs.append(linear(rows, matrix, base.bias).addmm_(low_rank, up.T))
+                outputs.append(linear(rows, matrix, base.bias).addmm_(low_rank, up.T, alpha=scale))
             else:
-                output = linear(low_rank, up).addmm_(rows, matrix.T)
+                output = linear(low_rank, up).addmm_(rows, matrix.T, beta=scale)
                 # The bias comes last. Added to the adapter's output first, it would round that away.
                 outputs.append(output if base.bias is None else output.add_(base.bias))
         ctx.bases, ctx.scales, ctx.ranks, ctx.has_dropout = bases, scales, ranks, dropped is not None
@@ -174,8 +174,9 @@ class _LoraLinears(torch.autograd.Function):
         grad_rows = grad_dropped = None
         layers = zip(grad_outputs, ups, ctx.bases, frozen, ctx.scales, low_ranks.split(ctx.ranks, 1), strict=True)
         for grad_output, up, base, weight, scale, low_rank in layers:
-            grad_ups.append(grad_output.T @ low_rank)
-            grad_low_ranks.append((grad_output @ up).mul_(scale))
+            # With beta=0, addmm ignores its first argument, and scales the product in the same kernel.
+            grad_ups.append(torch.addmm(up, grad_output.T, low_rank, beta=0, alpha=scale))
+            grad_low_ranks.append(torch.addmm(low_rank, grad_output, up, beta=0, alpha=scale))
             if ctx.needs_input_grad[0]:
                 matrix = weight_matrix(base, weight, grad_output.dtype)
                 grad_rows = grad_output @ matrix if grad_rows is None else grad_rows.addmm_(grad_output, matrix)

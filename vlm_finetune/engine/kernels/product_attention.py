@@ -31,20 +31,23 @@ def is_faster_here() -> bool:
     return "AMD" in name and has_avx512 and torch.backends.mkldnn.is_available()
 
 
-def tower_attention_forwards(layers: list[nn.Module]) -> Forwards:
-    """Return new forward functions for the attention modules in these layers of the vision tower."""
+def tower_attention_forwards(layers: list[nn.Module], replaced: Forwards) -> Forwards:
+    """Return new forward functions for the attention modules in these layers of the vision tower.
+
+    They wrap the functions in `replaced`, where another shortcut has one for a module.
+    """
     forwards = {}
     for layer in layers:
         for name, module in layer.named_children():
             if "att" in name and is_stock(module):
-                forwards[module] = partial(_forward_by_heads, module)
+                forwards[module] = partial(_forward_by_heads, replaced.get(module, module.forward))
     return forwards
 
 
-def _forward_by_heads(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Run the module's own forward pass, with its calls of SDPA replaced by `_attend_by_heads`."""
+def _forward_by_heads(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run an attention module's forward pass, with its calls of SDPA replaced by `_attend_by_heads`."""
     with _ReplaceSdpa():
-        return type(attention).forward(attention, *args, **kwargs)
+        return forward(*args, **kwargs)
 
 
 class _ReplaceSdpa(TorchFunctionMode):

@@ -14,18 +14,21 @@ from transformers import PreTrainedModel
 from vlm_finetune.config import Settings
 from vlm_finetune.engine.fast_path import FastPath
 from vlm_finetune.engine.kernels import product_attention
+from vlm_finetune.engine.kernels.adapter_casts import matrices_of
 from vlm_finetune.engine.kernels.adapter_first import adapter_first_forwards
 from vlm_finetune.engine.kernels.fused_layers import fused_layer_forwards
 from vlm_finetune.engine.kernels.fused_lora import fused_lora_forwards, is_plain_lora
+from vlm_finetune.engine.kernels.fused_tower import fused_tower_forwards
 from vlm_finetune.engine.overrides import Forwards, is_stock
 from vlm_finetune.engine.tree.varlen import has_varlen_kernel
-from vlm_finetune.models.anatomy import language_layers, tower_layers
+from vlm_finetune.models.anatomy import language_layers, tower_layers, vision_tower
 from vlm_finetune.models.families import Family
 
 SHORTCUTS = {
     "fused_lora": "plain LoRA on unquantised layers, or on 4-bit layers with bf16 or fp16",
     "adapter_first": "plain LoRA under ZeRO-3, and bf16 or fp16",
     "fused_layers": "packing and Llama-like layers",
+    "fused_tower": "a vision tower of the Qwen family",
     "merged_inputs": "a GPU, packing, and a family that only embeds its images",
     "product_attention": "an AMD CPU with AVX-512, and bf16",
     "tower_batches": "a GPU, and a family whose tower takes batches",
@@ -33,6 +36,8 @@ SHORTCUTS = {
     "compiled_layers": "--set fast.compile=true",
 }
 """The name of each shortcut, with what it needs, in the words that `doctor` shows."""
+TOWER_SHORTCUTS = {"fused_tower", "product_attention", "varlen_attention"}
+"""The shortcuts that can change what a frozen vision tower computes."""
 
 
 def candidate_shortcuts(
@@ -51,6 +56,7 @@ def candidate_shortcuts(
         "fused_lora": has_plain_lora and not calls_every_module,
         "adapter_first": has_plain_lora and calls_every_module and dtype != torch.float32,
         "fused_layers": fuses_layers and bool(fused_layer_forwards(language_layers(model))),
+        "fused_tower": not calls_every_module and bool(fused_tower_forwards(vision_tower(model), False)),
         "merged_inputs": family.only_embeds_images and device.type == "cuda",
         "product_attention": prefers_onednn and dtype == torch.bfloat16,
         "tower_batches": family.batches_images and device.type == "cuda",
@@ -73,8 +79,10 @@ def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
     forwards |= lora_forwards((module for module in model.modules() if module not in compiled), path)
     if path.takes("fused_layers"):
         forwards |= fused_layer_forwards(layers)
+    if path.takes("fused_tower"):
+        forwards |= fused_tower_forwards(vision_tower(model), path.takes("varlen_attention"))
     if path.takes("product_attention"):
-        forwards |= product_attention.tower_attention_forwards(tower_layers(model))
+        forwards |= product_attention.tower_attention_forwards(tower_layers(model), forwards)
     return forwards
 
 
@@ -83,6 +91,15 @@ def lora_forwards(modules: Iterable[nn.Module], path: FastPath) -> Forwards:
     if path.takes("fused_lora"):
         return fused_lora_forwards(modules)
     return adapter_first_forwards(modules) if path.takes("adapter_first") else {}
+
+
+def language_adapters(model: PreTrainedModel, path: FastPath) -> list[nn.Linear]:
+    """Return the matrices of the language model's layers that `fused_lora` computes.
+
+    A tower's are left out. It may run several times in a pass, and its gradients would then be added up in 16 bits.
+    """
+    modules = (module for layer in language_layers(model) for module in layer.modules())
+    return matrices_of(filter(is_plain_lora, modules)) if path.takes("fused_lora") else []
 
 
 @cache

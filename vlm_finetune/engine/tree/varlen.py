@@ -81,3 +81,12 @@ def varlen_attention(
     )
     assert isinstance(output, Tensor)
     return output[None]
+
+
+def window_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scaling: float) -> Tensor:
+    """Compute attention in both directions inside each window. All tensors are (patches, heads, head size)."""
+    # A reach of the longest window hides nothing. Without one, torch would take cuDNN, which plans for each shape.
+    reach = longest, longest
+    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=reach)
+    assert isinstance(output, Tensor)
+    return output

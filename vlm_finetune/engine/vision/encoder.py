@@ -82,7 +82,7 @@ class ImageEncoder:
             return frozen
         stand_ins = {digest: stand_in_pixels(entry, device) for digest, entry in frozen.items()}
         features: dict[str, Features] = {}
-        for digests, images in _calls(stand_ins, device, in_batches):
+        for digests, images in _calls(stand_ins, self._family, device, in_batches):
             entries = [frozen[digest] for digest in digests]
             encoded = encode_from_cut(self._model, self._family, self.cut, entries, images)
             features.update(zip(digests, encoded, strict=True))
@@ -129,18 +129,25 @@ class ImageEncoder:
         self.encoded += len(pixels)
         features: dict[str, Features] = {}
         model, family = self._model, self._family
-        for digests, images in _calls(pixels, device, in_batches):
+        for digests, images in _calls(pixels, family, device, in_batches):
             encoded = encode_to_cut(model, family, cut, images) if cut else encode_whole(model, family, images)
             features.update(zip(digests, encoded, strict=True))
         return features
 
 
 def _calls(
-    pixels: dict[str, Pixels], device: torch.device, in_batches: bool
+    pixels: dict[str, Pixels], family: Family, device: torch.device, in_batches: bool
 ) -> Iterator[tuple[list[str], list[Pixels]]]:
-    """Yield the digests and the pixels, on `device`, for each call of the tower: one image, unless `in_batches`."""
+    """Yield the digests and the pixels, on `device`, for each call of the tower: one image, unless `in_batches`.
+
+    The tensors that the family reads on the host stay there.
+    """
     for digests in _batches(pixels) if in_batches else [[digest] for digest in pixels]:
-        yield digests, [{name: to_device(value, device) for name, value in pixels[key].items()} for key in digests]
+        yield digests, [_moved(pixels[digest], device, family.host_inputs) for digest in digests]
+
+
+def _moved(image: Pixels, device: torch.device, except_for: Collection[str]) -> Pixels:
+    return {name: value if name in except_for else to_device(value, device) for name, value in image.items()}
 
 
 def _batches(pixels: dict[str, Pixels]) -> list[list[str]]:

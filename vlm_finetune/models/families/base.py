@@ -56,6 +56,8 @@ class Family:
     """Whether all that the model does with an image's features is to put them in place of its tokens' embeddings."""
     batches_images = False
     """Whether `encode_images` is known to work."""
+    host_inputs: tuple[str, ...] = ()
+    """The names of an image's tensors that `encode_image` takes on the CPU, so that it need not wait for a GPU."""
     token_types: str | None = None
     """The name of the input that marks image tokens, for a model whose mask or positions depend on it."""
     video: VideoFormat | None = None

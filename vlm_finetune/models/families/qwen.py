@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.models.families.base import Family, Features, Pixels, joined
+from vlm_finetune.models.families.qwen_patches import patch_layout
 from vlm_finetune.models.families.video import CLIP_STEP, QwenVideo, TimestampedQwenVideo, clip_steps
 
 _PROCESSOR_RATIO_LIMIT = 200
@@ -23,6 +24,7 @@ class Qwen2VL(Family):
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True
+    host_inputs = ("image_grid_thw", CLIP_STEP)
     token_types = "mm_token_type_ids"
     video = QwenVideo()
     tower_targets = ("attn.qkv", "attn.proj")
@@ -57,11 +59,12 @@ class Qwen2VL(Family):
     def encode_images(self, model: PreTrainedModel, images: Sequence[Pixels]) -> list[Features]:
         """Encode images and clips in one pass. The tower tells them apart by their grids alone."""
         pixels = joined([{name: value for name, value in image.items() if name != CLIP_STEP} for image in images])
-        grids = pixels["image_grid_thw"].cpu().split(1)
-        output = model.get_image_features(**pixels, return_dict=True)
+        grid = pixels["image_grid_thw"].cpu()
+        layout = patch_layout(model.base_model.visual, grid)
+        output = model.get_image_features(pixels["pixel_values"], grid, **layout, return_dict=True)
         encoded = []
         for number, image in enumerate(images):
-            features = {**self._from_output(output, number), "grid": grids[number]}
+            features = {**self._from_output(output, number), "grid": grid[number : number + 1]}
             if CLIP_STEP in image:
                 features[CLIP_STEP] = image[CLIP_STEP].cpu()
             encoded.append(features)

@@ -10,17 +10,19 @@ from vlm_finetune.models.shards import local_part
 
 
 class StartingWeights:
-    """Represents a copy of this rank's part of the trainable weights, in the host's memory.
+    """Represents a copy of this rank's part of the trainable weights.
 
-    Under LoRA that is only the adapter.
+    Under LoRA that is only the adapter. Without `on_host`, the copy stays on the device, so that a swap never waits.
 
     Switching the adapter off would not give the starting model. The adapter may have been trained before, or may
     contain a part of the base model, as under PiSSA.
     """
 
-    def __init__(self, trainable: Callable[[], dict[str, nn.Parameter]], release: Callable[[], None]) -> None:
-        self._trainable, self._release = trainable, release
-        self._other = {name: local_part(weight).detach().to("cpu", copy=True) for name, weight in trainable().items()}
+    def __init__(
+        self, trainable: Callable[[], dict[str, nn.Parameter]], release: Callable[[], None], on_host: bool = True
+    ) -> None:
+        self._trainable, self._release, self._on_host = trainable, release, on_host
+        self._other = {name: self._copy(local_part(weight)) for name, weight in trainable().items()}
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -33,9 +35,12 @@ class StartingWeights:
 
     @torch.no_grad()
     def _exchange(self) -> None:
-        """Swap the model's weights with the ones in the host's memory."""
+        """Swap the model's weights with the copy."""
         self._release()
         for name, parameter in self._trainable().items():
             live, other = local_part(parameter), self._other[name]
-            self._other[name] = live.to("cpu", copy=True)
+            self._other[name] = self._copy(live)
             live.copy_(other)
+
+    def _copy(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.detach().to("cpu" if self._on_host else weight.device, copy=True)
