@@ -133,6 +133,7 @@ class Network(nn.Module):
         The result is the same on every path. Labels that several rows share in the prefix tree are computed once, and
         `spread` repeats them for each of those rows.
         """
+        batch.to(self.device)  # now, because a later copy of the labels would wait for the whole pass
         with self._autocast():
             return batch.labels.spread(self._distinct_log_probs(batch))
 

@@ -24,11 +24,11 @@ _TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 class Sequences:
     """Describes a tree's branches as the kernel's sequences.
 
-    `keys` lists the nodes of every branch's keys, branch after branch. The two `bounds` are the cumulative numbers of
-    queries and of keys, with shape (branches + 1,).
+    `keys` lists the nodes of every branch's keys, branch after branch. It is None if no branch has ancestors, since
+    the keys are then in order. The two `bounds` are the cumulative numbers of queries and of keys: (branches + 1,).
     """
 
-    keys: Tensor
+    keys: Tensor | None
     query_bounds: Tensor
     key_bounds: Tensor
     most_queries: int
@@ -44,7 +44,7 @@ class Sequences:
         def bounds(counts: list[int]) -> Tensor:
             return to_device(torch.from_numpy(np.cumsum([0, *counts], dtype=np.int32)), device)
 
-        nodes = to_device(torch.from_numpy(np.concatenate(keys)), device)
+        nodes = None if key_counts == query_counts else to_device(torch.from_numpy(np.concatenate(keys)), device)
         return cls(nodes, bounds(query_counts), bounds(key_counts), max(query_counts), max(key_counts))
 
 
@@ -64,7 +64,8 @@ def varlen_attention(
 ) -> Tensor:
     """Compute tree attention, from inputs of (1, heads, nodes, head size) to (1, nodes, heads, head size)."""
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    key, value = (states.index_select(0, sequences.keys.to(query.device)) for states in (key, value))
+    if sequences.keys is not None:
+        key, value = (states.index_select(0, sequences.keys.to(query.device)) for states in (key, value))
     if not _TAKES_GROUPED_HEADS:
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
     output = varlen_attn(
