@@ -5,6 +5,7 @@ Linux, about 16 GB of memory and 10 GB of disk.
 """
 
 import argparse
+import importlib
 import json
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from lightning import Callback, Trainer
 import vlm_finetune as vf
 from benchmarks.random_qwen import MODELS
 from vlm_finetune.commands.cli.allocator import suit_allocator
+from vlm_finetune.commands.cli.main import main as run_command
 from vlm_finetune.commands.doctor.random_qwen import SMALL, save_model, write_rows
 from vlm_finetune.training.distributed.fsdp import parameter_bytes
 
@@ -86,9 +88,11 @@ def measure_loading(folder: Path, method: str, ranks: int) -> None:
 
 def measure_export(folder: Path, precision: str) -> None:
     """Export the adapter in this process, and write what was measured into `folder`."""
-    export, before, started = vf.export, resident_bytes("VmRSS"), time.perf_counter()
+    importlib.import_module(vf.export.__module__)  # the libraries do not count
+    before, started = resident_bytes("VmRSS"), time.perf_counter()
     with TemporaryDirectory(dir=folder) as output:
-        export(folder / "adapter", output, precision=precision)
+        if run_command(["export", str(folder / "adapter"), f"--output={output}", f"--precision={precision}"]):
+            sys.exit("The export failed.")
     found = {"seconds": time.perf_counter() - started, "peak": resident_bytes("VmHWM") - before}
     (folder / "export.json").write_text(json.dumps(found))
 

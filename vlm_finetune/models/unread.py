@@ -58,12 +58,13 @@ class UnreadWeights:
     def borrowed(self, module: nn.Module) -> Iterator[None]:
         """Read the module's weights for the block, and make them placeholders again afterwards."""
         names = {parameter: self._names[parameter] for parameter in module.parameters() if parameter in self}
+        placeholders = {parameter: parameter.data for parameter in names}  # new ones would fragment the heap
         self.read(names)
         try:
             yield
         finally:
-            for parameter in names:
-                parameter.data = _placeholder(parameter)
+            for parameter, placeholder in placeholders.items():
+                parameter.data = placeholder
             self._names |= names
 
     def _take(self, parameter: nn.Parameter) -> Tensor:

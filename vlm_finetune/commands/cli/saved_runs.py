@@ -132,9 +132,11 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
 def _export(arguments: argparse.Namespace) -> int:
     flags = given_run_flags(arguments, EXPORTING)
     load_libraries(arguments.verbose)
+    from vlm_finetune.commands.cli.allocator import return_large_blocks
     from vlm_finetune.commands.export.export import export
     from vlm_finetune.utils.terminal import say
 
+    return_large_blocks()
     # By default SIGTERM would leave the staged files behind, and llama.cpp's processes running.
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
