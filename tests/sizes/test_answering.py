@@ -51,7 +51,7 @@ def test_a_model_is_spread_only_where_one_gpu_is_too_small(large, monkeypatch):
 @pytest.mark.parametrize(
     ("gigabytes", "may_spread", "advice"),
     [
-        ([24, 24], True, r"66.9 GB.*pass --use-4bit \(22.0 GB\)"),
+        ([24, 24], True, r"66.9 GB.*\n.*pass --use-4bit \(22.0 GB\)"),
         ([16], True, "fit, use a"),
         ([48, 48], False, "--devices"),
     ],

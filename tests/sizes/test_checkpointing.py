@@ -13,6 +13,7 @@ from tests.support.families import save_tiny_causal
 from tests.support.runs import assert_same_run, run_here, train_flags
 from vlm_finetune.models.devices import USABLE_SHARE
 from vlm_finetune.training import memory_probe
+from vlm_finetune.training.memory_probe import Usage
 
 LAYERS = 12
 
@@ -72,3 +73,34 @@ def test_no_trial_overflows_and_one_layer_fewer_would(train, tmp_path, capsys):
         assert_same_run(tmp_path / f"{share}", tmp_path / "none")
     assert train("tight", least)[0] == LAYERS
     assert train("roomy", 2 * most)[0] == 0
+
+
+class Light(torch.nn.Module):
+    keeps, gradient_checkpointing = 0.01, True
+
+
+class Heavy(Light):
+    keeps = 0.1
+
+
+@pytest.mark.parametrize(("least", "most_checkpointed"), [(0.12, 17), (0.3, 26), (0.845, 40)])
+def test_layers_of_a_heavier_kind_never_overflow_a_trial(least, most_checkpointed):
+    stack, peaks = [Heavy() if number % 5 == 3 else Light() for number in range(40)], []
+
+    def measure():
+        kept = sum(layer.keeps for layer in stack if not layer.gradient_checkpointing)
+        peaks.append(least + kept)
+        return Usage(least + kept, kept, 1)
+
+    usage = memory_probe._checkpoint_fewest(stack, measure(), measure)  # noqa: SLF001
+    assert max(peaks) < 0.86 and usage == measure() and usage.peak <= USABLE_SHARE
+    assert sum(layer.gradient_checkpointing for layer in stack) <= most_checkpointed
+
+
+def test_a_tower_that_the_longest_row_does_not_use_stays_checkpointed(model_of, folder, monkeypatch):
+    monkeypatch.setitem(memory_probe.GAUGES, "cpu", lambda _, run: run() or Usage(0.01, 0.0, 1))
+    for length, count in ((400, 2), (1, 0)):
+        rows = [{"image": "0.png", "question": "x", "answer": "red"}, {"question": "x" * length, "answer": "red"}]
+        rows, run = write_jsonl(folder / "rows.jsonl", rows), folder / f"run-{length}"
+        assert run_here(*train_flags(model_of("qwen2_5_vl"), rows, run, "--train-vision", "--max-steps", 1)) == 0
+        assert json.loads((run / "summary.json").read_text())["checkpointed_layers"] == count

@@ -39,7 +39,7 @@ def placed(
         if count > 1 and not may_spread:
             remedies.insert(0, "drop --devices, so that one model is spread over all GPUs")
         raise UserError(
-            f"The model's weights need {decimal(need)} of memory, and {where} {decimal(room)} free. "
+            f"The model's weights need {decimal(need)} of memory, and {where} {decimal(room)} free.\n"
             f"To make them fit, {', or '.join([*remedies, 'use a machine with more memory'])}."
         )
     if spreads and not settings.device_map:

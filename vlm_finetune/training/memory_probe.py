@@ -5,13 +5,15 @@ FSDP2's layers stay gathered. It never tries to run out of memory, because shard
 So it starts with the least that the run needs, and each step up is one that the last measurement shows to fit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -26,6 +28,8 @@ from vlm_finetune.utils.ranks import gather
 
 _FIRST_SHARE = 0.5  # one row does not show the keys and values that attention copies for rows with a shared prefix
 _MOST_TRIALS = 4
+
+Stack = list[GradientCheckpointingLayer]
 
 
 class Usage(NamedTuple):
@@ -126,18 +130,24 @@ class MemoryProbe:
         if gauge is None and self._data.rehearse:
             try_pass(largest_pass(None)[0])
         if gauge is not None:
+            peaks = []
 
             def measure(batch: MicroBatch) -> Usage:
-                return Usage.worst(gather(gauge(self._network, partial(try_pass, batch))))
+                self._network.images.begin_step(())  # or the last trial's features would hide those of this one
+                usage = Usage.worst(gather(gauge(self._network, partial(try_pass, batch))))
+                peaks.append(usage.peak)
+                return usage
 
             is_fixed = bool(self._data.mbs or self._data.micro_batch_tokens)
             batch, tokens = largest_pass(None if is_fixed else 1)
-            usage = measure(batch)
-            for stack in self._stacks if self._chooses_layers else ():
+            with _stacks_that_run(self._stacks) as stacks:  # a tower that this pass does not use stays checkpointed
+                usage = measure(batch)
+            for stack in stacks if self._chooses_layers else ():
                 usage = _checkpoint_fewest(stack, usage, partial(measure, batch))
             if not is_fixed:
                 budget, usage = _largest_budget(tokens, usage, largest_pass, measure, most_tokens)
-            spare_bytes = min(USABLE_SHARE - usage.peak, MOST_SHARE) * usage.room
+            # Only the first trial of an image runs the frozen tower, and that may have been the highest peak.
+            spare_bytes = min(USABLE_SHARE - max(peaks), MOST_SHARE) * usage.room
         layers = [layer for stack in self._stacks for layer in stack]
         checkpointed = sum(bool(layer.gradient_checkpointing) for layer in layers)
         if self._chooses_layers and not checkpointed:
@@ -146,25 +156,50 @@ class MemoryProbe:
         return MemoryPlan(budget, checkpointed, len(layers))
 
 
-def _checkpoint_fewest(stack: list[GradientCheckpointingLayer], usage: Usage, measure: Callable[[], Usage]) -> Usage:
+@contextmanager
+def _stacks_that_run(stacks: list[Stack]) -> Iterator[list[Stack]]:
+    """Yield a list that, after the block, has those of the stacks which ran inside it."""
+    started: set[nn.Module] = set()
+    found: list[Stack] = []
+    with ExitStack() as hooks:
+        for stack in stacks:
+            hooks.enter_context(stack[0].register_forward_pre_hook(lambda layer, _: started.add(layer)))
+        yield found
+    found += [stack for stack in stacks if stack[0] in started]
+
+
+def _checkpoint_fewest(stack: Stack, usage: Usage, measure: Callable[[], Usage]) -> Usage:
     """Switch checkpointing off for as many of the stack's last layers as fit, and return the usage after that.
 
     `usage` was measured with the whole stack checkpointed. A layer that is switched off raises the peak by at most
-    what it keeps. Until that has been measured, the whole peak is a bound for it.
+    what it keeps. That differs between kinds of layers, such as self-attention and cross-attention. Until a kind has
+    been measured, the whole first peak is a bound for it.
     """
-    least, switched_off, layer_share = usage, 0, usage.peak
-    for _ in range(_MOST_TRIALS):
-        spare = USABLE_SHARE - usage.peak
-        more = int(spare / layer_share) if layer_share > 0 else len(stack)
-        if spare > 0 and not switched_off:
-            more = max(more, 1)  # the backward pass has already had one layer's activations in memory
-        if more <= 0 or switched_off == len(stack):
+    kinds, bound, checkpointed = list(map(_kind_of, stack)), usage.peak, len(stack)
+    shares: dict[Hashable, float] = {}
+    for _ in range(_MOST_TRIALS + len(set(kinds))):
+        costs = accumulate(shares.get(kind, bound) for kind in reversed(kinds[:checkpointed]))
+        count = sum(cost <= USABLE_SHARE - usage.peak for cost in costs)
+        if not shares and usage.peak < USABLE_SHARE:
+            count = max(count, 1)  # the backward pass has already had one layer's activations in memory
+        if not count:
             break
-        switched_off = min(switched_off + more, len(stack))
-        checkpoint_first(stack, len(stack) - switched_off)
-        usage = measure()
-        layer_share = (usage.kept - least.kept) / switched_off
+        checkpoint_first(stack, checkpointed - count)
+        measured = measure()
+        if measured.peak > USABLE_SHARE:
+            checkpoint_first(stack, checkpointed)
+            break
+        added = kinds[checkpointed - count : checkpointed]
+        # Each new kind gets all that the known kinds do not explain, which is an upper bound.
+        unexplained = measured.kept - usage.kept - sum(shares.get(kind, 0) for kind in added)
+        shares = {kind: max(unexplained, 0) / added.count(kind) for kind in added} | shares
+        checkpointed, usage = checkpointed - count, measured
     return usage
+
+
+def _kind_of(layer: nn.Module) -> Hashable:
+    """Return a value that is equal for layers which are made of the same kinds of parts."""
+    return type(layer), *map(type, layer.children())
 
 
 def _largest_budget(

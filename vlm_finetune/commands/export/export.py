@@ -28,7 +28,7 @@ from vlm_finetune.runs.card import model_card
 from vlm_finetune.runs.card_images import server_warning
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import load_tuned_model, load_tuned_unread, needs_all_weights
-from vlm_finetune.utils.errors import UserError, first_line, raise_together
+from vlm_finetune.utils.errors import UserError, first_line, out_of_memory_explained, raise_together
 from vlm_finetune.utils.files import free_disk_bytes
 from vlm_finetune.utils.isolation import isolated
 from vlm_finetune.utils.ownership import writing_folder
@@ -105,6 +105,7 @@ def _export(run: SavedRun, output: Path) -> Export:
     return Export(output.absolute(), exporter.precision(run, dtype), notes, compared, differing)
 
 
+@out_of_memory_explained(lambda: "Merging needs more free memory on this machine. No GPU is needed.")
 def _write_checked(exporter: Exporter, run: SavedRun, staged: Path) -> tuple[torch.dtype, list[str]]:
     """Merge, write and check the weights, and return their dtype with notes for the user.
 
