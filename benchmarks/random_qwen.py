@@ -95,9 +95,10 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("name", choices=MODELS)
     parser.add_argument("folder", type=Path, help="A new folder, which gets model/ and data/rows.jsonl")
     parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--depth", type=int, default=SLICE_DEPTH, help="The number of layers, and of tower blocks")
     arguments = parser.parse_args(words)
     write_receipts(arguments.folder / "data", arguments.rows)
-    MODELS[arguments.name].sliced().save(arguments.folder / "model")
+    MODELS[arguments.name].sliced(arguments.depth).save(arguments.folder / "model")
 
 
 if __name__ == "__main__":
