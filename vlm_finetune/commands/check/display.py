@@ -48,7 +48,10 @@ def store_in_words(store: dict[str, int]) -> str:
 
 
 def _memory_facts(least: dict[str, int], most: int) -> Iterator[tuple[str, str]]:
-    """Yield the lines about memory. `least` is for a run that saves what it can, `most` for one with room."""
+    """Yield the lines about memory.
+
+    `least` is the estimate with the smallest passes and full checkpointing. `most` is the estimate without those.
+    """
     parts = ", ".join(f"{name.replace('_', ' ')} {decimal(size)}" for name, size in least.items() if name != "total")
     yield "Memory", f"needs about {decimal(least['total'])} a device: {parts}"
     if decimal(most) != decimal(least["total"]):

@@ -131,7 +131,7 @@ def add_train_flags(parser: argparse.ArgumentParser) -> None:
         groups[title].add_argument(flag, dest=flag, default=None, **_flag_options(declared))
         if declared.annotation == bool | None:  # without either flag, the run decides
             groups[title].add_argument(
-                f"--no-{flag[2:]}", dest=flag, default=None, action="store_false", help="Never do so"
+                f"--no-{flag[2:]}", dest=flag, default=None, action="store_false", help=f"Turn {flag} off"
             )
     for flag, (read, _) in ALIASES.items():
         optional_value: dict[str, Any] = {"nargs": "?", "const": True} if read is boolean else {}

@@ -61,7 +61,7 @@ def name_parts(runs: Sequence[SavedRun], dataset: str | None) -> list[str]:
 
 
 def with_reductions(description: str, run: SavedRun) -> str:
-    """Return the words for a report's rows, with any flag that saves memory. Such a report replaces no other."""
+    """Add --use-4bit and --max-image-tokens to a dataset's description, so that their report replaces no other."""
     reductions = _reductions(run)
     return f"{description} ({', '.join(reductions)})" if reductions else description
 

@@ -1,6 +1,6 @@
 """Rounds all of an adapter's fp32 matrices to 16 bits at once, before a pass.
 
-A 7B model has 392 such matrices. Rounding each one and its gradient would be a fifth of a pass's operations.
+A 7B model has 392 such matrices. Rounding them one by one, with their gradients, would take twice that many operations.
 """
 
 from collections import defaultdict

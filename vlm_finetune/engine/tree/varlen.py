@@ -86,7 +86,7 @@ def varlen_attention(
 
 def window_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scaling: float) -> Tensor:
     """Compute attention in both directions inside each window. All tensors are (patches, heads, head size)."""
-    # A reach of the longest window hides nothing. Without one, torch would take cuDNN, which plans for each shape.
+    # This limit on the distance excludes no patch. It stops torch from choosing cuDNN, which is slow on new shapes.
     reach = longest, longest
     output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=reach)
     assert isinstance(output, Tensor)
