@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -30,6 +31,7 @@ from vlm_finetune.commands.serve import completions, models
 from vlm_finetune.commands.serve import server as serving
 from vlm_finetune.commands.serve.models import RecentFeatures
 from vlm_finetune.engine.generation.generator import Event, Generator
+from vlm_finetune.runs import answerer
 
 PROMPT = "What is it?"
 FLAGS = {"max_new_tokens": 6, "prompt": PROMPT}
@@ -170,6 +172,31 @@ def test_base_and_tuned_at_once(server, trained, fully_tuned, tiny_model, datase
         (base,) = stock_answers(tiny_model, run / "adapter", [row], dataset.parent, 6, tuned=False)
     assert [reply.message.content for reply in replies] == [base, tuned] * 2
     assert base != tuned
+
+
+def test_two_full_models_take_turns_in_memory(fully_tuned, tmp_path, monkeypatch):
+    def noting(open_network):
+        def opened(run):
+            held_at_loading.append(sum(weight.numel() for network in networks for weight in network.parameters()))
+            networks.append(open_network(run))
+            return networks[-1]
+
+        return opened
+
+    networks, held_at_loading = [], []
+    for module, name in ((answerer, "open_network"), (models, "open_network"), (models, "open_base_network")):
+        monkeypatch.setattr(module, name, noting(getattr(module, name)))
+    run = shutil.copytree(fully_tuned, tmp_path / "run")
+    with vf.Server(run, port=0, confidence=True, **FLAGS) as server:
+        ask = asker(server)
+        tuned, base, tuned_again = (ask(model=name).choices[0].confidence for name in ("run", "base", "run"))
+        assert held_at_loading == [0, 0, 0]
+        assert tuned_again == tuned != base
+
+        next(run.glob("*/model.safetensors")).touch()
+        with pytest.raises(openai.InternalServerError, match="base model could not be loaded"):
+            ask(model="base")
+        assert ask(model="run").choices[0].confidence == tuned
 
 
 def test_response_format(server, ask):

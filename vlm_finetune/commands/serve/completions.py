@@ -4,7 +4,7 @@ import asyncio
 import logging
 import pickle
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -45,10 +45,11 @@ class Completions:
         self._max_requests = run.settings.evaluation.batch_size + max_queue
         self._images_first = trained_with_images_first(run)
         self._model_names = {run.spec.name, run.settings.model.name}
-        self._thread, encoder = ModelThread(), pickle.dumps(run.encoder)
+        self._thread, encoder = ModelThread(self._load), pickle.dumps(run.encoder)
         self._for_media = PreparerPool(MEDIA_AT_A_TIME, encoder, max_megapixels)
         self._for_text = PreparerPool(TEXTS_AT_A_TIME, encoder, max_megapixels)
-        self._base_loading: asyncio.Task[None] | None = None
+        self._base_download: asyncio.Task[None] | None = None
+        self._base_has_failed = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -104,16 +105,15 @@ class Completions:
             watch.cancel()
 
     async def _prepare(self, body: bytes, events: asyncio.Queue[Event]) -> tuple[ChatRequest, Job]:
-        """Parse the request, load the base model if it is needed, and encode the prompt and the media."""
+        """Parse the request, download the base model if it is needed, and encode the prompt and the media."""
         request, row = await asyncio.to_thread(self._read, body)
         model = self.models.find(request.model)
         sampling = request.sampling(self._default_sampling)
-        if not model.is_loaded:
-            # The task is kept, so a load that has failed is not tried again.
-            self._base_loading = self._base_loading or asyncio.create_task(self._load_base(model))
-            await asyncio.shield(self._base_loading)
-            if not model.is_loaded:
-                raise Refusal(500, "The base model could not be loaded. The server's log has the cause.", param="model")
+        if model is self.models.base and not model.is_loaded:
+            self._base_download = self._base_download or asyncio.create_task(self._download_base(model))
+            await asyncio.shield(self._base_download)
+            if self._base_has_failed:
+                raise self._not_loaded(model)
         pool = self._for_media if row.references else self._for_text
         row, prompt = await pool.prepare(row, model)
         return request, Job(model, row, prompt, sampling, events)
@@ -123,17 +123,32 @@ class Completions:
         request = ChatRequest.parse(body)
         return request, in_training_order(request.row(self._settings.data), self._images_first)
 
-    async def _load_base(self, base: TunedModel) -> None:
-        """Load the base model in the model's thread. A failure is logged, and leaves the model unloaded."""
-        try:
-            await asyncio.to_thread(check_base, base.answerer.run)  # it downloads the weights if need be
+    async def _download_base(self, base: TunedModel) -> None:
+        """Fetch and check the base model's files, while the tuned model goes on answering."""
+        with suppress(Refusal), self._loading(base):
+            await asyncio.to_thread(check_base, base.answerer.run)
+
+    async def _load(self, model: TunedModel) -> None:
+        """Load a model in place of the other one, in the model's thread."""
+        with self._loading(model):
             # transformers changes the default dtype of the whole process while it loads, so no other work may run.
             async with self._for_media.paused():
-                await self._thread.run(base.load)
-        except UserError as error:  # such as too little memory beside the tuned model
-            logging.getLogger(__name__).error("The base model could not be loaded: %s", error)
-        except Exception:
-            logging.getLogger(__name__).exception("The base model could not be loaded.")
+                await self._thread.run(self.models.switch_to, model)
+
+    @contextmanager
+    def _loading(self, model: TunedModel) -> Iterator[None]:
+        """Log a failure inside the block, and raise a `Refusal` for it. The base model is then not tried again."""
+        try:
+            yield
+        except Exception as error:
+            self._base_has_failed |= model is self.models.base
+            trace = None if isinstance(error, UserError) else error
+            logging.getLogger(__name__).error("The model %s could not be loaded: %s", model.name, error, exc_info=trace)
+            raise self._not_loaded(model) from error
+
+    def _not_loaded(self, model: TunedModel) -> Refusal:
+        which = "base" if model is self.models.base else "tuned"
+        return Refusal(500, f"The {which} model could not be loaded. The server's log has the cause.", param="model")
 
     async def _body(self, http: Request) -> bytes:
         """Read a request's body. Raise a `Refusal` if it is too large or arrives too slowly."""

@@ -1,7 +1,7 @@
 """Runs the models in one thread of their own, and passes requests and answers between it and the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -36,9 +36,13 @@ class ModelThread:
     """Runs the models in one thread. No other thread uses them.
 
     Jobs come and go between two decoding steps, so a new request joins the batch that is already running.
+
+    A job for a model that is not loaded waits until the running jobs are done, and later jobs wait behind it. Then
+    `load` is called for its model.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, load: Callable[[TunedModel], Awaitable[None]]) -> None:
+        self._load = load
         self.executor = ThreadPoolExecutor(1, "model")
         self._waiting: list[Job] = []
         self._running: list[Job] = []
@@ -67,15 +71,28 @@ class ModelThread:
     async def _drive(self) -> None:
         """Submit new jobs, cancel unwanted jobs and run a decoding step, until no job is left."""
         while self._waiting or self._running:
+            if not (self._running or self._waiting[0].model.is_loaded):
+                await self._give_turn_to(self._waiting[0].model)
             # Jobs that arrive meanwhile wait for the next turn. Otherwise the batch might never advance.
             for _ in range(len(self._waiting)):
-                if self._waiting:
+                if self._waiting and self._waiting[0].model.is_loaded:
                     await self._submit(self._waiting.pop(0))
             for job in [job for job in self._running if not job.is_wanted]:
                 await self.run(job.model.cancel, job.ticket)
                 self._release(job)
             for model in dict.fromkeys(job.model for job in self._running):
                 await self._advance(model)
+
+    async def _give_turn_to(self, model: TunedModel) -> None:
+        """Load a model, and move all its jobs to the front. If loading fails, they get the error."""
+        try:
+            await self._load(model)
+        except Exception as error:
+            for job in [job for job in self._waiting if job.model is model]:
+                self._waiting.remove(job)
+                job.events.put_nowait(Event(-1, error=error))
+                job.released.set()
+        self._waiting.sort(key=lambda job: job.model is not model)
 
     async def _submit(self, job: Job) -> None:
         """Hand a job to its model. If the model refuses it, send the error to the job's queue."""

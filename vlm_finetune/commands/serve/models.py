@@ -3,7 +3,6 @@
 import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -19,11 +18,13 @@ from vlm_finetune.engine.generation.generator import Event, Generator, Sampling
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import adapts_vision
 from vlm_finetune.engine.vision.store import FeatureStore
+from vlm_finetune.models.devices import free_memory
 from vlm_finetune.models.families import Features
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
-from vlm_finetune.runs.weights import open_base_network
+from vlm_finetune.runs.weights import open_base_network, open_network
+from vlm_finetune.utils.errors import UserError
 
 BASE = "base"
 _WORDS_FOR_BASE = {"base", "basemodel", "baseline", "untuned", "original", "pretrained"}
@@ -33,27 +34,59 @@ CAP_BYTES = 2**30
 
 
 class TunedModel:
-    """Runs the tuned model for the model thread: `submit` a request, then `advance` until it is done."""
+    """Runs the tuned model for the model thread: `submit` a request, then `advance` until it is done.
+
+    If the base model has weights of its own, the two take turns in memory, through `unload` and `load`.
+    """
 
     def __init__(self, answerer: RunAnswerer, name: str) -> None:
         self.answerer, self.name = answerer, name
         self.is_loaded = False
         self.network: Network
+        """While the model is not loaded, this network can only say how to prepare a request."""
         self._rewritten: dict[int, tuple[Row, Sampling]] = {}
         """The requests, by ticket, whose answers post-processing may change. They are sent only when complete."""
 
-    def load(self) -> None:
+    def start(self) -> None:
         """Load the weights, turn the fast path on, and keep image features in memory."""
+        self._files_at_start = self._file_states()
         self.answerer.run.encoder.meets_clips = True  # any request may bring a video clip
         self.answerer.speed_up()
-        self.network = self.answerer.network
-        self.network.images.cut = None  # the weights never change here, so the small, final features are kept
-        self.network.images.store, self.network.images.encoded = RecentFeatures(), 0
-        self.is_loaded = True
+        network = self.answerer.network
+        network.images.cut = None  # the weights never change here, so the small, final features are kept
+        network.images.store, network.images.encoded = RecentFeatures(), 0
+        self._use(network)
 
-    @cached_property
-    def generator(self) -> Generator:
-        return Generator(self.network, batch_size=self.answerer.run.settings.evaluation.batch_size)
+    def unload(self) -> None:
+        """Free the weights. No request to this model may be running."""
+        self.is_loaded = False
+        for parameter in self.network.parameters():
+            parameter.data = parameter.data.new_empty(0)
+        free_memory()
+
+    def load(self) -> None:
+        """Read the weights from their files. The fast path and the features in memory stay the same."""
+        network = self._open()
+        network.path, network.images.store = self.network.path, self.network.images.store
+        self._use(network)
+
+    def require_same_files(self) -> None:
+        """Raise a `UserError` if loading the run again would not give the weights that the server started with."""
+        if self._file_states() != self._files_at_start:
+            raise UserError(f"The weights in {self.answerer.run.folder.path} have changed. Restart the server.")
+
+    def _open(self) -> Network:
+        self.require_same_files()
+        return open_network(self.answerer.run)
+
+    def _file_states(self) -> dict[Path, tuple[int, int]]:
+        run = self.answerer.run
+        folder = run.result if run.step is None else run.folder.checkpoint(run.step)
+        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("*.safetensors")}
+
+    def _use(self, network: Network) -> None:
+        self.generator = Generator(network, batch_size=self.answerer.run.settings.evaluation.batch_size)
+        self.network, self.is_loaded = network, True
 
     def submit(self, row: Row, sampling: Sampling, prompt: EncodedRow) -> int:
         """Queue a request whose prompt is already encoded, and return its ticket."""
@@ -96,17 +129,18 @@ class UntunedModel(TunedModel):
         super().__init__(answerer, BASE)
         self.shares_weights = adapter_switches_off(answerer.run.settings)
 
-    def load(self) -> None:
-        """Build the base model's network. The tuned model must be loaded first, because its fast path is reused."""
+    def start(self) -> None:
+        """Make the base model's network, without reading any weights. The tuned model must be started first."""
         run, tuned = self.answerer.run, self.answerer.network
+        self.network = Network(tuned.model, run.encoder, tuned.dtype, run.settings.model.attn_implementation)
+        self.network.path, self.network.images.store = tuned.path, RecentFeatures()
         if self.shares_weights:
-            network = Network(tuned.model, run.encoder, tuned.dtype, run.settings.model.attn_implementation)
-        else:
-            network = open_base_network(run)
-        network.path, network.images.store = tuned.path, RecentFeatures()
-        if self.shares_weights and not adapts_vision(tuned.base):
-            network.images = tuned.images
-        self.network, self.is_loaded = network, True
+            if not adapts_vision(tuned.base):
+                self.network.images = tuned.images
+            self._use(self.network)
+
+    def _open(self) -> Network:
+        return open_base_network(self.answerer.run)
 
     def _weights(self) -> AbstractContextManager[object]:
         return self.answerer.network.model.disable_adapter() if self.shares_weights else nullcontext()
@@ -129,6 +163,20 @@ class Catalogue:
             if knows_base
             else "The folder does not say which model it was tuned from. Start the server with that as --model."
         )
+
+    def start(self) -> None:
+        """Load the tuned model, and get both models ready for requests."""
+        self.tuned.start()
+        if self.base:
+            self.base.start()
+
+    def switch_to(self, model: TunedModel) -> None:
+        """Load a model that is not loaded, in place of the other one."""
+        self.tuned.require_same_files()  # now, while the tuned model can still be kept
+        for other in (self.tuned, self.base):
+            if other and other.is_loaded:
+                other.unload()
+        model.load()
 
     def find(self, name: str) -> TunedModel:
         """Return the model that a request names.

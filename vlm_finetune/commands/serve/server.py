@@ -69,9 +69,7 @@ class Server:
             listener = stack.enter_context(_bound(options["host"], options["port"], key))
             host, port = listener.getsockname()[:2]
             self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            models.tuned.load()
-            if models.base and models.base.shares_weights:
-                models.base.load()
+            models.start()
             completions = Completions(
                 models, default_sampling, options["max_queue"], options["max_body_mb"], options["max_megapixels"]
             )
