@@ -43,7 +43,7 @@ def answer(job: dict[str, Any], output: Path) -> None:
     processor = transformers.AutoProcessor.from_pretrained(job["processor"])
     model = getattr(transformers, job["auto_class"]).from_pretrained(job["model"], dtype=job["dtype"]).to(job["device"])
     summary: dict[str, Any] = {"seconds": 0.0}
-    for name in ("base", "tuned"):
+    for name in job.get("models", ("base", "tuned")):
         if name == "tuned":  # merged, which is the fastest way to run it
             model = PeftModel.from_pretrained(model, job["adapter"]).merge_and_unload()
         started = time.perf_counter()

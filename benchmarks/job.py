@@ -14,8 +14,9 @@ from vlm_finetune import FinetuneDataModule, Settings, UserError
 from vlm_finetune.commands.check.shapes import Shapes
 from vlm_finetune.data.row import Row, Text, Turn
 from vlm_finetune.models.devices import device_type
-from vlm_finetune.models.loading import outline_model
+from vlm_finetune.models.loading import outline_base, outline_model
 from vlm_finetune.models.precision import compute_dtype
+from vlm_finetune.models.quantisation import quantisation_config
 from vlm_finetune.models.spec import AUTO_CLASSES
 
 GENERATIONS, ANSWER_TOKENS = 8, 16
@@ -39,6 +40,8 @@ class Options:
     accelerator: Any
     train_vision: bool = False
     objective: Any = "sft"
+    use_4bit: bool = False
+    full: bool = False
 
     @classmethod
     def of(cls, arguments: argparse.Namespace, precision: str) -> "Options":
@@ -129,6 +132,8 @@ class Job:
             "epochs": options.epochs,
             "batch": options.gbs,
             "defaults": False,
+            "full": options.full,
+            "quantisation": self._quantisation(),
             "steps": -1,
             "lr": RATE,
             "warmup": 0,
@@ -137,6 +142,13 @@ class Job:
             "alpha": settings.lora.alpha,
             "targets": self._outline.targeted_module_names,
         }
+
+    def _quantisation(self) -> dict[str, Any] | None:
+        """Return the values of the `BitsAndBytesConfig` that our side uses, if it uses one."""
+        if not self.options.use_4bit:
+            return None
+        settings = replace(self.settings.model, use_4bit=True)
+        return dict(quantisation_config(outline_base(self.encoder.spec, settings), settings, self.dtype).to_dict())
 
     def operations(self, metrics: list[dict[str, float]]) -> float:
         """Return the floating-point operations that one of our runs spent on matrix products with frozen weights.

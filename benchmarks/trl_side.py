@@ -50,7 +50,11 @@ def make_trainer(job: dict[str, Any], output: Path) -> transformers.Trainer:
     dataset = Dataset.from_list(rows)
     if "images" in dataset.column_names:
         dataset = dataset.cast_column("images", List(Image()))
-    model = getattr(transformers, job["auto_class"]).from_pretrained(job["model"], dtype=job["dtype"])
+    loading = {"dtype": "float32" if job["full"] else job["dtype"]}  # 16-bit weights would round updates away
+    if job["quantisation"]:
+        loading["quantization_config"] = transformers.BitsAndBytesConfig.from_dict(job["quantisation"])
+    model = getattr(transformers, job["auto_class"]).from_pretrained(job["model"], **loading)
+    lora = {"r": job["rank"], "lora_alpha": job["alpha"], "lora_dropout": job["dropout"]}
     config_class, trainer_class, objective_arguments = _of_objective(job)
     config = config_class(
         output_dir=str(output),
@@ -76,9 +80,7 @@ def make_trainer(job: dict[str, Any], output: Path) -> transformers.Trainer:
         args=config,
         train_dataset=dataset,
         processing_class=transformers.AutoProcessor.from_pretrained(job["processor"]),
-        peft_config=LoraConfig(
-            r=job["rank"], lora_alpha=job["alpha"], lora_dropout=job["dropout"], target_modules=job["targets"]
-        ),
+        peft_config=None if job["full"] else LoraConfig(target_modules=job["targets"], **lora),
     )
 
 

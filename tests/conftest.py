@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from tests.support.data import mixed_dataset
 from tests.support.pretend_gpu import take_gpu_shortcuts
 from tests.support.runs import own_cache
 from tests.support.tiny import save_tiny_idefics
+from vlm_finetune.utils import terminal
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,6 +35,12 @@ def restored_environment():
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def no_lines_by_the_clock(monkeypatch):
+    """What a test's own process prints does not depend on the machine's speed."""
+    monkeypatch.setattr(terminal, "LOG_LINE_SECONDS", math.inf)
 
 
 @pytest.fixture(scope="session")

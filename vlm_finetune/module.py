@@ -205,7 +205,7 @@ class FinetuneModule(LightningModule):
         with self._passes():
             for micro_batch in batch.micro_batches:
                 weighted_loss = self._summed_loss(micro_batch) * weight
-                self.manual_backward(weighted_loss)
+                self._gradients.backward(weighted_loss)
                 loss += weighted_loss.detach().to(self.device) / (ranks * scale)
 
         # Reduce the gradients over the ranks. One more collective sums everything else that the ranks must agree on.

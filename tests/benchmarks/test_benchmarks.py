@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from benchmarks import counts, gpu, random_qwen, shortcuts, trl_side, versus_trl
+from benchmarks import commands, counts, gpu, random_qwen, shortcuts, trl_side, versus_trl
 from benchmarks.job import Job, Options, add_options, jobs
 from benchmarks.measuring import Measured, Record
 from tests.support import rewards
@@ -36,6 +36,16 @@ def test_both_sides_train_the_same_job(job):
     assert float(ours["Memory share"][:-1]) == pytest.approx(
         100 * float(ours["Peak GB"]) / float(trl["Peak GB"]), abs=2
     )
+
+
+def test_a_command_is_timed_beside_its_peer(job):
+    (line,) = commands.Bench(job, 2, 2, 2, times_functions=False).time_left()
+    assert dict(zip(commands.COLUMNS, line, strict=True))["Rows"] == "2"
+    for line in commands.Bench(job, 1, 2, 2, times_functions=False).check():
+        cells = dict(zip(commands.COLUMNS, line, strict=True))
+        assert float(cells["Speed-up"][:-1]) == pytest.approx(
+            float(cells["Its seconds"]) / float(cells["Seconds"]), 0.1
+        )
 
 
 def test_sides_take_turns_and_each_ratio_is_of_neighbours(job, monkeypatch):

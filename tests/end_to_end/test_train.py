@@ -31,7 +31,7 @@ def test_terminal_shows_the_plan_and_the_result_and_nothing_else(finished):
     assert done.returncode == 0, done.stderr
     for expected in ("13 rows about 4 images", "Trainable", "fp32", "shared_prefix", str(run / "adapter"), "Next"):
         assert expected in done.stdout
-    assert [line for line in done.stderr.splitlines() if not line.endswith(" left")] == []
+    assert [line for line in done.stderr.splitlines() if not re.match(r"Still working|[\w ]+ \d+(/\d+|$)", line)] == []
 
 
 def test_run_imports_no_large_library_that_it_does_not_use(finished):

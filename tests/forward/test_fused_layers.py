@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.reference import relative_error
 from vlm_finetune.engine.kernels.fused_layers import fused_layer_forwards
+from vlm_finetune.engine.kernels.joined_lora import JoinedLora
 from vlm_finetune.engine.overrides import overridden
 from vlm_finetune.engine.tree.attention import TreeLayout
 from vlm_finetune.engine.tree.prefix_tree import build_tree
@@ -49,7 +50,7 @@ def assert_equals_stock(model):
 def test_equals_stock(model_type):
     model = adapted(model_type, rank_pattern={"k_proj": 2}, alpha_pattern={"up_proj": 3, "v_proj": 5})
     forwards = fused(model)
-    assert len(forwards) == 3 * 4
+    assert len(forwards) == 3 * (6 if model_type == "qwen3" else 4)
     assert_equals_stock(model)
 
 
@@ -67,8 +68,31 @@ def test_in_16_bits_it_is_as_near_to_fp32_as_stock(model_type, dtype):
     for forwards in (fused(model), {}):
         with torch.autocast("cpu", dtype, cache_enabled=False):
             errors.append(relative_error(torch.cat([each.flatten() for each in results(model, forwards)[1:]]), exact))
-    assert len(fused(model)) == 3 * 4
+    assert len(fused(model)) >= 3 * 4
     assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@torch.no_grad()
+def test_joined_adapters_equal_peft(tokens):
+    model = adapted("qwen2", rank_pattern={"k_proj": 2}, alpha_pattern={"v_proj": 5}, lora_dropout=0.5).eval()
+    attention, states = model.get_decoder().layers[0].self_attn, torch.randn(1, tokens, 32)
+    layers = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]  # the last one has no bias
+    joined = JoinedLora(layers)
+    torch.testing.assert_close(joined(states), [layer(states) for layer in layers])
+    with model.disable_adapter():
+        torch.testing.assert_close(joined(states), [layer.base_layer(states) for layer in layers])
+
+
+@torch.no_grad()
+def test_joined_adapters_keep_what_bf16_would_round_away():
+    layer = adapted("llama").get_decoder().layers[0].mlp.up_proj
+    layer.base_layer.bfloat16()
+    layer.lora_B["default"].weight.mul_(1e-3)
+    states = torch.randn(1, 2000, 32).bfloat16()
+    change = states.float() @ layer.get_delta_weight("default").T
+    found = JoinedLora([layer])(states)[0].float() - layer.base_layer(states).float()
+    assert (found * change).sum() / change.square().sum() == pytest.approx(1, abs=0.05)
 
 
 def test_with_biases():

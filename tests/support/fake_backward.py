@@ -32,7 +32,10 @@ def run_backward(outputs, gradients, retain_graph, create_graph, inputs, *_, acc
         return tuple(arrived.get(get_gradient_edge(each)[:2]) for each in inputs)
     for leaf in waiting:
         if not inputs or any(leaf.variable is each for each in inputs):
-            leaf(arrived[leaf, 0])
+            if leaf.variable.grad is None and arrived[leaf, 0].is_contiguous():  # torch takes it over without a copy
+                leaf.variable.grad = arrived[leaf, 0]
+            else:
+                leaf(arrived[leaf, 0])
 
 
 def _step_back(node, given):

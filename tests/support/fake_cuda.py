@@ -17,6 +17,7 @@ import pytest
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _foreach_utils
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -199,6 +200,7 @@ def pytest_configure():
     _device_constructors()  # `with torch.device` must note the real function first, and keeps it
     tensor = torch.tensor  # which reads a list's elements past the dispatcher
     torch.tensor = lambda data, *args, **kwargs: tensor(_read(data), *args, **kwargs)
+    _foreach_utils._foreach_supported_types.append(FakeTensor)
     engine = torch.autograd._engine_run_backward
     torch.autograd._engine_run_backward = lambda outputs, *args, **kwargs: (
         run_backward if any(map(_is_on_gpu, outputs)) else engine

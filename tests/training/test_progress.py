@@ -1,11 +1,14 @@
 """What a run says while the user waits."""
 
 import re
+import time
 
 import pytest
 
 from tests.support.runs import run_here, train_flags
 from vlm_finetune import module
+from vlm_finetune.commands.cli.main import COMMANDS
+from vlm_finetune.commands.cli.parser import Command
 from vlm_finetune.engine.vision import encoder
 from vlm_finetune.models.families.idefics import Idefics
 from vlm_finetune.training.callbacks import progress
@@ -33,12 +36,40 @@ def test_a_run_does_not_count_the_tower_for_later_epochs(tiny_model, dataset, tm
     monkeypatch.setattr(Idefics, "encode_image", lambda *arguments: hours.append(1) or encode(*arguments))
     monkeypatch.setattr(encoder, "time", Clock)
     monkeypatch.setattr(progress, "time", Clock)
+    monkeypatch.setattr(terminal.Heartbeat, "start", lambda _: None)
     monkeypatch.setattr(terminal, "LOG_LINE_SECONDS", 0)
     flags = train_flags(tiny_model, dataset, tmp_path / "run", "--epochs", 2, "--cache-dir", tmp_path / "cache")
     assert run_here(*flags) == 0
     left = re.findall(r"^Step \d/8 .* (\S+) left$", capsys.readouterr().err, re.MULTILINE)
     assert left[0] != "0:00:00"
     assert left[3:] == ["0:00:00"] * 5
+
+
+def test_a_command_that_prints_nothing_shows_that_it_works(monkeypatch, capsys):
+    def wait_for(text):
+        said, deadline = "", time.monotonic() + 60
+        while text not in said and time.monotonic() < deadline:
+            time.sleep(0.05)
+            said += capsys.readouterr().err
+        assert text in said
+
+    def silent(_):
+        wait_for("Still working, after")
+        with terminal.ProgressBar("Counting", 3):
+            wait_for("Counting 0/3")
+        return 0
+
+    monkeypatch.setattr(terminal, "LOG_LINE_SECONDS", 0.1)
+    monkeypatch.setitem(COMMANDS, "doctor", Command("", lambda _: None, silent))
+    assert run_here("doctor") == 0
+
+
+def test_the_middle_of_a_batch_gives_no_time_left(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "LOG_LINE_SECONDS", 0)
+    with terminal.ProgressBar("Answering", 100) as bar:
+        bar.advance(1, is_even=False)
+        bar.advance(49)
+    assert ["left" in line for line in capsys.readouterr().err.splitlines()] == [False, True]
 
 
 def test_the_comparison_is_announced_before_it_begins(tiny_model, dataset, tmp_path, monkeypatch, capsys):

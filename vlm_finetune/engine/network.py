@@ -18,6 +18,7 @@ from vlm_finetune.engine.fast_path import STOCK, FastPath
 from vlm_finetune.engine.head import CHUNK_LOGITS, Head, chunked_log_probs, log_probs_of
 from vlm_finetune.engine.inputs import model_inputs
 from vlm_finetune.engine.kernels.adapter_casts import cast_together
+from vlm_finetune.engine.kernels.fused_layers import DecodingLayers
 from vlm_finetune.engine.kernels.liger import Liger
 from vlm_finetune.engine.kernels.shortcuts import language_adapters, lora_forwards, shortcut_forwards
 from vlm_finetune.engine.overrides import Forwards, overridden
@@ -26,6 +27,7 @@ from vlm_finetune.engine.tree.collate import FastCollator
 from vlm_finetune.engine.tree.decoding import Prefixes, Step
 from vlm_finetune.engine.tree.mixers import TreeMixers
 from vlm_finetune.engine.vision.encoder import ImageEncoder
+from vlm_finetune.models.anatomy import language_layers
 from vlm_finetune.models.gathering import GatheredLayers
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.models.precision import autocast
@@ -56,7 +58,8 @@ class Network(nn.Module):
         """The replacement forward functions of the path `_forwards_path`. They are built again when `path` changes."""
         self._adapters: list[nn.Linear] = []
         """The adapter's matrices that those functions take in 16 bits."""
-        self._in_passes = False
+        self._decoding_layers = DecodingLayers([])
+        self._in_passes = self._is_evaluating = False
         self.images = ImageEncoder(self.base, encoder.spec.family)
         self.gathered = GatheredLayers(self, dtype.itemsize, None)
         """Training replaces this once it has sharded the network."""
@@ -98,6 +101,8 @@ class Network(nn.Module):
             self._forwards_path = self.path
             self._forwards = shortcut_forwards(self.base, self.path)
             self._adapters = language_adapters(self.base, self.path)
+            fused_layers = language_layers(self.base) if self.path.takes("fused_layers") else []
+            self._decoding_layers = DecodingLayers(fused_layers)
             if "packing" in self.path:
                 self._forwards = {**self._forwards, **TreeMixers().forwards(self.base)}
         with ExitStack() as stack:
@@ -113,16 +118,20 @@ class Network(nn.Module):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch to eval mode inside the block.
+        """Switch to eval mode inside the block. Blocks may be nested.
 
         Afterwards each module gets its own mode back, so a frozen tower stays in eval mode.
         """
+        if self._is_evaluating:
+            yield
+            return
         modes = {module: module.training for module in self.modules()}
-        if any(modes.values()):  # usually false in a server, which calls this for each token
-            self.eval()
+        self.eval()
+        self._is_evaluating = True
         try:
             yield
         finally:
+            self._is_evaluating = False
             for module, training in modes.items():
                 if module.training != training:
                     module.training = training
@@ -194,7 +203,9 @@ class Network(nn.Module):
         input_ids = to_device(torch.tensor([tokens]), self.device)
         positions = to_device(step.positions, self.device)
         inputs = {"input_ids": input_ids, "position_ids": positions, "tree_layout": step}
-        with self._autocast():
+        if self not in step.memo:
+            step.memo[self] = self._decoding_layers.forwards()
+        with self._autocast(casts_adapters=not step.memo[self]), overridden(step.memo[self]):
             return self._head(self.encoder.spec.family.final_states(self.base, inputs)[0])
 
     def _distinct_log_probs(self, batch: MicroBatch) -> Tensor:
@@ -224,12 +235,12 @@ class Network(nn.Module):
         return max(CHUNK_LOGITS // self.encoder.spec.vocabulary_size, 1)
 
     @contextmanager
-    def _autocast(self) -> Iterator[None]:
+    def _autocast(self, casts_adapters: bool = True) -> Iterator[None]:
         """Compute in the network's dtype inside the block. Every pass of the model runs in it."""
         # T5 overflows fp16 unless some layers stay in fp32, as transformers loads them. Autocast would undo that.
         as_loaded = self.dtype == torch.float16 and self.encoder.spec.is_seq2seq
         dtype = torch.float32 if as_loaded else self.dtype
-        adapters = self._adapters if self._in_passes and dtype != torch.float32 else []
+        adapters = self._adapters if casts_adapters and self._in_passes and dtype != torch.float32 else []
         with cast_together(adapters, dtype), autocast(self.device, dtype):
             yield
 

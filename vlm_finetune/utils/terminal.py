@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -15,12 +16,68 @@ from tqdm import tqdm as plain_tqdm
 Item = TypeVar("Item")
 
 IN_NOTEBOOK = Console().is_jupyter
-LOG_LINE_SECONDS = 10
+LOG_LINE_SECONDS = 4
+_HEARTBEAT_CHECK_SECONDS = 0.25
+
+
+class Heartbeat:
+    """Shows that a command is still working, whenever it has printed nothing for a few seconds.
+
+    It repeats the open progress bar, or else says how long the work has taken. In a terminal, the next output replaces
+    that line.
+    """
+
+    def __init__(self) -> None:
+        self.bars: list[ProgressBar] = []
+        self._last_output = self._last_beat = time.monotonic()
+        self._is_on_screen = False
+        self._stopped = threading.Event()
+        self._stopped.set()
+
+    def start(self) -> None:
+        self._stopped = threading.Event()
+        self.note_output()
+        threading.Thread(target=self._watch, args=[self._stopped], name="heartbeat", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.note_output()
+
+    def note_output(self) -> None:
+        """Record that something is about to be printed, and make room for it."""
+        self._last_output = time.monotonic()
+        if self._is_on_screen:
+            self._is_on_screen = False
+            print("\x1b[K", end="", file=sys.stderr, flush=True)  # erases the line
+
+    def _watch(self, stopped: threading.Event) -> None:
+        while not stopped.wait(_HEARTBEAT_CHECK_SECONDS):
+            now = time.monotonic()
+            if now - max(self._last_output, self._last_beat) < LOG_LINE_SECONDS:
+                continue
+            self._last_beat = now
+            if innermost := self.bars[-1:]:
+                innermost[0].show()
+            else:
+                self._is_on_screen = error_console.is_terminal
+                line = f"Still working, after {now - self._last_output:.0f} seconds ..."
+                print(line, end="\r" if self._is_on_screen else "\n", file=sys.stderr, flush=True)
+
+
+class _Console(Console):
+    """Tells the heartbeat about everything that it prints."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        heartbeat.note_output()
+        super().print(*objects, **options)
+
+
+heartbeat = Heartbeat()
 
 # In a notebook, Rich would make a separate block of HTML of each line.
 _OPTIONS: dict[str, Any] = {"force_jupyter": False, "force_terminal": False, "width": 115} if IN_NOTEBOOK else {}
-console = Console(markup=False, highlight=False, emoji=False, **_OPTIONS)
-error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, **_OPTIONS)
+console = _Console(markup=False, highlight=False, emoji=False, **_OPTIONS)
+error_console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, **_OPTIONS)
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -70,14 +127,16 @@ class ProgressBar:
     def __init__(self, title: str, total: int | None, done: int = 0, stays: bool = False) -> None:
         self.title, self.total, self.done = title, total, done
         self._done_at_start, self._stays, self._note = done, stays, ""
-        self._seconds_left: float | None = None
+        self._ends_at = 0.0
         self._started = self._last_line = time.monotonic()
         self._bar: Any = None
 
     def __enter__(self) -> Self:
+        heartbeat.bars.append(self)
         if IN_NOTEBOOK or error_console.is_terminal:
             from tqdm.auto import tqdm  # in a notebook, this import loads ipywidgets
 
+            heartbeat.note_output()
             terminal = {"file": sys.stderr, "ncols": error_console.width - 1, "nrows": error_console.height}
             self._bar = tqdm(
                 desc=self.title,
@@ -85,40 +144,49 @@ class ProgressBar:
                 initial=self.done,
                 leave=IN_NOTEBOOK and self._stays,
                 miniters=1,
-                bar_format="{desc} {bar} {n:,}/{total:,}{postfix}" if self.total else "{desc} {n:,}{postfix}",
+                bar_format="{desc} " + ("{bar} {n:,}/{total:,}" if self.total else "{n:,}") + " {elapsed}{postfix}",
                 **({"file": sys.stdout} if IN_NOTEBOOK else terminal),  # a notebook shows stderr as an error
             )
         return self
 
     def __exit__(self, *_: object) -> None:
+        heartbeat.bars.remove(self)
         if self._bar is not None:
+            heartbeat.note_output()
             self._bar.close()
 
-    def advance(self, count: int = 1, note: str = "", seconds_left: float | None = None) -> None:
-        """Add `count` finished items. Without `seconds_left`, the time left follows from the mean speed so far."""
+    def advance(self, count: int = 1, note: str = "", seconds_left: float | None = None, is_even: bool = True) -> None:
+        """Add `count` finished items. Without `seconds_left`, the time left follows from the mean speed so far.
+
+        Pass `is_even=False` in the middle of a batch, where that speed would mislead. The last estimate then stays.
+        """
         self.done += count
-        self._note, self._seconds_left = note, seconds_left
-        now = time.monotonic()
+        self._note, now = note, time.monotonic()
+        if seconds_left is not None:
+            self._ends_at = now + seconds_left
+        elif is_even and self.total and self.done > self._done_at_start:
+            self._ends_at = now + (now - self._started) / (self.done - self._done_at_start) * (self.total - self.done)
         if self._bar is not None:
-            self._bar.set_postfix_str("  ".join(filter(None, [note, self._time_left(now)])), refresh=False)
+            self._bar.set_postfix_str(self._details(now), refresh=False)
             self._bar.update(count)
         elif now - self._last_line >= LOG_LINE_SECONDS:
-            self._last_line = now
-            error_console.print(self._log_line(now))
+            self.show(now)
 
-    def _log_line(self, now: float) -> str:
-        if self.total is None:
-            return f"{self.title} {self.done:,}  {self._note}".rstrip()
-        counts = f"{self.title} {self.done:,}/{self.total:,}"
-        return "  ".join(filter(None, [counts, self._note, self._time_left(now)]))
+    def show(self, now: float | None = None) -> None:
+        """Draw the bar again, or write its line to the log."""
+        now = now or time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(self._details(now))
+            return
+        self._last_line = now
+        heartbeat.note_output()
+        counts = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
+        print(f"{self.title} {counts}  {self._details(now)}".rstrip(), file=sys.stderr, flush=True)
 
-    def _time_left(self, now: float) -> str:
-        if self.total is None or self.done == self._done_at_start:
-            return ""
-        seconds = self._seconds_left
-        if seconds is None:
-            seconds = (now - self._started) / (self.done - self._done_at_start) * (self.total - self.done)
-        return f"{timedelta(seconds=round(seconds))} left"
+    def _details(self, now: float) -> str:
+        """Return the note and the time left. An estimate that has run out is not shown."""
+        time_left = f"{timedelta(seconds=round(self._ends_at - now))} left" if self._ends_at >= now else ""
+        return "  ".join(filter(None, [self._note, time_left]))
 
 
 def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:

@@ -6,6 +6,11 @@ import sys
 from vlm_finetune.utils.isolation import import_libraries, quieten_libraries
 
 
+def is_first_rank() -> bool:
+    """Return whether this is the process that prints, before torch is there to say so."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+
+
 def load_libraries(verbose: bool, will_train: bool = False) -> None:
     """Import torch, transformers and Lightning. Call this before a command's imports, since they warn as they load.
 
@@ -16,8 +21,7 @@ def load_libraries(verbose: bool, will_train: bool = False) -> None:
     if not verbose:  # these variables also reach the processes that this one starts
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
-    is_first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-    if will_train and is_first_rank and "peft" not in sys.modules:
+    if will_train and is_first_rank() and "peft" not in sys.modules:
         print("Loading torch, transformers and Lightning ...", flush=True)  # which can take a quarter of a minute
     import_libraries(verbose, *(["vlm_finetune.commands.train.run"] if will_train else []))
     if not verbose:

@@ -5,8 +5,10 @@ import signal
 import sys
 
 from vlm_finetune.commands.cli import doctor, saved_runs, train
+from vlm_finetune.commands.cli.libraries import is_first_rank
 from vlm_finetune.commands.cli.parser import Parser
 from vlm_finetune.utils.errors import RunError, UserError, full_disk_explained, out_of_memory_explained, suggestion
+from vlm_finetune.utils.terminal import heartbeat
 
 COMMANDS = {
     "train": train.TRAIN,
@@ -54,4 +56,10 @@ def _dispatch(words: list[str]) -> int:
         )
     command.add_arguments(parser)
     parser.set_defaults(words=words)  # for a command that has to say how to repeat it
-    return command.run(parser.parse(flags))
+    arguments = parser.parse(flags)
+    if is_first_rank():
+        heartbeat.start()
+    try:
+        return command.run(arguments)
+    finally:
+        heartbeat.stop()

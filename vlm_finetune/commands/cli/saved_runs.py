@@ -101,7 +101,7 @@ def _predict(arguments: argparse.Namespace) -> int:
     flags = given_run_flags(arguments, PREDICTING)
     _prepare_to_answer(arguments)
     from vlm_finetune.commands.predict.predictor import Predictor
-    from vlm_finetune.utils.terminal import counted, error_console, say
+    from vlm_finetune.utils.terminal import counted, error_console, heartbeat, say
 
     predictor = Predictor(arguments.run, lazy=True, verbose=arguments.verbose, **flags)
     if arguments.dataset:
@@ -109,6 +109,7 @@ def _predict(arguments: argparse.Namespace) -> int:
         say(f"{counted(total, 'prediction')} in {arguments.output}")
     else:
         answer = predictor(image=arguments.image, video=arguments.video)
+        heartbeat.stop()
         print(answer)
         if arguments.confidence:
             error_console.print(f"Confidence: {answer.confidence:.4g}")

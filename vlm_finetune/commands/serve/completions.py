@@ -69,7 +69,7 @@ class Completions:
         """End the threads and the child processes."""
         self._for_media.close()
         self._for_text.close()
-        self._thread.executor.shutdown()
+        self._thread.close()
 
     @contextmanager
     def _admit(self) -> Iterator[asyncio.Queue[Event]]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -46,6 +46,8 @@ class ModelThread:
         self.executor = ThreadPoolExecutor(1, "model")
         self._waiting: list[Job] = []
         self._running: list[Job] = []
+        self._active: TunedModel | None = None
+        self._activation = ExitStack()
         self._driver: asyncio.Task[None] | None = None
 
     @asynccontextmanager
@@ -82,6 +84,8 @@ class ModelThread:
                 self._release(job)
             for model in dict.fromkeys(job.model for job in self._running):
                 await self._advance(model)
+            if not self._running:
+                await self.run(self._activate, None)
 
     async def _give_turn_to(self, model: TunedModel) -> None:
         """Load a model, and move all its jobs to the front. If loading fails, they get the error."""
@@ -107,7 +111,7 @@ class ModelThread:
         """Run one decoding step of a model, and send each event to the queue of its job."""
         jobs = {job.ticket: job for job in self._running if job.model is model and job.ticket is not None}
         try:
-            events = await self.run(model.advance)
+            events = await self.run(self._step, model)
         except Exception as error:  # such as a lack of memory: this batch fails, and the server goes on
             events = [Event(ticket, error=error) for ticket in jobs]
             for ticket in jobs:
@@ -118,6 +122,24 @@ class ModelThread:
                 job.events.put_nowait(event)
                 if event.generation or event.error:
                     self._release(job)
+
+    def _step(self, model: TunedModel) -> list[Event]:
+        self._activate(model)
+        return model.advance()
+
+    def _activate(self, model: TunedModel | None) -> None:
+        """Change the active model. That takes as long as a token, so a model stays active between its steps."""
+        if model is not self._active:
+            self._active = None
+            self._activation.close()
+            if model:
+                self._activation.enter_context(model.active())
+            self._active = model
+
+    def close(self) -> None:
+        """End the thread."""
+        self.executor.submit(self._activate, None)
+        self.executor.shutdown()
 
     def _release(self, job: Job) -> None:
         """Forget a job that has ended, and wake its request if that is waiting for this."""

@@ -1,7 +1,8 @@
 """Defines a server's two models, the names by which a request chooses one, and their cache of image features."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from threading import RLock
@@ -96,9 +97,14 @@ class TunedModel:
         return ticket
 
     def advance(self) -> list[Event]:
-        """Run one decoding step, and return the post-processed events of the requests."""
-        with self._weights():
-            return list(map(self._postprocess, self.generator.advance()))
+        """Run one decoding step, and return the post-processed events of the requests. Call it inside `active`."""
+        return list(map(self._postprocess, self.generator.advance()))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make the network answer as this model inside the block. Only one model may be active at a time."""
+        with self._weights(), self.generator.answering():
+            yield
 
     def cancel(self, ticket: int) -> None:
         self.generator.cancel(ticket)

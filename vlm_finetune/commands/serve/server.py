@@ -19,7 +19,7 @@ from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import RunError, UserError
 from vlm_finetune.utils.imports import require
 from vlm_finetune.utils.isolation import isolated
-from vlm_finetune.utils.terminal import say
+from vlm_finetune.utils.terminal import heartbeat, say
 
 if TYPE_CHECKING:
     from vlm_finetune.commands.serve.completions import Completions
@@ -132,6 +132,7 @@ def serve(run: str | PathLike[str], *, verbose: bool = False, **flags: Any) -> N
             # This comes before the weights load, because a container's first process has no default handler.
             signal.signal(signal.SIGTERM, terminate)
         with Server(run, verbose=verbose, **flags) as server:
+            heartbeat.stop()
             say(f"Serving {os.fspath(run)} at {server.url}/v1, with a page to try it at {server.url}/")
             while True:
                 time.sleep(0.1)

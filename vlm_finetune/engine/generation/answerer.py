@@ -87,7 +87,10 @@ def answer_batches(
     """
     with bar or nullcontext():
         for batch in batches:
-            yield [_answer_batch(answerer, batch, sampling, bar) for answerer in answerers]
+            answered = [_answer_batch(answerer, batch, sampling, bar) for answerer in answerers]
+            if bar:
+                bar.advance(0)  # only whole batches give the time left
+            yield answered
 
 
 def answer_rows(
@@ -136,7 +139,7 @@ def _answer_batch(answerer: Answerer, batch: RowBatch, sampling: Sampling, bar: 
         nonlocal reported
         reported += is_last
         if bar:
-            bar.advance(int(is_last))  # even by 0, so that the bar can write to a log file during a long answer
+            bar.advance(int(is_last), is_even=False)  # by 0 too, so that a long answer does not silence the log
 
     log_probs: dict[int, list[Tensor]] = {}
     if batch.references and isinstance(answerer, ScoringAnswerer):
@@ -148,5 +151,5 @@ def _answer_batch(answerer: Answerer, batch: RowBatch, sampling: Sampling, bar: 
     else:
         answers = answerer.answer(rows, sampling, on_token)
     if bar and reported < len(rows):
-        bar.advance(len(rows) - reported)
+        bar.advance(len(rows) - reported, is_even=False)
     return AnsweredBatch(batch, dict(zip(batch.questions, answers, strict=True)), log_probs)

@@ -127,7 +127,7 @@ class Generator:
         """
         network, scheduler = self._network, self._request_scheduler
         network.images.begin_step(None)
-        with self._answering():
+        with self.answering():
             if network.path.decodes:
                 _isolating_failures(scheduler.prefill, scheduler.next_prefill_batch())
                 self._decode_requests()
@@ -180,7 +180,7 @@ class Generator:
         """Finish all answers and scoring jobs, with the fast decoder if it is on, and else with transformers."""
         network = self._network
         try:
-            with self._answering(), network.gathered.while_generating(network.device):
+            with self.answering(), network.gathered.while_generating(network.device):
                 if network.path.decodes:
                     self._run_scheduler([*states, *scoring_jobs])
                 else:
@@ -212,8 +212,11 @@ class Generator:
             scheduler.refill()
 
     @contextmanager
-    def _answering(self) -> Iterator[None]:
-        """Put the network in evaluation mode without gradients for the block, and enter the fast path if it decodes."""
+    def answering(self) -> Iterator[None]:
+        """Put the network in evaluation mode without gradients for the block, and enter the fast path if it decodes.
+
+        The other methods do this themselves. It takes milliseconds, so put one block around many calls of `advance`.
+        """
         network = self._network
         with torch.no_grad(), network.evaluating(), network.passes() if network.path.decodes else nullcontext():
             yield

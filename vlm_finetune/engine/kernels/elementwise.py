@@ -69,12 +69,14 @@ class Rotation(torch.autograd.Function):
 
 
 def _rotated(heads: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, ...]:
-    """Rotate each tensor by the angles if `direction` is 1, and back if it is -1."""
+    """Rotate each tensor by the angles if `direction` is 1, and back if it is -1. Each keeps its dtype."""
     half = cos.shape[-1] // 2
     cos, sin = cos[..., None, :], sin[..., None, :half]  # both halves have the same angles
-    outputs = tuple(states * cos for states in heads)
-    for states, output in zip(heads, outputs, strict=True):
-        (first, second), (new_first, new_second) = states.chunk(2, -1), output.chunk(2, -1)
-        new_first.addcmul_(second, sin, value=-direction)
-        new_second.addcmul_(first, sin, value=direction)
-    return outputs
+    outputs = []
+    for states in heads:
+        scaled = states * cos
+        outputs.append(scaled if scaled.dtype == states.dtype else torch.empty_like(scaled, dtype=states.dtype))
+        halves = zip(scaled.chunk(2, -1), reversed(states.chunk(2, -1)), outputs[-1].chunk(2, -1), strict=True)
+        for sign, (own, other, output) in zip((-direction, direction), halves, strict=True):
+            torch.addcmul(own, other, sin, value=sign, out=output)
+    return tuple(outputs)

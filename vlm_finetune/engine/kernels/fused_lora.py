@@ -73,12 +73,10 @@ def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
     bases = [layer.base_layer for layer in layers]
     # To decode, bitsandbytes multiplies by the packed weights, which reads far less memory than unpacking them.
     is_decoding = not torch.is_grad_enabled() and states.shape[:-1].numel() <= MOST_DECODED_ROWS
-    if (is_decoding and _is_4bit(bases[0])) or any(layer.disable_adapters or layer.merged for layer in layers):
+    if (is_decoding and is_4bit(bases[0])) or any(layer.disable_adapters or layer.merged for layer in layers):
         return [type(layer).forward(layer, states) for layer in layers]
 
-    device = states.device.type
-    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if autocasts else states.dtype
+    dtype = product_dtype(states)
     rows = states.reshape(-1, states.shape[-1]).to(dtype)
     dropout = layers[0].lora_dropout[name]
     dropped = None if isinstance(dropout, nn.Identity) else dropout(rows)
@@ -91,9 +89,16 @@ def project(layers: Sequence[Any], name: str, states: Tensor) -> list[Tensor]:
     return [output.view(*states.shape[:-1], output.shape[-1]) for output in outputs]
 
 
+def product_dtype(states: Tensor) -> torch.dtype:
+    """Return the dtype in which a linear layer would compute on this input."""
+    device = states.device.type
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocasts else states.dtype
+
+
 def weight_matrix(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `weight`, which belongs to the frozen layer `base`, as a matrix of (outputs, inputs) in `dtype`."""
-    if _is_4bit(base):
+    if is_4bit(base):
         from bitsandbytes.functional import dequantize_4bit
 
         # A weight that FSDP2 has gathered has lost its scales, so bitsandbytes keeps them on the layer too.
@@ -113,17 +118,12 @@ def _has_readable_weight(layer: Any) -> bool:
     return is_qlora and layer.base_layer.compute_dtype in (torch.bfloat16, torch.float16)
 
 
-def _is_4bit(base: nn.Module) -> bool:
+def is_4bit(base: nn.Module) -> bool:
     return hasattr(base, "quant_state")
 
 
 def _forward(layer: Any, name: str, states: Tensor) -> Tensor:
     return project([layer], name, states)[0]
-
-
-def _concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    """Concatenate tensors, but return a single one without the copy that `torch.cat` makes."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
 
 
 class _LoraLinears(torch.autograd.Function):
@@ -146,7 +146,7 @@ class _LoraLinears(torch.autograd.Function):
         *adapters: Tensor,
     ) -> tuple[Tensor, ...]:
         adapter_input = rows if dropped is None else dropped
-        down = _concatenate(adapters[: len(frozen)], 0).to(rows.dtype)
+        down = (adapters[0] if len(frozen) == 1 else torch.cat(adapters[: len(frozen)])).to(rows.dtype)
         ups = [up.to(rows.dtype) for up in adapters[len(frozen) :]]
         ranks = [up.shape[1] for up in ups]
         low_ranks = linear(adapter_input, down)  # (tokens, sum of the ranks)
@@ -170,17 +170,18 @@ class _LoraLinears(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         count, (low_ranks, down, *others) = len(grad_outputs), ctx.saved_tensors
         ups, frozen, ingredients = others[:count], others[count : 2 * count], others[2 * count :]
-        grad_ups, grad_low_ranks = [], []
-        grad_rows = grad_dropped = None
-        layers = zip(grad_outputs, ups, ctx.bases, frozen, ctx.scales, low_ranks.split(ctx.ranks, 1), strict=True)
-        for grad_output, up, base, weight, scale, low_rank in layers:
+        grad_ups, grad_rows, grad_dropped = [], None, None
+        transposed = low_ranks.new_empty(low_ranks.shape[::-1])  # so that each layer's part of it is contiguous
+        parts = zip(low_ranks.split(ctx.ranks, 1), transposed.split(ctx.ranks), strict=True)
+        layers = zip(grad_outputs, ups, ctx.bases, frozen, ctx.scales, parts, strict=True)
+        for grad_output, up, base, weight, scale, (low_rank, its_gradient) in layers:
             # With beta=0, addmm ignores its first argument, and scales the product in the same kernel.
             grad_ups.append(torch.addmm(up, grad_output.T, low_rank, beta=0, alpha=scale))
-            grad_low_ranks.append(torch.addmm(low_rank, grad_output, up, beta=0, alpha=scale))
+            its_gradient.addmm_(up.T, grad_output.T, beta=0, alpha=scale)
             if ctx.needs_input_grad[0]:
                 matrix = weight_matrix(base, weight, grad_output.dtype)
                 grad_rows = grad_output @ matrix if grad_rows is None else grad_rows.addmm_(grad_output, matrix)
-        grad_low_rank = _concatenate(grad_low_ranks, 1)
+        grad_low_rank = transposed.T
         if grad_rows is not None and ctx.has_dropout:
             grad_dropped = grad_low_rank @ down
         elif grad_rows is not None:

@@ -68,7 +68,7 @@ def _attention(
     states = attention.qkv(hidden_states).unflatten(1, (3 * attention.num_heads, -1))
     query_and_key, value = states.split([2 * attention.num_heads, attention.num_heads], 1)
     (rotated,) = Rotation.apply(*(angles.float() for angles in position_embeddings), query_and_key)
-    query, key = rotated.to(value.dtype).chunk(2, 1)
+    query, key = rotated.chunk(2, 1)
     windows = _Windows.of(cu_seqlens, value.device)
     if prefers_varlen and takes_heads(query, value):
         output = window_attention(query, key, value, windows.bounds, windows.longest, attention.scaling)

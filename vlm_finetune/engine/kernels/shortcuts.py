@@ -78,7 +78,7 @@ def shortcut_forwards(model: PreTrainedModel, path: FastPath) -> Forwards:
     compiled = {inner for module in forwards for inner in module.modules()}
     forwards |= lora_forwards((module for module in model.modules() if module not in compiled), path)
     if path.takes("fused_layers"):
-        forwards |= fused_layer_forwards(layers)
+        forwards |= fused_layer_forwards(layers, getattr(model.get_decoder(), "norm", None))
     if path.takes("fused_tower"):
         forwards |= fused_tower_forwards(vision_tower(model), path.takes("varlen_attention"))
     if path.takes("product_attention"):

@@ -209,7 +209,7 @@ def tree_attention(
         else:
             output = sdpa(queries, keys, values, mask)
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous(), None
 
 
 def _split_into_blocks(
@@ -222,7 +222,8 @@ def _split_into_blocks(
     # A model may be spread over several devices.
     nodes = layout.keys.to(query.device)
     masks = [mask.to(query.device) for mask in layout.masks(window, value.dtype)]
-    key, value = key.index_select(2, nodes), value.index_select(2, nodes)
+    if layout.key_counts != layout.query_counts:  # or else no block has ancestors, and the keys are in order
+        key, value = key.index_select(2, nodes), value.index_select(2, nodes)
     if not grouped_heads:
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
     queries = query.split(layout.query_counts, dim=2)
@@ -236,6 +237,8 @@ def _causal_attention(attend: Callable[..., Tensor], query: Tensor, key: Tensor,
     That mask is aligned to the first key, so each ancestor gets a dummy query, whose output is dropped.
     """
     ancestors = key.shape[2] - query.shape[2]
+    if not ancestors:
+        return attend(query, key, value, is_causal=True)
     return attend(nn.functional.pad(query, (0, 0, ancestors, 0)), key, value, is_causal=True)[:, :, ancestors:]
 
 

@@ -7,6 +7,7 @@ to `BLOCK_ANSWERS` answers. It has their prompts' nodes first, and then their ne
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,6 +63,7 @@ class DecodingCache:
         """For each block in use, how many of its slots are filled."""
         self._readers: dict[int, int] = {}
         """For each block in use, how many answers read it."""
+        self._memo: dict[Any, Any] = {}
 
     def admit(self, prefixes: Prefixes, rows: Sequence[int]) -> list[Cursor]:
         """Copy these prompts of `prefixes` into free blocks, and return a cursor at the end of each.
@@ -93,7 +95,7 @@ class DecodingCache:
         if not self._readers[cursor.block]:
             del self._readers[cursor.block], self._used[cursor.block]
         if not self._used:
-            self._states, self._shape = [], (0, 0)
+            self._states, self._shape, self._memo = [], (0, 0), {}
 
     def step(self, cursors: Sequence[Cursor]) -> "Step":
         """Give each cursor a slot for one more token, and return the `Step` that the model needs to compute it."""
@@ -101,7 +103,7 @@ class DecodingCache:
             cursor.slots, cursor.position = np.append(cursor.slots, self._used[cursor.block]), cursor.position + 1
             self._used[cursor.block] += 1
         self._make_room(self._states)
-        return Step(self._states, cursors)
+        return Step(self._states, cursors, self._memo)
 
     def _make_room(self, like: States) -> None:
         """Grow the cache if the slots in use do not fit. A new cache takes its heads and dtype from `like`."""
@@ -136,7 +138,9 @@ def _group_by_prefix(paths: list[Numbers]) -> list[list[Numbers]]:
 class Step:
     """Describes one decoding step, with one new token for each cursor. The model takes it as its `tree_layout`."""
 
-    def __init__(self, states: States, cursors: Sequence[Cursor]) -> None:
+    def __init__(self, states: States, cursors: Sequence[Cursor], memo: dict[Any, Any]) -> None:
+        self.memo = memo
+        """The model may keep here what it derives from its weights. It lasts as long as the keys and values do."""
         self._states, self._seen = states, [cursor.slots for cursor in cursors]
         self.positions = torch.from_numpy(np.stack([cursor.position for cursor in cursors], -1))
         self.uses = 0
@@ -146,7 +150,7 @@ class Step:
         ranks = np.tril(blocks[:, None] == blocks, -1).sum(1)
         self._indices = np.stack([blocks - blocks.min(), ranks, [slots[-1] for slots in self._seen]])
         self._shape: list[int] = (self._indices.max(1) + 1).tolist()
-        self._prepared: dict[tuple[int | None, int, torch.device], tuple[Tensor, ...]] = {}
+        self._prepared: dict[tuple[int | None, int, int, torch.device], tuple[Tensor, ...]] = {}
 
     def attend(
         self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, window: int | None
@@ -158,28 +162,31 @@ class Step:
         keys, values = (states[self._span, : self._shape[2]] for states in self._states[self.uses])
         self.uses += 1
         heads, group = key.shape[1], query.shape[1] // key.shape[1]
-        blocks, ranks, slots, mask = self._prepare(window, group, values)
+        blocks, ranks, slots, places, mask = self._prepare(window, heads, group, values)
         keys[blocks, slots], values[blocks, slots] = key[0].transpose(0, 1).to(keys.dtype), value[0].transpose(0, 1)
         # The query heads that share a key head are treated as more queries, so that no key is repeated.
-        queries = keys.new_zeros((self._shape[0], heads, self._shape[1], group, query.shape[-1]))
-        queries[blocks, :, ranks] = query[0].transpose(0, 1).unflatten(1, (heads, group)).to(keys.dtype)
+        queries = query[0].unflatten(0, (heads, group)).transpose(1, 2)[tuple(places)].to(keys.dtype)
         output = kernel(queries.flatten(2, 3), keys.transpose(1, 2), values.transpose(1, 2), mask)
         return output.unflatten(2, (-1, group))[blocks, :, ranks].flatten(1, 2)[None]
 
-    def _prepare(self, window: int | None, group: int, like: Tensor) -> tuple[Tensor, ...]:
-        """Return where each answer's new token goes in the cache, and the attention mask of this decoding step.
+    def _prepare(self, window: int | None, heads: int, group: int, like: Tensor) -> tuple[Tensor, ...]:
+        """Return where each answer's new token goes in the cache, where each query comes from, and the attention mask.
 
-        A place is a block, the answer's position in that block (its "rank"), and a slot. The mask has shape (blocks, 1,
-        ranks * group, slots), where `group` is the number of query heads for each key head.
+        A token's place is a block, the answer's position in that block (its "rank"), and a slot. The queries' places
+        have shape (2, blocks, heads, ranks), and are a key head and a cursor. The mask has shape (blocks, 1,
+        ranks * group, slots), where `group` is the number of query heads for each of the `heads` key heads.
 
         The results are on the device of `like`, and are cached for the other layers.
         """
-        kind = window, group, like.device
+        kind = window, heads, group, like.device
         if kind not in self._prepared:
             mask = np.full(self._shape, -np.inf, dtype=np.float32)
             for block, rank, slots in zip(*self._indices[:2], self._seen, strict=True):
                 mask[block, rank, slots[-window:] if window else slots] = 0
-            indices = to_device(torch.from_numpy(self._indices), like.device)
+            cursors = np.zeros(self._shape[:2], np.int64)  # a rank without an answer computes the first one again
+            cursors[*self._indices[:2]] = np.arange(len(self._seen))
+            places = np.stack(np.broadcast_arrays(np.arange(heads)[:, None], cursors[:, None]))
+            indices, sources = (to_device(torch.from_numpy(each), like.device) for each in (self._indices, places))
             device_mask = to_device(torch.from_numpy(mask), like.device).to(like.dtype)
-            self._prepared[kind] = *indices, device_mask.repeat_interleave(group, 1)[:, None]
+            self._prepared[kind] = *indices, sources, device_mask.repeat_interleave(group, 1)[:, None]
         return self._prepared[kind]

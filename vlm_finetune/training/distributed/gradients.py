@@ -64,6 +64,7 @@ class Gradients:
             self._buffers[device] = torch.zeros(sum(sizes), device=device)
             views = self._buffers[device].split(sizes)
             self._views |= {member: view.view_as(member) for member, view in zip(members, views, strict=True)}
+        self._adapter = [weight for name, weight in named.items() if weight in self._views and ".lora_" in name]
 
     def begin(self) -> None:
         """Set all gradients to zero for a new step."""
@@ -73,6 +74,20 @@ class Gradients:
             parameter.grad = view
         for parameter in self._sharded:
             parameter.grad = None
+
+    def backward(self, loss: Tensor) -> None:
+        """Run a backward pass, and add its gradients to those of the step.
+
+        Autograd would add them one by one. For an adapter's hundreds of small matrices, one operation does that here.
+        """
+        for matrix in self._adapter:
+            matrix.grad = None
+        self._module.manual_backward(loss)
+        found = {self._views[matrix]: matrix.grad for matrix in self._adapter if matrix.grad is not None}
+        if found:
+            torch._foreach_add_(list(found), list(found.values()))  # documented, in spite of its underscore
+        for matrix in self._adapter:
+            matrix.grad = self._views[matrix]
 
     def reduce(self) -> Tensor:
         """Average the gradients over the ranks, and return this rank's share of their squared norm, as a scalar."""
