@@ -1,5 +1,6 @@
 """Imports the large libraries, and keeps their logs and warnings off the terminal unless `--verbose` is given."""
 
+import gc
 import os
 import sys
 
@@ -21,9 +22,17 @@ def load_libraries(verbose: bool, will_train: bool = False) -> None:
     if not verbose:  # these variables also reach the processes that this one starts
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
-    if will_train and is_first_rank() and "peft" not in sys.modules:
+    is_first_import = "peft" not in sys.modules
+    if will_train and is_first_rank() and is_first_import:
         print("Loading torch, transformers and Lightning ...", flush=True)  # which can take a quarter of a minute
-    import_libraries(verbose, *(["vlm_finetune.commands.train.run"] if will_train else []))
+    # The libraries make a million objects that last. Each garbage collection would walk through all of them.
+    gc.disable()
+    try:
+        import_libraries(verbose, *(["vlm_finetune.commands.train.run"] if will_train else []))
+        if is_first_import:
+            gc.freeze()
+    finally:
+        gc.enable()
     if not verbose:
         from huggingface_hub.utils import disable_progress_bars
 
