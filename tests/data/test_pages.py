@@ -154,7 +154,6 @@ def test_folders(shown, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("content", "cells", "message"),
     [
-        (PDF, {"page": 0}, "page 0, and .* has 3 pages, counted from 1"),
         (TIFF, {"page": "2-4"}, "page 4, and .* has 3 pages"),
         (PDF, {"page": "xiv"}, "its page is 'xiv'"),
         (PDF, {"page": 1.5}, "its page is '1.5'"),

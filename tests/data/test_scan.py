@@ -182,7 +182,7 @@ def test_a_mistyped_column_is_refused(folder, module):
 
 
 def test_an_unknown_answer_column_is_pointed_out(folder, module):
-    with pytest.raises(UserError, match=r"(?s)no answer.*not read: gt\..*--answer-column gt"):
+    with pytest.raises(UserError, match=r"(?s)no answer.*assistant: A.*--answer-column gt"):
         module(write_jsonl(folder / "a.jsonl", [{"question": "Q", "gt": "A"}])).prepare_data()
 
 
@@ -199,8 +199,9 @@ def test_predictions_are_training_data_wherever_they_are_written(folder, tmp_pat
     records = read_rows(str(source), None, module(source).settings)
     output.write_text("".join(json_line(record, output, prediction="new") for record, _ in records))
     assert output.read_text().startswith('{"image": "a.png", "question": "Q", "price": 1.50, ')
-    assert answers(module(output)) == ["new", "new", "red", "old"]
-    assert module(output).splits[0].index.summary["unused_predictions"] == 2
+    assert answers(module(output, data__ignore_keys="prediction", data__skip_bad_rows=True)) == ["red", "old"]
+    with pytest.raises(UserError, match=r"In 2 rows of .* the prediction differs .* --ignore-keys prediction"):
+        module(output).prepare_data()
     assert answers(module(output, data__answer_column="prediction")) == ["new"] * 4
 
 

@@ -32,6 +32,19 @@ def totals(given, texts, reference="red", **columns):
     return [each.total for each in named(row, [Generation([1], text, True) for text in texts])]
 
 
+@pytest.mark.parametrize("shows_reasoning", [True, False])
+def test_a_function_gets_the_reasoning_and_can_log(shows_reasoning):
+    def thinks_first(completions, log_metric, log_extra):
+        log_metric("answers", len(completions))
+        return [float("</think>" in turns[0]["content"]) for turns in completions]
+
+    named = Rewards(list(map(NamedReward.parse, reward_list([thinks_first, "exact_match"]))), shows_reasoning)
+    row = Row("here", (Turn.of("user", "Q"), Turn.of("assistant", "red")))
+    named.check([row])
+    (found,) = named(row, [Generation([1], "red", True, with_reasoning="I look.</think>red")])
+    assert (found.parts, found.logged) == ({"thinks_first": shows_reasoning, "exact_match": 1}, {"answers": 1})
+
+
 async def awaited(completions):
     return [2, 3]
 

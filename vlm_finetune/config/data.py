@@ -83,6 +83,19 @@ class DataSettings(Section):
         "--folder-layout",
         on_saved_runs=True,
     )
+    ignore_files: str | None = setting(
+        None,
+        "The files in a dataset's folder that are to be left unread, as patterns such as '*.json'; separate several "
+        "with commas",
+        INPUTS,
+        "--ignore-files PATTERNS",
+        on_saved_runs=True,
+    )
+    reading_version: Literal[1, 2] = setting(
+        2,
+        "The version of the rules for reading; runs of release 0.1 use 1, which passes over unread files and columns",
+        INDEX,
+    )
     image_column: str | None = _reading(
         "The column with the images; separate several with commas, or give '' for none", "--image-column NAME"
     )
@@ -106,6 +119,12 @@ class DataSettings(Section):
     )
     box_format: Literal["auto", "xywh", "xyxy", "xywh_relative", "xyxy_relative", "yolo"] = setting(
         "auto", "What the numbers of a `bbox` in an `objects` column mean", INDEX, "--box-format", on_saved_runs=True
+    )
+    coordinates_as_written: bool = setting(
+        False,
+        "Train coordinates that are typed in the text as they are, even if the model has another scale",
+        NOTHING,
+        "--coordinates-as-written",
     )
     boxes_before_exif: bool = setting(False, "Read boxes as drawn on the stored image, before its EXIF rotation", INDEX)
     one_row_per_question: bool = setting(

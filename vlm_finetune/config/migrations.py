@@ -13,7 +13,7 @@ from vlm_finetune.config import Settings
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.utils.ownership import FILE_LIST, MODEL_CARD, file_digest, files_below, write_file_list
 
-RECIPE_VERSION = 4
+RECIPE_VERSION = 5
 NO_INIT_FROM = {"name": "left out", "content": None}
 """What a checkpoint records for a run that had no --init-from."""
 SCORES_VERSION = 3
@@ -42,6 +42,8 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
         values.setdefault("optimizer.connector_lr_share", 1.0)
         constants = _constants_before_the_rules(values)
         values |= {**constants, "chosen_by_rule": constants}
+    if version < 5:
+        values.setdefault("data.reading_version", 1)
     return values
 
 
@@ -70,6 +72,7 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
         "model.always_append_eos": saved.model.always_append_eos,
         "model.template_date": saved.model.template_date,
         "data.split_version": saved.data.split_version,
+        "data.reading_version": saved.data.reading_version,
     }
     if given.model.max_stretch == Settings().model.max_stretch:
         kept["model.max_stretch"] = saved.model.max_stretch

@@ -26,6 +26,8 @@ _SHARED = (
     "tools",
     "prompt_first",
     "ignore_keys",
+    "ignore_files",
+    "reading_version",
     "val_fraction",
     "group_column",
     "max_length",

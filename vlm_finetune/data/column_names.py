@@ -46,6 +46,11 @@ def chosen_names(choice: str | None) -> list[str]:
     return [plain_name(name) for name in (choice or "").split(",") if name.strip()]
 
 
+def ignored_files(settings: DataSettings) -> list[str]:
+    """Return the glob patterns in --ignore-files."""
+    return [pattern.strip() for pattern in (settings.ignore_files or "").split(",") if pattern.strip()]
+
+
 def chosen_columns(settings: DataSettings) -> list[str]:
     """Return the plain names of all columns that the user's flags name."""
     single = (settings.question_column, settings.answer_column, settings.group_column)

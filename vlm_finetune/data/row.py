@@ -365,6 +365,8 @@ class Generation:
 
     It is None for a row that has no tools, and if the model's syntax for calls is unknown.
     """
+    with_reasoning: str | None = field(default=None, compare=False)
+    """All that the model wrote, if the prompt opened its reasoning and `text` therefore leaves that out."""
     cut_in_reasoning: bool = False
     """True if the token limit came before the answer began, so that `text` is the reasoning."""
     markup: frozenset[str] = field(default=frozenset(), compare=False, repr=False)

@@ -18,7 +18,7 @@ from vlm_finetune.config.defaults import chosen_defaults, with_values
 from vlm_finetune.config.mix import mix_components, weights_of
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.holding_out import held_out_rows
-from vlm_finetune.data.index.advice import first_row_advice, require_images
+from vlm_finetune.data.index.advice import first_row_advice, refuse_unread_task, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
 from vlm_finetune.data.index.damaged_images import damaged_rows
 from vlm_finetune.data.index.links import RowLinks
@@ -32,6 +32,7 @@ from vlm_finetune.data.sampler import StepSampler, WeightedSampler
 from vlm_finetune.data.sources.base import split_name
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import cache_root
+from vlm_finetune.utils.terminal import counted
 
 Limits = tuple[int | None, int | None]
 """The most steps and the most epochs of a run."""
@@ -341,6 +342,8 @@ def _scan_split(
             f"{name} has no splits, so --eval-split {split} would be the training rows. "
             "Pass --eval-dataset or --val-fraction."
         )
+    if reader.source.doubt:
+        raise UserError(reader.source.doubt)
     index = scan(reader, encoder, cache, settings.fast.cache_gb)
     if name == data.dataset:
         require_chosen_columns(reader, index.summary["columns"])
@@ -350,6 +353,15 @@ def _scan_split(
     if not len(whole):
         advice = f"That is all of its rows, read as {reader.source.kind}. {first_row_advice(reader)}"
         raise UserError(f"{_list_bad_rows(whole)}\n{advice.rstrip()}")
+    if index.summary["unused_predictions"] and is_strict and not data.answer_column and data.reading_version > 1:
+        raise UserError(
+            f"In {counted(index.summary['unused_predictions'], 'row')} of {name}, the prediction differs from the "
+            "answer. To train on the predictions, pass --answer-column prediction. For the answers, pass "
+            "--ignore-keys prediction."
+        )
+    if index.summary["unread_task"]:
+        columns, meaning = index.summary["unread_task"]
+        raise refuse_unread_task(reader, columns, meaning, index.row(0))
     if encoder.spec.reads_images and not index.summary["images"] and if_no_images != "accept":
         if whole.left_out and data.image_column != "":  # The bad rows may be the ones with images.
             refuse_bad_rows([Split.joined({"": whole}, is_mix=False)], settings)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +24,15 @@ from vlm_finetune.utils.errors import UserError, suggestion
 from vlm_finetune.utils.user_code import blamed_on, load_function
 
 CHECKED_ROWS = 1000
-_STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "reference", "trainer_state")
+_STANDARD_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "reference",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,18 @@ class Rewarded:
     total: float
     parts: dict[str, float]
     """The value of each reward before it is weighted. A reward that does not apply to the row is left out."""
+    logged: dict[str, float] = field(default_factory=dict)
+    """The values that the functions passed to `log_metric` for this answer's group."""
 
 
 class Rewards:
-    """Computes the weighted rewards of answers. Creating it runs the user's files that the rewards name."""
+    """Computes the weighted rewards of answers. Creating it runs the user's files that the rewards name.
 
-    def __init__(self, rewards: Sequence[NamedReward]) -> None:
+    With `shows_reasoning`, a function gets all that the model wrote, as in TRL. Built-in scores get only the answer.
+    """
+
+    def __init__(self, rewards: Sequence[NamedReward], shows_reasoning: bool = True) -> None:
+        self._shows_reasoning = shows_reasoning
         self._rewards, self.names = rewards, [reward.name for reward in rewards]
         self._functions = {reward.name: _function(reward) for reward in rewards if reward.is_code}
 
@@ -75,13 +89,13 @@ class Rewards:
         A user's function gets one prompt's answers at a time, so what it sees does not depend on the number of devices.
         """
         answers = [_without_cut_reasoning(answer) for answer in answers]
-        values = {}
+        values, logged = {}, dict[str, float]()
         if len(self._functions) < len(self._rewards):
             scores = score_answers([row] * len(answers), dict(enumerate(answers)))
             values = _built_in(row, scores, [reply_of(answer).text for answer in answers])
         for reward in (reward for reward in self._rewards if reward.is_code):
             try:
-                values[reward.name] = self._call(reward, row, answers, step)
+                values[reward.name] = self._call(reward, row, answers, step, logged)
             except UserError as error:
                 raise UserError(f"{row.location}: the reward {reward.name} failed. {error}") from error
         rewarded = []
@@ -91,14 +105,16 @@ class Rewards:
             if not parts:
                 raise UserError(f"{row.location}: no reward applies to it. A function that returns None does not.")
             total = sum(reward.weight * parts.get(reward.name, 0) for reward in self._rewards)
-            rewarded.append(Rewarded(total, parts))
+            rewarded.append(Rewarded(total, parts, logged))
         return rewarded
 
     def _call(
-        self, reward: NamedReward, row: Row, answers: Sequence[Generation], step: int | None
+        self, reward: NamedReward, row: Row, answers: Sequence[Generation], step: int | None, logged: dict[str, float]
     ) -> list[float | None]:
         """Call a user's reward function with the arguments that it takes, and check what it returns."""
-        function, arguments = self._functions[reward.name], _arguments(row, answers, step)
+        function, arguments = self._functions[reward.name], _arguments(row, answers, step, self._shows_reasoning)
+        arguments["log_metric"] = lambda name, value: logged.update({str(name): float(value)})
+        arguments["log_extra"] = lambda *_, **__: None  # TRL adds these to its table of completions
         named = _named_parameters(function)
         required = [parameter.name for parameter in named if parameter.default is parameter.empty]
         arguments = {name: [None] * len(answers) for name in required} | arguments  # this row may lack a column
@@ -118,7 +134,7 @@ class Rewards:
         except (TypeError, ValueError) as error:
             raise UserError(f"It returned {returned!r:.80}. Return a list with a number for each answer.") from error
         if len(values) != len(answers):
-            raise UserError(f"It returned {len(values)} value(s) for {len(answers)} answers. Return one for parameter.")
+            raise UserError(f"It returned {len(values)} value(s) for {len(answers)} answers. Return one for each.")
         for value, answer in zip(values, answers, strict=True):
             if value is not None and not math.isfinite(value):
                 raise UserError(f"It gave {value} to the answer {answer.text[:80]!r}. Return a finite number.")
@@ -140,12 +156,16 @@ def _named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     ]
 
 
-def _arguments(row: Row, answers: Sequence[Generation], step: int | None) -> dict[str, Any]:
+def _arguments(row: Row, answers: Sequence[Generation], step: int | None, shows_reasoning: bool) -> dict[str, Any]:
     """Return the arguments that TRL gives a reward function. Most are lists with one item for each answer."""
     prompt = [{"role": turn.role, "content": turn.text} for turn in row.prompt]
     columns = {"reference": row.answer} | (row.columns or {}) | {"prompts": prompt}
+
+    def content(answer: Generation) -> str:
+        return answer.with_reasoning if shows_reasoning and answer.with_reasoning and not answer.calls else answer.text
+
     return {name: [deepcopy(value) for _ in answers] for name, value in columns.items()} | {
-        "completions": [[{"role": "assistant", "content": answer.text} | _calls(answer)] for answer in answers],
+        "completions": [[{"role": "assistant", "content": content(answer)} | _calls(answer)] for answer in answers],
         "completion_ids": [list(answer.token_ids) for answer in answers],
         "trainer_state": SimpleNamespace(global_step=(step or 1) - 1),
     }

@@ -1,14 +1,16 @@
-"""Warns about boxes in the data that the model would learn at the wrong scale, or would not see at all."""
+"""Finds boxes in the data that the model would learn at the wrong scale, or would not see at all."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.boxes import Boxes, box_parts
 from vlm_finetune.data.row import MediaFile, Row, Text
 from vlm_finetune.data.splits import Split
 from vlm_finetune.models.image_fitting import fitting_of
 from vlm_finetune.models.spec import ModelSpec
+from vlm_finetune.utils.errors import UserError
 
 SAMPLED_ROWS = 2000
 ENOUGH_BOXES = 20
@@ -20,23 +22,46 @@ _COORDINATES = re.compile(
     rf"{_BOX.pattern}|(?:point|coordinate|click|box)\w*\W{{1,20}}{_PAIR}|\bx_?(?:1|min)?[\"']?\s*[=:]\s*\"?\d+\W+y",
     re.IGNORECASE,
 )
+_POINT = re.compile(rf"(?i:point|coordinate|click|position)\w*\W{{1,20}}{_PAIR}[\])]")
 _ADVICE = "Give them in an objects column, and they are converted (docs/boxes.md)"
+
+
+def refuse_wrong_scale(split: Split, spec: ModelSpec, settings: DataSettings) -> None:
+    """Raise a `UserError` if typed coordinates fit the original image, and lie beyond the model's scale."""
+    if not spec.reads_images or settings.coordinates_as_written or settings.reading_version < 2:
+        return
+    for row in (row for row in _sample(split) if row.images):
+        image, text = row.images[0], _typed_text(row)
+        with suppress(ValueError):  # The image is too thin for the processor, so it is padded first.
+            width, height = spec.family.box_frame(spec.processor, image.width, image.height) or (1024, 1024)
+            for numbers in (list(map(float, found)) for found in (*_BOX.findall(text), *_POINT.findall(text))):
+                if _fits(numbers, image) and (max(numbers[::2]) > width + 1 or max(numbers[1::2]) > height + 1):
+                    raise UserError(
+                        f"{row.location} has the coordinates {', '.join(f'{number:g}' for number in numbers)} in "
+                        f"pixels of its image of {image.width} x {image.height}, which is beyond this model's scale. "
+                        f"{_ADVICE}, or scale them yourself. To train them as they are, pass --coordinates-as-written."
+                    )
+
+
+def _sample(split: Split) -> list[Row]:
+    return [split.index.row(number) for number in split.numbers[:: max(len(split) // SAMPLED_ROWS, 1)]]
 
 
 def box_warnings(split: Split, spec: ModelSpec) -> list[str]:
     """Return warnings about boxes, from an even sample of the rows. Each kind of warning names its first row."""
     if not spec.reads_images:
         return []
-    rows = [split.index.row(number) for number in split.numbers[:: max(len(split) // SAMPLED_ROWS, 1)]]
+    rows = _sample(split)
     in_pixels = spec.family.box_frame(spec.processor, 100, 100) is not None
     written = _in_other_pixels(rows, spec) if in_pixels else _in_pixels(rows)
     return list(filter(None, [next(written, None), next(_padded(rows, spec), None), next(_cropped(rows), None)]))
 
 
 def _typed_text(row: Row) -> str:
-    """Return the row's text as the user wrote it, without the boxes that were converted from an objects column."""
+    """Return the row's text and calls as the user wrote them, without boxes from an objects column."""
     parts = (part for turn in row.turns for part in turn.parts)
-    return "\n".join(part.text for part in parts if isinstance(part, Text) and not isinstance(part, Boxes))
+    texts = [part.text for part in parts if isinstance(part, Text) and not isinstance(part, Boxes)]
+    return "\n".join([*texts, *(call.arguments for turn in row.turns for call in turn.calls)])
 
 
 def _in_other_pixels(rows: Sequence[Row], spec: ModelSpec) -> Iterator[str]:

@@ -13,6 +13,7 @@ from vlm_finetune.config.mix import mix_components
 from vlm_finetune.config.model import FAMILY_TABLE
 from vlm_finetune.data.encoding.image_tokens import ImageTokens
 from vlm_finetune.data.index.entries import MediaKind
+from vlm_finetune.data.index.row_index import NO_IMAGE
 from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.anatomy import expert_weights
@@ -130,7 +131,7 @@ def group_warnings(data: FinetuneDataModule) -> Iterator[str]:
 
 
 def data_notes(data: FinetuneDataModule) -> Iterator[str]:
-    """Yield notes about the rows that the scan transformed, skipped or truncated, and about unused predictions."""
+    """Yield notes about the rows that the scan transformed, skipped or truncated, and about those with no image."""
     for summary in scan_summaries(data):
         source, transformed = summary["source"], summary.get("transform")
         if transformed:
@@ -142,11 +143,10 @@ def data_notes(data: FinetuneDataModule) -> Iterator[str]:
             yield f"Skipped: {counted(summary['bad_rows'], 'bad row')} of {source}. A run lists them in {SKIPPED_ROWS}."
         if summary["truncated_rows"]:
             yield f"Truncated: {counted(summary['truncated_rows'], 'row')} of {source}."
-        if summary["unused_predictions"]:
-            yield (
-                f"In {counted(summary['unused_predictions'], 'row')} of {source}, the prediction differs from the "
-                "answer. The answer is used; to use the prediction, pass --answer-column prediction."
-            )
+    train = data.splits[0]
+    text_only = int((train.index.leading_images(train.numbers) == NO_IMAGE).sum())
+    if 0 < text_only < len(train):
+        yield f"Text alone: {counted(text_only, 'row')} without an image. An empty image cell makes such a row."
 
 
 def speed_notes(data: FinetuneDataModule, device: str) -> Iterator[str]:

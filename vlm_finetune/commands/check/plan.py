@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from vlm_finetune.commands.check.boxes import box_warnings
+from vlm_finetune.commands.check.boxes import box_warnings, refuse_wrong_scale
 from vlm_finetune.commands.check.display import store_in_words
 from vlm_finetune.commands.check.notes import (
     data_notes,
@@ -42,6 +42,7 @@ def plan_facts(
 ) -> list[Fact]:
     """Return the lines of the plan. `outline` is the model on the meta device, with its adapter."""
     settings, spec, train = data.settings, data.encoder.spec, data.splits[0]
+    refuse_wrong_scale(train, spec, settings.data)
     trainer = settings.trainer
     device = device or device_type(trainer.accelerator)
     total, trainable = count_parameters(outline)

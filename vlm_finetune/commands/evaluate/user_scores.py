@@ -78,4 +78,4 @@ def allowed_rewards(run: SavedRun) -> Rewards | None:
             "To run it, name the rewards again with --reward, or pass --trust-remote-code."
         )
         return None
-    return Rewards(named) if named else None
+    return Rewards(named, run.settings.data.reading_version > 1) if named else None

@@ -16,7 +16,7 @@ from vlm_finetune.commands.serve.replies import Refusal
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.mix import mix_components
 from vlm_finetune.data.index.reading import open_reader
-from vlm_finetune.data.layouts import PLAIN_LAYOUTS, Reading, Unrecognised, read_example
+from vlm_finetune.data.layouts import PLAIN_LAYOUTS, NoQuestion, Reading, read_example
 from vlm_finetune.data.row import BadRow, Row, Text, Tools, Turn
 from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.runs.provenance import images_come_first
@@ -212,7 +212,7 @@ class ChatRequest(_Object):
         fields = self.model_dump(include={"messages", "tools"}, exclude_defaults=True)
         try:
             reading = read_example(fields, replace(settings, layout="messages"), for_training=False)
-        except Unrecognised as problem:
+        except NoQuestion as problem:
             raise BadRow("it has no question, and the run has no --prompt to take its place.") from problem
         # The row is checked and not the request, because a tag in the text can name a file too.
         images = reading.row.references

@@ -17,7 +17,7 @@ from vlm_finetune.commands.serve.worker import Worker
 from vlm_finetune.data.collate import PreparedRow, StockCollator
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.image_tokens import is_among_others
-from vlm_finetune.data.index.reading import find_images
+from vlm_finetune.data.index.image_finder import find_images
 from vlm_finetune.data.row import Row, VideoFile
 from vlm_finetune.data.sources import Record
 from vlm_finetune.engine.network import Network

@@ -24,6 +24,7 @@ Found = Iterator[tuple[Any, Any]]
 _GEMMA_WORDS = re.compile(r'<\|"\|>(?P<text>.*?)<\|"\|>|(?P<key>[^\s{}\[\],:<][^{}\[\],:<]*):|None', re.DOTALL)
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _MALFORMED = (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError, MemoryError)
+_DEEPEST_REFERENCE = 4
 _PROBE = ToolCall("look", '{"count": 2, "place": "Oslo"}')
 
 
@@ -76,9 +77,30 @@ def _tagged_values(pair: str, match: re.Match[str], schemas: Schemas) -> Found:
 
 def _is_text(schema: Any, text: str) -> bool:
     """Return whether a parameter's schema says that this value is a string."""
-    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    kinds = str([option.get("type") for option in options])
-    return "'str" in kinds and not ("'null'" in kinds and text in ("null", "None"))
+    kinds = _kinds(schema)
+    return "string" in kinds and not ("null" in kinds and text in ("null", "None"))
+
+
+def _kinds(schema: Any) -> set[str]:
+    """Return the JSON types that a schema allows, as far as strings and null go."""
+    if not isinstance(schema, dict):
+        return set()
+    named = str(schema.get("type"))
+    values = [*schema.get("enum", ()), *([schema["const"]] if "const" in schema else [])]
+    kinds = {"string"} if "str" in named or any(isinstance(value, str) for value in values) else set()
+    kinds |= {"null"} if "null" in named or None in values else set()
+    return kinds.union(*(_kinds(option) for key in ("anyOf", "oneOf", "allOf") for option in schema.get(key, ())))
+
+
+def _resolved(schema: Any, root: dict[str, Any], depth: int = 0) -> Any:
+    """Return a parameter's schema with its `$ref`s to the tool's own definitions replaced, a few levels deep."""
+    if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
+        return schema
+    if isinstance(schema.get("$ref"), str):
+        definitions = root.get("$defs") or root.get("definitions") or {}
+        return _resolved(definitions.get(schema["$ref"].rpartition("/")[2]), root, depth + 1)
+    lists = {key: schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)}
+    return schema | {key: [_resolved(option, root, depth + 1) for option in options] for key, options in lists.items()}
 
 
 def _value(text: str) -> Any:
@@ -146,7 +168,7 @@ def with_calls(chat: ToolChatFormat, row: Row, generation: Generation) -> Genera
     syntax = syntax_of(chat)
     if syntax is None:
         return replace(generation, text=text)
-    text, calls = syntax.parse(text, _schemas(row))
+    text, calls = syntax.parse(text, schemas_of(row))
     return replace(generation, text=text, calls=tuple(calls))
 
 
@@ -161,7 +183,13 @@ def syntax_of(chat: ToolChatFormat) -> Syntax | None:
     return None
 
 
-def _schemas(row: Row) -> Schemas:
+def schemas_of(row: Row) -> Schemas:
+    """Return the schemas of the parameters of each of the row's tools."""
     functions = [tool["function"] for tool in row.tools.listed] if row.tools else []
     described = {tool["name"]: tool["parameters"] for tool in functions if isinstance(tool.get("parameters"), dict)}
-    return {name: parameters.get("properties", parameters) for name, parameters in described.items()}
+    properties = {name: root.get("properties", root) for name, root in described.items()}
+    return {
+        name: {key: _resolved(schema, described[name]) for key, schema in own.items()}
+        for name, own in properties.items()
+        if isinstance(own, dict)
+    }

@@ -1,50 +1,82 @@
-"""Tells a user whose rows were not understood which keys the first row has, and which flags would read it."""
+"""Tells a user whose rows were not understood what to do. Flags are suggested only after they have read the first rows.
+
+Where no flags do, the advice shows the first record, and a `--transform` function to start from.
+"""
 
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from vlm_finetune.data.column_names import ANSWERS, QUESTIONS, chosen_names, plain_name
-from vlm_finetune.data.index.image_finder import locate
-from vlm_finetune.data.layouts import Unrecognised, read_example
+from vlm_finetune.data.accounting.columns import Example, unread_task
+from vlm_finetune.data.column_names import ANSWERS, IMAGE_ROOT, PREDICTION, QUESTIONS, chosen_names, plain_name
+from vlm_finetune.data.index.image_finder import MediaFinder, find_images, locate
 from vlm_finetune.data.layouts.messages import are_turns
 from vlm_finetune.data.layouts.preference import pair_keys
 from vlm_finetune.data.layouts.values import is_empty, looks_like_image
 from vlm_finetune.data.media.images import is_image_name
-from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.row import BadRow, Row, map_leaves
+from vlm_finetune.data.sources import exact_json
 from vlm_finetune.utils.errors import UserError
-from vlm_finetune.utils.terminal import warn
+from vlm_finetune.utils.terminal import visible, warn
 
 if TYPE_CHECKING:
     from vlm_finetune.data.index.reading import Reader
 
+TRIED_RECORDS = 10
 _MEDIA_NAME = re.compile(r"image|img|photo|picture|screenshot|video|audio|(^|[_.])(pic|frame|pdf)s?([_.]|$)")
 _MEDIA_FILE = re.compile(r"\S+\.(mp4|avi|mov|mkv|webm|wav|mp3|flac|pdf|dcm|npy|nii|svg)", re.IGNORECASE)
-_BOOKKEEPING = re.compile(r"(^|[_.])(id|idx|index|uuid|split|source|annotator|time|at|project|date|version)$")
+_BOOKKEEPING = re.compile(
+    r"(^|[_.])(id|idx|index|uuid|split|source|annotator|time|at|project|date|version)$|width$|height$"
+    rf"|^({IMAGE_ROOT}|{PREDICTION}|confidence)$"
+)
 _PROMPT = "Describe the image."
 
 
 def first_row_advice(reader: "Reader") -> str:
-    """Return a sentence with the first record's keys, followed by column flags that can read it, if any."""
+    """Return the first record's keys, and then flags that read the first rows, or else a transform to start from."""
     fields = _first_row(reader)
     if not fields:
         return ""
     advice = f"Its first row has the keys {', '.join(fields)[:500]}."
-    try:
-        if reader.purpose.row_kind == "pair" or pair_keys(fields, reader.settings):
-            return advice  # the guessed flags would read only one side of a pair
-        reading = read_example(fields, reader.settings, reader.for_training)
-        if reading.row.turns[-1].role != "user" or not reader.for_training:
-            return advice
-        if reading.ignored:
-            advice += f" These columns were not read: {', '.join(reading.ignored)[:500]}."
-    except Unrecognised:
-        pass
-    except BadRow:
+    if _is_understood(reader):
         return advice
-    return advice + _suggestion_if_valid(reader, fields, _guessed_flags(reader, fields))
+    with suppress(BadRow):
+        if reader.purpose.row_kind != "pair" and not pair_keys(fields, reader.settings):  # flags would read one side
+            for flags in _guessed_flags(reader, fields):
+                if suggestion := _tried(reader, flags):
+                    return f"{advice}\n{suggestion}"
+    return f"{advice}\n{transform_advice(reader)}"
+
+
+def transform_advice(reader: "Reader") -> str:
+    """Return the first record, and a function that the user can change to read such records."""
+    fields = _first_row(reader)
+    image = next((name for name, value in fields.items() if looks_like_image(value, or_pdf=True)), None)
+    shortened = map_leaves(fields, lambda value: "..." if len(str(value)) > 200 or isinstance(value, bytes) else value)
+    return "\n".join(
+        [
+            f"The first record is: {visible(exact_json.dump(shortened)[:600])}",
+            "To read such records, complete this function in rows.py, and pass --transform rows.py:to_row",
+            "    def to_row(record):",
+            f'        return {{"image": {f"record[{image!r}]" if image else "..."}, "question": ..., "answer": ...}}',
+        ]
+    )
+
+
+def refuse_unread_task(reader: "Reader", columns: list[str], meaning: str, row: Row) -> UserError:
+    """Return the error for unread columns that change the task. `row` is what would be trained without them."""
+    keys = ",".join(dict.fromkeys(name.rpartition(".")[2] for name in columns))
+    return UserError(
+        f"{reader.source.name} has columns that are not read, and that change the task: {', '.join(columns)}. "
+        f"The values look like {meaning}.\nWithout them, the first row is:\n{_shown(row)}\n{transform_advice(reader)}\n"
+        f"To go on without them, pass --ignore-keys {shlex.quote(keys)}"
+    )
 
 
 def require_images(reader: "Reader", is_trained_on: bool) -> None:
@@ -56,23 +88,22 @@ def require_images(reader: "Reader", is_trained_on: bool) -> None:
     if settings.image_column == "":
         return
     ignored = chosen_names(settings.ignore_keys)
-    cells = {name: value for name, value in _leaves(fields) if plain_name(name) not in ignored}
+    cells = {name: value for name, value in _cells(fields).items() if plain_name(name) not in ignored}
     media = [name for name in cells if _MEDIA_NAME.search(plain_name(name)) or _is_media_file(cells[name])]
     cause = f"No row of {reader.source.name} has an image, and the model is a vision model."
     if not is_trained_on and not media:
         warn(f"{cause} Its first row has the keys {', '.join(fields)[:500]}.")
         return
     lines = [f"{cause} Its first row has the keys {', '.join(fields)[:500]}."]
-    found = next((name for name in [*media, *cells] if _names_a_file(reader, cells[name])), None)
     if media:
         lines[0] += f" These look like images or other media, and were not read: {', '.join(media)}."
-    tried = _suggestion_if_valid(reader, fields, {"image_column": found}) if found else ""
-    if tried:
-        lines.append(tried.strip())
-    else:
+    found = (name for name in dict.fromkeys([*media, *cells]) if _names_a_file(reader, cells[name]))
+    tried = next(filter(None, (_tried(reader, {"image_column": name}) for name in found)), None)
+    if media and not tried:
         lines.append(
-            "Name the column of the images' paths or ids with --image-column, and their folder with --image-root."
+            "If one has the images' paths or ids, name it with --image-column, and their folder with --image-root."
         )
+    lines.append(tried or transform_advice(reader))
     text_only = (
         "--image-column ''" if is_trained_on else f"--ignore-keys {','.join(name.split('.')[0] for name in media)}"
     )
@@ -84,13 +115,26 @@ def _first_row(reader: "Reader") -> dict[str, Any]:
     return next((record.fields for record in reader.source.records() if isinstance(record.fields, dict)), {})
 
 
-def _leaves(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the dotted name and the value of each cell that is not empty, also from nested objects."""
+def _is_understood(reader: "Reader") -> bool:
+    """Return whether the first record gives a whole row, so that its fault lies elsewhere, such as in its image."""
+    record = next(record for record in reader.source.records() if isinstance(record.fields, dict))
+    _, reading = next(reader.entries(record))
+    return not isinstance(reading, BadRow) and not (_needs_answer(reader) and reading.row.turns[-1].role == "user")
+
+
+def _needs_answer(reader: "Reader") -> bool:
+    return reader.for_training and reader.purpose.needs_answer
+
+
+def _cells(fields: dict[str, Any], path: str = "") -> dict[str, Any]:
+    """Return the cells that a column flag can name, by their dotted names. Empty ones are left out."""
+    cells: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, dict) and not looks_like_image(value) and path.count(".") < 3:
-            yield from _leaves(value, f"{path}{name}.")
+            cells |= _cells(value, f"{path}{name}.")
         elif not is_empty(value) and value != []:
-            yield path + name, value
+            cells[path + name] = value
+    return cells
 
 
 def _is_media_file(value: Any) -> bool:
@@ -107,35 +151,67 @@ def _names_a_file(reader: "Reader", value: Any) -> bool:
     return any(is_image_name(locate(str(value), root).name) for root in roots)
 
 
-def _guessed_flags(reader: "Reader", fields: dict[str, Any]) -> dict[str, str]:
-    """Return column settings that may read this record, guessed from its columns' names and values."""
-    cells = dict(_leaves(fields))
-    images = [name for name, value in cells.items() if looks_like_image(value)]
+def _guessed_flags(reader: "Reader", fields: dict[str, Any]) -> Iterator[dict[str, str]]:
+    """Yield column settings that may read this record, from its columns' names and values. The likeliest come first."""
+    cells = _cells(fields)
+    images = [name for name, value in cells.items() if looks_like_image(value, or_pdf=True)]
     flags = {"image_column": images[0]} if images else {}
-    if chat := next((name for name, value in cells.items() if are_turns(value)), None):
-        return flags | {"question_column": chat}
-    texts = [name for name in cells if name not in images and not _BOOKKEEPING.search(plain_name(name))]
-    texts = [name for name in texts if type(cells[name]) is str and not cells[name].isdecimal()] or texts
+    chat = next((name for name, value in cells.items() if are_turns(value)), None)
+    others = [name for name in cells if name not in (*images, chat) and not _BOOKKEEPING.search(plain_name(name))]
+    texts = [name for name in others if type(cells[name]) is str and not re.fullmatch(r"[-\d\s.]+", cells[name])]
 
-    def likeliest(names: list[str], usual: tuple[str, ...]) -> str | None:
+    def named(names: list[str], usual: tuple[str, ...]) -> str | None:
         """Return the first name whose last part is one of the usual names."""
         return next((name for name in names if plain_name(name).rpartition(".")[2] in usual), None)
 
-    question = likeliest(texts, QUESTIONS) or next((name for name in texts if str(cells[name]).endswith("?")), None)
+    question = chat or named(texts, QUESTIONS) or next((name for name in texts if cells[name].endswith("?")), None)
     if question is None and len(texts) > 1 and reader.settings.prompt is None:
         question = texts[0]
-    others = [name for name in texts if name != question] or [name for name in cells if name not in (question, *images)]
     flags |= {"question_column": question} if question else {"prompt": reader.settings.prompt or _PROMPT}
-    return flags | ({"answer_column": likeliest(others, ANSWERS) or others[-1]} if others else {})
+    others, texts = ([name for name in names if name != question] for names in (others, texts))
+    # Among several numbers, nothing shows which is the answer. A structure that is trained as text is rarely meant.
+    is_lone_number = len(others) == 1 and not isinstance(cells[others[0]], list | dict)
+    answer = named(others, ANSWERS) or next(reversed(texts or (others if is_lone_number else [])), None)
+    if chat:
+        yield flags
+    if answer and chat:
+        yield {"answer_column": answer}
+    if answer:
+        yield flags | {"answer_column": answer}
+    yield flags
 
 
-def _suggestion_if_valid(reader: "Reader", fields: dict[str, Any], flags: dict[str, Any]) -> str:
-    """Return a line that suggests these flags if they can read the record. Otherwise return an empty string."""
+def _tried(reader: "Reader", flags: dict[str, Any]) -> str | None:
+    """Return a suggestion of these flags with the row that they give, or None unless they read the first records."""
+    trial = replace(reader, settings=replace(reader.settings, **flags, fetch_urls=False))
+    examples = []
     try:
-        row = read_example(fields, replace(reader.settings, **flags), reader.for_training).row
-    except BadRow:
-        return ""
-    if reader.for_training and row.answer is None:
-        return ""
-    words = shlex.join(word for name, value in flags.items() for word in ("--" + name.replace("_", "-"), value))
-    return f"\nIf these are the right columns, add to your command: {words}"
+        with TemporaryDirectory() as folder:
+            finder = MediaFinder(trial.settings, Path(folder))
+            for whole in islice(trial.source.records(), TRIED_RECORDS):
+                for record, reading in trial.entries(whole) if isinstance(whole.fields, dict) else ():
+                    if isinstance(reading, BadRow):
+                        return None
+                    is_remote = any("://" in str(media.source)[:10] for media in reading.row.references)
+                    row = reading.row if is_remote else find_images(record, reading, finder)
+                    examples.append(Example.of(row, reading.unread, trial.settings))
+    except (BadRow, UserError):
+        return None
+    if _needs_answer(reader) and not all(example.row.answer for example in examples):
+        return None
+    if not examples or (reader.for_training and unread_task(examples, trial.settings)):
+        return None
+    new = {name: value for name, value in flags.items() if getattr(reader.settings, name) != value}
+    words = shlex.join(word for name, value in new.items() for word in ("--" + name.replace("_", "-"), value))
+    return (
+        f"These flags give this first row:\n{_shown(examples[0].row)}\nIf that is right, add to your command: {words}"
+    )
+
+
+def _shown(row: Row) -> str:
+    """Return a row's turns as indented lines, each cut to a readable length."""
+    lines = []
+    for turn in row.turns[-4:]:
+        media = "[image] " * len(turn.media[:8])
+        lines.append(f"    {turn.role}: {media}{' '.join(visible(turn.text).split())[:200]}")
+    return "\n".join(lines)

@@ -11,13 +11,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.index.previous import PreviousIndex
 from vlm_finetune.data.index.row_json import part_from_json, to_json
+from vlm_finetune.data.layouts import Reading
+from vlm_finetune.data.media.box_images import with_placed_boxes
 from vlm_finetune.data.media.clips import clip_of_stills, require_decodable
 from vlm_finetune.data.media.images import (
     content_digest,
@@ -30,8 +32,17 @@ from vlm_finetune.data.media.images import (
 from vlm_finetune.data.media.pages import inspect_pages, without_fragment
 from vlm_finetune.data.media.urls import fetch
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES, evenly_spaced, inspect_video, video_suffix_of
-from vlm_finetune.data.row import BadRow, MediaFile, VideoFile, VideoReference
-from vlm_finetune.data.sources.base import file_stamp
+from vlm_finetune.data.row import (
+    BadRow,
+    ImageReference,
+    MediaFile,
+    MediaReference,
+    Part,
+    Row,
+    VideoFile,
+    VideoReference,
+)
+from vlm_finetune.data.sources.base import Record, file_stamp
 from vlm_finetune.data.sources.image_folder import is_visible
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.files import write_atomically
@@ -60,6 +71,10 @@ class ImageFinder:
         A line has the file's path, its stamp and the chosen pages, and after a tab the images that the file contains.
         The caller empties the list.
         """
+
+    def fresh(self) -> Self:
+        """Return a finder for the same folders that remembers nothing, and does not decode."""
+        return type(self)(self._settings, self._cache, copies=self.copies)
 
     def find(self, image: str | bytes, root: Path, page: str | None = None) -> tuple[MediaFile, ...]:
         """Return the image, or the chosen pages of a PDF or a TIFF. A relative path starts from `root`."""
@@ -126,6 +141,11 @@ class ImageFinder:
                 f"its image {image} is an address in Label Studio, and no file is at {path}. Pass --image-root with "
                 "Label Studio's media folder, which contains upload/, or with the root of its local files."
             )
+        if _is_foreign(image) and is_image_name(image) and not path.is_file():
+            raise BadRow(
+                f"its image {image} does not exist, and seems to be another machine's path. Pass --image-root with "
+                "your copy of one of the folders in that path, under the same name."
+            )
         if not is_image_name(path.name):  # The cell is an id. A file that is added to the folder may match it.
             self._stamp(path.parent)
         return path
@@ -155,7 +175,13 @@ def is_relative(image: str | bytes | None) -> bool:
     """Return whether the image is a path that needs an image root, and not a URL, bytes or an absolute path."""
     if not isinstance(image, str) or _scheme(image):
         return False
-    return not Path(image.strip()).is_absolute() or bool(_label_studio_path(image))
+    return not Path(image.strip()).is_absolute() or bool(_label_studio_path(image)) or _is_foreign(image)
+
+
+def _is_foreign(image: str) -> bool:
+    """Return whether this is an absolute path, of Windows or of Unix, whose folder does not exist on this machine."""
+    path = image.strip().replace("\\", "/")
+    return bool(re.match(r"/|[A-Za-z]:/", path)) and not os.path.exists(path.rpartition("/")[0] + "/")  # noqa: PTH110
 
 
 def _label_studio_path(image: str) -> str | None:
@@ -176,6 +202,8 @@ def locate(written: str, root: Path) -> Path:
     if served := _label_studio_path(written):
         return next(filter(os.path.exists, [root / served, root / Path(served).name]), root / served)
     tidy = os.path.expanduser(written.strip().replace("\\", "/"))  # noqa: PTH111  Path.expanduser raises for ~a.png.
+    if _is_foreign(tidy):  # the root stands for the folder of its own name in that path
+        tidy = tidy.rpartition(f"/{root.absolute().name}/")[2]
     spellings = (root / unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))
     found = next(filter(os.path.exists, spellings), None)
     if found or is_image_name(tidy):
@@ -266,3 +294,19 @@ def _frames_in(folder: Path) -> tuple[str, ...]:
     if not names:
         raise BadRow(f"its video {folder} is a folder with no frames in it.")
     return tuple(sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name)))
+
+
+def find_images(record: Record, reading: Reading | Row | BadRow, finder: MediaFinder) -> Row:
+    """Return the row with a file in place of each image or video reference. Raise BadRow if one is not found."""
+    if isinstance(reading, BadRow):
+        raise reading
+    row = replace(reading.row if isinstance(reading, Reading) else reading, location=record.location)
+    root = record.image_root or Path.cwd()
+
+    def find_video(media: MediaReference) -> Part:
+        return finder.find_video(media, root) if isinstance(media, VideoReference) else media
+
+    def find_image(media: MediaReference) -> Part | tuple[Part, ...]:
+        return finder.find(media.source or "", root, media.page) if isinstance(media, ImageReference) else media
+
+    return with_placed_boxes(row.resolved(find_video).resolved(find_image))

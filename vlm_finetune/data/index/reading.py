@@ -14,13 +14,13 @@ from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import IMAGE_ROOT, plain_name
 from vlm_finetune.data.index.advice import first_row_advice, require_images
 from vlm_finetune.data.index.bad_rows import Problem, listing
-from vlm_finetune.data.index.image_finder import MediaFinder, guess_root, is_relative, save_embedded
+from vlm_finetune.data.index.image_finder import MediaFinder, find_images, guess_root, is_relative, save_embedded
 from vlm_finetune.data.index.raw_records import read_raw_record
 from vlm_finetune.data.layouts import Reading, divided
 from vlm_finetune.data.layouts.cells import Agree, Cells
 from vlm_finetune.data.layouts.requirements import RowRequirements
-from vlm_finetune.data.media.box_images import with_placed_boxes
-from vlm_finetune.data.row import BadRow, ImageReference, MediaReference, Part, Row, VideoReference
+from vlm_finetune.data.media.pages import without_fragment
+from vlm_finetune.data.row import BadRow, ImageReference, Row
 from vlm_finetune.data.sources import Record, Source, exact_json, open_source
 from vlm_finetune.utils.cache import copies_folder, trim
 from vlm_finetune.utils.errors import UserError
@@ -89,6 +89,8 @@ class Reader:
         That part has an image root if the row has a relative path.
         """
         for part, reading in self._read(record):
+            if isinstance(reading, Reading) and self.settings.reading_version > 1:
+                _refuse_page_zero(part, reading.row)
             if isinstance(reading, Reading) and any(is_relative(media.source) for media in reading.row.references):
                 folder, stated = self.source.image_roots[0], _stated_root(part)
                 root = self.given_root or (folder / stated if stated else self.image_root or folder)
@@ -131,6 +133,16 @@ class Reader:
                 yield part, problem
 
 
+def _refuse_page_zero(record: Record, row: Row) -> None:
+    """Stop the whole file at a page 0. Skipping that row would leave all others one page off."""
+    for image in (media for media in row.references if isinstance(media, ImageReference)):
+        if re.match(r"\s*0+(\D|$)", without_fragment(image.source or "")[1] or image.page or ""):
+            raise UserError(
+                f"{record.location} asks for page 0, so this file seems to count pages from 0. "
+                "Add 1 to every page, in the file or with a --transform."
+            )
+
+
 def _stated_root(record: Record) -> str | None:
     """Return the record's `image_root` column, if it has one."""
     root = record.fields.get(IMAGE_ROOT) if isinstance(record.fields, dict) else None
@@ -160,22 +172,6 @@ def open_finder(reader: Reader, cache: Path, decodes: bool) -> Iterator[MediaFin
     """Give a finder for a source's images and videos, and keep its cached copies from being evicted meanwhile."""
     with copies_folder(cache, (reader.source.whole or reader.source).name) as copies:
         yield MediaFinder(reader.settings, cache, decodes, copies)
-
-
-def find_images(record: Record, reading: Reading | Row | BadRow, finder: MediaFinder) -> Row:
-    """Return the row with a file in place of each image or video reference. Raise BadRow if one is not found."""
-    if isinstance(reading, BadRow):
-        raise reading
-    row = replace(reading.row if isinstance(reading, Reading) else reading, location=record.location)
-    root = record.image_root or Path.cwd()
-
-    def find_video(media: MediaReference) -> Part:
-        return finder.find_video(media, root) if isinstance(media, VideoReference) else media
-
-    def find_image(media: MediaReference) -> Part | tuple[Part, ...]:
-        return finder.find(media.source or "", root, media.page) if isinstance(media, ImageReference) else media
-
-    return with_placed_boxes(row.resolved(find_video).resolved(find_image))
 
 
 def read_rows(

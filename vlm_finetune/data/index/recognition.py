@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.mix import mix_components
+from vlm_finetune.data.accounting.columns import SAMPLED_ROWS, Example, unread_task
 from vlm_finetune.data.column_names import IMAGE_ROOT, chosen_columns, chosen_names, plain_name
+from vlm_finetune.data.index.image_finder import MediaFinder, find_images
 from vlm_finetune.data.index.reading import Reader
 from vlm_finetune.data.index.row_index import RowIndex
 from vlm_finetune.data.layouts import Reading
@@ -23,8 +26,10 @@ _MOST_KEYS = 1000
 class Recognition:
     """Collects the layouts, columns and image roots that a scan meets, for the index's summary."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, reader: Reader, finder: MediaFinder) -> None:
+        self._reader, self._finder = reader, finder
+        self._examples: list[Example] = []
+        self._tried = 0
         self._rows: Counter[str] = Counter()
         self._read: dict[str, dict[str, None]] = {}
         self._columns: dict[str, None] = {}
@@ -48,6 +53,11 @@ class Recognition:
             if len(self._ignored) < _MOST_KEYS:
                 self._ignored.update(dict.fromkeys(reading.ignored))
             self._unused_predictions += reading.unused_prediction
+            if reading.unread and self._tried < SAMPLED_ROWS and self._reader.settings.reading_version > 1:
+                self._tried += 1
+                with suppress(BadRow):  # the scan reports it
+                    row = find_images(record, reading, self._finder)
+                    self._examples.append(Example.of(row, reading.unread, self._reader.settings))
 
     def summary(self) -> dict[str, Any]:
         """Return what has been seen as JSON values. Call this after all records have been read."""
@@ -63,6 +73,7 @@ class Recognition:
             "layouts": {name: {"rows": rows, "columns": list(self._read[name])} for name, rows in self._rows.items()},
             "columns": list(self._columns),
             "unread_columns": [name for name in unread if not group_column or plain_name(name) != group_column],
+            "unread_task": unread_task(self._examples, self._reader.settings),
             "image_roots": list(self._roots),
             "unused_predictions": self._unused_predictions,
         }

@@ -25,7 +25,7 @@ from vlm_finetune.utils.cache import CacheLease
 from vlm_finetune.utils.errors import RunError
 from vlm_finetune.utils.files import fingerprint, write_atomically
 
-INDEX_VERSION = 15
+INDEX_VERSION = 16
 """Raise this when the files of an index, or the way in which rows are read, change. Old indexes are then not used."""
 DECODED_FILE = "decoded.npy"
 NO_IMAGE = -1

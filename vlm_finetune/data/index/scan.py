@@ -21,10 +21,10 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.encoding.truncation import Fitted, fit, require_answer
 from vlm_finetune.data.index.bad_rows import Problem
 from vlm_finetune.data.index.entries import Entry, identity_of, write_index
-from vlm_finetune.data.index.image_finder import MediaFinder
+from vlm_finetune.data.index.image_finder import MediaFinder, find_images
 from vlm_finetune.data.index.parallel import map_in_order
 from vlm_finetune.data.index.previous import PreviousIndex
-from vlm_finetune.data.index.reading import Reader, find_images, open_finder
+from vlm_finetune.data.index.reading import Reader, open_finder
 from vlm_finetune.data.index.recognition import Recognition
 from vlm_finetune.data.index.row_index import INDEX_VERSION, RowIndex
 from vlm_finetune.data.layouts.requirements import RowRequirements
@@ -56,7 +56,9 @@ def scan(reader: Reader, encoder: RowEncoder, cache: Path, cache_gb: float | Non
         if not _is_current(folder, reader):
             keeps_reasoning = "think" not in chosen_names(settings.ignore_keys) and not encoder.spec.is_seq2seq
             finder.previous = _previous_index(folder)
-            _build(folder, reader, Scanner(encoder, finder, limit, settings.truncate, reader.purpose, keeps_reasoning))
+            scanner = Scanner(encoder, finder, limit, settings.truncate, reader.purpose, keeps_reasoning)
+            scanner.refuses_unknown = encoder.spec.is_seq2seq and settings.reading_version > 1
+            _build(folder, reader, scanner)
             trim(cache, cache_gb)
     encoder.meets_clips |= index.summary["has_clips"]
     return index
@@ -133,6 +135,8 @@ class Scanner:
     requirements: RowRequirements
     keeps_reasoning: bool
     """Whether it is an error when the chat template drops the `<think>` block of an answer."""
+    refuses_unknown: bool = False
+    """Whether it is an error when an answer needs the token `<unk>`, as `{` does in T5."""
 
     def __call__(self, task: _Task) -> tuple[int, list[Entry | Problem], str]:
         """Return the task's number of records, an entry or a problem for each row, and its lines of stamps.jsonl."""
@@ -172,6 +176,8 @@ class Scanner:
                     self.encoder.chat.refuse_lost_reasoning(side.turns, self.encoder.encode(side).text)
         elif self.keeps_reasoning and kind != "prompt":
             self.encoder.chat.refuse_lost_reasoning(fitted.row.turns, fitted.encoded.text)
+        if self.refuses_unknown and self.encoder.spec.tokenizer.unk_token_id in fitted.encoded.labels()[1]:
+            raise BadRow("its answer has characters that the model's vocabulary lacks. Choose another --model.")
         return Entry.from_encoded(*fitted, fork)
 
 
@@ -202,7 +208,7 @@ def _previous_index(folder: Path) -> PreviousIndex | None:
 
 def _build(folder: Path, reader: Reader, scanner: Scanner) -> None:
     """Write a new index. The folder gets its name only when all its files are complete."""
-    recognition = Recognition(reader)
+    recognition = Recognition(reader, scanner.finder.fresh())
     with staged_folder(folder) as staged, (staged / "stamps.jsonl").open("w") as stamps:
         summary = write_index(staged, _entries(reader, scanner, recognition, stamps))
         summary |= recognition.summary()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
@@ -26,7 +26,7 @@ from vlm_finetune.data.layouts.messages import TurnList, read_turns
 from vlm_finetune.data.layouts.parts import are_parts, read_parts
 from vlm_finetune.data.layouts.placing import place_images, with_pages
 from vlm_finetune.data.layouts.values import images_in, looks_like_image, parsed_if_like, text_of, unpacked
-from vlm_finetune.data.layouts.videos import place_videos
+from vlm_finetune.data.layouts.videos import place_videos, with_video_tags
 from vlm_finetune.data.row import BadRow, Part, Row, Text, Turn
 
 # A layout has `matches(cells, settings)` and `read(cells, settings)`. The first one that matches a record reads it.
@@ -42,8 +42,8 @@ PLAIN_LAYOUTS = ("columns", "alpaca", "objects")
 _NUMBERED_IMAGE = re.compile(r"(?:image|img)(?:_path)?_?(\d\d?)(?:_path)?")
 
 
-class Unrecognised(BadRow):
-    """Raised when a record may be valid, but the user has to say which column is which."""
+class NoQuestion(BadRow):
+    """Raised when a record has no question, and --prompt gives none."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Reading:
     """The keys that have a value and were not read, in the record, its turns and their parts."""
     unused_prediction: bool = False
     """Whether the record has a `prediction` that differs from its answer."""
+    unread: dict[str, Any] = field(default_factory=dict)
+    """The values of `ignored`, apart from those that the user has asked to ignore."""
 
 
 def read_example(
@@ -80,7 +82,7 @@ def read_example(
         row = _conversation(turns, cells, layout, for_training, agree).with_system(settings.system)
     prediction = cells.peek(PREDICTION)
     unused = prediction is not None and row.answer not in (None, text_of(prediction, PREDICTION))
-    return Reading(row, layout, (*cells.read,), (*dict.fromkeys(cells.ignored()),), unused)
+    return Reading(row, layout, (*cells.read,), (*dict.fromkeys(cells.ignored()),), unused, cells.unread_by_path())
 
 
 def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bool, agree: Agree) -> Row:
@@ -101,6 +103,8 @@ def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bo
     after_text = settings.prompt_first and layout not in ("messages", "conversations", "completion")
 
     def with_images(unplaced: list[Turn]) -> Row:
+        if cells.filled(VIDEOS[:2]) and not _images(cells, settings):
+            unplaced = with_video_tags(unplaced)
         return with_pages(place_images(unplaced, _images(cells, settings), after_text), cells)
 
     row = replace(place_videos(turns, cells, after_text, with_images), accepted=accepted)
@@ -138,7 +142,7 @@ def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, An
 
 
 def _layout_of(cells: Cells, settings: DataSettings) -> str:
-    """Return the name of the layout that reads this record. Raise Unrecognised if none matches."""
+    """Return the name of the layout that reads this record. Raise BadRow if none matches."""
     if settings.layout != "auto":
         return settings.layout
     if columns.question_columns(cells, settings):
@@ -146,10 +150,7 @@ def _layout_of(cells: Cells, settings: DataSettings) -> str:
     for name, layout in LAYOUTS.items():
         if layout.matches(cells, settings):
             return name
-    raise Unrecognised(
-        f"its columns ({', '.join(cells.names())[:300]}) are no known layout. "
-        "Name them with --image-column, --question-column and --answer-column."
-    )
+    raise BadRow(f"its columns ({', '.join(cells.names())[:300]}) are no known layout.")
 
 
 def _with_earlier_turns(turns: list[Turn], cells: Cells) -> list[Turn]:
@@ -220,7 +221,7 @@ def _joined(question: list[Turn], answer: list[Turn], column: str) -> list[Turn]
 
 
 def _with_question(row: Row, cells: Cells, is_plain: bool, settings: DataSettings) -> Row:
-    """Give a row that has no question the text of --prompt. Raise Unrecognised if it needs one and none is set."""
+    """Give a row that has no question the text of --prompt. Raise NoQuestion if it needs one and none is set."""
     turns = list(row.turns)
     user_turns = [number for number, turn in enumerate(turns) if turn.role == "user"]
     if any(turns[number].text.strip() for number in (user_turns[-1:] if is_plain else user_turns)):
@@ -228,7 +229,7 @@ def _with_question(row: Row, cells: Cells, is_plain: bool, settings: DataSetting
     if settings.prompt is None:
         if not is_plain and row.references and not any(Text("") in turns[number].parts for number in user_turns):
             return row  # the image is the whole question
-        raise Unrecognised(
+        raise NoQuestion(
             f"it has no question (its columns: {', '.join(cells.names())[:300]}). "
             "Pass --prompt with the instruction for such rows, or --question-column."
         )

@@ -125,6 +125,11 @@ class Cells:
         keys = ((name, key) for name, keys in self._written.items() for key in keys if key not in self.read)
         return {name: self._fields[key] for name, key in keys if _has_content(self._fields[key])}
 
+    def unread_by_path(self) -> dict[str, Any]:
+        """Return the values of `unread` by the paths of their keys, with those of nested objects."""
+        own = {self._path + self.spelled(name): value for name, value in self.unread().items()}
+        return own | {path: value for inner in self._inner for path, value in inner.unread_by_path().items()}
+
     def ignored(self) -> Iterator[str]:
         """Yield the path of each key that has a value and was not read, such as `messages.content.detail`.
 

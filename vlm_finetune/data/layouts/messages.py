@@ -148,6 +148,9 @@ def _turn(role: Role, cells: Cells, key: str, in_parts: bool, has_flags: bool) -
     """Read the turn whose content is under `key`. With `has_flags`, keys such as `weight` say whether it is trained."""
     value = cells.take(key)
     content = "" if value is None else value
+    is_several = isinstance(content, list) and len(content) > 1 and all(type(item) is str for item in content)
+    if is_several and key == "value" and cells.settings.reading_version > 1:
+        raise BadRow("a turn's value is a list of texts. Keep one, or write the list as text if it is the answer.")
     is_json = role in ("assistant", "tool") and key != "parts" and not are_parts(content, in_parts)
     parts: list[Part] = [Text(text_of(content, key))] if is_json else read_parts(content, cells, key)
     if role == "assistant":

@@ -39,12 +39,15 @@ def matches(cells: Cells, settings: DataSettings) -> bool:
     if OBJECTS not in cells or settings.answer_column or columns.column_roles(cells, settings)[1]:
         return False
     value = parsed_if_like(cells.peek(OBJECTS), _STRUCTURE)
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, dict) and first:
-        return any(plain_name(key) in _BOX_KEYS for key in first)
     if isinstance(value, str):
         return "box" in value  # this is broken JSON, and reading it will report that
-    return not value and (cells.peek(PREDICTION) is None or _predicted(cells) is not None)
+    return are_objects(value) or (not value and (cells.peek(PREDICTION) is None or _predicted(cells) is not None))
+
+
+def are_objects(value: Any) -> bool:
+    """Return whether a value is an object with boxes, or a list of such objects."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(plain_name(key) in _BOX_KEYS for key in first)
 
 
 def read(cells: Cells, settings: DataSettings) -> list[Turn]:
@@ -61,6 +64,16 @@ def with_boxes(row: Row, cells: Cells, layout: str, for_training: bool, agree: A
     """Add a record's boxes to its row, as the answer or in place of tags. The row must already have its images."""
     if cells.peek(OBJECTS) is not None and any(_TAG.search(turn.text) for turn in row.turns):
         return _filled(row, cells, for_training)
+    answers = [turn for turn in row.turns if turn.role == "assistant" and cells.settings.reading_version > 1]
+    for text in (text for turn in answers for text in (turn.text, *(call.arguments for call in turn.calls))):
+        if (
+            for_training
+            and (tag := _TAG.search(text))
+            and not re.search(r"</(bbox|ref-object)>|<bbox>[\s\[(]*\d", text)
+        ):
+            raise BadRow(
+                f"its answer has the placeholder {tag[0]}, which only an objects column fills, and not in a call."
+            )
     column = (cells.first([cells.settings.answer_column]) or OBJECTS) if layout == OBJECTS else None
     if not for_training:
         cells.take(column)
@@ -90,7 +103,11 @@ def _listed(cells: Cells, column: str, agree: Agree) -> Boxes:
     if any(len(box) != 4 for box in numbers):
         raise BadRow(f"each box of its {column} must be four numbers.")
     labels = _labels_in(table)
-    if numbers and not table.first(_LABEL_KEYS):
+    is_unlabelled = not table.first(_LABEL_KEYS)
+    if numbers and (
+        agree("labels of boxes", {"none"} if is_unlabelled else set())
+        or (is_unlabelled and settings.reading_version < 2)
+    ):
         labels = ["object"] * len(numbers)
     if len(labels) != len(numbers):
         raise BadRow(f"its {column} has {len(numbers)} box(es) and {counted(len(labels), 'label')}.")
@@ -129,7 +146,9 @@ def _filled(row: Row, cells: Cells, for_training: bool) -> Row:
     for tag, given in fillings.items():
         wanted = sum(turn.text.count(tag) for turn in row.turns)
         if wanted > len(given) or (for_training and 0 < wanted < len(given)):
-            raise BadRow(f"it has {counted(wanted, f'{tag} tag')}, and its objects fill {len(given)}. Write one each.")
+            pair = " For a pair, give chosen and rejected as lists of objects (--layout objects)."
+            advice = "Write one each." + (pair if wanted < len(given) else "")
+            raise BadRow(f"it has {counted(wanted, f'{tag} tag')}, and its objects fill {len(given)}. {advice}")
     remaining = {tag: iter(given) for tag, given in fillings.items()}
 
     def pieces(part: Part) -> Iterator[str | Part]:

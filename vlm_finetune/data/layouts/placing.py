@@ -8,7 +8,7 @@ from typing import Any
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.layouts.unsupported_keys import refusal
 from vlm_finetune.data.layouts.values import is_empty, parsed_if_like
-from vlm_finetune.data.media.images import may_have_pages
+from vlm_finetune.data.media.images import is_image_name, may_have_pages
 from vlm_finetune.data.row import BadRow, ImageReference, MediaReference, Part, Row, Text, Turn
 from vlm_finetune.utils.terminal import counted
 
@@ -46,7 +46,8 @@ def _without_tags(turn: Turn) -> Turn:
     if turn.role == "document" or not any(isinstance(part, Text) and TAGS.search(part.text) for part in turn.parts):
         return turn
     if turn.role == "assistant":
-        if tag := re.search(_TAG, turn.text):
+        # OCR models describe a figure between <img> and </img>.
+        for tag in (tag for tag in re.finditer(_TAG, turn.text) if not tag["source"] or is_image_name(tag["source"])):
             raise BadRow(f"an answer contains the image tag {tag[0][:80]}. Images belong in user turns.")
         return turn
     repeats_parts = len(turn.media) == len(re.findall(_TAG, turn.text))  # some tools write a tag for each part as well

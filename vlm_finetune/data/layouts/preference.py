@@ -10,6 +10,7 @@ from vlm_finetune.data.column_names import CHATS, IMAGES, QUESTIONS, chosen_name
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.layouts.messages import are_turns
+from vlm_finetune.data.layouts.objects import are_objects
 from vlm_finetune.data.layouts.unsupported_keys import REASONING, REJECTED, refusal
 from vlm_finetune.data.layouts.values import truth_of
 from vlm_finetune.data.row import BadRow, Row, Turn
@@ -81,6 +82,8 @@ def _side(
     has_prompt = cells.filled([*_CHATS, *QUESTIONS, *chosen_names(settings.question_column)])
     if are_turns(fields[key]) and not has_prompt:  # each side is a whole conversation
         return read(common | {"messages": fields[key]}, replace(settings, answer_column=None))
+    if settings.layout == "auto" and settings.reading_version > 1 and are_objects(fields[key]):
+        settings = replace(settings, layout="objects")  # or their pixels would be trained as text
     answer = fields[key].strip() if type(fields[key]) is str else fields[key]  # TRL's plain text starts with a space
     return read(common | {key: answer}, replace(settings, answer_column=key))
 

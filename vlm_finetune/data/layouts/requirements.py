@@ -63,7 +63,9 @@ class RowRequirements:
             return reading
         columns = json.loads(exact_json.dump(_without_files(fields)))
         unread = tuple(key for key in reading.ignored if key not in fields)
-        return replace(reading, row=replace(reading.row, columns=columns), columns=(*fields,), ignored=unread)
+        return replace(
+            reading, row=replace(reading.row, columns=columns), columns=(*fields,), ignored=unread, unread={}
+        )
 
     def _require_row_kind(self, fields: dict[str, Any], keys: PairKeys | None) -> None:
         """Raise BadRow if the record is a pair and the objective takes no pairs, or the other way round."""

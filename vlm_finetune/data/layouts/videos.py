@@ -53,6 +53,17 @@ def place_videos(turns: list[Turn], cells: Cells, after_text: bool, place_images
     return row.resolved(lambda media: _video(media.source, cells) if _is_video(media) else media)
 
 
+def with_video_tags(turns: list[Turn]) -> list[Turn]:
+    """Replace each <image> by <video>, for a row that has only videos. LLaVA's video datasets are written so."""
+    if any(TAG in turn.text for turn in turns):
+        return turns
+
+    def renamed(part: Part) -> Part:
+        return Text(part.text.replace("<image>", TAG)) if isinstance(part, Text) else part
+
+    return [replace(turn, parts=tuple(map(renamed, turn.parts))) if turn.role == "user" else turn for turn in turns]
+
+
 def _with_tags(turn: Turn) -> Turn:
     """Replace each video part of a turn by a <video> tag."""
 

@@ -7,6 +7,7 @@ from zlib import crc32
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from vlm_finetune.data.boxes import RELATIVE, Box, Boxes, with_each
+from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow, MediaFile, Part, Row, Turn, VideoFile
 from vlm_finetune.utils.terminal import counted
 
@@ -57,6 +58,9 @@ def _placed(box: Box, part: Boxes, images: Sequence[MediaFile]) -> Box:
     may_be_stored = part.before_exif or part.measured_on not in (None, RELATIVE, upright)
     orientation = _orientation(image) if may_be_stored else 1
     size = (height, width) if orientation > 4 else upright
+    if image.page is None and is_image_name(image.path, (".tif", ".tiff")):  # its pixels may have been made square
+        with Image.open(image.path) as stored:
+            size = stored.size[::-1] if orientation > 4 else stored.size
     if part.measured_on and part.measured_on not in (RELATIVE, size):
         raise BadRow(
             f"its boxes were drawn on an image of {part.measured_on[0]:g} x {part.measured_on[1]:g}, and the file is "

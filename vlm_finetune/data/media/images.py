@@ -9,6 +9,7 @@ from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from stat import S_ISREG
+from threading import Lock
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
@@ -17,21 +18,24 @@ from vlm_finetune.data.media.pdf import is_pdf, render_page
 from vlm_finetune.data.row import BadRow, ImageFile, MediaFile, origin_of
 from vlm_finetune.utils.errors import first_line
 
-LOADER_VERSION = 2
+LOADER_VERSION = 3
 """This is part of the key of stored image features. Increase it when `load_image` starts to give other pixels."""
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 500_000_000
-# HEIC cannot be decoded. It is listed so that a folder of phone photos gives an error and is not silently skipped.
+MAX_FILE_PAGES = 5000
+# HEIC and DICOM cannot be decoded. They are listed so that a folder of them gives an error and is not silently skipped.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".avif", ".tif", ".tiff", ".gif", ".bmp"),
-    *(".ppm", ".pgm", ".pbm", ".jp2", ".heic", ".heif", ".pdf"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".heic", ".heif", ".dcm", ".pdf"),
 )
 # Pillow opens more formats than these, but for EPS it would run Ghostscript on a dataset's file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM", "JPEG2000")
 _TIFF_HEADERS = (b"II*", b"MM\0*", b"II+", b"MM\0+")
 _REDUCED_OR_MASK = 0b101  # bits of a TIFF frame's NewSubfileType
+_LEAST_STRETCH, _MOST_STRETCH = 1.2, 5
 _QUARTER_TURNS = {5, 6, 7, 8}
+_ONE_PAGE_AT_A_TIME = Lock()
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -79,8 +83,18 @@ def identify(path: Path, content: bytes, digest: str) -> ImageFile:
 
 
 def upright_size(image: Image.Image, content: bytes) -> tuple[int, int]:
-    """Return an image's width and height after its EXIF rotation."""
-    return (image.height, image.width) if _is_turned(image, content) else image.size
+    """Return an image's width and height after its EXIF rotation, and with square pixels."""
+    return (image.height, image.width) if _is_turned(image, content) else _with_square_pixels(image)
+
+
+def _with_square_pixels(image: Image.Image) -> tuple[int, int]:
+    """Return the size at which a viewer shows a TIFF whose two resolutions differ, as those of a fax do."""
+    across, down = (float(value or 1) for value in image.info.get("dpi", (1, 1))) if image.format == "TIFF" else (1, 1)
+    if not _LEAST_STRETCH <= max(across / down, down / across) <= _MOST_STRETCH:
+        return image.size
+    if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+        across, down = down, across
+    return round(image.width * max(down / across, 1)), round(image.height * max(across / down, 1))
 
 
 def tiff_pages(image: Image.Image) -> Iterator[tuple[int, int]]:
@@ -90,7 +104,17 @@ def tiff_pages(image: Image.Image) -> Iterator[tuple[int, int]]:
     """
     for frame in ImageSequence.Iterator(image) if image.format == "TIFF" else ():
         if not frame.tell() or not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _REDUCED_OR_MASK:
-            yield frame.size
+            yield _with_square_pixels(frame)
+
+
+@lru_cache(maxsize=1)
+def tiff_contents(content: bytes) -> tuple[Image.Image, list[tuple[int, tuple[int, int]]]]:
+    """Return an open image, and the frame number and the size of each of its pages, if it is a TIFF.
+
+    The last file stays open, because finding a page means reading the headers of all pages before it.
+    """
+    image = open_image(content, Path())
+    return image, [(image.tell(), size) for size in islice(tiff_pages(image), MAX_FILE_PAGES + 1)]
 
 
 def load_image(file: MediaFile, may_shrink: bool = False) -> Image.Image:
@@ -107,9 +131,7 @@ def load_image(file: MediaFile, may_shrink: bool = False) -> Image.Image:
             raise Image.DecompressionBombError(path)
         if file.page and file.is_scalable:
             return render_page(content, path, file.page, (file.width, file.height))
-        image = open_image(content, path)
-        if file.page:
-            next(islice(tiff_pages(image), file.page - 1, None))
+        image = _tiff_page(content, file.page) if file.page else open_image(content, path)
         if may_shrink and image.format == "JPEG":
             image.draft(None, (1, 1))
         image.load()
@@ -118,7 +140,16 @@ def load_image(file: MediaFile, may_shrink: bool = False) -> Image.Image:
             image = _eight_bits(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        image, size = image.convert("RGB"), (file.width, file.height)
+        return image.resize(size, Image.Resampling.LANCZOS) if content.startswith(_TIFF_HEADERS) else image
+
+
+def _tiff_page(content: bytes, page: int) -> Image.Image:
+    """Decode one page of a TIFF, counted from 1."""
+    with _ONE_PAGE_AT_A_TIME:
+        image, pages = tiff_contents(content)
+        image.seek(pages[page - 1][0])
+        return ImageOps.exif_transpose(image)  # which makes a copy
 
 
 def suffix_of(content: bytes) -> str | None:
@@ -157,6 +188,12 @@ _read_cached = lru_cache(maxsize=1)(_read)  # so that a document is not read and
 
 def open_image(content: bytes, path: Path) -> Image.Image:
     """Open an image without decoding it. Raise DecompressionBombError if it has more than `MAX_PIXELS`."""
+    if content[128:132] == b"DICM":
+        raise BadRow(f"{path} is a DICOM file, which is not read. Save it as PNG, with the window that you view it in.")
+    if content[4:12] in (b"ftypheic", b"ftypheix", b"ftyphevc") or (
+        content[4:12] == b"ftypmif1" and b"heic" in content[:40]
+    ):
+        raise BadRow(f"{path} is a HEIC photo, which is not read. Save it again as JPEG or PNG.")
     image = Image.open(BytesIO(content), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError(path)
@@ -177,12 +214,13 @@ def _is_turned(image: Image.Image, content: bytes) -> bool:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Convert a 16-bit or 32-bit grey image to 8 bits.
 
-    16-bit values are scaled down. 32-bit values have no fixed range, so the narrowest usual range that fits is assumed.
+    Cameras and scanners store 8 to 14 bits in a 16-bit file, and 32-bit values have no fixed range. So the narrowest
+    usual range that fits is assumed.
     """
     values = np.nan_to_num(np.asarray(image))
     low, high = float(values.min()), float(values.max())
     if image.mode.startswith("I;16") or (low >= 0 and 255 < high <= 65535):
-        grey = values // 256
+        grey = values // next(step for step in (1, 4, 16, 64, 256) if high < 256 * step)
     elif low >= 0 and high <= 255:
         grey = values * 255 if image.mode == "F" and high <= 1 else values
     else:

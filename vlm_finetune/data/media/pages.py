@@ -4,19 +4,18 @@ import re
 from pathlib import Path
 
 from vlm_finetune.data.media.images import (
+    MAX_FILE_PAGES,
     identify,
     image_errors,
-    open_image,
+    may_have_pages,
     page_digest,
     read_file,
-    tiff_pages,
-    upright_size,
+    tiff_contents,
 )
 from vlm_finetune.data.media.pdf import is_pdf, open_pdf
 from vlm_finetune.data.row import BadRow, ImageFile
 from vlm_finetune.utils.terminal import counted
 
-MAX_FILE_PAGES = 5000
 _RANGE = re.compile(r"(\d{1,9})(?:\.0+)?(?:\s*[-\u2013]\s*(\d{1,9}))?")  # pandas writes 2.0 in a column with gaps
 _FRAGMENT = re.compile(r"(?s)(.+)#page=([^#/]*)")
 
@@ -45,10 +44,7 @@ def inspect_pages(path: Path, choice: str | None, limit: int) -> tuple[ImageFile
                 ImageFile(str(path), page_digest(digest, page), max(round(width), 1), max(round(height), 1), page, True)
                 for page, (width, height) in zip(pages, sizes, strict=True)
             )
-        with open_image(content, path) as image:
-            sizes = [size for _, size in zip(range(MAX_FILE_PAGES + 1), tiff_pages(image), strict=False)]
-            if not sizes:
-                return (ImageFile(str(path), digest, *upright_size(image, content)),)
+        sizes = [size for _, size in tiff_contents(content)[1]] if may_have_pages(content) else []
     if len(sizes) < 2:
         return (identify(path, content, digest),)
     pages = _chosen(choice, len(sizes), limit, path)

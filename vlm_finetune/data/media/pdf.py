@@ -36,9 +36,27 @@ def open_pdf(content: bytes, path: Path) -> Iterator[Any]:
         raise damaged from error
 
 
+def _require_fonts(page: Any, path: Path) -> None:
+    """Raise BadRow if some visible text of a page has no height, which means that no font here has its letters."""
+    from pypdfium2 import raw
+
+    with closing(page.get_textpage()) as texts:
+        if texts.get_text_range().isascii():  # PDFium has its own fonts for these
+            return
+        for text in page.get_objects([raw.FPDF_PAGEOBJ_TEXT], textpage=texts):
+            _, bottom, _, top = text.get_bounds()
+            is_visible = raw.FPDFTextObj_GetTextRenderMode(text) != raw.FPDF_TEXTRENDERMODE_INVISIBLE
+            if top == bottom and is_visible and any(map(str.isalnum, text.extract())):
+                raise BadRow(
+                    f"the PDF {path} does not embed its font {text.get_font().get_base_name()}, so that text would be "
+                    "blank. Install a font for its script, such as fonts-noto-cjk, or save it with its fonts."
+                )
+
+
 def render_page(content: bytes, path: Path, page: int, size: tuple[int, int]) -> Image.Image:
     """Render a page, counted from 1, at this size: upright, on white, with its annotations and form fields."""
     with open_pdf(content, path) as document, closing(document[page - 1]) as loaded:
+        _require_fonts(loaded, path)
         scale = max(pixels / points for pixels, points in zip(size, loaded.get_size(), strict=True))
         with closing(loaded.render(scale=scale)) as bitmap:
             image = bitmap.to_pil().convert("RGB")

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import lru_cache
 from heapq import heappop, heappush
 from itertools import dropwhile, pairwise
 from pathlib import Path
@@ -28,6 +29,7 @@ VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpe
 # FFmpeg opens more formats than these, but a playlist would make it read other files or the network.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
 _SEEK_MARGIN = 2  # seconds; some containers seek by decoding time, which is a little before the display time
+_HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
 _COVER_ART = 0x400  # FFmpeg's AV_DISPOSITION_ATTACHED_PIC
 
 
@@ -166,12 +168,30 @@ def _frames_from(keyframe: int, container: Any, stream: Any) -> Iterator[Any]:
                 yield frame
 
 
+@lru_cache(maxsize=4)
+def _tone_mapping(width: int, height: int, pixel_format: str) -> Any:
+    """Return FFmpeg's filters that turn HDR frames into sRGB. They take seconds to set up, so they are kept."""
+    from av.filter import Graph
+
+    graph = Graph()
+    graph.threads = 1
+    source = graph.add_buffer(width=width, height=height, format=pixel_format, time_base=Fraction(1, 1000))
+    to_srgb = graph.add("scale", "out_transfer=iec61966-2-1:out_primaries=bt709:threads=1")
+    graph.link_nodes(source, to_srgb, graph.add("format", "rgb24"), graph.add("buffersink")).configure()
+    return graph
+
+
 def _upright(frame: Any, stream: Any) -> Image.Image:
-    """Return a frame as a player shows it: with square pixels, and rotated or mirrored as the file says."""
+    """Return a frame as a player shows it: in sRGB, with square pixels, and rotated or mirrored as the file says."""
     from av.video.reformatter import VideoReformatter  # PyAV's shared reformatter has threads, and hangs after a fork
 
     width = max(round(frame.width * min(stream.sample_aspect_ratio or 1, 4)), 1)
-    image = Image.fromarray(VideoReformatter().reformat(frame, width, frame.height, "rgb24", threads=1).to_ndarray())
+    shown = frame
+    if frame.color_trc in _HDR_TRANSFERS:
+        graph = _tone_mapping(frame.width, frame.height, frame.format.name)
+        graph.push(frame)
+        shown = graph.pull()
+    image = Image.fromarray(VideoReformatter().reformat(shown, width, frame.height, "rgb24", threads=1).to_ndarray())
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return image

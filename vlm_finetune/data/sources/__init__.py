@@ -61,7 +61,7 @@ def _open_dataset(name: str, split: str | None, settings: DataSettings, cache: P
             if path.name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES):
                 raise UserError(f"{name} is one image or video. --dataset takes its folder, or a file of rows.")
             if path.suffix.lower() in YAML_SUFFIXES:
-                return open_yaml(path, split)
+                return open_yaml(path, split, settings)
             return sliced(open_files([path], settings), split)
         if path.is_dir() and not (config and name == settings.dataset) and not _declares_subsets(path):
             return open_folder(path, split, settings)

@@ -14,8 +14,8 @@ from vlm_finetune.utils.errors import UserError, first_line
 BATCH_ROWS = 32
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
-    """Yield the records of a Parquet file, reading a few rows at a time."""
+def read_parquet(path: Path, declared: dict[str, Any] | None = None) -> Iterator[Record]:
+    """Yield the records of a Parquet file, a few at a time. `declared` has column types from a dataset card."""
     import datasets
     import pyarrow
     from pyarrow import parquet
@@ -23,6 +23,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             features = datasets.Features.from_arrow_schema(file.schema_arrow)
+            features.update(datasets.Features.from_dict(declared or {}))
             yield from _records(str(path), file.iter_batches(BATCH_ROWS, use_threads=False), features)
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from error

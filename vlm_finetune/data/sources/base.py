@@ -68,6 +68,10 @@ class Source:
     """A function that counts the records faster than reading them does."""
     transform_counts: TransformCounts | None = None
     """What `data.transform` did, if there is one. The counts are complete once all records have been read."""
+    reads: tuple[str, ...] = ()
+    """Glob patterns for the kinds of files that the reader of a folder accounts for, apart from images and videos."""
+    doubt: str | None = None
+    """A message, if something unexplained in the folder could be the answers. Such rows can only be predicted."""
 
     def count(self) -> int:
         """Return the number of records, by reading them if there is no faster way."""

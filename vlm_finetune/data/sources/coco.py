@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.base import Record
 from vlm_finetune.utils.errors import UserError
 
+_READ_IN_ANNOTATIONS = ("id", "image_id", "category_id", "bbox", "area", "iscrowd", "ignore")
 
-def coco_records(path: Path, tables: dict[str, Any]) -> Iterator[Record]:
+
+def coco_records(path: Path, tables: dict[str, Any], settings: DataSettings) -> Iterator[Record]:
     """Yield a record for each caption or, in a detection file, a record for each image with its boxes."""
     images, annotations = tables["images"], tables["annotations"]
     if not all(isinstance(entry, dict) for entry in (*images, *annotations)):
@@ -31,11 +34,15 @@ def coco_records(path: Path, tables: dict[str, Any]) -> Iterator[Record]:
         else:
             by_image.setdefault(image_id, []).append(annotation)
     if not has_captions and (annotations or tables.get("categories")):
-        yield from _with_objects(path, tables, files, by_image)
+        yield from _with_objects(path, tables, files, by_image, settings.reading_version < 2)
 
 
 def _with_objects(
-    path: Path, tables: dict[str, Any], files: dict[str, Any], by_image: dict[str, list[dict[str, Any]]]
+    path: Path,
+    tables: dict[str, Any],
+    files: dict[str, Any],
+    by_image: dict[str, list[dict[str, Any]]],
+    as_first_release: bool,
 ) -> Iterator[Record]:
     """Yield a record for each image, with the label and the box of each of its annotations."""
     categories = tables.get("categories") or []
@@ -44,7 +51,18 @@ def _with_objects(
     ):
         raise UserError(f"{path}: in a COCO file, each of the categories is a JSON object with an id and a name.")
     names = {str(category.get("id")): category["name"] for category in categories}
-    classes, counts = list(names.values()), Counter(str(image.get("id")) for image in tables["images"])
+    counts = Counter(str(image.get("id")) for image in tables["images"])
+    used = {str(annotation.get("category_id")) for annotation in tables["annotations"]}
+    # Roboflow lists its project as a category without boxes, which is the parent of all others.
+    parents = [entry.get("supercategory") for entry in categories if entry.get("supercategory") != entry["name"]]
+    classes = [name for key, name in names.items() if key in used or name not in parents or as_first_release]
+
+    def others(entry: dict[str, Any], prefix: str, *read: str) -> dict[str, Any]:
+        """Return an entry's other keys, so that they are reported. The prefix keeps a layout from reading them."""
+        flat = {key: value for key, value in entry.items() if key not in read}
+        if isinstance(flat.get("attributes"), dict):  # CVAT's
+            flat |= {f"attributes.{key}": value for key, value in flat.pop("attributes").items()}
+        return {} if as_first_release else {prefix + key: value for key, value in flat.items()}
 
     def fields(image: dict[str, Any], image_id: str) -> dict[str, Any] | BadRow:
         """Return one image's record, or a BadRow if its id or a box's category is unclear."""
@@ -56,9 +74,13 @@ def _with_objects(
             if names and category not in names:
                 return BadRow(f"no entry of categories has the id {category}.")
             box = {"label": names.get(category, category), "xywh": annotation.get("bbox")}
-            objects.append(box | ({"iscrowd": annotation["iscrowd"]} if "iscrowd" in annotation else {}))
-        size: dict[str, Any] = {key: image[key] for key in ("width", "height") if key in image}
-        return {"image": files[image_id], "image_id": image.get("id"), **size, OBJECTS: objects, ALL_CLASSES: classes}
+            box |= {"iscrowd": annotation["iscrowd"]} if "iscrowd" in annotation else {}
+            box |= {"difficult": annotation["ignore"]} if "ignore" in annotation and not as_first_release else {}
+            objects.append(box | others(annotation, "annotation.", *_READ_IN_ANNOTATIONS))
+        row = {"image": files[image_id], "image_id": image.get("id")}
+        row |= {key: image[key] for key in ("width", "height") if key in image}
+        row |= others(image, "image.", "id", "file_name", "width", "height")
+        return row | {OBJECTS: objects if used or as_first_release else None, ALL_CLASSES: classes}
 
     for image in tables["images"]:
         yield Record(f"{path} image {image.get('id')}", fields(image, str(image.get("id"))))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.sources import label_studio, vqa
@@ -26,8 +27,13 @@ TABLES = {
 _KINDS = TABLES | {".txt": "text", "": "JSON Lines"}
 
 
-def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None = None) -> Source:
-    """Open data files of one format as a source. `suffix` names the format where the files' names do not."""
+def open_files(
+    paths: Sequence[Path], settings: DataSettings, suffix: str | None = None, features: dict[str, Any] | None = None
+) -> Source:
+    """Open data files of one format as a source. `suffix` names the format where the files' names do not.
+
+    `features` are the column types that a dataset card declares, for Parquet files.
+    """
     first = paths[0]
     if is_shard(first):
         return open_shards(paths, settings)
@@ -38,10 +44,10 @@ def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None
 
     def read(path: Path) -> Iterator[Record]:
         if suffix == ".parquet":
-            return read_parquet(path)
+            return read_parquet(path, features)
         if suffix in (".csv", ".tsv"):
             return read_delimited(path, settings)
-        return read_txt(path, settings) if suffix == ".txt" else map(from_task, read_json(path))
+        return read_txt(path, settings) if suffix == ".txt" else map(from_task, read_json(path, settings))
 
     def from_task(record: Record) -> Record:
         """Flatten a record that is a Label Studio task. Return any other record unchanged."""
@@ -58,7 +64,8 @@ def open_files(paths: Sequence[Path], settings: DataSettings, suffix: str | None
     name = str(first) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     identity = [[str(path), str(path.resolve()), file_stamp(path)] for path in (*paths, *(pair or ()))]
     count = sum(map(count_parquet, paths)) if suffix == ".parquet" and not pair else None
-    return Source(name, _KINDS[suffix], records, _image_roots(first.absolute()), identity, count)
+    reads = tuple(f"*{kind}" for kind in (*TABLES, suffix or ".json"))
+    return Source(name, _KINDS[suffix], records, _image_roots(first.absolute()), identity, count, reads=reads)
 
 
 def _without_blank_rows(records: Iterator[Record]) -> Iterator[Record]:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.accounting.files import matches_any, unexplained_files
+from vlm_finetune.data.column_names import ignored_files
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES
 from vlm_finetune.data.sources.arrow import dataset_source
@@ -18,7 +20,6 @@ from vlm_finetune.data.sources.vqa import pair_of
 from vlm_finetune.data.sources.webdataset import is_shard, shards_in
 from vlm_finetune.data.sources.yolo import open_yolo
 from vlm_finetune.utils.errors import UserError, first_line
-from vlm_finetune.utils.terminal import warn_once
 
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json")
 _TABLE_PATTERNS = (
@@ -31,7 +32,21 @@ def open_folder(folder: Path, split: str | None, settings: DataSettings) -> Sour
     """Open a folder as a source: a saved dataset, data files, labelled boxes, or images alone."""
     if (folder / "dataset_dict.json").is_file() or _is_saved(folder):
         return sliced(_open_saved(folder, split), split)
-    tables = _tables(folder) if settings.folder_layout in ("auto", "table") else []
+    source = _open_split(folder, split, settings)
+    if settings.reading_version < 2 or source.kind == "save_to_disk":
+        return replace(source, doubt=None)
+    word = split and SPLIT_WORDS.get(split_name(split).lower(), split_name(split))
+    if word not in (None, "train") and not source.split and split_name(split or "") not in folder.resolve().name:
+        raise UserError(f"{folder} has no splits, so its {split} rows would be all of its rows. Leave the split out.")
+    if settings.folder_layout != "auto":
+        return replace(source, doubt=None)
+    unexplained = unexplained_files(folder, list_files(folder), [*source.reads, *ignored_files(settings)])
+    return replace(source, doubt=unexplained or source.doubt)
+
+
+def _open_split(folder: Path, split: str | None, settings: DataSettings) -> Source:
+    """Choose the folder's reader, and open the split with it."""
+    tables = _tables(folder, settings) if settings.folder_layout in ("auto", "table") else []
     if settings.folder_layout == "auto" and not _has_rows(tables):
         boxes = _open_boxes(folder, split, settings)
         if boxes:
@@ -62,18 +77,17 @@ def _open_boxes(folder: Path, split: str | None, settings: DataSettings) -> Sour
     if _metadata([Path(name) for name in files if name.lower().endswith(tuple(TABLES))]):
         return None
     parts = [paths[0] for paths in _split_folders(folder).values()]
-    if any(_has_rows(_tables(part)) for part in parts):
+    if any(_has_rows(_tables(part, settings)) for part in parts):
         return None
-    source = open_voc(folder, files, split) or open_yolo(folder, files, split)
-    if source and settings.layout != "objects" and all(map(_has_class_folders, parts or [folder])):
-        warn_once(f"{folder} is read as a folder for each class. For its {source.kind} boxes, pass --layout objects.")
+    if settings.layout != "objects" and all(_has_class_folders(part, settings) for part in parts or [folder]):
         return None
-    return source
+    files = [name for name in files if not matches_any(name, ignored_files(settings))]
+    return open_voc(folder, files, split, settings) or open_yolo(folder, files, split, settings)
 
 
-def _has_class_folders(folder: Path) -> bool:
+def _has_class_folders(folder: Path, settings: DataSettings) -> bool:
     """Return whether the images are sorted into one folder for each class, and have no captions."""
-    found = ImageFolder(folder)
+    found = ImageFolder(folder, settings)
     subfolders = {subfolder.lower() for name in found.images for subfolder in name.split("/")[:-1]}
     is_plain = subfolders.isdisjoint(KINDS_OF_FOLDER) and not splits_by_folder(found.images)
     return is_plain and found.has_classes() and not found.captions
@@ -83,11 +97,11 @@ def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
     """Open a folder that has no splits, or the folder of one split."""
     if _is_saved(folder):
         return _open_saved(folder, None)
-    layout, tables = settings.folder_layout, _tables(folder)
+    layout, tables = settings.folder_layout, _tables(folder, settings)
     metadata = _metadata(tables)
     if layout in ("auto", "table") and metadata:
         return _open_tables(metadata, settings)
-    images = ImageFolder(folder)
+    images = ImageFolder(folder, settings)
     if layout == "auto":
         # Beside a data file, the .txt of a PDF or a clip is its text or its transcript, and not a caption.
         if images.captions and (images.has_stills or not tables):
@@ -122,13 +136,14 @@ def _open_tables(paths: list[Path], settings: DataSettings) -> Source:
     return open_files(paths, settings)
 
 
-def _tables(folder: Path) -> list[Path]:
+def _tables(folder: Path, settings: DataSettings) -> list[Path]:
     """Return a folder's data files: those at its top, or else those where the Hub or COCO keeps them."""
     for subfolder, pattern in _TABLE_PATTERNS:
         paths = [
             path
             for path in (folder / subfolder).glob(pattern)
-            if path.suffix.lower() in TABLES and is_visible(path.name) and path.name not in _NOT_ROWS and path.is_file()
+            if path.suffix.lower() in TABLES and is_visible(path.name) and path.is_file()
+            if not matches_any(path.relative_to(folder).as_posix(), [*_NOT_ROWS, *ignored_files(settings)])
         ]
         if paths:
             return shards_in(folder, paths) or sorted(paths)

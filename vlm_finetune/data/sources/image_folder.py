@@ -1,10 +1,17 @@
-"""Reads a folder of images that has no table: with a .txt for each, a folder for each class, or no answers."""
+"""Reads a folder of images that has no table: with a text file for each, a folder for each class, or no answers."""
 
 import hashlib
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from vlm_finetune.config.data import DataSettings
+from vlm_finetune.data.accounting.files import doubt_about_classes, is_harmless, matches_any
+from vlm_finetune.data.column_names import ignored_files
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES, is_pdf_name
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES, is_video_name
 from vlm_finetune.data.row import BadRow
@@ -13,7 +20,13 @@ from vlm_finetune.data.sources.base import Record, Source, file_stamp
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import warn_once
 
-_KINDS = {"captions": "images with a .txt each", "classes": "images in a folder for each class", "images": "images"}
+_KINDS = {
+    "captions": "images with a text file each",
+    "classes": "images in a folder for each class",
+    "images": "images",
+}
+_STRUCTURED = re.compile(r"\.(json|jsonl|geojson|xml|alto|hocr|ya?ml|csv|tsv|box|pts|svg|rtf|srt|vtt|dat|ann)$")
+"""These files beside an image are text too, but their format needs reading."""
 
 
 def is_visible(name: str) -> bool:
@@ -42,16 +55,39 @@ class ImageFolder:
     A folder without images gives its PDFs and videos.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, list_files(folder)
+    def __init__(self, folder: Path, settings: DataSettings) -> None:
+        self.folder, ignored = folder, ignored_files(settings)
+        self.files = [name for name in list_files(folder) if not matches_any(name, ignored)]
         media = [name for name in self.files if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
         self._media = _without_stray_pdfs(media)
         # Where there are images, a PDF or a clip is often only the original that they were taken from.
         stills = [name for name in media if not (is_pdf_name(name) or is_video_name(name))]
         self.has_stills, self.images = bool(stills), stills or self._media
-        texts = {name[:-4]: name for name in self.files if name.lower().endswith(".txt")}
-        captions = ((name, texts.get(name) or texts.get(name.rpartition(".")[0])) for name in self.images)
-        self.captions = {name: caption for name, caption in captions if caption}
+        beside = self._files_beside_images()
+        endings = [end for end, files in beside.items() if settings.reading_version > 1 and self._is_prose(end, files)]
+        self._ending = endings[0] if len(endings) == 1 and ".txt" not in beside else ".txt"
+        self.captions = beside.get(self._ending, {})
+
+    def _files_beside_images(self) -> dict[str, dict[str, str]]:
+        """Return, for each ending such as `.gt.txt`, the images that have such a file of their name, with that file."""
+        images: dict[str, list[str]] = defaultdict(list)
+        for name in self.images:
+            images[name].append(name)
+            images[name.rpartition(".")[0]].append(name)
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in sorted({*self.files} - {*self._media}, key=len):  # a.jpg.txt comes last, and wins over a.txt
+            dots = (dot.start() for dot in re.finditer(r"\.(?=[^/]*$)", name))
+            if place := max((dot for dot in dots if name[:dot] in images), default=0):
+                found[name[place:].lower()] |= dict.fromkeys(images[name[:place]], name)
+        return found
+
+    def _is_prose(self, ending: str, files: dict[str, str]) -> bool:
+        """Return whether the files with this ending are plain text, by the first of them."""
+        with suppress(UserError), text.open_text(self.folder / min(files.values())) as file:
+            return not (
+                is_harmless(ending) or _STRUCTURED.search(ending) or re.search(r'\0|\A\s*(<\?xml|\{")', file.read(999))
+            )
+        return ending.endswith(".txt")  # each row then reports its file's encoding
 
     def has_classes(self) -> bool:
         """Return whether every image is in a subfolder, and there are at least two such subfolders."""
@@ -73,7 +109,12 @@ class ImageFolder:
             caption = self.captions.get(name)
             content.update(ascii([name, caption and file_stamp(self.folder / caption)]).encode())
         identity = [str(self.folder), str(self.folder.resolve()), layout, content.hexdigest()]
-        return Source(str(self.folder), _KINDS[layout], records, (self.folder.absolute(),), identity, len(self.images))
+        source = Source(
+            str(self.folder), _KINDS[layout], records, (self.folder.absolute(),), identity, len(self.images)
+        )
+        if layout == "classes":
+            return replace(source, doubt=doubt_about_classes(self.folder, self.images))
+        return replace(source, reads=(f"*{self._ending}",) if layout == "captions" else ())
 
     def _fields(self, name: str, layout: str) -> dict[str, str] | BadRow:
         """Return one image's record: its path, with its class or its caption if the layout has one."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import ANSWERS, CAPTIONS, CHATS, IMAGES, QUESTIONS, plain_name
 from vlm_finetune.data.media.images import is_image_name
 from vlm_finetune.data.row import BadRow
@@ -24,7 +25,7 @@ _ROW_KEYS = {*IMAGES, *QUESTIONS, *(name for names in CHATS.values() for name in
 _NOT_AN_OBJECT = "not a JSON object. Each row is one {...}."
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def read_json(path: Path, settings: DataSettings) -> Iterator[Record]:
     """Yield the records of a JSON or JSON Lines file.
 
     The content decides the format, because people use .json and .jsonl for both.
@@ -35,7 +36,7 @@ def read_json(path: Path) -> Iterator[Record]:
     if re.match(r"\[\s*[{\]]", start) and not (first_line.rstrip().endswith("}]") and rest.strip()):
         return _array(path)
     if path.suffix.lower() == ".json" and not (first_line.rstrip().endswith("}") and rest.strip()):
-        return _document(path)
+        return _document(path, settings)
     return _lines(path)
 
 
@@ -77,7 +78,7 @@ def _array(path: Path) -> Iterator[Record]:
             raise UserError(f"{path}:{stream.line}: not valid JSON: there is more after the closing ].")
 
 
-def _document(path: Path) -> Iterator[Record]:
+def _document(path: Path, settings: DataSettings) -> Iterator[Record]:
     """Yield the records of a file that is one JSON object, which is loaded whole.
 
     The object may contain COCO's tables, rows under one key, rows under their ids, columns, or a single row.
@@ -92,7 +93,7 @@ def _document(path: Path) -> Iterator[Record]:
     whole = records[0][1] if len(records) == 1 and isinstance(records[0][1], dict) else {}
     whole = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), dict) and _is_keyed(whole[key])), whole)
     if isinstance(whole.get("images"), list) and isinstance(whole.get("annotations"), list):
-        yield from coco_records(path, whole)
+        yield from coco_records(path, whole, settings)
     elif rows := _listed_rows(whole):
         yield from (_record(f"{path} row {number}", row) for number, row in enumerate(rows, 1))
     elif _is_keyed(whole):

@@ -1,16 +1,22 @@
 """Provides helpers for Pascal VOC and YOLO folders, which both have a label file for each image and may have splits."""
 
 import hashlib
+import posixpath
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vlm_finetune.data.row import BadRow
+from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Record, Source, choose_split, file_stamp, sliced
 from vlm_finetune.utils.errors import UserError
 
 KINDS_OF_FOLDER = ("images", "jpegimages", "labels", "annotations")
+_READS = {
+    "Pascal VOC": ("*.xml", "*ImageSets/*", "label*map*", "classes.txt", *(f"{word}*.txt" for word in SPLIT_WORDS)),
+    "YOLO": ("*.txt", "*.yaml", "*.yml", "*.names", "*.labels", "*.data", "notes.json"),
+}
 
 
 def pairing_key(name: str) -> tuple[str, ...]:
@@ -32,6 +38,20 @@ def splits_by_folder(names: Sequence[str], unlabelled: Container[str] = ()) -> d
             splits.setdefault(word, []).append(name)
         elif name not in unlabelled:  # a stray preview or README.pdf must not merge the splits into one
             return {}
+    return splits
+
+
+def listed_splits(folder: Path, files: Sequence[str], row_of: Callable[[str, str], str]) -> dict[str, list[str]]:
+    """Return the rows of each split, from files such as `val.txt` at any depth, which have one row on each line.
+
+    `row_of` gets a list's name and one of its lines. Pascal VOC's lists for other tasks than detection are left out.
+    """
+    splits: dict[str, list[str]] = {}
+    for path in map(PurePosixPath, files):
+        is_for_other_task = "ImageSets" in path.parts and path.parent.name.lower() not in ("main", "imagesets")
+        if path.suffix == ".txt" and path.stem.lower() in (*SPLIT_WORDS, "trainval") and not is_for_other_task:
+            lines = filter(None, map(str.strip, text.lines(folder / path)))
+            splits.setdefault(path.stem, []).extend(row_of(str(path), line) for line in lines)
     return splits
 
 
@@ -60,8 +80,9 @@ def labelled_source(
 
     content = hashlib.sha256(ascii([names, [(str(path), file_stamp(path)) for path in label_files]]).encode())
     identity = [str(folder), str(folder.resolve()), kind, content.hexdigest()]
-    source = Source(str(folder), kind, records, (folder.absolute(),), identity, len(names))
-    return sliced(replace(source, name=f"{folder} ({chosen})", split=chosen) if chosen else source, split)
+    source = Source(str(folder), kind, records, (folder.absolute(),), identity, len(names), reads=_READS[kind])
+    places = ", ".join(sorted({posixpath.dirname(name) or "." for name in names})[:3])
+    return sliced(replace(source, name=f"{folder} ({chosen}: {places})", split=chosen) if chosen else source, split)
 
 
 def or_problem(read: Callable[[], dict[str, Any]]) -> dict[str, Any] | BadRow:

@@ -30,7 +30,7 @@ def read_txt(path: Path, settings: DataSettings) -> Iterator[Record]:
     if settings.layout == "text" or not head:
         return _documents(path)
     if _is_json(head):
-        return read_json(path)
+        return read_json(path, settings)
     if _has_header(head, settings):
         return read_delimited(path, settings)
     labels = _labels(head)

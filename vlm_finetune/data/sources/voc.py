@@ -7,18 +7,24 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree import ElementTree
 
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.data.sources import text
-from vlm_finetune.data.sources.base import SPLIT_WORDS, Source
-from vlm_finetune.data.sources.labelled_images import labelled_source, or_problem, pairing_key, splits_by_folder
+from vlm_finetune.data.sources.base import Source
+from vlm_finetune.data.sources.labelled_images import (
+    labelled_source,
+    listed_splits,
+    or_problem,
+    pairing_key,
+    splits_by_folder,
+)
 
 MAX_FILE_BYTES = 20_000_000
 _PROBED_FILES = 20
 
 
-def open_voc(folder: Path, files: Sequence[str], split: str | None) -> Source | None:
+def open_voc(folder: Path, files: Sequence[str], split: str | None, settings: DataSettings) -> Source | None:
     """Open a Pascal VOC folder with these files, or return None if the folder is something else."""
     labels = [name for name in files if name.lower().endswith(".xml")]
     if not list(_annotations(folder, labels[:_PROBED_FILES])):
@@ -49,26 +55,21 @@ def open_voc(folder: Path, files: Sequence[str], split: str | None) -> Source | 
     named = {PureWindowsPath(root.findtext("filename", "").strip()).name for root in _annotations(folder, unpaired)}
     unlabelled = [name for name in images if pairing_key(name) not in labelled and Path(name).name not in named]
     rows = sorted([*labels, *unlabelled], key=pairing_key)
-    lists = [folder / name for name in files if name.lower().startswith("imagesets/main/") and name.endswith(".txt")]
-    splits = _listed(lists, rows) or splits_by_folder(rows, {*unlabelled}) or rows
+    by_id = {"/".join(pairing_key(name)): name for name in rows}
+    by_stem = {pairing_key(name)[-1]: name for name in rows}
+
+    def listed_row(list_name: str, line: str) -> str:
+        """Return the row that a line of a list names. An id starts from the folder that has `ImageSets`."""
+        root = list_name.rpartition("ImageSets/")[0]
+        found = by_id.get(root + line) or by_id.get(root + line.rpartition(".")[0])
+        return found or (None if root else by_stem.get(Path(line.split()[0]).stem)) or f"{root}Annotations/{line}.xml"
+
+    lists = [name for name in files if settings.reading_version > 1 or name.lower().startswith("imagesets/main/")]
+    splits = listed_splits(folder, lists, listed_row) or splits_by_folder(rows, {*unlabelled}) or rows
     label_files = [folder / name for name in labels]
     return labelled_source(
         folder, "Pascal VOC", splits, split, lambda name: (name, or_problem(lambda: fields(name))), label_files
     )
-
-
-def _listed(lists: Sequence[Path], rows: Sequence[str]) -> dict[str, list[str]]:
-    """Return the rows of each split, from the lists of ids in `ImageSets/Main`.
-
-    The other lists in that folder, such as `cat_train.txt`, are for classification and are not read.
-    """
-    by_id = {"/".join(pairing_key(name)): name for name in rows}
-
-    def row(listed: str) -> str:
-        return by_id.get(listed) or by_id.get(listed.rpartition(".")[0]) or f"Annotations/{listed}.xml"
-
-    wanted = [path for path in lists if path.stem.lower() in (*SPLIT_WORDS, "trainval")]
-    return {path.stem: [row(line.strip()) for line in text.lines(path) if line.strip()] for path in wanted}
 
 
 def _parse(path: Path) -> ElementTree.Element:

@@ -1,13 +1,17 @@
 """Finds and reads WebDataset tar shards, in which the files that share a name up to its first dot are one record."""
 
+import errno
 import glob
+import io
 import re
+import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryFile
 from typing import Any
 
 from vlm_finetune.config.data import DataSettings
@@ -39,14 +43,29 @@ def open_shards(paths: Sequence[Path], settings: DataSettings) -> Source:
     name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     identity = [[str(path), str(path.resolve()), file_stamp(path)] for path in paths]
     roots = (paths[0].absolute().parent,)
-    return Source(name, "WebDataset", records, roots, identity, counter=lambda: sum(map(_count, paths)))
+    return Source(
+        name,
+        "WebDataset",
+        records,
+        roots,
+        identity,
+        counter=lambda: sum(map(_count, paths)),
+        reads=("*.json", "*.parquet"),
+    )
 
 
 def _records(path: Path, settings: DataSettings) -> Iterator[Record]:
     """Yield a record for each sample of a shard. A damaged shard gives one bad record."""
     try:
-        with _opened(path) as tar:
-            for key, sample in _samples(tar).items():
+        with _opened(path) as tar, TemporaryFile() as unpacked:
+            samples = _samples(tar)
+            stream: Any = tar.fileobj
+            if not isinstance(stream, io.BufferedReader):  # each seek backwards would unpack it from the start
+                stream.seek(0)
+                shutil.copyfileobj(stream, unpacked)
+                stream.close()
+                tar.fileobj = unpacked
+            for key, sample in samples.items():
                 try:
                     fields: dict[str, Any] | BadRow = _fields(tar, sample, settings) | {"__key__": key}
                 except BadRow as problem:
@@ -72,6 +91,8 @@ def _opened(path: Path) -> Iterator[tarfile.TarFile]:
         with tarfile.open(path, encoding="utf-8", errors="backslashreplace") as tar:
             yield tar
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            raise
         cause = first_line(error).removesuffix(":")
         raise BadRow(f"the shard is damaged ({cause}), so none of its samples is read. Copy it again.") from error
 
@@ -152,7 +173,7 @@ def _text(tar: tarfile.TarFile, member: tarfile.TarInfo) -> str:
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
     """Return the bytes of a file in a shard. Raise BadRow if it is too large or not a plain file.
 
-    Nothing is unpacked to disk, and a link may lead only to another file of the same shard.
+    No file gets its own name on disk, and a link may lead only to another file of the same shard.
     """
     try:
         file = tar.extractfile(member) if member.size <= MAX_FILE_BYTES else None

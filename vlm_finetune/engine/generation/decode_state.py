@@ -146,6 +146,7 @@ class DecodeState:
             prompt_tokens=len(self.prompt),
             confidence=min(exp(self._log_prob), 1.0),
             redrawn=self.redrawn,
+            with_reasoning=self.vocabulary.text(self.tokens) if self.vocabulary.reasons else None,
             cut_in_reasoning=self._is_reasoning and not finished,
             markup=self.vocabulary.markup,
         )

@@ -68,7 +68,7 @@ class Grpo(Objective):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._rewards = Rewards(settings.objective.named_rewards)
+        self._rewards = Rewards(settings.objective.named_rewards, settings.data.reading_version > 1)
         self.groups: list[AnswerGroup] = []
         """The groups of the newest training step, from all ranks, in the order of the step's rows."""
         self._validation_groups: list[AnswerGroup] = []
@@ -170,6 +170,8 @@ class Grpo(Objective):
             for name in self._rewards.names:
                 if values := [reward.parts[name] for reward in rewards if name in reward.parts]:
                     means[f"reward/{name}"] = fmean(values)
+        for name in dict.fromkeys(name for reward in rewards for name in reward.logged):
+            means[f"logged/{name}"] = fmean(reward.logged[name] for reward in rewards if name in reward.logged)
         return means
 
 
