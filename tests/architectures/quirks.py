@@ -151,6 +151,8 @@ QUIRKS = {
     "qianfan_ocr": Quirks(image="<image>", config=_vision(image_size=[56, 56]), processor={"image_seq_length": 4}),
     "qwen2_5_omni_thinker": Quirks(like="qwen2_5_omni", **_OMNI),
     "qwen3_omni_moe_thinker": Quirks(like="qwen3_omni_moe", **_OMNI),
+    # With few heads, the indexer gives many groups a score of zero, and breaks these ties by chance.
+    **dict.fromkeys(("qwen4", "qwen4_moe"), Quirks(config=_text(indexer_n_heads=32))),
     "qwen4_exp": Quirks(
         config=_text(
             indexer_n_heads=HEADS,

@@ -17,14 +17,19 @@ pytestmark = pytest.mark.slow
 
 LISTED = table.read()
 UNUSUAL = {
+    "cohere_compass": "a sliding window",
     "glm4v": "M-RoPE",
+    "granite_docling": "DeepStack",
+    "hunyuan_vl": "a placeholder that needs its markers",
     "inkling2": "PEFT loses some of the default targets",
     "llava_onevision1_5": "every part, with no family",
     "molmo2": "token types in a row without an image",
     "nemotron_h_omni": "its head is inside its language model",
     "ovis2": "a processor that needs tensors",
     "ovis2_5": "it counts the marks of its images, which two could share",
+    "paddleocr_vl": "M-RoPE, with token types that its processor does not declare",
     "qianfan_ocr": "a placeholder that is not the image token",
+    "step3p7": "a sliding window",
 }
 REFUSED = [name for name, line in LISTED.items() if line.startswith("Refused")]
 
@@ -50,11 +55,11 @@ def test_stock_libraries_find_no_obstacle_in_a_model_that_trains(model_type, tmp
     assert refusals.obstacle(model_type, tmp_path) is None
 
 
-def test_undeclared_mrope_is_ruled_out_without_a_comparison(tmp_path):
-    outcome = check("paddleocr_vl", tmp_path)
+def test_token_types_that_may_change_the_mask_are_ruled_out_without_a_comparison(tmp_path):
+    outcome = check("molmo2", tmp_path)
     assert (outcome.parts, outcome.detail) == (
         ("sparse_logits",),
-        "it is not known how the model places images (M-RoPE)",
+        "it is not known how the model uses mm_token_type_ids",
     )
 
 

@@ -84,7 +84,6 @@ def refusal(capsys, family, folder, *flags):
     [
         ("mllama", ["--format", "gguf"], "is a mllama, whose vision tower"),
         ("llava", ["--format", "gguf"], "is a llava, whose vision tower"),
-        ("gemma4", ["--format", "gguf"], "is a gemma4, whose replies to images in llama.cpp differ"),
         ("t5", ["--format", "gguf"], "runs no seq2seq model"),
         ("llama", ["--format", "gguf"], "pip download --no-deps --no-binary llama-cpp-python"),
         ("llama", ["--format", "gguf", "--llama-cpp", "nowhere"], "--llama-cpp nowhere does not exist"),
@@ -171,6 +170,29 @@ def test_a_text_model_at_q8_0_that_thinks_and_whose_turns_end_with_an_unknown_to
         run = SavedRun.open(tmp_path / "run", {})
         unchecked = replace(run, flags={"llama_cpp": str(script)})
         assert "unchecked" in GgufExporter().check(tmp_path, unchecked, torch.float32, torch.empty(0))
+
+
+def test_q4_k_m_is_made_by_llama_cpps_quantiser(tmp_path):
+    converter_or_skip()
+    wide = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.02}  # a block has 256 weights
+    model = save_convertible(save_tiny_causal, tmp_path / "model", smol_vocabulary(), model_type="llama", **wide)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Say hi.", "answer": "Hi!"}])
+    assert run_here(*train_flags(model, rows, tmp_path / "run", "--max-steps", 1, "--lr", 0.003, "--plain")) == 0
+    export = vf.export(tmp_path / "run", tmp_path / "gguf", format="gguf", gguf_type="q4_k_m", check_rows=0)
+    assert [path.name for path in export.folder.glob("*.gguf")] == ["model-q4_k_m.gguf"]
+    assert "Q4_K" in {tensor.tensor_type.name for tensor in open_gguf(export.folder / "model-q4_k_m.gguf").tensors}
+
+
+def test_replies_that_are_far_off_only_on_images_fail_the_check():
+    tuned, noise = torch.randn(2, 3, 20, generator=torch.Generator().manual_seed(0))
+
+    def judge(text_error, image_error):
+        found = tuned + torch.tensor([text_error, image_error, image_error])[:, None] * noise
+        return judge_replies([dict(enumerate(row.tolist())) for row in found], tuned, None)
+
+    assert "tells apart" in judge(0.3, 0.4)
+    with pytest.raises(RunError, match="computes other image features"):
+        judge(0.01, 0.4)
 
 
 @pytest.fixture(scope="module")

@@ -31,10 +31,13 @@ def test_family_that_is_not_in_the_table(model_of, folder, monkeypatch, name):
     """Their M-RoPE, image blocks and cross-attention are then what an unknown family could bring."""
     monkeypatch.delitem(FAMILIES, name)
     module, _ = step_equals_stock(model_of(name), FRAMES[name], ROWS, folder)
-    assert module.network.path.on == ["sparse_logits"]
+    assert module.network.path.on == (list(PARTS) if name == "qwen3_vl" else ["sparse_logits"])
 
 
-@pytest.mark.parametrize("model_type", sorted(HONOURED_WINDOWS - {"gemma4_text"}))
+IN_THE_ARCHITECTURE_CHECK = {"cohere_compass_text", "gemma4_unified_text", "step3p5"}  # its rows exceed the window
+
+
+@pytest.mark.parametrize("model_type", sorted(HONOURED_WINDOWS - {"gemma4_text"} - IN_THE_ARCHITECTURE_CHECK))
 def test_window_shorter_than_the_rows(model_of, folder, model_type):
     """The suite's own Gemma 4 has such a window."""
     window = {"sliding_window": 5, "head_dim": 8}

@@ -28,7 +28,7 @@ def test_greedy_answers_are_those_of_stock_generate(model_of, folder, name):
     model = model_of(name) if options is None else save_tiny_causal(folder / name, name, **options)
     # In transformers 5.15, only eager attention caps its scores.
     network = answering(model, model__attn_implementation="eager" if name == "gemma2" else None)
-    assert network.path.decodes == (name not in ("qwen3_5", "qwen3_5_moe", "lfm2_vl", "mllama"))
+    assert network.path.decodes == (name != "mllama")
     first, second = folder / "0.png", folder / "2.png"
     rows = [asking("Say hi."), asking("Say hi, and say it in many words.")]
     if name in VISION_BUILDERS:

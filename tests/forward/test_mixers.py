@@ -18,9 +18,11 @@ from tests.support.reference import relative_error
 from tests.support.runs import assert_same_run, column, make_settings, run_here, train_flags
 from tests.support.stock import FRAMES, step_equals_stock
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
-from vlm_finetune.engine.fast_path import DECODING, FastPath
+from vlm_finetune.engine.fast_path import FastPath
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import speed_up
+from vlm_finetune.engine.tree.attention import TreeLayout
+from vlm_finetune.engine.tree.decoding import DecodingCache
 from vlm_finetune.engine.tree.mixers import TreeMixers
 from vlm_finetune.engine.tree.prefix_tree import build_tree
 from vlm_finetune.engine.tree.recurrence import TreeScan
@@ -35,7 +37,10 @@ DELTA = {
 CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 16}
+INDEXER = {"head_dim": 32, "indexer_head_dim": 32, "indexer_n_heads": 32, "indexer_budget": 16}
 TEXT_MODELS = {
+    "qwen4_text": {**DELTA, **INDEXER},
+    "qwen4_moe_text": {**DELTA, **SHARED_EXPERT, **INDEXER},
     "qwen3_5_text": {**DELTA, "head_dim": 32},
     "qwen3_5_moe_text": {**DELTA, **SHARED_EXPERT, "head_dim": 32},
     "qwen3_next": {**DELTA, **SHARED_EXPERT, "head_dim": 32},
@@ -49,6 +54,8 @@ def model_of(tmp_path_factory):
     """A fresh model forgets its state within a token or two, which would hide a leak. These remember."""
 
     def build(name):
+        if name in TEXT_MODELS and name not in hf.CONFIG_MAPPING:
+            pytest.skip("this version of transformers lacks the model")
         folder, options = tmp_path_factory.mktemp(name), TEXT_MODELS.get(name)
         save_tiny_causal(folder, name, **options) if options else save_tiny_qwen3_5(folder, **DELTA)
         weights = load_file(folder / "model.safetensors")
@@ -81,6 +88,10 @@ def all_labelled(network, rows):
     return network.collator()([EncodedRow("row", "", row, np.arange(len(row)) > 0, (), ()) for row in rows])
 
 
+def scan_of(tree):
+    return TreeScan(TreeLayout(tree, np.zeros(len(tree), bool), bool, torch.device("cpu")), torch.device("cpu"))
+
+
 def running_sum(calls, values, initial_state, output_final_state):
     calls.append(values.shape[:2])
     sums = values.cumsum(1) + (0 if initial_state is None else initial_state[:, None])
@@ -91,7 +102,7 @@ def running_sum(calls, values, initial_state, output_final_state):
 def test_each_node_gets_what_its_row_alone_gives(seed):
     tree = build_tree(random_rows(seed, most=20), share_prefixes=seed % 4 > 0)
     torch.manual_seed(seed)
-    scan, values, width = TreeScan(tree, torch.device("cpu")), torch.randint(1, 99, (len(tree), 2)), 1 + seed % 5
+    scan, values, width = scan_of(tree), torch.randint(1, 99, (len(tree), 2)), 1 + seed % 5
     convolution = torch.nn.Conv1d(2, 2, width, padding=width - 1, groups=2)
     sums, convolved = scan.recur(partial(running_sum, []), [values]), scan.convolve(convolution, values.float())
     for path in tree.paths:
@@ -102,7 +113,7 @@ def test_each_node_gets_what_its_row_alone_gives(seed):
 def test_an_image_is_scanned_once_and_a_long_row_pads_no_other():
     rows = [np.array([1, 2, *[10 + image] * 300, 3, *[20 + n] * 20]) for image in range(2) for n in range(5)]
     tree, calls = build_tree([*rows, np.array([1, 2, *[9] * 4000])]), []
-    TreeScan(tree, torch.device("cpu")).recur(partial(running_sum, calls), [torch.ones(len(tree), 1)])
+    scan_of(tree).recur(partial(running_sum, calls), [torch.ones(len(tree), 1)])
     assert calls == [(1, 4002), (2, 303), (10, 20)]
 
 
@@ -124,7 +135,29 @@ def test_random_trees_have_the_stock_loss_and_every_gradient(model_of, name, see
     expected.sum().backward()
     assert relative_error(found, expected) < 1e-5
     for key, each in network.named_parameters():
-        assert relative_error(gradients[key], each.grad) < 1e-4, key
+        assert ".indexer." in key or relative_error(gradients[key], each.grad) < 1e-4, key
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", sorted(MIXERS))
+@torch.no_grad()
+def test_decoding_continues_each_prompt_of_a_random_tree_as_the_stock_model_does(model_of, name, seed):
+    """A prompt may end inside another row, and answers join and leave at different steps."""
+    network, _ = network_of(model_of(name))
+    network.eval().path = FastPath()
+    *prompts, scored = (EncodedRow("row", "", row, np.arange(len(row)) > 0, (), ()) for row in random_rows(seed))
+    rows, found, cache = [list(prompt.input_ids) for prompt in prompts], [], DecodingCache()
+    with network.passes():
+        prefixes = network.prefill(prompts, [scored])[2]
+        cursors = cache.admit(prefixes, range(len(prompts)))
+        for step in range(7):
+            taking_part = [number for number in range(len(rows)) if (step + number) % 3]
+            logits = network.decode([20 + step] * len(taking_part), cache.step([cursors[n] for n in taking_part]))
+            for number, row_logits in zip(taking_part, logits, strict=True):
+                rows[number] = [*rows[number], 20 + step]
+                found.append((rows[number], row_logits))
+    for row, logits in found:
+        assert relative_error(logits, network.base(torch.tensor([row]), use_cache=False).logits[0, -1]) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "lfm2"])
@@ -142,14 +175,14 @@ def test_any_tree_makes_the_same_module_calls(model_of, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next"])
-def test_a_step_packs_and_leaves_decoding_to_stock_generate(model_of, tmp_path, name):
+def test_a_step_packs_and_the_start_up_comparison_accepts_decoding(model_of, tmp_path, name):
     images = [draw(tmp_path / "0.png", 0).name] * (name not in TEXT_MODELS)
     asked = {"What is it?": "red", "What colour is this?": "blue one"}
     rows = [chat([None, text] if images else "one two " * 9 + text, asked[text], images=images) for text in asked]
     module, _ = step_equals_stock(model_of(name), FRAMES["qwen3_5"], [*rows, chat("Say hi.", "Hi!")], tmp_path)
     path = module.network.path
     assert path.on[-3:] == ["packing", "shared_prefix", "sparse_logits"]
-    assert list(path.dropped) == [DECODING] and "layers keep a state" in path.dropped[DECODING] and not path.decodes
+    assert path.decodes and not path.dropped
 
 
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])

@@ -31,12 +31,13 @@ MLLAMA_TEMPLATE = (
 )
 INTERNVL_TEMPLATE = (
     "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\n' }}"
-    "{% for part in turn.content %}{{ '<IMG_CONTEXT>\n' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% for part in turn.content %}"
+    "{{ {'image': '<IMG_CONTEXT>\n', 'video': '<video>\n'}.get(part.type, part.text) }}{% endfor %}"
     "{{ '<|im_end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 ONEVISION_TEMPLATE = (
     "{% for turn in messages %}{{ '<|im_start|>' + turn.role + ' ' }}"
-    "{% for part in turn.content if part.type == 'image' %}<image>{% endfor %}"
+    "{% for part in turn.content if part.type != 'text' %}<{{ part.type }}>{% endfor %}"
     "{% for part in turn.content if part.type == 'text' %}{{ '\n' + part.text }}{% endfor %}<|im_end|>"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
@@ -196,7 +197,7 @@ def save_tiny_llava_onevision(folder):
     grids = {"image_grid_pinpoints": [[24 * rows, 24 * columns] for rows in (1, 2, 3) for columns in (1, 2, 3)]}
     images = hf.LlavaOnevisionImageProcessor(size={"height": 24, "width": 24}, **grids)
     both = {"vision_feature_select_strategy": "full", "vision_aspect_ratio": "anyres_max_4"}
-    videos = hf.LlavaOnevisionVideoProcessor()
+    videos = hf.LlavaOnevisionVideoProcessor(size=dict(images.size))
     processor = hf.LlavaOnevisionProcessor(images, tokenizer, videos, 9, chat_template=ONEVISION_TEMPLATE, **both)
     tower = {"model_type": "siglip_vision_model", "image_size": 24, "patch_size": 8, "vision_use_head": False}
     config = hf.LlavaOnevisionConfig(
@@ -214,7 +215,9 @@ def save_tiny_internvl(folder):
     marks = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
     tokenizer = _chatml_tokenizer([], video_token="<video>", **marks)
     images = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=6)
-    processor = hf.InternVLProcessor(images, tokenizer, hf.InternVLVideoProcessor(), 4, INTERNVL_TEMPLATE)
+    processor = hf.InternVLProcessor(
+        images, tokenizer, hf.InternVLVideoProcessor(size=dict(images.size)), 4, INTERNVL_TEMPLATE
+    )
     config = hf.InternVLConfig(
         text_config=_text(tokenizer, model_type="qwen2"),
         vision_config={**VIT_SHAPE, "image_size": 32, "patch_size": 8},
@@ -302,7 +305,12 @@ def save_tiny_gemma4(folder, bidirectional="vision"):
     patches = {"patch_size": 4, "pooling_kernel_size": 2}
     images = hf.Gemma4ImageProcessor(max_soft_tokens=140, image_seq_length=140, **patches)
     processor = hf.Gemma4Processor(
-        hf.Gemma4AudioFeatureExtractor(), images, tokenizer, hf.Gemma4VideoProcessor(), real_template("gemma4_v5"), 140
+        hf.Gemma4AudioFeatureExtractor(),
+        images,
+        tokenizer,
+        hf.Gemma4VideoProcessor(**patches),
+        real_template("gemma4_v5"),
+        140,
     )
     config = hf.Gemma4Config(
         text_config=_text(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers import LlavaOnevisionProcessor
 from transformers.video_utils import VideoMetadata
 
 from tests.support.clips import all_frames, write_clip
@@ -17,7 +18,7 @@ from vlm_finetune.engine.fast_path import STOCK
 from vlm_finetune.engine.generation.generator import Generator
 from vlm_finetune.models.families import qwen
 
-WITH_VIDEO = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+WITH_VIDEO = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "internvl", "gemma4", "llava_onevision"]
 # The frames and the rate of each clip, and the four frames that are taken of it.
 CLIPS = {"a.mp4": (31, 3, [0, 10, 20, 30]), "b.mp4": (3, 1, [0, 1, 2])}
 ROWS = [
@@ -50,7 +51,7 @@ def messages(parts, answer):
 
 def settings_of(model, folder, rows, **values):
     dataset = write_jsonl(folder / "rows.jsonl", [{"messages": messages(*row)} for row in rows])
-    return make_settings(model, dataset, data__gbs=len(rows), data__video_frames=4, **values)
+    return make_settings(model, dataset, data__gbs=len(rows), data__video_frames=4, data__max_length=1024, **values)
 
 
 class StockVideo(Stock):
@@ -61,6 +62,8 @@ class StockVideo(Stock):
         text = self.processor.apply_chat_template(chat, add_generation_prompt=not answer)
         if hasattr(self.processor, "vision_start_token"):  # transformers 5.15 would wrap a clip twice
             text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+        if isinstance(self.processor, LlavaOnevisionProcessor):  # a prompt ends as the start of a trained answer does
+            text = text.replace("assistant\n", "assistant \n")
         media = {}
         if images := [Image.open(self.images / name) for name in parts if name.endswith(".png")]:
             media["images"] = [images]
@@ -87,10 +90,12 @@ class StockVideo(Stock):
 )
 def test_loss_gradients_and_answers_are_the_stock_ones(model_of, folder, tmp_path, name, layers):
     rows = ROWS + [MIXED] * (name != "smolvlm")  # its stock processor cannot take both in a row
+    if name in ("internvl", "gemma4", "llava_onevision"):  # theirs need clips of one length in a pass
+        rows = [*ROWS[:2], *ROWS[3:], (["0.png", "a.mp4", "one"] + ["1.png"] * (name != "gemma4"), "black")]
     module, gradients = one_step(settings_of(model_of(name), folder, rows, model__train_vision_layers=layers))
     network = module.network
-    assert not network.path.off and list(network.path.dropped) == ["shared_decoding"] * (name == "qwen3_5")
-    assert network.images.encoded == (3 if name == "smolvlm" else 4)
+    assert not network.path.off and not network.path.dropped
+    assert network.images.encoded == {"smolvlm": 3, "internvl": 3, "gemma4": 2}.get(name, 4)
 
     module.save(tmp_path / "adapter")
     stock = StockVideo(model_of(name), tmp_path / "adapter", FRAMES[name], folder)
@@ -103,9 +108,9 @@ def test_loss_gradients_and_answers_are_the_stock_ones(model_of, folder, tmp_pat
     read = list(map(module.data.splits[0].index.row, range(len(rows))))
     expected = []
     for parts, _ in rows:
-        inputs, end = stock.inputs(parts), stock.tokenizer.eos_token_id
-        written = stock.model.generate(**inputs, do_sample=False, max_new_tokens=4, eos_token_id=end)
-        expected.append([token for token in written[0, inputs["input_ids"].shape[1] :].tolist() if token != end])
+        inputs, ends = stock.inputs(parts), network.encoder.chat.end_ids(False)
+        written = stock.model.generate(**inputs, do_sample=False, max_new_tokens=4, eos_token_id=ends)
+        expected.append([token for token in written[0, inputs["input_ids"].shape[1] :].tolist() if token not in ends])
     assert [each.token_ids for each in Generator(network).generate(read, 4)] == expected
 
     network.path = STOCK

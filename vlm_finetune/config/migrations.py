@@ -44,6 +44,8 @@ def upgrade_recipe(values: Mapping[str, Any], version: int) -> dict[str, Any]:
         values |= {**constants, "chosen_by_rule": constants}
     if version < 5:
         values.setdefault("data.reading_version", 1)
+        values.setdefault("model.family_table", 2)
+        values.setdefault("model.max_image_tokens", 1024)
     return values
 
 
@@ -74,6 +76,8 @@ def settings_kept_on_resume(saved: Settings, given: Settings, state: Mapping[str
         "data.split_version": saved.data.split_version,
         "data.reading_version": saved.data.reading_version,
     }
+    if given.model.max_image_tokens is None:
+        kept["model.max_image_tokens"] = saved.model.max_image_tokens
     if given.model.max_stretch == Settings().model.max_stretch:
         kept["model.max_stretch"] = saved.model.max_stretch
     if given.checkpoint.result == "auto":

@@ -7,9 +7,13 @@ from typing import Any, Literal
 from vlm_finetune.config.section import INDEX, INPUTS, NOTHING, PREDICTIONS, RESUME, OpenSection, Section, setting
 from vlm_finetune.utils.imports import import_bitsandbytes
 
-FAMILY_TABLE = 2
+FAMILY_TABLE = 3
+USUAL_IMAGE_TOKENS = 1024
 MAX_STRETCH = 3.0
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+BoxConvention = Literal[
+    "plain", "gemma", "internvl", "lfm2", "lfm2.5", "llava", "paligemma", "qwen2", "qwen2.5", "qwen3"
+]
 
 _UNSUPPORTED_LORA = ("alora_invocation_tokens", "arrow_config", "kasa_config", "megatron_config", "monteclora_config")
 _LORA_INITS = ("gaussian", "mica", "nora", "olora", "orthogonal", "pissa")
@@ -51,8 +55,18 @@ class ModelSettings(Section):
         PREDICTIONS,
         "--precision",
     )
-    max_image_tokens: int = setting(
-        1024, "The most tokens that one image may become", INDEX | RESUME | PREDICTIONS, "--max-image-tokens", minimum=1
+    max_image_tokens: int | None = setting(
+        None,
+        "The most tokens that one image may become; by default 1024, or more where the model's family needs it",
+        INDEX | RESUME | PREDICTIONS,
+        "--max-image-tokens",
+        minimum=1,
+    )
+    box_convention: BoxConvention | None = setting(
+        None,
+        "The format in which the model writes boxes; by default that of its family",
+        INDEX | RESUME | PREDICTIONS,
+        "--box-convention",
     )
     max_stretch: float | None = setting(
         MAX_STRETCH,
@@ -165,7 +179,7 @@ class LoraSettings(OpenSection):
     )
     dropout: float = setting(0.0, "The dropout probability on the adapter's input", RESUME, minimum=0, below=1)
     targets: list[str] | None = setting(
-        None, "The layers that get an adapter, as glob patterns of their names; by default *_proj", RESUME | PREDICTIONS
+        None, "The layers that get an adapter, as glob patterns of their names; by default all", RESUME | PREDICTIONS
     )
     modules: list[str] | str | None = setting(
         None, "PEFT's target_modules, in place of lora.targets; --init-from takes them from a bare adapter", RESUME

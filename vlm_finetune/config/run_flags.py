@@ -44,7 +44,9 @@ EXPORTING = [
         "",
         "The format to write: transformers (the default), or gguf for llama.cpp",
     ),
-    _flag("gguf_type", Literal["f16", "q8_0"], "", "The data type of the weights in a GGUF file; by default f16"),
+    _flag(
+        "gguf_type", Literal["f16", "q8_0", "q4_k_m"], "", "The data type of the weights in a GGUF file; by default f16"
+    ),
     _flag("llama_cpp", str, "DIR", "A checkout of llama.cpp, for its converter; by default that of llama-server"),
     _flag("check_rows", int, "N", "How many of the run's rows to compare answers on; by default 16", minimum=0),
     _TRANSFORM,

@@ -12,6 +12,9 @@ from vlm_finetune.data.row import Row, Text, Turn
 Size = tuple[float, float]
 RELATIVE: Size = (1, 1)
 
+DETECT = "Detect each object, with its label and bounding box"
+"""The default question for a row with objects. A colon and the dataset's classes may follow it."""
+
 
 @dataclass(frozen=True)
 class Box:

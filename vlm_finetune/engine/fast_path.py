@@ -13,10 +13,9 @@ It also has shortcuts, which are faster kernels. `kernels/shortcuts.py` lists th
 
 from dataclasses import dataclass, field, replace
 
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING, PreTrainedModel
+from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.models.families.masks import mixer_type
 from vlm_finetune.models.spec import ModelSpec
 
 PARTS = ("vision_cache", "packing", "shared_prefix", "sparse_logits")
@@ -108,7 +107,7 @@ def candidate_parts(spec: ModelSpec, settings: Settings, trains_whole_tower: boo
     else:
         if trains_whole_tower:
             path = path.without("vision_cache", "the whole vision tower is trained, so its output changes")
-        reason = spec.family.why_no_features(spec.processor) or _why_no_positions(spec)
+        reason = spec.family.why_no_features(spec.processor, spec.config)
         if reason:
             path = path.without("vision_cache", reason).without("packing", reason)
     reason = spec.family.why_no_packing(spec.config)
@@ -117,24 +116,7 @@ def candidate_parts(spec: ModelSpec, settings: Settings, trains_whole_tower: boo
     for part in PARTS:
         if not getattr(settings.fast, part):
             path = path.without(part, f"fast.{part} is false")
-    mixer = mixer_type(spec.config.get_text_config()) if path.decodes else None
-    if mixer:
-        path = path.dropping(DECODING, f"the model's {mixer} layers keep a state, which only stock generate carries")
     return path
-
-
-def _why_no_positions(spec: ModelSpec) -> str | None:
-    """Return a reason if the model has M-RoPE positions that no built-in family computes, or else None.
-
-    Not every processor declares the token types of M-RoPE, and in 16 bits the start-up comparison could take wrong
-    positions for rounding noise.
-    """
-    if spec.has_builtin_family:
-        return None
-    for mapping in (MODEL_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
-        if hasattr(mapping.get(type(spec.config), None), "get_rope_index"):
-            return "it is not known how the model places images (M-RoPE)"
-    return None
 
 
 def why_no_decoding(model: PreTrainedModel) -> str | None:

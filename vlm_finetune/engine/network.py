@@ -190,12 +190,13 @@ class Network(nn.Module):
         count = len(prompts)
         with self._autocast(), self._inputs(batch) as inputs:
             layout = inputs["tree_layout"]
-            layout.kept = []  # each attention layer appends its keys and values
+            layout.kept, layout.prompts = [], count  # each layer appends what it needs for decoding
             states = self.encoder.spec.family.final_states(self.base, inputs)[0]
             states = states[batch.labels.positions.to(states.device)]
             logits = self._head(states[batch.labels.shared[:count].to(states.device)])
             log_probs = batch.labels.by_row(self._label_and_top(states, self._head, batch))[count:] if scored else ()
-        return logits, log_probs, Prefixes(layout.tree.paths, inputs["position_ids"].cpu().numpy(), layout.kept)
+        positions = inputs["position_ids"].cpu().numpy()
+        return logits, log_probs, Prefixes(layout.tree.paths, positions, layout.kept, layout.carried)
 
     @torch.no_grad()
     def decode(self, tokens: Sequence[int], step: Step) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs a model's processor on one image, and sets the processor up for a run's image budget and padding."""
+"""Sets a model's processor up for a run's image budget and padding."""
 
 import copy
 from typing import Any
@@ -8,6 +8,7 @@ from PIL import Image
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.image_fitting import ImageFitting, set_longest_edge, store_fitting
+from vlm_finetune.models.processing import process_image
 
 _STRIP_RATIO, _STRIP_HEIGHT = 64, 32
 _STRIP_COLOUR = (230, 20, 200)  # far from the black, white and grey with which processors pad
@@ -17,11 +18,14 @@ _ROUNDING = 0.1
 
 def set_up_images(processor: Any, family: Family, settings: ModelSettings) -> None:
     """Give the processor the run's image budget, and store the run's `ImageFitting` in it."""
-    grids = family.tile_grids(processor, settings.max_image_tokens)
-    family.apply_image_budget(processor, settings.max_image_tokens)
+    budget = settings.max_image_tokens or family.default_budget
+    grids = family.tile_grids(processor, budget)
+    family.apply_image_budget(processor, budget)
     if settings.max_stretch is None:
         store_fitting(processor, None)
         return
+    if settings.family_table >= 3:
+        family.pad_as_in_training(processor)
     if grids and grids[-1][0] > processor.image_processor.size["longest_edge"]:
         set_longest_edge(processor, grids[-1][0])  # the model is an export, whose own edge was lowered by a budget
     store_fitting(processor, ImageFitting(grids or _measured_canvases(processor, family), settings.max_stretch))
@@ -57,16 +61,3 @@ def with_longest_edge(processor: Any, edge: int | None) -> Any:
     changed.image_processor = copy.copy(processor.image_processor)
     set_longest_edge(changed, edge)
     return changed
-
-
-def image_placeholder(processor: Any) -> str:
-    """Return the text that a chat template writes for one image, or "" if the processor names none."""
-    # Some processors have a placeholder that differs from the token that they repeat in its place.
-    return str(getattr(processor, "image_placeholder_token", None) or getattr(processor, "image_token", None) or "")
-
-
-def process_image(processor: Any, image: Image.Image, among_others: bool = False, **options: Any) -> Any:
-    """Run the processor on one image, or with `among_others` on two copies of it."""
-    copies = 2 if among_others else 1
-    text, images = image_placeholder(processor) * copies, [image] * copies
-    return processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **options)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from vlm_finetune.config.init_from import InitSource
+from vlm_finetune.models.adapter_names import set_adapter_weights
 from vlm_finetune.models.anatomy import language_head
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.shards import accepting_whole_values, whole_shape, whole_value
@@ -28,7 +29,7 @@ def fill_adapter(model: PeftModel, start: InitSource) -> None:
         weights = _read_weights(start, shapes_only=all(parameter.is_meta for parameter in model.parameters()))
         _drop_base_weights(weights, model, start)
         with accepting_whole_values(model, list(tuned.values())):
-            result = set_peft_model_state_dict(model, weights)
+            result = set_adapter_weights(model, weights)
     except torch.OutOfMemoryError:
         raise
     except (OSError, SafetensorError) as error:

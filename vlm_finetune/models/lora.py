@@ -4,6 +4,7 @@ LoRA freezes a layer's weight W and trains two small matrices, so that the layer
 A` (Hu et al. 2021, arXiv:2106.09685).
 """
 
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,11 +16,14 @@ from transformers.pytorch_utils import Conv1D
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.model import ModelSettings
+from vlm_finetune.models.adapter_names import with_saved_names
 from vlm_finetune.models.anatomy import language_head, language_modules, last_blocks, vision_tower
 from vlm_finetune.models.families import Family
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
 from vlm_finetune.utils.terminal import warn_once
 
+_CHOOSERS = re.compile(r"\.(indexer|router)\.|\.(gate|router|shared_expert_gate)$")
+"""Matches the layers that choose experts or tokens. A small change there flips a choice, and some have no gradient."""
 _missing_by_structure: dict[tuple[tuple[str, type], ...], list[str]] = {}
 """The results of `_lost_on_loading`, by the model's structure. The check is slow, and a run builds its model twice."""
 
@@ -39,7 +43,7 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
     else:
         targets = resolve_targets(model, lora.targets, settings.model)
     tuned = _with_adapter(model, targets, settings)
-    lost = _lost_on_loading(tuned)
+    lost = _lost_on_loading(tuned, family)
     if not lost:
         return tuned
     loses = f"in a {model.config.model_type} it loses {len(lost)} of the layers, such as {lost[0]}"
@@ -54,14 +58,15 @@ def add_lora(model: PreTrainedModel, family: Family, settings: Settings) -> Peft
     )
 
 
-def _lost_on_loading(tuned: PeftModel) -> list[str]:
+def _lost_on_loading(tuned: PeftModel, family: Family) -> list[str]:
     """Return the names of the adapted layers whose weights PEFT would drop when it loads the saved adapter.
 
     PEFT renames an adapter's weights by the rules for the model's old checkpoints, and some then fit no layer.
     """
     structure = tuple((name, type(module)) for name, module in tuned.named_modules())
     if structure not in _missing_by_structure:
-        result = set_peft_model_state_dict(tuned, get_peft_model_state_dict(tuned, save_embedding_layers=False))
+        saved = with_saved_names(get_peft_model_state_dict(tuned, save_embedding_layers=False), family)
+        result = set_peft_model_state_dict(tuned, saved)
         _missing_by_structure[structure] = result.missing_keys if result.unexpected_keys else []
     layers = (name.partition(".lora_")[0] for name in _missing_by_structure[structure] if ".lora_" in name)
     return list(dict.fromkeys(name.removeprefix("base_model.model.") for name in layers))
@@ -94,20 +99,26 @@ def is_tuned(name: str, parameter: nn.Parameter) -> bool:
 
 
 def default_targets(model: PreTrainedModel, family: Family, settings: ModelSettings) -> list[str]:
-    """Return the full names of the layers that LoRA adapts by default: the linear layers that match `*_proj`.
+    """Return the full names of the layers that LoRA adapts by default.
 
-    If those do not include the attention's queries, as in T5 and GPT-2, every linear layer is adapted. This is decided
-    separately for the language model and for the vision tower.
+    In the language model, these are all linear layers but the head and those that choose experts or tokens. In the
+    vision tower, and in runs from before edition 3 of the family table, they are those that match `*_proj`.
     """
     in_language, in_tower = _linear_layers(model, settings)
     # Mamba's kernels read these weights directly, so PEFT refuses them.
     in_language = [name for name in in_language if not name.endswith(("mixer.out_proj", "mamba.out_proj"))]
-    targets = []
-    for names, globs in ((in_language, ["*_proj"]), (in_tower, ["*_proj", *family.tower_targets])):
-        matched = [name for name in names if any(_matches(name, glob) for glob in globs)]
-        reaches_queries = any("q" in name.removesuffix(".linear").rpartition(".")[2] for name in matched)
-        targets += matched if reaches_queries else names
-    return targets
+    if settings.family_table < 3:
+        in_language = _projections(in_language, ())
+    else:
+        in_language = [name for name in in_language if not _CHOOSERS.search(name)]
+    return in_language + _projections(in_tower, family.tower_targets)
+
+
+def _projections(names: list[str], more_globs: tuple[str, ...]) -> list[str]:
+    """Return the names that match `*_proj` or these globs, or all names if those miss the attention's queries."""
+    matched = [name for name in names if any(_matches(name, glob) for glob in ("*_proj", *more_globs))]
+    reaches_queries = any("q" in name.removesuffix(".linear").rpartition(".")[2] for name in matched)
+    return matched if reaches_queries else names
 
 
 def resolve_targets(model: PreTrainedModel, globs: list[str], settings: ModelSettings) -> list[str]:

@@ -1,5 +1,6 @@
 """Loads all that describes a model except its weights: its config, its processor and its family."""
 
+import copy
 import errno
 import json
 import shlex
@@ -16,8 +17,8 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationCon
 from transformers.utils import cached_file
 
 from vlm_finetune.config.init_from import InitSource
-from vlm_finetune.config.model import ModelSettings
-from vlm_finetune.models.families import Family, family_of, is_builtin, users_family
+from vlm_finetune.config.model import FAMILY_TABLE, USUAL_IMAGE_TOKENS, ModelSettings
+from vlm_finetune.models.families import Family, family_of, is_specific, users_family
 from vlm_finetune.models.image_fitting import CONFIG_KEYS, fitting_of
 from vlm_finetune.models.image_processing import set_up_images
 from vlm_finetune.utils.errors import UserError, first_line
@@ -60,6 +61,13 @@ class ModelSpec:
     """Whether each answer ends with the EOS token even where the chat template puts a declared end token after it."""
     family_identity: str | None = None
     """The name and the digest of the code of `model.family`. None where the family comes from the built-in table."""
+    image_budget: int = USUAL_IMAGE_TOKENS
+    """The most tokens of one image: `--max-image-tokens`, or else the family's default."""
+    box_convention: str = "plain"
+    """The format of boxes: `--box-convention`, or else the family's."""
+    family_table: int = FAMILY_TABLE
+    published_images: Any = None
+    """The image processor as it was loaded, without the run's budget."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Prepare the spec for a worker process. Pickle alone cannot send a class from the user's own file."""
@@ -80,7 +88,7 @@ class ModelSpec:
 
         Other models get extra checks, which a user's direct subclass of `Family` does not switch off.
         """
-        return any(is_builtin(parent) for parent in type(self.family).__mro__ if parent is not Family)
+        return is_specific(self.family)
 
     @property
     def is_seq2seq(self) -> bool:
@@ -138,7 +146,8 @@ class ModelSpec:
             rules = json.loads(tokenizer.backend_tokenizer.to_str())  # merges, normalizer and post-processor
             tokens.append(rules | {"padding": None, "truncation": None})  # these two are left over from the last call
         images = [self.image_fingerprint(), fitting_of(self.processor)]
-        return fingerprint(images, template, ends, type(self.family).__name__, tokens)
+        formats = [type(self.family).__name__, type(self.family.video).__name__, self.box_convention, self.family_table]
+        return fingerprint(images, template, ends, formats, tokens)
 
 
 def load_spec(settings: ModelSettings) -> ModelSpec:
@@ -160,11 +169,20 @@ def load_spec(settings: ModelSettings) -> ModelSpec:
     if spec.reads_images:
         if not hasattr(processor, "image_processor"):
             raise UserError(f"The model {settings.name} has no image processor. Save its processor beside it.")
+        spec = replace(spec, published_images=copy.deepcopy(processor.image_processor))
         set_up_images(processor, family, settings)
+    if settings.box_convention == "qwen2.5" and family.box_frame(processor, 512, 512) is None:
+        raise UserError("--box-convention qwen2.5 counts the pixels of Qwen2.5-VL's resized image. Choose another.")
     _set_chat_template(spec, settings)
     if spec.tokenizer.pad_token is None or spec.tokenizer.pad_token_id >= spec.vocabulary_size:
         spec.tokenizer.pad_token = spec.tokenizer.eos_token  # a new token would have no embedding
-    return replace(spec, template_date=_template_date(processor.chat_template, settings.template_date))
+    return replace(
+        spec,
+        template_date=_template_date(processor.chat_template, settings.template_date),
+        image_budget=settings.max_image_tokens or family.default_budget,
+        box_convention=settings.box_convention or family.box_convention,
+        family_table=settings.family_table,
+    )
 
 
 def _set_chat_template(spec: ModelSpec, settings: ModelSettings) -> None:

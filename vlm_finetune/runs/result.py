@@ -14,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from vlm_finetune.config import Settings
 from vlm_finetune.config.migrations import adopt_result
 from vlm_finetune.engine.network import Network
+from vlm_finetune.models.adapter_names import rename_in_file
 from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.shards import reshard, whole_value
 from vlm_finetune.runs.card import model_card
@@ -73,6 +74,7 @@ def _write_files(
             _save_model(network, weights, staged)
         else:
             network.model.save_pretrained(staged, state_dict=weights, save_embedding_layers=False)
+            rename_in_file(staged / "adapter_model.safetensors", network.encoder.spec.family)
         network.encoder.spec.processor.save_pretrained(staged)
         card = model_card(
             network.encoder.spec, settings, network.dtype, step, exported=False, has_custom_rates=has_custom_rates

@@ -1,5 +1,6 @@
 """Loads the weights of a saved run, for the commands that generate answers or export it."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,12 +9,14 @@ from typing import Any
 import torch
 from peft import PeftModel
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config.init_from import ADAPTER_CONFIG
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.engine.network import Network
+from vlm_finetune.models.adapter_names import set_adapter_weights
 from vlm_finetune.models.anatomy import layer_parameters
 from vlm_finetune.models.devices import device_problems
 from vlm_finetune.models.loading import adapt_model, load_base_model, load_trainable_model, unwrap
@@ -85,10 +88,13 @@ def _check_files(run: SavedRun) -> None:
 def _with_adapter(base: PreTrainedModel, run: SavedRun) -> PeftModel:
     """Return the base model with the run's saved adapter."""
     with _damage_reported(run):
-        tuned = PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
-        if run.is_bare:  # PEFT silently skips weights whose names do not fit, and only this call lists them
-            found = tuned.load_adapter(str(run.result), "default", torch_device="cpu")
-            misfits = [*found.unexpected_keys, *found.missing_keys]
+        with warnings.catch_warnings():
+            if run.is_bare:  # its names are checked below
+                warnings.filterwarnings("ignore", "Found missing adapter keys")
+            tuned = PeftModel.from_pretrained(base, str(run.result), torch_device="cpu")
+        if run.is_bare:  # PEFT skips weights whose names do not fit, and does not know all of their older names
+            found = set_adapter_weights(tuned, load_file(run.result / "adapter_model.safetensors"))
+            misfits = [*found.unexpected_keys, *(name for name in found.missing_keys if ".default" in name)]
             if misfits:
                 raise ValueError(f"{len(misfits)} of their names do not fit, such as {misfits[0]}.")
         return tuned

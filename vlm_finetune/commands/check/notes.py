@@ -1,9 +1,13 @@
 """Writes the plan's notes and warnings: about --init-from, uploads, the model, the data and the speed."""
 
+import copy
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
 
 import torch
 from peft import PeftModel
+from PIL import Image
 from torch import nn
 
 from vlm_finetune.commands.check.statistics import scan_summaries
@@ -18,8 +22,10 @@ from vlm_finetune.data.splits import Split
 from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.models.anatomy import expert_weights
 from vlm_finetune.models.families import family_of
+from vlm_finetune.models.families.masks import mixer_type
 from vlm_finetune.models.init_from import fill_adapter, with_adapter_merged
 from vlm_finetune.models.loading import outline_base
+from vlm_finetune.models.processing import image_token_count
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.runs.folder import SKIPPED_ROWS
@@ -45,7 +51,7 @@ def start_facts(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iter
     weights = "whole model" if start.is_full else "adapter"
     if settings.model.full and not start.is_full:
         weights += ", merged into the model"
-    shown = [f"--max-image-tokens {settings.model.max_image_tokens}"] if spec.reads_images else []
+    shown = [f"--max-image-tokens {spec.image_budget}"] if spec.reads_images else []
     shown += [f"{flag} {text!r}" for flag, text in (("--prompt", data.prompt), ("--system", data.system)) if text]
     yield "Start", "; ".join([f"{start.name} (its {weights})", *shown])
     if not start.sources:
@@ -96,7 +102,8 @@ def _sent_to_wandb(settings: Settings, result: str) -> str:
 def model_notes(spec: ModelSpec, settings: Settings, outline: nn.Module) -> Iterator[str]:
     """Yield notes about a model that does not train quite as the flags suggest."""
     model = settings.model
-    if model.family is None and type(spec.family) is not type(family_of(spec.config.model_type, spec.is_seq2seq)):
+    todays_family = family_of(spec.config.model_type, spec.is_seq2seq)
+    if spec.reads_images and model.family is None and type(spec.family) is not type(todays_family):
         yield (
             f"These settings are from before {spec.config.model_type} had an image budget, so none applies. "
             f"A new run gets it with --set model.family_table={FAMILY_TABLE}."
@@ -155,11 +162,15 @@ def speed_notes(data: FinetuneDataModule, device: str) -> Iterator[str]:
     ranks, rows = settings.trainer.world_size, min(data.sampler.batch_size, len(train))
     if rows < ranks:
         yield f"A step has {counted(rows, 'row')}, so {ranks - rows} of the {ranks} devices will idle. Raise --gbs."
-    images, budget = data.encoder.image_tokens, settings.model.max_image_tokens
+    is_recurrent = mixer_type(data.encoder.spec.config.get_text_config()) == "linear_attention"
+    if is_recurrent and device == "cuda" and not find_spec("fla"):
+        yield "Linear attention runs on a slow kernel. For the fast one, pip install 'vlm-finetune[linear-attention]'."
+    images, budget = data.encoder.image_tokens, data.encoder.spec.image_budget
     if images is None or not len(train.distinct_images()):
         return
     if data.encoder.meets_clips and data.encoder.video_tokens:
         return  # A video frame is not cut into tiles, so the count below would be too high.
+    yield from _resolution_notes(data.encoder.spec, images, train)
     largest = images.most_per_image()
     if largest > budget:
         yield f"This model cannot go below {largest} tokens an image, which is over --max-image-tokens {budget}."
@@ -170,6 +181,30 @@ def speed_notes(data: FinetuneDataModule, device: str) -> Iterator[str]:
             else "A lower --max-image-tokens is faster, but shrinks the images. That suits photos, not small print."
         )
         yield f"An image takes up to {largest} tokens, which is slow on a CPU. {advice}"
+
+
+def _resolution_notes(spec: ModelSpec, images: ImageTokens, split: Split) -> Iterator[str]:
+    """Yield a note if the budget shrinks an image of the median size to less than half of the model's own tokens."""
+    sizes = [size for size, count in split.image_sizes().items() for _ in range(count)]
+    width, height, kind = sorted(sizes, key=lambda size: size[0] * size[1])[len(sizes) // 2]
+    published = copy.copy(spec.processor)
+    published.image_processor = spec.published_images
+    if published.image_processor.to_dict() == spec.processor.image_processor.to_dict():
+        return
+    if kind == MediaKind.PDF_PAGE:
+        scale = spec.family.page_scale(published, width, height)
+        width, height = round(width * scale), round(height * scale)
+    elif spec.has_builtin_family and images.budget_scale(width, height) >= _LEAST_HARMLESS_SCALE:
+        return  # more tokens would only enlarge the image
+    with suppress(ValueError):  # the published processor may refuse a shape that we would pad
+        image = Image.new("RGB", (width, height))
+        fitted = images.fitted(image)
+        ours, own = image_token_count(images.processor_for(fitted.size), fitted), image_token_count(published, image)
+        if 2 * ours < own:
+            yield (
+                f"A typical image gets {ours:,} tokens, where the model would use {own:,}. "
+                "If small details matter, raise --max-image-tokens."
+            )
 
 
 def _lose_little(split: Split, images: ImageTokens, share: float) -> bool:

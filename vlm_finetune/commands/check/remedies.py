@@ -25,7 +25,7 @@ class Remedy:
         return f"{self.flags} ({self.harm or 'the loss stays the same'})"
 
 
-def memory_remedies(settings: Settings, half: str | None, device: str) -> Iterator[list[Remedy]]:
+def memory_remedies(settings: Settings, half: str | None, device: str, image_budget: int) -> Iterator[list[Remedy]]:
     """Yield the remedies that apply to this run, with the least harmful first.
 
     Each item lists the forms of one remedy, from the mildest to the strongest. `half` is the 16-bit precision to offer,
@@ -60,7 +60,7 @@ def memory_remedies(settings: Settings, half: str | None, device: str) -> Iterat
         yield [Remedy("--set model.nested_quant=true", {"model.nested_quant": True}, "the 4-bit scales are rounded")]
     if not model.full and may_round_state:
         yield [_rounded_state("adamw_8bit")]
-    if budgets := _halves(model.max_image_tokens, FEWEST_IMAGE_TOKENS):
+    if budgets := _halves(image_budget, FEWEST_IMAGE_TOKENS):
         harm = "images lose detail"
         yield [Remedy(f"--max-image-tokens {limit}", {"model.max_image_tokens": limit}, harm) for limit in budgets]
 

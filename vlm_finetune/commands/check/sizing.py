@@ -48,7 +48,7 @@ def size_up(data: FinetuneDataModule, shapes: Shapes, gigabytes: float) -> dict[
     half_precision = None
     if compute_dtype(settings.model.precision, "cuda", data.encoder.spec.config) == torch.float32:
         half_precision = "fp16" if torch.cuda.is_available() and not bf16_is_fast("cuda") else "bf16"
-    remedies = list(memory_remedies(settings, half_precision, "cuda"))
+    remedies = list(memory_remedies(settings, half_precision, "cuda", data.encoder.spec.image_budget))
     options: list[dict[str, Any]] = []
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         estimates = _Estimates(data, shapes, Path(scratch))

@@ -15,6 +15,7 @@ from vlm_finetune.commands.export.base import encoder_with, probe_logits, unquan
 from vlm_finetune.commands.export.layered import LayeredModel
 from vlm_finetune.commands.export.shards import save_in_shards
 from vlm_finetune.commands.export.template import served_processor, without_text
+from vlm_finetune.commands.export.vllm import media_flags, tool_flags
 from vlm_finetune.config.recipe.components import absolute_reference
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.engine.generation.decode_state import Vocabulary
@@ -155,6 +156,7 @@ class StockExporter:
             words += ["--dtype", "float32"]  # it was chosen to keep the adapter, and vLLM would round it to 16 bits
         if _vllm_adds_image_tokens(run):
             words += ["--chat-template", str(folder.absolute() / _VLLM_TEMPLATE)]
+        words += [*media_flags(run), *tool_flags(run)]
         return f"{ours}\nOr, for heavy traffic:\n  vllm serve {shlex.join(words)}"
 
 

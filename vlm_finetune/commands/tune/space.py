@@ -120,7 +120,7 @@ def space_around(data: FinetuneDataModule, chosen: set[str]) -> Space:
             start[VISION] = values[VISION][0]
     if IMAGE_TOKENS in free and has_images and not data.encoder.meets_clips and (pixels := _image_budgets(data)):
         values[IMAGE_TOKENS] = list(pixels)
-        usual = settings.model.max_image_tokens
+        usual = data.encoder.spec.image_budget
         start[IMAGE_TOKENS] = max((budget for budget in pixels if budget <= usual), default=min(pixels))
     return Space(values, start, pixels, layer_cost)
 

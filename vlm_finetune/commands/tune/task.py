@@ -84,7 +84,7 @@ class Task:
     def validation_of(self, point: Point) -> Split:
         """Return the validation rows of a trial. The digests of pairs and truncated rows depend on its budget."""
         data, budget = self.data, point[IMAGE_TOKENS]
-        if budget != data.settings.model.max_image_tokens:
+        if budget not in (data.settings.model.max_image_tokens, data.encoder.spec.image_budget):
             data = _rows_with(changed_recipe(self.recipe, {IMAGE_TOKENS: budget}), self.own_fraction)
         assert data.splits[1]
         return data.splits[1]

@@ -20,6 +20,7 @@ from vlm_finetune.utils.terminal import warn
 _INHERITED_SETTINGS = (
     "model.max_image_tokens",
     "model.max_stretch",
+    "model.box_convention",
     "model.family_table",
     "model.template_date",
     "model.always_append_eos",

@@ -5,13 +5,14 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from vlm_finetune.data.boxes import Box, Boxes, Frame, with_each
+from vlm_finetune.data.boxes import DETECT, Box, Boxes, Frame, with_each
 from vlm_finetune.data.encoding.box_answers import label_at, punctuation_of
 from vlm_finetune.data.encoding.image_tokens import ImageTokens
-from vlm_finetune.data.row import BadRow, MediaFile, Row, Text, Turn
+from vlm_finetune.data.row import BadRow, MediaFile, Part, Row, Text, Turn
 from vlm_finetune.models.spec import ModelSpec
 
 NO_OBJECT = "[]"
+_DEFAULT_QUESTION = re.compile(rf"{DETECT}: (.+)\.")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Convention:
     name: str = "{}"
     separator: str = "\n"
     """The text between the objects of a list that is not JSON."""
+    question: str | None = None
+    """How the model's authors ask for all objects of some classes. Its field is the list of the classes."""
+    class_separator: str = ", "
 
     @property
     def description(self) -> str:
@@ -42,7 +46,11 @@ class Convention:
 
 
 _QWEN_JSON = '{{"bbox_2d": {place}, "label": {quoted}}}'
-# Saved runs name their convention, so an entry never changes.
+# This is the question of Qwen's evaluation on ODinW. PaliGemma's is from Google's guide to its prompts.
+_QWEN_QUESTION = (
+    'Locate every instance that belongs to the following categories: "{}". Report bbox coordinates in JSON format.'
+)
+# Saved runs name their convention, so the form of its boxes never changes.
 CONVENTIONS = {
     # This is for models that were taught none. With three digits each, a digit's position says what it is worth.
     "plain": Convention(999, "{label} {padded}"),
@@ -55,9 +63,17 @@ CONVENTIONS = {
         name="<ref>{}</ref>",
     ),
     "lfm2": Convention(1, '{{"label": {quoted}, "bbox": {place}}}', is_json=True),
+    "lfm2.5": Convention(1000, '{{"image_id": 0, "bbox_2d": {place}, "label": {quoted}}}', is_json=True),
     "llava": Convention(1, "{label} {place}"),
     "paligemma": Convention(
-        1023, "{place} {label}", y_first=True, box="<loc{:0>4}>" * 4, point="<loc{:0>4}>" * 2, separator=" ; "
+        1023,
+        "{place} {label}",
+        y_first=True,
+        box="<loc{:0>4}>" * 4,
+        point="<loc{:0>4}>" * 2,
+        separator=" ; ",
+        question="detect {}",
+        class_separator=" ; ",
     ),
     "qwen2": Convention(
         1000,
@@ -66,8 +82,8 @@ CONVENTIONS = {
         point="<|box_start|>({},{})<|box_end|>",
         name="<|object_ref_start|>{}<|object_ref_end|>",
     ),
-    "qwen2.5": Convention(None, _QWEN_JSON, is_json=True),
-    "qwen3": Convention(1000, _QWEN_JSON, is_json=True),
+    "qwen2.5": Convention(None, _QWEN_JSON, is_json=True, question=_QWEN_QUESTION),
+    "qwen3": Convention(1000, _QWEN_JSON, is_json=True, question=_QWEN_QUESTION),
 }
 
 
@@ -76,15 +92,27 @@ class BoxFormat:
 
     def __init__(self, spec: ModelSpec, image_tokens: ImageTokens | None) -> None:
         self._spec, self._image_tokens = spec, image_tokens
-        self.name = spec.family.box_convention
+        self.name = spec.box_convention
 
     @property
     def convention(self) -> Convention:
         return CONVENTIONS[self.name]
 
     def written(self, row: Row) -> Row:
-        """Return the row with the text of each `Boxes` part written in this model's convention."""
+        """Return the row with each `Boxes` part, and the default question for them, in this model's convention."""
+        if self.convention.question and self._spec.family_table >= 3:
+            row = self._with_own_question(row)
         return with_each(row, self._written_turn)
+
+    def _with_own_question(self, row: Row) -> Row:
+        def reworded(part: Part) -> Part:
+            asked = isinstance(part, Text) and _DEFAULT_QUESTION.fullmatch(part.text)
+            if not (asked and self.convention.question):
+                return part
+            return Text(self.convention.question.format(asked[1].replace(", ", self.convention.class_separator)))
+
+        turns = (replace(turn, parts=tuple(map(reworded, turn.parts))) for turn in row.turns)
+        return replace(row, turns=tuple(turns), rejected=row.rejected and self._with_own_question(row.rejected))
 
     def is_list(self, text: str) -> bool:
         """Return whether a text begins as this model's lists of objects do."""

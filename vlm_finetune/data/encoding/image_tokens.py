@@ -14,7 +14,8 @@ from vlm_finetune.data.encoding.chat_format import ChatFormat
 from vlm_finetune.data.row import BadRow, MediaFile, Row, VideoFile
 from vlm_finetune.models.families import Pixels
 from vlm_finetune.models.image_fitting import fitting_of
-from vlm_finetune.models.image_processing import image_placeholder, process_image, with_longest_edge
+from vlm_finetune.models.image_processing import with_longest_edge
+from vlm_finetune.models.processing import image_placeholder, process_image
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.utils.errors import UserError, first_line
 
@@ -77,8 +78,9 @@ class ImageTokens:
     def in_row(self, row: Row) -> Row:
         """Return the row with each image as the model gets it: pages scaled, and changed images marked."""
         row = row.with_images(lambda image: self._marked(self.at_budget(image)))
-        if self._spec.family.shrinks_several_images and len(row.images) > 1:
-            return row.with_images(lambda image: replace(image, digest=image.digest + _AMONG_OTHERS))
+        stills = [image for image in row.images if not isinstance(image, VideoFile)]
+        if self._spec.family.shrinks_several_images and len(stills) > 1:
+            return row.with_images(_marked_among_others)
         return row
 
     def _marked(self, image: MediaFile) -> MediaFile:
@@ -136,6 +138,10 @@ class ImageTokens:
         ratio = family.most_elongated(processor)
         shortest_side = ceil(max(width, height) / ratio) if ratio else 0
         return max(width, shortest_side, family.least_width(processor, height)), max(height, shortest_side)
+
+
+def _marked_among_others(image: MediaFile) -> MediaFile:
+    return image if isinstance(image, VideoFile) else replace(image, digest=image.digest + _AMONG_OTHERS)
 
 
 def is_among_others(image: MediaFile) -> bool:

@@ -41,7 +41,7 @@ class VideoTokens:
                 raise BadRow(f"the model cannot take a video of {key[0]}x{key[1]}: {first_line(error)}") from error
             # Only the shape of the pixels is needed again, so they move to the meta device, which takes no memory.
             self._shapes[key] = {name: item.to("meta") if "pixel" in name else item for name, item in prepared.items()}
-        inputs = self._shapes[key] | {"video_metadata": [_metadata(clip)]}
+        inputs = self.format.for_text(self._shapes[key]) | {"video_metadata": [_metadata(clip)]}
         text = str(self._processor.replace_video_token(inputs, video_idx=0))
         return text.replace(self._processor.video_token, self._images.placeholder)
 

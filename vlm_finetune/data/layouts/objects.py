@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.boxes import RELATIVE, Box, Boxes, Size
+from vlm_finetune.data.boxes import DETECT, RELATIVE, Box, Boxes, Size
 from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS, PREDICTION, plain_name
 from vlm_finetune.data.layouts import columns
 from vlm_finetune.data.layouts.cells import Agree, Cells
@@ -57,7 +57,7 @@ def read(cells: Cells, settings: DataSettings) -> list[Turn]:
         return turns
     named = classes if isinstance(classes, list) and len(classes) <= MOST_NAMED_CLASSES else []
     listed = ": " + ", ".join(sorted({" ".join(str(name).split()) for name in named})) if named else ""
-    return [Turn.of("user", f"Detect each object, with its label and bounding box{listed}.")]
+    return [Turn.of("user", f"{DETECT}{listed}.")]
 
 
 def with_boxes(row: Row, cells: Cells, layout: str, for_training: bool, agree: Agree) -> Row:

@@ -97,6 +97,10 @@ class TreeLayout:
         """How many layers have used this layout. The start-up comparison checks that all of them do."""
         self.kept: States | None = None
         """Set this to a list to have each layer append its keys and values, as generation needs."""
+        self.prompts = 0
+        """How many of the tree's first rows are prompts, whose answers are generated next."""
+        self.carried: list[Tensor] = []
+        """What the layers without keys and values need to continue the prompts. Each tensor is (prompts, ...)."""
         self._image_end = _run_ends(is_image)
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
 
@@ -104,6 +108,12 @@ class TreeLayout:
     def sequences(self) -> Sequences:
         """Return the tree's branches in the form that the variable-length kernel takes."""
         return Sequences.of(self.tree.branches, self._device)
+
+    def note_attention(self, key: Tensor, value: Tensor) -> None:
+        """Count an attention layer, and keep its keys and values if they are wanted: (1, heads, nodes, head size)."""
+        self.uses += 1
+        if self.kept is not None:
+            self.kept.append((key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)))
 
     def is_causal(self, window: int | None) -> bool:
         """Return whether no token attends to a later one, in a layer with this sliding window."""
@@ -188,9 +198,7 @@ def tree_attention(
         kernel = partial(scaled_dot_product_attention, scale=scaling) if softcap is None else capped_attention
         return tree_layout.attend(kernel, query, key, value, window), None
 
-    tree_layout.uses += 1
-    if tree_layout.kept is not None:
-        tree_layout.kept.append((key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)))
+    tree_layout.note_attention(key, value)
     is_causal = tree_layout.is_causal(window)
     if tree_layout.prefers_varlen and is_causal and softcap is None and takes_heads(query, value) and not dropout:
         return varlen_attention(query, key, value, tree_layout.sequences, scaling, window), None

@@ -5,7 +5,7 @@ to `BLOCK_ANSWERS` answers. It has their prompts' nodes first, and then their ne
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -36,6 +36,8 @@ class Prefixes:
     positions: Numbers
     """The `position_ids` of the nodes: (..., 1, nodes)."""
     states: States
+    carried: list[Tensor]
+    """The states of the recurrences and the last inputs of the convolutions, in the order of use: (prompts, ...)."""
 
 
 @dataclass(eq=False)
@@ -47,6 +49,8 @@ class Cursor:
     """The block's slots that have the prompt's tokens, and then the answer's."""
     position: Numbers
     """The position of the last token, on each of the model's position axes."""
+    carried: list[Tensor] = field(default_factory=list)
+    """This answer's own part of each tensor in `Prefixes.carried`, as it is after the last token."""
 
 
 class DecodingCache:
@@ -77,6 +81,8 @@ class DecodingCache:
             self._used[block], self._readers[block] = len(nodes), len(paths)
             cursors += [Cursor(block, nodes.searchsorted(path), prefixes.positions[..., path[-1]]) for path in paths]
             copies.append(np.stack([np.full_like(nodes, block), np.arange(len(nodes)), nodes]))
+        for cursor, row in zip(cursors, rows, strict=True):
+            cursor.carried = [tensor[row] for tensor in prefixes.carried]
         self._make_room(prefixes.states)
         indices = torch.from_numpy(np.concatenate(copies, axis=1))
         new_blocks = torch.tensor(sorted({cursor.block for cursor in cursors}))
@@ -141,52 +147,73 @@ class Step:
     def __init__(self, states: States, cursors: Sequence[Cursor], memo: dict[Any, Any]) -> None:
         self.memo = memo
         """The model may keep here what it derives from its weights. It lasts as long as the keys and values do."""
-        self._states, self._seen = states, [cursor.slots for cursor in cursors]
+        self._states, self.cursors = states, cursors
+        self.seen = [cursor.slots for cursor in cursors]
+        """For each cursor, the slots of its tokens in its block, with that of the new token."""
         self.positions = torch.from_numpy(np.stack([cursor.position for cursor in cursors], -1))
         self.uses = 0
-        blocks = np.array([cursor.block for cursor in cursors])
+        blocks = self.blocks = np.array([cursor.block for cursor in cursors])
         self._span = slice(int(blocks.min()), int(blocks.max()) + 1)
         # A cursor's rank is its number among the cursors of its block. `_indices` has its block, rank and new slot.
         ranks = np.tril(blocks[:, None] == blocks, -1).sum(1)
-        self._indices = np.stack([blocks - blocks.min(), ranks, [slots[-1] for slots in self._seen]])
+        self._indices = np.stack([blocks - blocks.min(), ranks, [slots[-1] for slots in self.seen]])
         self._shape: list[int] = (self._indices.max(1) + 1).tolist()
         self._prepared: dict[tuple[int | None, int, int, torch.device], tuple[Tensor, ...]] = {}
 
+    def write(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write tensors of (cursors, heads, size) into the cache's next entry, and return that whole entry.
+
+        This is for a layer that caches more than the keys and values of its attention.
+        """
+        keys, values = self._states[self.uses]
+        self.uses += 1
+        blocks, slots = to_device(torch.from_numpy(np.stack([self.blocks, self._indices[2]])), keys.device)
+        keys[blocks, slots], values[blocks, slots] = key, value
+        return keys, values
+
     def attend(
-        self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, window: int | None
+        self,
+        kernel: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        selected: list[Numbers] | None = None,
     ) -> Tensor:
         """Write the next layer's new keys and values into the cache, and compute its attention in one call of `kernel`.
 
-        The inputs are (1, heads, cursors, head size), and the result is (1, cursors, heads, head size).
+        The inputs are (1, heads, cursors, head size), and the result is (1, cursors, heads, head size). `selected` has
+        the slots that each cursor attends to, if those are not all of its own.
         """
         keys, values = (states[self._span, : self._shape[2]] for states in self._states[self.uses])
         self.uses += 1
         heads, group = key.shape[1], query.shape[1] // key.shape[1]
-        blocks, ranks, slots, places, mask = self._prepare(window, heads, group, values)
+        kind = window, heads, group, values.device
+        if selected or kind not in self._prepared:  # the other layers of this kind use the same
+            seen = selected or [slots[-window:] if window else slots for slots in self.seen]
+            self._prepared[kind] = self._prepare(seen, heads, group, values)
+        blocks, ranks, slots, places, mask = self._prepared[kind]
         keys[blocks, slots], values[blocks, slots] = key[0].transpose(0, 1).to(keys.dtype), value[0].transpose(0, 1)
         # The query heads that share a key head are treated as more queries, so that no key is repeated.
         queries = query[0].unflatten(0, (heads, group)).transpose(1, 2)[tuple(places)].to(keys.dtype)
         output = kernel(queries.flatten(2, 3), keys.transpose(1, 2), values.transpose(1, 2), mask)
         return output.unflatten(2, (-1, group))[blocks, :, ranks].flatten(1, 2)[None]
 
-    def _prepare(self, window: int | None, heads: int, group: int, like: Tensor) -> tuple[Tensor, ...]:
+    def _prepare(self, seen: list[Numbers], heads: int, group: int, like: Tensor) -> tuple[Tensor, ...]:
         """Return where each answer's new token goes in the cache, where each query comes from, and the attention mask.
 
         A token's place is a block, the answer's position in that block (its "rank"), and a slot. The queries' places
         have shape (2, blocks, heads, ranks), and are a key head and a cursor. The mask has shape (blocks, 1,
         ranks * group, slots), where `group` is the number of query heads for each of the `heads` key heads.
 
-        The results are on the device of `like`, and are cached for the other layers.
+        The results are on the device of `like`.
         """
-        kind = window, heads, group, like.device
-        if kind not in self._prepared:
-            mask = np.full(self._shape, -np.inf, dtype=np.float32)
-            for block, rank, slots in zip(*self._indices[:2], self._seen, strict=True):
-                mask[block, rank, slots[-window:] if window else slots] = 0
-            cursors = np.zeros(self._shape[:2], np.int64)  # a rank without an answer computes the first one again
-            cursors[*self._indices[:2]] = np.arange(len(self._seen))
-            places = np.stack(np.broadcast_arrays(np.arange(heads)[:, None], cursors[:, None]))
-            indices, sources = (to_device(torch.from_numpy(each), like.device) for each in (self._indices, places))
-            device_mask = to_device(torch.from_numpy(mask), like.device).to(like.dtype)
-            self._prepared[kind] = *indices, sources, device_mask.repeat_interleave(group, 1)[:, None]
-        return self._prepared[kind]
+        mask = np.full(self._shape, -np.inf, dtype=np.float32)
+        for block, rank, slots in zip(*self._indices[:2], seen, strict=True):
+            mask[block, rank, slots] = 0
+        cursors = np.zeros(self._shape[:2], np.int64)  # a rank without an answer computes the first one again
+        cursors[*self._indices[:2]] = np.arange(len(seen))
+        places = np.stack(np.broadcast_arrays(np.arange(heads)[:, None], cursors[:, None]))
+        indices, sources = (to_device(torch.from_numpy(each), like.device) for each in (self._indices, places))
+        device_mask = to_device(torch.from_numpy(mask), like.device).to(like.dtype)
+        return *indices, sources, device_mask.repeat_interleave(group, 1)[:, None]

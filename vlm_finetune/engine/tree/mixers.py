@@ -16,14 +16,18 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
 from vlm_finetune.engine.overrides import Forwards
-from vlm_finetune.engine.tree.recurrence import TreeScan
+from vlm_finetune.engine.tree.decoding import Step
+from vlm_finetune.engine.tree.indexed_attention import indexed_attention
+from vlm_finetune.engine.tree.recurrence import StepScan, TreeScan
 from vlm_finetune.models.anatomy import language_layers
-from vlm_finetune.models.families.masks import mixer_type
+from vlm_finetune.models.families.masks import INDEXED, mixer_type
+
+Scan = TreeScan | StepScan
 
 _LOST_GRADIENT = 0.1  # a relative error: bf16 rounds by a tenth of it, and a lost gradient gives 1
 
 
-def _gated_delta_rule(mixer: Any, states: Tensor, scan: TreeScan) -> Tensor:
+def _gated_delta_rule(mixer: Any, states: Tensor, scan: Scan) -> Tensor:
     """Compute Qwen's linear-attention module on the tree. `states` and the result are (1, nodes, hidden size)."""
     if hasattr(mixer, "in_proj_qkvz"):  # Qwen3-Next interleaves the projections, head by head
         projected = mixer.in_proj_qkvz(states), mixer.in_proj_ba(states)
@@ -51,12 +55,14 @@ def _delta_kernel(mixer: Any, mixed: Tensor, log_decay: Tensor, beta: Tensor, **
     if repeats > 1:
         query, key = (states.repeat_interleave(repeats, 2) for states in (query, key))
     value = value.unflatten(-1, (-1, mixer.head_v_dim))
-    # Despite its name, this is flash-linear-attention's kernel whenever the stock pass uses that one.
-    rule = import_module(type(mixer).__module__).torch_chunk_gated_delta_rule
+    # Despite their names, these are flash-linear-attention's kernels whenever the stock pass uses those.
+    kernels = import_module(type(mixer).__module__)
+    is_one_step = mixed.shape[1] == 1 and not torch.is_grad_enabled()
+    rule = kernels.torch_recurrent_gated_delta_rule if is_one_step else kernels.torch_chunk_gated_delta_rule
     return rule(query, key, value, g=log_decay, beta=beta, use_qk_l2norm_in_kernel=True, **state)
 
 
-def _short_convolution(mixer: Any, states: Tensor, scan: TreeScan) -> Tensor:
+def _short_convolution(mixer: Any, states: Tensor, scan: Scan) -> Tensor:
     """Compute LFM2's gated convolution on the tree. `states` and the result are (1, nodes, hidden size)."""
     gate_in, gate_out, values = mixer.in_proj(states).chunk(3, -1)
     return mixer.out_proj(gate_out * scan.convolve(mixer.conv, (gate_in * values)[0]))
@@ -67,18 +73,22 @@ _MIXERS = {"linear_attention": ("linear_attn", _gated_delta_rule), "conv": ("con
 
 
 class TreeMixers:
-    """Makes a model's mixers follow the prefix tree. All layers of one pass share one `TreeScan`."""
+    """Makes a model's mixers follow the prefix tree. All layers of one pass share one scan."""
 
     def __init__(self) -> None:
-        self._scan: TreeScan | None = None
+        self._scan: Scan | None = None
 
     def forwards(self, model: PreTrainedModel) -> Forwards:
         """Return new forward functions for the model's mixers and their layers. Most models have none."""
-        kind = mixer_type(model.config.get_text_config())
-        if not kind:
-            return {}
-        name, forward = _MIXERS[kind]
+        text = model.config.get_text_config()
         forwards: dict[nn.Module, Any] = {}
+        if text.model_type in INDEXED:
+            attentions: list[Any] = [layer.self_attn for layer in language_layers(model) if hasattr(layer, "self_attn")]
+            forwards = {attention: partial(indexed_attention, attention) for attention in attentions}
+        kind = mixer_type(text)
+        if not kind:
+            return forwards
+        name, forward = _MIXERS[kind]
         for layer in language_layers(model):
             if hasattr(layer, name):
                 mixer = getattr(layer, name)
@@ -93,9 +103,11 @@ class TreeMixers:
 
     def _mix(self, forward: Callable[..., Tensor], mixer: nn.Module, hidden_states: Tensor, **_: Any) -> Tensor:
         """Run one mixer on the tree. The first mixer of a pass makes the plan, and the others reuse it."""
-        if self._scan is None or self._scan.tree is not self._layout.tree:
-            self._scan = TreeScan(self._layout.tree, hidden_states.device)
-        self._layout.uses += 1
+        layout, is_step = self._layout, isinstance(self._layout, Step)
+        if self._scan is None or self._scan.layout is not layout:
+            self._scan = StepScan(layout) if is_step else TreeScan(layout, hidden_states.device)
+        if not is_step:
+            layout.uses += 1
         return forward(mixer, hidden_states, self._scan)
 
 

@@ -7,9 +7,10 @@ passed as `model.family`.
 import copy
 from typing import Any
 
-from vlm_finetune.config.model import FAMILY_TABLE
+from vlm_finetune.config.model import FAMILY_TABLE, USUAL_IMAGE_TOKENS
 from vlm_finetune.models.families.base import Family, Features, Pixels
-from vlm_finetune.models.families.gemma import Gemma3, Gemma4
+from vlm_finetune.models.families.gemma import Gemma3, Gemma4, Gemma4Unified
+from vlm_finetune.models.families.general import DeepseekOcr2, General
 from vlm_finetune.models.families.idefics import Idefics, SmolVLM2
 from vlm_finetune.models.families.internvl import InternVL
 from vlm_finetune.models.families.lfm2 import Lfm2VL
@@ -23,11 +24,13 @@ from vlm_finetune.models.families.seq2seq import Seq2Seq
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.user_code import UserFunction, code_name, user_errors
 
-__all__ = ["Family", "Features", "Pixels", "family_of", "is_builtin", "users_family"]
+__all__ = ["Family", "Features", "Pixels", "family_of", "is_specific", "users_family"]
 
 FAMILIES: dict[str, type[Family]] = {
+    "deepseek_ocr2": DeepseekOcr2,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics,
     "internvl": InternVL,
     "lfm2_vl": Lfm2VL,
@@ -43,6 +46,9 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_moe": Qwen35,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
+    "qwen4": Qwen35,
+    "qwen4_moe": Qwen35,
+    "shieldgemma2": Gemma3,
     "smolvlm": SmolVLM2,
 }
 
@@ -57,16 +63,32 @@ _BEFORE_TABLE_2: dict[str, type[Family]] = {
     **dict.fromkeys(("internvl", "lfm2_vl", "llava_next", "llava_onevision", "mistral3"), Family),
     **dict.fromkeys(("qwen3_5_moe", "qwen3_vl_moe"), _UnlistedQwen),
 }
-"""The entries in which edition 1 of the table differs from `FAMILIES`.
+"""The entries in which edition 1 of the table differs from edition 2.
 
 A saved run keeps its edition, so that its images, clips, boxes and LoRA targets stay as they began.
 """
+_BEFORE_TABLE_3: dict[str, type[Family]] = dict.fromkeys(
+    ("gemma4_unified", "qwen4", "qwen4_moe", "shieldgemma2"), Family
+)
+_CLIPS_AS_IMAGES_BEFORE_TABLE_3 = ("gemma4", "internvl", "llava_onevision")
 
 
 def family_of(model_type: str, is_seq2seq: bool = False, table: int = FAMILY_TABLE) -> Family:
     """Return the built-in family for a model type, from this edition of the table. An unlisted type gets a default."""
-    families = FAMILIES | _BEFORE_TABLE_2 if table < 2 else FAMILIES
-    return families.get(model_type, Seq2Seq if is_seq2seq else Family)()
+    if table >= 3:
+        return FAMILIES.get(model_type, Seq2Seq if is_seq2seq else General)()
+    families = FAMILIES | _BEFORE_TABLE_3 | (_BEFORE_TABLE_2 if table < 2 else {})
+    family = families.get(model_type, Seq2Seq if is_seq2seq else Family)()
+    family.default_budget = USUAL_IMAGE_TOKENS
+    if model_type in _CLIPS_AS_IMAGES_BEFORE_TABLE_3:
+        family.video = None
+    return family
+
+
+def is_specific(family: Family) -> bool:
+    """Return whether a family is, or derives from, a built-in one that knows how its model takes images."""
+    parents = [parent for parent in type(family).__mro__ if parent is not Family]
+    return not isinstance(family, General) and any(map(is_builtin, parents))
 
 
 def is_builtin(family_class: type) -> bool:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from vlm_finetune.config.model import USUAL_IMAGE_TOKENS
 from vlm_finetune.models.families.masks import why_mask_is_unknown
-from vlm_finetune.models.families.video import VideoFormat
+from vlm_finetune.models.families.own_methods import features_of, output_of, parameters_of, unexplained_token_types
+from vlm_finetune.models.families.video import IS_CLIP, VideoFormat
 
 Pixels = dict[str, Tensor]
 """The tensors that the processor makes for one image, by name, such as `pixel_values`."""
@@ -18,8 +19,10 @@ Features = dict[str, Tensor]
 """The tensors that the vision tower and the connector compute for one image. Integer tensors stay on the CPU.
 
 Their names record how the model laid out its output, which differs by family and by version of transformers.
-`embeds` is (image tokens, hidden size), and `batched` is (tiles, tokens of a tile, hidden size).
+`embeds` is (image tokens, hidden size), and `batched` is (tiles, tokens of a tile, hidden size). The tensors from which
+the model computes positions are kept too.
 """
+_M_ROPE_TYPES = "mm_token_type_ids"
 
 
 def joined(images: Sequence[Pixels]) -> Pixels:
@@ -36,6 +39,7 @@ class Family:
     These members are public, and keep their meaning in later versions:
 
     - `apply_image_budget` makes the processor obey `--max-image-tokens`.
+    - `default_budget` is the budget of a run that names none.
     - `page_scale` sets the resolution at which PDF pages are drawn.
     - `least_width` and `most_elongated` give the limits of the images that the model takes.
     - `config_changes` overrides values of the model's config when the weights are loaded.
@@ -48,6 +52,8 @@ class Family:
     switches off whatever then disagrees with the stock forward pass. It cannot check the public members.
     """
 
+    default_budget = USUAL_IMAGE_TOKENS
+    """The most tokens of one image, unless `--max-image-tokens` is given."""
     mixes_image_and_text_rows = False
     """Whether the rows of one padded batch may differ in their number of images."""
     generates_from_features = True
@@ -78,6 +84,9 @@ class Family:
 
         This is called once, after the processor is loaded. The default leaves the processor as it is.
         """
+
+    def pad_as_in_training(self, processor: Any) -> None:
+        """Make the processor pad images, if the model was trained on padded ones and is published to crop them."""
 
     def tile_grids(self, processor: Any, max_tokens: int) -> list[list[int]]:
         """Return the `ImageFitting.canvases` of a processor whose `longest_edge` is to be chosen for each image.
@@ -132,17 +141,21 @@ class Family:
         """Return how many states of one image the model reads through cross-attention, outside the row's tokens."""
         return 0
 
-    def why_no_features(self, processor: Any) -> str | None:
+    def why_no_features(self, processor: Any, config: PreTrainedConfig) -> str | None:
         """Return why the model cannot be given image features in place of pixels, or None if it can."""
-        # Without its token types, a model takes another mask or other positions. In 16 bits, that can pass for noise.
+        # Without its token types, a model may take another mask. In 16 bits, that can pass for noise.
         other_inputs = set(processor.model_input_names) - {*processor.tokenizer.model_input_names, self.token_types}
-        unknown = {name for name in other_inputs if name.endswith("token_type_ids")}
+        unknown = unexplained_token_types(config, {name for name in other_inputs if name.endswith("token_type_ids")})
         return f"it is not known how the model uses {min(unknown)}" if unknown else None
 
     def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
-        """Run one image through the vision tower and the connector."""
-        embeds = model.get_image_features(**pixels, return_dict=True).pooler_output
-        return {"batched": embeds} if isinstance(embeds, Tensor) else {"embeds": torch.cat(list(embeds))}
+        """Run one image or clip through the vision tower and the connector."""
+        if IS_CLIP in pixels:
+            others = {name: value for name, value in pixels.items() if name not in (IS_CLIP, "pixel_values")}
+            output = model.base_model.get_video_features(pixels["pixel_values"], **others, return_dict=True)
+            return {"embeds": torch.cat(list(output.pooler_output))}
+        output = model.base_model.get_image_features(**pixels, return_dict=True)
+        return features_of(output) | {name: pixels[name].cpu() for name in _rope_parameters(model) & pixels.keys()}
 
     def encode_images(self, model: PreTrainedModel, images: Sequence[Pixels]) -> list[Features]:
         """Encode several images in one pass of the tower. Their tensors may differ only in the first axis."""
@@ -172,24 +185,35 @@ class Family:
         `images` is not empty, and is in the order in which the images stand in `input_ids`.
         """
         # Any pixels will do: they only make the model ask for its image features.
-        return {"pixel_values": input_ids.new_zeros(1), **self._token_type_inputs(model, input_ids)}
+        return {"pixel_values": input_ids.new_zeros(1), **self._position_inputs(model, input_ids, images)}
 
     def image_output(self, images: Sequence[Features]) -> Any:
         """Return what the model's `get_image_features` would return for these images.
 
         Return None if `feature_inputs` passes the features to the model directly.
         """
-        if "batched" in images[0]:
-            return BaseModelOutputWithPooling(pooler_output=torch.cat([image["batched"] for image in images]))
-        return BaseModelOutputWithPooling(pooler_output=[image["embeds"] for image in images])
+        return output_of(images)
 
     def _token_type_inputs(self, model: PreTrainedModel, input_ids: Tensor) -> dict[str, Tensor]:
         """Return the input that is 1 at image tokens and 0 elsewhere, if the model takes one."""
-        return {self.token_types: (input_ids == model.config.image_token_id).long()} if self.token_types else {}
+        name = _M_ROPE_TYPES if _M_ROPE_TYPES in _rope_parameters(model) else self.token_types
+        return {name: (input_ids == model.config.image_token_id).long()} if name else {}
+
+    def _position_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Pixels:
+        """Return the token types and the images' grids, from which a model computes its mask or its positions."""
+        names = _rope_parameters(model) & images[0].keys() if images else ()
+        grids = {name: torch.cat([image[name] for image in images]).to(input_ids.device) for name in names}
+        return self._token_type_inputs(model, input_ids) | grids
 
     def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:
-        """Return the `position_ids` of one row, of shape (..., 1, tokens). `input_ids` is (1, tokens), on the CPU."""
-        return torch.arange(input_ids.shape[1])[None]
+        """Return the `position_ids` of one row, of shape (..., 1, tokens). `input_ids` is (1, tokens), on the CPU.
+
+        A model whose positions have several axes (M-RoPE) computes them itself.
+        """
+        if not _rope_parameters(model):
+            return torch.arange(input_ids.shape[1])[None]
+        inputs = self._position_inputs(model, input_ids, images)
+        return model.base_model.get_rope_index(input_ids, **inputs, attention_mask=torch.ones_like(input_ids))[0].long()
 
     def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
         """Return whether an image's tokens attend to each other in both directions.
@@ -218,6 +242,10 @@ class Family:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    def saved_name(self, name: str) -> str:
+        """Return the name under which a LoRA weight must be saved, so that PEFT loads it back."""
+        return name
+
     def overflows_fp16(self, model: PreTrainedModel) -> list[nn.Module]:
         """Return the modules whose values can be too large for fp16. In an fp16 run, they compute in fp32."""
         return []
@@ -225,3 +253,9 @@ class Family:
     def image_only_layers(self, model: PreTrainedModel) -> list[nn.Module]:
         """Return the layers of the language model that a batch without images skips. They are never sharded."""
         return []
+
+
+def _rope_parameters(model: PreTrainedModel) -> frozenset[str]:
+    """Return the names of what the model computes its M-RoPE positions from. The set is empty for other models."""
+    model_class: Any = type(model.base_model)
+    return parameters_of(model_class, "get_rope_index")

@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from vlm_finetune.models.families.base import Family, Pixels
+from vlm_finetune.models.families.general import General
+from vlm_finetune.models.families.video import Gemma4Video, placed_patches
 
 # The only budgets that Gemma 4's processor takes.
 _GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)
@@ -41,6 +43,7 @@ class Gemma4(Family):
 
     mixes_image_and_text_rows = True
     token_types = "mm_token_type_ids"
+    video = Gemma4Video()
     tower_targets = ("*_proj.linear",)
     box_convention = "gemma"
 
@@ -64,9 +67,19 @@ class Gemma4(Family):
 
     def pictures(self, processor: Any, pixels: Pixels, size: tuple[int, int]) -> list[Tensor]:
         patch = processor.image_processor.patch_size
-        columns, rows = (pixels["image_position_ids"][0].amax(0) + 1).tolist()
-        patches = pixels["pixel_values"][0, : rows * columns].reshape(rows, columns, patch, patch, 3)
-        return [patches.permute(4, 0, 2, 1, 3).reshape(3, rows * patch, columns * patch)]
+        return [placed_patches(pixels["pixel_values"][0], pixels["image_position_ids"][0], patch)]
 
     def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
         return sliding and config.get_text_config().use_bidirectional_attention == "vision"
+
+
+class Gemma4Unified(General):
+    """The Gemma 4 that has no vision tower takes budgets and boxes as the others do. Its images attend both ways."""
+
+    token_types, box_convention = Gemma4.token_types, Gemma4.box_convention
+
+    def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
+        Gemma4().apply_image_budget(processor, max_tokens)
+
+    def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
+        return bool(config.get_text_config().use_bidirectional_attention == "vision")

@@ -4,11 +4,14 @@ from collections.abc import Hashable
 from typing import Any
 
 from vlm_finetune.models.families.base import Family
+from vlm_finetune.models.families.video import InternVLVideo
 
 
 class InternVL(Family):
     """InternVL stretches an image to a grid of tiles. If there are several, a tile with an overview follows them."""
 
+    default_budget = 3328  # twelve tiles and the overview, as in its authors' training
+    video = InternVLVideo()
     mixes_image_and_text_rows = True
     only_embeds_images = True
     batches_images = True

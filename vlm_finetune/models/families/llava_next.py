@@ -9,11 +9,13 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from vlm_finetune.models.families.base import Family, Features
+from vlm_finetune.models.families.video import OneVisionVideo
 
 
 class LlavaNext(Family):
     """LLaVA-NeXT shows an overview tile, and then the image in the grid of tiles that fits best, unpadded."""
 
+    default_budget = 2928  # all of its grids, so that an adapter loads on the unchanged model
     mixes_image_and_text_rows = True
     only_embeds_images = True
     box_convention = "llava"
@@ -60,6 +62,8 @@ class LlavaNext(Family):
 class LlavaOneVision(LlavaNext):
     """LLaVA-OneVision is like LLaVA-NeXT, but caps an image's features, and uses no grid for several images."""
 
+    default_budget = 3699  # two by two tiles and the overview
+    video = OneVisionVideo()
     shrinks_several_images = True
 
     def _tile(self, processor: Any) -> tuple[int, int]:

@@ -10,9 +10,12 @@ _SPAN_SETTINGS = ("sliding_window", "attention_chunk_size", "attention_window_si
 
 HONOURED_WINDOWS = {
     "cohere2",
+    "cohere_compass_text",
+    "exaone4",
     "gemma2",
     "gemma3_text",
     "gemma4_text",
+    "gemma4_unified_text",
     "ministral",
     "mistral",
     "olmo3",
@@ -22,11 +25,15 @@ HONOURED_WINDOWS = {
     "qwen2_vl_text",
     "qwen3",
     "starcoder2",
+    "step3p5",
 }
 """The text model types whose sliding window is known to work with packing. The tests try each with longer rows."""
 
+INDEXED = ("qwen4_moe_text", "qwen4_text")
+"""The text model types whose `indexed_attention` layers we can pack."""
+
 MIXERS = {
-    **dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"), "linear_attention"),
+    **dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", *INDEXED), "linear_attention"),
     **dict.fromkeys(("lfm2", "lfm2_moe"), "conv"),
 }
 """For each model type, the type of its layers that mix tokens without attention and that we can pack.
@@ -44,6 +51,8 @@ def mixer_type(text: PreTrainedConfig) -> str | None:
 def why_mask_is_unknown(text: PreTrainedConfig) -> str | None:
     """Return why tree attention may not reproduce this text model's attention mask, or None if it does."""
     unknown = set(getattr(text, "layer_types", None) or ()) - _TREE_LAYER_TYPES - {mixer_type(text)}
+    if text.model_type in INDEXED:
+        unknown.discard("indexed_attention")
     if unknown:
         return f"the model has {', '.join(sorted(unknown))} layers"
     for name in _SPAN_SETTINGS:

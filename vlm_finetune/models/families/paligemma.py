@@ -36,7 +36,7 @@ class PaliGemma(Family):
     def size_class(self, processor: Any, width: int, height: int) -> Hashable:
         return None
 
-    def why_no_features(self, processor: Any) -> str | None:
+    def why_no_features(self, processor: Any, config: PreTrainedConfig) -> str | None:
         return None  # its token types mark the prefix, and come with the batch
 
     def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:

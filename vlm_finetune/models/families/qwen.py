@@ -1,4 +1,4 @@
-"""Defines the families from Qwen2-VL to Qwen3.5.
+"""Defines the families from Qwen2-VL to Qwen4.
 
 An image keeps its aspect ratio. Each of its tokens has a time, a row and a column as its position, which is called
 M-RoPE (Wang et al. 2024, arXiv:2409.12191).
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.models.families.base import Family, Features, Pixels, joined
+from vlm_finetune.models.families.own_methods import features_of
 from vlm_finetune.models.families.qwen_patches import patch_layout
 from vlm_finetune.models.families.video import CLIP_STEP, QwenVideo, TimestampedQwenVideo, clip_steps
 
@@ -64,21 +65,18 @@ class Qwen2VL(Family):
         output = model.get_image_features(pixels["pixel_values"], grid, **layout, return_dict=True)
         encoded = []
         for number, image in enumerate(images):
-            features = {**self._from_output(output, number), "grid": grid[number : number + 1]}
+            features = {**features_of(output, number), "grid": grid[number : number + 1]}
             if CLIP_STEP in image:
                 features[CLIP_STEP] = image[CLIP_STEP].cpu()
             encoded.append(features)
         return encoded
 
-    def feature_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Any]:
-        return super().feature_inputs(model, input_ids, images) | self._rope_inputs(model, input_ids, images)
-
     def positions(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Tensor:
         """Return positions of shape (4, 1, tokens): the index in the text, and then the three axes of M-RoPE."""
-        axes, _ = model.base_model.get_rope_index(input_ids, **self._rope_inputs(model, input_ids, images))
-        return torch.cat([super().positions(model, input_ids, images)[None], axes])
+        axes, _ = model.base_model.get_rope_index(input_ids, **self._position_inputs(model, input_ids, images))
+        return torch.cat([torch.arange(input_ids.shape[1])[None, None], axes])
 
-    def _rope_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> dict[str, Tensor]:
+    def _position_inputs(self, model: PreTrainedModel, input_ids: Tensor, images: Sequence[Features]) -> Pixels:
         """Return the grids and the token types from which the model computes its M-RoPE positions.
 
         In `input_ids`, a clip consists of image tokens. Its token type is 2 (video), where an image's is 1.
@@ -96,10 +94,6 @@ class Qwen2VL(Family):
             types = inputs["mm_token_type_ids"]
             inputs |= {"mm_token_type_ids": types.masked_scatter(types.bool(), kinds.to(types)), **clip_steps(clips)}
         return {name: value.to(input_ids.device) for name, value in inputs.items()}
-
-    def _from_output(self, output: Any, number: int) -> Features:
-        """Return the features of the image with this index, from the tower's output for a batch."""
-        return {"embeds": output.pooler_output[number]}
 
 
 class Qwen25VL(Qwen2VL):
@@ -121,7 +115,7 @@ class Qwen25VL(Qwen2VL):
 
 
 class Qwen35(Qwen2VL):
-    """Qwen3.5 treats images as Qwen2-VL does, and clips and boxes as Qwen3-VL does."""
+    """Qwen3.5 and Qwen4 treat images as Qwen2-VL does, and clips and boxes as Qwen3-VL does."""
 
     video = TimestampedQwenVideo()
     box_convention = "qwen3"
@@ -133,21 +127,3 @@ class Qwen3VL(Qwen2VL):
     only_embeds_images = False
     video = TimestampedQwenVideo()
     box_convention = "qwen3"
-
-    def image_output(self, images: Sequence[Features]) -> Any:
-        from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
-
-        name = "batched_layers" if "batched_layers" in images[0] else "layers"
-        embeds, *layers = zip(*(image[name] for image in images), strict=True)
-        deepstack = layers if name == "layers" else [torch.cat(layer) for layer in layers]
-        return BaseModelOutputWithDeepstackFeatures(pooler_output=embeds, deepstack_features=deepstack)
-
-    def _from_output(self, output: Any, number: int) -> Features:
-        """Return one image's final and DeepStack features, stacked: (1 + DeepStack layers, tokens, hidden size)."""
-        embeds, layers = output.pooler_output, output.deepstack_features
-        # Some versions of transformers give a layer's features as one tensor, and others as one for each image.
-        is_batched = any(isinstance(layer, Tensor) for layer in layers)
-        if is_batched:
-            layers = [layer.split(list(map(len, embeds))) for layer in layers]
-        stacked = torch.stack([by_image[number] for by_image in (embeds, *layers)])
-        return {"batched_layers" if is_batched else "layers": stacked}

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from vlm_finetune.utils.errors import UserError
+
 Tensors = dict[str, Tensor]
+
+_GEMMA4_FRAME = 70
+"""The most tokens of a frame in Gemma 4, which is its video processor's default and its lowest budget."""
 
 CLIP_STEP = "clip_step"
 """The key that marks a Qwen clip's pixels and features. Its value is the seconds between the clip's pairs of frames.
@@ -15,6 +20,9 @@ CLIP_STEP = "clip_step"
 The value is stored as the bits of a float32 in an integer tensor. A float tensor would be cast to the model's dtype,
 which would round the positions that are computed from it.
 """
+
+IS_CLIP = "is_clip"
+"""The key that marks the pixels of a clip for a model that encodes clips with `get_video_features`."""
 
 
 class VideoFormat:
@@ -31,6 +39,10 @@ class VideoFormat:
     def options(self, processor: Any, frames: int) -> dict[str, Any]:
         """Return the video processor's options that keep a clip of this many frames within the image budget."""
         return {}
+
+    def for_text(self, prepared: Tensors) -> Tensors:
+        """Convert the processor's tensors to those from which its `replace_video_token` writes a clip's text."""
+        return prepared
 
     def as_image(self, prepared: Tensors) -> Tensors:
         """Convert the video processor's tensors to the form that `Family.encode_image` takes."""
@@ -49,6 +61,85 @@ class VideoFormat:
         tensors of each row's images and clips, in order.
         """
         return padded_tiles(rows)
+
+
+class InternVLVideo(VideoFormat):
+    """InternVL shows a frame as one tile, after a label with its number."""
+
+    def options(self, processor: Any, frames: int) -> dict[str, Any]:
+        return {"size": dict(processor.image_processor.size)}  # the tower takes tiles of one size
+
+    def for_text(self, prepared: Tensors) -> Tensors:
+        return {"pixel_values_videos": prepared["pixel_values"][None]}
+
+    def pictures(self, processor: Any, pixels: Tensors) -> list[Tensor]:
+        return list(pixels["pixel_values"])
+
+    def stock_inputs(
+        self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
+    ) -> Tensors:
+        return {"pixel_values": torch.cat([item["pixel_values"] for row in rows for item in row])}
+
+
+class SeparateVideo(VideoFormat):
+    """Stands for a model that has a token and a method of its own for clips."""
+
+    def as_image(self, prepared: Tensors) -> Tensors:
+        others = {name: value for name, value in prepared.items() if name != "num_soft_tokens_per_video"}
+        return {"pixel_values": others.pop("pixel_values_videos"), **others, IS_CLIP: torch.ones(1, dtype=torch.bool)}
+
+    def stock_inputs(
+        self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
+    ) -> Tensors:
+        is_video = (input_ids == processor.image_token_id) & in_clip
+        images = [item for row in rows for item in row if IS_CLIP not in item]
+        clips = [item for row in rows for item in row if IS_CLIP in item]
+        if len({clip["pixel_values"].shape[1:] for clip in clips}) > 1:
+            raise UserError(
+                "Without the fast path, this model cannot take clips with different numbers of frames in one pass. "
+                "Drop --plain, or pass --mbs 1 (to answer, --batch-size 1)."
+            )
+        inputs = {name: torch.cat([clip[name] for clip in clips]) for name in clips[0] if name != IS_CLIP}
+        inputs["pixel_values_videos"] = inputs.pop("pixel_values")
+        for name in images[0] if images else ():
+            values = [image[name][0] for image in images]
+            inputs[name] = pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
+        return inputs | {"input_ids": input_ids.masked_fill(is_video, processor.video_token_id)}
+
+
+class OneVisionVideo(SeparateVideo):
+    """LLaVA-OneVision shows a frame as one tile, pooled to a quarter of its tokens."""
+
+    def options(self, processor: Any, frames: int) -> dict[str, Any]:
+        return {"size": dict(processor.image_processor.size)}  # the tower takes tiles of one size
+
+    def stock_inputs(
+        self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
+    ) -> Tensors:
+        counts = [count for row in rows if (count := sum(IS_CLIP not in item for item in row))]
+        inputs = super().stock_inputs(processor, input_ids, in_clip, rows)
+        return inputs | ({"batch_num_images": torch.tensor(counts)} if counts else {})
+
+
+class Gemma4Video(SeparateVideo):
+    """Gemma 4 shows a frame as a small image, after its time."""
+
+    def for_text(self, prepared: Tensors) -> Tensors:
+        positions = prepared["video_position_ids"].flatten(0, -3)[0]
+        return {"num_soft_tokens_per_video": ((positions[:, 0] >= 0).sum() * _GEMMA4_FRAME // len(positions))[None]}
+
+    def options(self, processor: Any, frames: int) -> dict[str, Any]:
+        return {"max_soft_tokens": _GEMMA4_FRAME}
+
+    def pictures(self, processor: Any, pixels: Tensors) -> list[Tensor]:
+        frames = zip(pixels["pixel_values"].flatten(0, -3), pixels["video_position_ids"].flatten(0, -3), strict=True)
+        return [placed_patches(*frame, processor.video_processor.patch_size) for frame in frames]
+
+    def stock_inputs(
+        self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
+    ) -> Tensors:
+        inputs = super().stock_inputs(processor, input_ids, in_clip, rows)
+        return inputs | _token_types(processor, inputs["input_ids"])
 
 
 class QwenVideo(VideoFormat):
@@ -83,12 +174,8 @@ class QwenVideo(VideoFormat):
     def stock_inputs(
         self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
     ) -> Tensors:
-        is_media = input_ids == processor.image_token_id
-        is_video = is_media & in_clip
-        inputs = {
-            "input_ids": input_ids.masked_fill(is_video, processor.video_token_id),
-            "mm_token_type_ids": is_media.long().masked_fill(is_video, 2),  # text is 0, an image 1 and a video 2
-        }
+        input_ids = input_ids.masked_fill((input_ids == processor.image_token_id) & in_clip, processor.video_token_id)
+        inputs = {"input_ids": input_ids, **_token_types(processor, input_ids)}
         images = [item for row in rows for item in row if CLIP_STEP not in item]
         clips = [item for row in rows for item in row if CLIP_STEP in item]
         for items, pixels_name, kind in ((images, "pixel_values", "image"), (clips, "pixel_values_videos", "video")):
@@ -106,6 +193,19 @@ class TimestampedQwenVideo(QwenVideo):
 
     def _sharing_size(self, frames: int) -> int:
         return frames
+
+
+def _token_types(processor: Any, input_ids: Tensor) -> Tensors:
+    """Return the input that is 0 at text, 1 at an image's tokens and 2 at a video's."""
+    is_image, is_video = input_ids == processor.image_token_id, input_ids == processor.video_token_id
+    return {"mm_token_type_ids": is_image + 2 * is_video}
+
+
+def placed_patches(patches: Tensor, positions: Tensor, side: int) -> Tensor:
+    """Turn Gemma 4's patches of one image, each with its column and row, into a picture: (3, height, width)."""
+    columns, rows = (positions.amax(0) + 1).tolist()
+    grid = patches[: rows * columns].reshape(rows, columns, side, side, 3)
+    return grid.permute(4, 0, 2, 1, 3).reshape(3, rows * side, columns * side)
 
 
 def padded_tiles(rows: Sequence[list[Tensors]]) -> Tensors:

@@ -132,6 +132,11 @@ def judge_replies(replies: list[Reply], tuned: Tensor, base: Tensor | None) -> s
     found = f"Run in llama-server, its log-probabilities differ from the tuned model's by {gaps[0]:.2g} on text"
     if len(replies) > 1:
         _check_images(replies[1:], tuned[1:])
+        if not max(shares[1:]) <= _NOTICEABLE + _CLEARLY_NEARER * shares[0]:  # the text shows what rounding does
+            raise _failed(
+                f"computes other image features than the tuned model: its log-probabilities are {max(gaps[1:]):.2g} "
+                f"from that model's on images, and only {gaps[0]:.2g} on text"
+            )
         found += f" and {max(gaps[1:]):.2g} on images, which it tells apart"
     if not max(shares) <= _NOTICEABLE:
         warn("llama.cpp changes this model's replies noticeably. Try it on your own rows before you rely on it.")

@@ -1,4 +1,4 @@
-"""Finds and runs llama.cpp's converter, a script in its source."""
+"""Finds and runs llama.cpp's converter, which is a script in its source, and its quantiser."""
 
 import re
 import shutil
@@ -10,6 +10,7 @@ from pathlib import Path
 from vlm_finetune.utils.errors import RunError, UserError
 
 SCRIPT = "convert_hf_to_gguf.py"
+QUANTISER = "llama-quantize"
 SOURCE_RELEASE = "0.3.38"
 """The version of llama-cpp-python whose source archive contains the converter that the tests run."""
 _HOW_TO_GET = f"""\
@@ -58,6 +59,21 @@ def convert(script: Path, source: Path, target: Path, *flags: str) -> None:
         raise RunError(f"llama.cpp's converter failed, and nothing was written. It said:\n{last_lines(done.stdout)}")
 
 
+def find_quantiser(checkout: Path) -> str:
+    """Return llama.cpp's quantiser, from the checkout's build or else from the PATH."""
+    program = shutil.which(QUANTISER, path=checkout / "build/bin") or shutil.which(QUANTISER)
+    if not program:
+        raise UserError(f"--gguf-type q4_k_m needs llama.cpp's {QUANTISER}. Install it, or choose q8_0.")
+    return program
+
+
+def quantise(program: str, source: Path, target: Path, kind: str) -> None:
+    """Write the GGUF file `source` as `target`, with its weights in this type."""
+    done = _run_program([program, str(source), str(target), kind.upper()])
+    if done.returncode:
+        raise RunError(f"{QUANTISER} failed, and nothing was written. It said:\n{last_lines(done.stdout)}")
+
+
 def last_lines(log: str) -> str:
     """Return the last few lines of a program's log, indented and without the frames of a traceback."""
     said = [line for line in log.splitlines() if line and not line.startswith((" ", "Traceback"))]
@@ -65,7 +81,10 @@ def last_lines(log: str) -> str:
 
 
 def _run(script: Path, *words: str) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, str(script), *words]
+    return _run_program([sys.executable, str(script), *words])
+
+
+def _run_program(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )

@@ -9,7 +9,7 @@ import torch
 from vlm_finetune.commands.export.answers import Question
 from vlm_finetune.commands.export.gguf.answers import answers_in_server
 from vlm_finetune.commands.export.gguf.check import base_log_probs, check_in_server, next_token_log_probs
-from vlm_finetune.commands.export.gguf.converter import architectures, convert, find_converter
+from vlm_finetune.commands.export.gguf.converter import architectures, convert, find_converter, find_quantiser, quantise
 from vlm_finetune.commands.export.gguf.server import PROGRAM, Command, find_server
 from vlm_finetune.commands.export.gguf.source import is_one_tile, language_architectures, model_class, write_source
 from vlm_finetune.commands.export.layered import LayeredModel
@@ -22,6 +22,8 @@ from vlm_finetune.utils.imports import require
 
 # For these model types the converter expects layers that predict several tokens, which transformers does not load.
 _WITH_DRAFT_LAYERS = ("qwen3_5", "qwen3_next")
+_BYTES_ON_DISK = {"f16": 2, "q8_0": 1 + 2 / 32, "q4_k_m": 2 + 0.65}
+"""What the output takes for each weight. q8_0 has a 16-bit scale for each 32 weights, and q4_k_m is made from f16."""
 
 
 class GgufExporter:
@@ -29,12 +31,14 @@ class GgufExporter:
 
     def problems(self, run: SavedRun) -> Iterator[str]:
         if "precision" in run.flags:
-            yield "--format gguf takes --gguf-type f16 or q8_0, in place of --precision."
+            yield "--format gguf takes --gguf-type f16, q8_0 or q4_k_m, in place of --precision."
         try:
             reason = _why_llama_cpp_cannot_run(run)
             if reason:
                 what = f"{run.settings.model.name} is a {run.spec.config.model_type}"
                 yield f"{what}, {reason}. Export it without --format gguf."
+            elif _type(run) == "q4_k_m":
+                find_quantiser(_converter(run).parent)
         except UserError as missing:
             yield str(missing)
 
@@ -43,8 +47,8 @@ class GgufExporter:
         return torch.float32, None
 
     def disk_bytes(self, run: SavedRun, dtype: torch.dtype) -> float:
-        """Count the converter's input and its output. q8_0 has a 16-bit scale for each 32 weights."""
-        return dtype.itemsize + (2 if _type(run) == "f16" else 1 + 2 / 32)
+        """Count the converter's input and its output."""
+        return dtype.itemsize + _BYTES_ON_DISK[_type(run)]
 
     def precision(self, run: SavedRun, dtype: torch.dtype) -> str:
         return _type(run)
@@ -55,13 +59,16 @@ class GgufExporter:
 
     def write(self, merged: LayeredModel, run: SavedRun, dtype: torch.dtype, staged: Path) -> None:
         script, (model, projector) = _converter(run), _files(run, staged)
-        flags = ["--outtype", _type(run), f"--model-name={run.folder.path.resolve().name}"]
+        flags = ["--outtype", _converted_type(run), f"--model-name={run.folder.path.resolve().name}"]
         has_drafts = run.spec.config.model_type.startswith(_WITH_DRAFT_LAYERS) and b"--no-mtp" in script.read_bytes()
         architecture = next(name for name in language_architectures(run) if name in architectures(script)[0])
         with TemporaryDirectory(dir=staged) as folder:  # the system's temporary folder may be too small
             source = Path(folder)
             write_source(merged, run, architecture, source)
-            convert(script, source, model, *flags, *(["--no-mtp"] if has_drafts else []))
+            converted = model if _converted_type(run) == _type(run) else source / "model.gguf"
+            convert(script, source, converted, *flags, *(["--no-mtp"] if has_drafts else []))
+            if converted != model:
+                quantise(find_quantiser(script.parent), converted, model, _type(run))
             if run.spec.reads_images:
                 convert(script, source, projector, *flags, "--mmproj")
 
@@ -111,6 +118,8 @@ def _budget_flags(run: SavedRun) -> list[str]:
         area = (images.patch_size * images.merge_size) ** 2
         flags["--image-min-tokens"] = max(images.size["shortest_edge"] // area, 1)
         flags["--image-max-tokens"] = images.size["longest_edge"] // area
+    elif isinstance(family, Gemma4):
+        flags["--image-min-tokens"] = flags["--image-max-tokens"] = images.max_soft_tokens
     elif is_one_tile(run):  # later builds would tile the image at its own size
         flags["--image-max-tokens"] = processor.image_seq_len
     return [str(word) for pair in flags.items() for word in pair]
@@ -126,9 +135,9 @@ def _why_llama_cpp_cannot_run(run: SavedRun) -> str | None:
         return f"and {PROGRAM} runs no seq2seq model"
     if config.model_type == "mllama" or (config.model_type == "llava" and config.vision_config.model_type != "pixtral"):
         return "whose vision tower llama.cpp's converter does not take"
-    if isinstance(spec.family, Gemma4) and spec.reads_images:
-        return "whose replies to images in llama.cpp differ from those in transformers"
     script = _converter(run)
+    if isinstance(spec.family, Gemma4) and spec.reads_images and not _server(run):
+        return f"whose image features have differed in llama.cpp, and only {PROGRAM} can check them"
     require("sentencepiece", "gguf", "llama.cpp's converter")
     languages, projectors = architectures(script)
     if languages.isdisjoint(language_architectures(run)) or (spec.reads_images and model_class(run) not in projectors):
@@ -148,6 +157,11 @@ def _type(run: SavedRun) -> str:
     return str(run.flags.get("gguf_type", "f16"))
 
 
+def _converted_type(run: SavedRun) -> str:
+    """Return the type that the converter writes. The vision projector keeps it, since it suffers most from rounding."""
+    return "f16" if _type(run) == "q4_k_m" else _type(run)
+
+
 def _files(run: SavedRun, folder: Path) -> tuple[Path, Path]:
     """Return the paths of the language model's file and of the vision projector's file."""
-    return folder / f"model-{_type(run)}.gguf", folder / f"mmproj-model-{_type(run)}.gguf"
+    return folder / f"model-{_type(run)}.gguf", folder / f"mmproj-model-{_converted_type(run)}.gguf"
