@@ -1,5 +1,6 @@
 """`export --format gguf`, on tiny models. tests/end_to_end/test_real_model.py has the real one."""
 
+import json
 import re
 import shutil
 import sys
@@ -24,7 +25,7 @@ from tests.support.llama_cpp import (
 from tests.support.runs import ROOT, run_here, train_flags
 from vlm_finetune.commands.export.gguf.check import check_in_server, judge_replies, next_token_log_probs
 from vlm_finetune.commands.export.gguf.converter import SCRIPT, SOURCE_RELEASE, find_converter
-from vlm_finetune.commands.export.gguf.exporter import GgufExporter
+from vlm_finetune.commands.export.gguf.exporter import GgufExporter, local_command
 from vlm_finetune.commands.export.gguf.server import Command, serving
 from vlm_finetune.commands.export.gguf.template import gguf_template
 from vlm_finetune.data.media.images import inspect_image
@@ -84,6 +85,7 @@ def refusal(capsys, family, folder, *flags):
     [
         ("mllama", ["--format", "gguf"], "is a mllama, whose vision tower"),
         ("llava", ["--format", "gguf"], "is a llava, whose vision tower"),
+        ("gemma4", ["--format", "gguf"], "is a gemma4, whose replies to images in llama.cpp differ"),
         ("t5", ["--format", "gguf"], "runs no seq2seq model"),
         ("llama", ["--format", "gguf"], "pip download --no-deps --no-binary llama-cpp-python"),
         ("llama", ["--format", "gguf", "--llama-cpp", "nowhere"], "--llama-cpp nowhere does not exist"),
@@ -237,6 +239,22 @@ def test_llama_server_gets_the_tuned_weights_and_the_runs_prompt_and_budget(qwen
         found = ask(image, max_tokens=1)["usage"]["prompt_tokens"]
     row = Row("", (Turn.of("user", inspect_image(image), PROMPT),)).with_system(SYSTEM)
     assert found == len(run.encoder.encode_prompt(row))
+
+
+def test_the_page_on_checking_a_deployment_runs(qwen, tmp_path, monkeypatch):
+    run, page = qwen[0], (ROOT / "docs/deployment.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/mine").symlink_to(run.folder.path)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Say hi.", "answer": "Hi!"}])
+    export, compare = (line.split() for line in re.findall(r"^python -m vlm_finetune (.*)$", page, re.MULTILINE))
+    assert run_here(*export, "--check-rows", 0) == 0
+    with serving(local_command(run, tmp_path / "small").for_one_request(100)) as server:
+        monkeypatch.setenv("OPENAI_API_KEY", server.key)
+        url = f"http://127.0.0.1:{server.port}/v1"
+        assert run_here(*compare[:-1], url, "--dataset", rows, "--max-new-tokens", 3) == 0
+    comparison = json.loads((tmp_path / "comparison.json").read_text())
+    assert (len(comparison["answers"]), comparison["changed"]) == (1, [])
 
 
 def changed(qwen, *words):

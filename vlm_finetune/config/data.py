@@ -68,6 +68,7 @@ class DataSettings(Section):
         NOTHING,
     )
     prompt: str | None = _reading("The instruction for rows that have none", "--prompt TEXT")
+    suffix: str | None = _reading("A line to add to every question, such as a request to be brief", "--suffix TEXT")
     system: str | None = _reading("The system message for rows that have none", "--system TEXT")
     tools: str | None = _reading("The tools for rows that have none, as a JSON list in OpenAI's format", "--tools JSON")
     prompt_first: bool = setting(

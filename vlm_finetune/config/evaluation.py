@@ -23,7 +23,7 @@ ScoreName = Literal[
     "tool_arguments",
     "tool_choice",
 ]
-LOWER_IS_BETTER = ("loss", "cer", "wer")
+LOWER_IS_BETTER = ("loss", "cer", "wer", "calibration_error")
 
 
 @dataclass(kw_only=True, slots=True)

@@ -67,11 +67,28 @@ ANSWERING = [
         "evaluation.json_schema", flag="--json-schema", metavar="FILE", help="Make every answer follow this JSON Schema"
     ),
     _replacing("evaluation.confidence", flag="--confidence", help="Give each answer a confidence, from 0 to 1"),
+    _flag(
+        "choices",
+        str | list[str],
+        "A,B,C",
+        "Answer with one of these, and give their probabilities; auto takes a row's options or training's answers",
+    ),
+    _flag("served_model", str, "NAME", "The model to ask, where a server's URL stands in place of a run"),
     *_SMALLER,
     *map(_replacing, ["trainer.accelerator", "fast.cache_dir", "fast.plain"]),
 ]
+MAX_ERROR = 0.05
 EVALUATING = [
     *ANSWERING,
+    _flag(
+        "max_error",
+        float,
+        "RATE",
+        "With --confidence, the share of a JSON field's accepted values that may be wrong",
+        MAX_ERROR,
+        above=0,
+        below=1,
+    ),
     _replacing("objective.rewards", help="Score by a reward too, as in training; repeatable"),
     _replacing("evaluation.monitor", help="The score that leads; by default the run's, or one that suits the answers"),
 ]
@@ -108,7 +125,7 @@ LISTENING = [
 SERVING = [
     *LISTENING,
     *_SMALLER,
-    *map(_replacing, ["data.prompt", "data.system", "data.tools", "data.max_pages"]),
+    *map(_replacing, ["data.prompt", "data.suffix", "data.system", "data.tools", "data.max_pages"]),
     _replacing("data.fetch_urls", help="Download the images that requests give as URLs, from any address"),
     _replacing(
         "evaluation.max_new_tokens",

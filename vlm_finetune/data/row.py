@@ -299,6 +299,22 @@ class Row:
             return self
         return replace(self, turns=(Turn.of("system", text), *self.turns))
 
+    def with_suffix(self, text: str | None) -> Self:
+        """Return the row with this text on a new line after each question that does not end with it already."""
+
+        def extended(turn: Turn) -> Turn:
+            places = [place for place, part in enumerate(turn.parts) if isinstance(part, Text) and part.text.strip()]
+            if not (text and places) or turn.role != "user" or turn.text.rstrip().endswith(text.strip()):
+                return turn
+            parts: list[Any] = list(turn.parts)
+            last = parts[places[-1]]
+            parts[places[-1] : places[-1] + 1] = (
+                [Text(f"{last.text}\n{text}")] if type(last) is Text else [last, Text(f"\n{text}")]
+            )
+            return replace(turn, parts=tuple(parts))
+
+        return replace(self, turns=tuple(map(extended, self.turns))) if text else self
+
     def with_images(self, change: Callable[[MediaFile], MediaFile]) -> Self:
         """Return the row with `change` applied to each image and video of its turns."""
 
@@ -371,3 +387,7 @@ class Generation:
     """True if the token limit came before the answer began, so that `text` is the reasoning."""
     markup: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The special and added tokens of the model that answered. Error rates leave out those that are tags."""
+    probabilities: dict[str, float] | None = field(default=None, hash=False)
+    """For an answer that was chosen, the probability of each choice. `confidence` is then the highest of them."""
+    field_confidence: dict[str, float] | None = field(default=None, hash=False)
+    """For a JSON object, the probability of each field's value, by its dotted name, if that was asked for."""

@@ -15,6 +15,7 @@ from vlm_finetune.metrics.references import references_of, right_answers
 from vlm_finetune.metrics.score import SHORT_ANSWER_WORDS, same_reply
 from vlm_finetune.metrics.tallies import formatted, label, ratio
 from vlm_finetune.metrics.text import normalised, word_count
+from vlm_finetune.metrics.thresholds import round_threshold
 
 MAX_CLASSES = 30
 MIN_CLASS_SHARE = 0.01
@@ -62,6 +63,7 @@ def confusion(model: Scored) -> Confusion | None:
 
 
 _THRESHOLDS = 10
+_AS_ACCURACY = {"exact_match", "accuracy"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Kept:
     """Contains the scores of the answers whose confidence reaches a threshold."""
 
     threshold: float
-    """The lowest confidence that is kept."""
+    """The answers with this confidence or more are kept."""
     rows: int
     share: float
     accuracy: float
@@ -82,7 +84,7 @@ class Kept:
         others = {
             label(name): "n/a" if value is None else formatted(name, value) for name, value in self.scores.items()
         }
-        shown = {"Kept": f"{self.share:.0%}", "Answers": f"{self.rows:,}", "Confidence from": f"{self.threshold:.3g}"}
+        shown = {"Kept": f"{self.share:.0%}", "Answers": f"{self.rows:,}", "Confidence from": repr(self.threshold)}
         return shown | {"Accuracy": f"{self.accuracy:.1%}"} | others
 
 
@@ -96,13 +98,15 @@ def kept_by_confidence(model: Scored) -> list[Kept]:
     positions = np.array(list(model.asked))
     confidences = np.array([model.outputs.answers[position].confidence for position in model.asked])
     ends = -(-np.arange(1, _THRESHOLDS + 1) * len(positions) // _THRESHOLDS)  # each tenth, rounded up
-    others = {name: model.tallies[name] for name in model.leading[:1] if name in model.tallies.keys() - {"exact_match"}}
+    others = {name: model.tallies[name] for name in model.leading[:1] if name in model.tallies.keys() - _AS_ACCURACY}
     found = []
     for threshold in dict.fromkeys(np.sort(confidences)[::-1][ends - 1].tolist()):
         kept = positions[confidences >= threshold]
         scores = {name: ratio(tally[kept]) if tally[kept, 1].any() else None for name, tally in others.items()}
         accuracy = sum(map(model.is_right, kept.tolist())) / len(kept)
-        found.append(Kept(threshold, len(kept), len(kept) / len(positions), accuracy, scores))
+        found.append(
+            Kept(round_threshold(confidences, threshold), len(kept), len(kept) / len(positions), accuracy, scores)
+        )
     return found
 
 

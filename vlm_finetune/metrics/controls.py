@@ -42,6 +42,8 @@ def with_constant(paired: PairedOutputs, training: Split, tokenizer: PreTrainedT
         text: tokenizer.encode(text, add_special_tokens=False) for text in {each.text for each in answers.values()}
     }
     answers = {position: replace(answer, token_ids=tokens[answer.text]) for position, answer in answers.items()}
+    if any(answer.probabilities for answer in paired.tuned.answers.values()):  # it then gets the scores of choices too
+        answers = {position: replace(each, probabilities={each.text: 1.0}) for position, each in answers.items()}
     return _with_control(paired, CONSTANT, answers)
 
 

@@ -76,12 +76,19 @@ def _show_table(report: Report) -> None:
 
 
 def show_confidence(report: Report) -> None:
-    """Print the table of the tuned model's accuracy at several confidence thresholds."""
+    """Print the tuned model's accuracy at several confidence thresholds, and a threshold for each JSON field."""
     if report.kept:
-        say("\nThe tuned model's answers, where only the most confident are kept:", "bold")
+        whose = "tuned model" if report.has_base else "model"
+        say(f"\nThe {whose}'s answers, where only the most confident are kept:", "bold")
         table = Table(*(Column(title, justify="right") for title in report.kept[0].cells()))
         for kept in report.kept:
             table.add_row(*kept.cells().values())
+        console.print(table)
+    if report.accepted_fields:
+        say(f"\nThe values of each field that can be accepted, if {report.max_error:.3g} of them may be wrong:", "bold")
+        table = Table(*(Column(title, overflow="fold") for title in report.accepted_fields[0].cells()))
+        for accepted in report.accepted_fields:
+            table.add_row(*map(printable, accepted.cells().values()))
         console.print(table)
 
 

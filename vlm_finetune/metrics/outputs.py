@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.linked_rows import group_key, positions_by_dataset
 from vlm_finetune.data.row import Generation, Row
+from vlm_finetune.metrics.choice_scores import CHOICE_SCORES
 from vlm_finetune.metrics.detection import BOX_SCORES, ROW_SCORE, Detections, labelled_boxes
 from vlm_finetune.metrics.intervals import Interval, percentile_interval, resampled_weights
 from vlm_finetune.metrics.references import Reply, reply_of, right_answers, scorable
@@ -65,6 +66,8 @@ class PairedOutputs:
     """The answers that show what a score is worth: the best constant ones, and those with the images swapped."""
     missing_controls: dict[str, str] = field(default_factory=dict)
     """For a control that these rows could have but do not, the reason."""
+    has_base: bool = True
+    """False for a model that we did not tune, such as a server's. `base` then repeats `tuned`, and is not shown."""
 
     def without(self, control: str, reason: str) -> Self:
         """Return the outputs with the reason why a control is missing."""
@@ -155,7 +158,7 @@ class Scored:
     @cached_property
     def totals(self) -> dict[str, float]:
         """Return the value of every score over all rows, by name."""
-        return {name: ratio(tally) for name, tally in self.tallies.items()} | self.detections.scores
+        return {name: ratio(tally) for name, tally in self.tallies.items()} | self.built_in.totals
 
     @cached_property
     def leading(self) -> list[str]:
@@ -174,6 +177,8 @@ class Scored:
 
         A row has no mAP, but it has a box F1.
         """
+        if name in self.built_in.choices.scores:
+            return "accuracy"
         return ROW_SCORE if name in self.detections.scores else name
 
     def row_weights(self, name: str) -> NDArray[np.float64]:
@@ -183,14 +188,18 @@ class Scored:
     def resampled(self, groups: Sequence[str]) -> dict[str, NDArray[np.float64]]:
         """Return each score's values in the bootstrap draws. The same groups always give the same draws."""
         columns = np.concatenate(list(self.tallies.values()), axis=1)
-        sums, box_scores = [], []
+        sums, box_scores, choice_scores = [], [], []
         for weights in resampled_weights(groups):
             sums.append(weights @ columns)
             if self.detections.scores:
                 box_scores.append(self.detections.weighted(weights))
+            if self.built_in.choices.scores:
+                choice_scores.append(self.built_in.choices.weighted(weights))
         by_column = np.transpose(sums)
         with np.errstate(invalid="ignore"):  # a draw may have no row to which a score applies
             draws = dict(zip(self.tallies, by_column[::2] / by_column[1::2], strict=True))
+        if choice_scores:
+            draws |= dict(zip(CHOICE_SCORES, np.transpose(choice_scores), strict=True))
         return draws | (dict(zip(BOX_SCORES, np.transpose(box_scores), strict=True)) if box_scores else {})
 
     @cached_property
@@ -232,6 +241,8 @@ class Scored:
         }
         if position in self.detections.found:
             found["boxes"] = [box.to_json() for box in self.detections.found[position]]
+        details = {"probabilities": answer.probabilities, "field_confidence": answer.field_confidence}
+        found |= {name: value for name, value in details.items() if value is not None}
         return found | {"scores": scores, "loss": loss} | ({"confidence": answer.confidence} if with_confidence else {})
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from vlm_finetune.config.run_flags import MAX_ERROR
 from vlm_finetune.data.row import Row
 from vlm_finetune.metrics.analysis import Confusion, Kept, conflicts, confusion, kept_by_confidence, suspect_labels
 from vlm_finetune.metrics.findings import BASE, Conclusion, conclude
@@ -24,6 +25,7 @@ from vlm_finetune.metrics.outputs import (
 from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.score import UNREADABLE_CALLS
 from vlm_finetune.metrics.tallies import formatted, label
+from vlm_finetune.metrics.thresholds import AcceptedField, accepted_fields
 from vlm_finetune.metrics.trend import Metrics, falling_loss
 from vlm_finetune.utils.terminal import counted
 
@@ -56,6 +58,22 @@ class Report:
     """The number of rows by whose score `tune` chose the run."""
     taken: Collection[str] = ()
     """The run's `steps_taken`, which the conclusion does not advise."""
+    max_error: float = MAX_ERROR
+    """The share of a JSON field's accepted values that may be wrong."""
+
+    @property
+    def has_base(self) -> bool:
+        return self.comparison.has_base
+
+    @property
+    def models(self) -> dict[str, Scored]:
+        """Return the scored answers of each model that is shown, by its name in notes."""
+        return {"base": self.base, "tuned": self.tuned} if self.has_base else {"model": self.tuned}
+
+    @cached_property
+    def accepted_fields(self) -> list[AcceptedField]:
+        """Return how many values of each JSON field can be accepted by their confidence."""
+        return accepted_fields(self.tuned, self.max_error) if self.with_confidence else []
 
     @property
     def leading(self) -> list[str]:
@@ -87,6 +105,8 @@ class Report:
     @cached_property
     def conclusion(self) -> Conclusion:
         """Return the findings and the closing sentences."""
+        if not self.has_base:
+            return Conclusion([], "")
         rivals = {BASE: {score.name: score for score in self.scores}} | self.against
         conclusion = conclude(self.tuned, rivals, self.falling_loss, self.taken)
         if self.is_of_training_rows:
@@ -102,18 +122,24 @@ class Report:
     @property
     def titles(self) -> list[str]:
         """Return the titles of the columns that `cells` fills."""
+        if not self.has_base:
+            return ["Score", "Value", "95% interval"]
         controls = [CONTROL_TITLES[control] for control in self.against]
         return ["Score", "Base", *controls, "Tuned", "Tuned minus base", "95% interval"]
 
     def cells(self, score: Score) -> list[str]:
         """Return the texts of a score's table row, with the value of each control after that of the base model."""
         name, base, tuned, difference, interval = score.cells()
+        if not self.has_base:
+            return [name, tuned, " to ".join(formatted(score.name, end) for end in score.tuned_interval or ()) or "n/a"]
         controls = (scores.get(score.name) for scores in self.against.values())
         values = (formatted(score.name, found.base) if found else "n/a" for found in controls)
         return [name, base, *values, tuned, difference.removesuffix(" points"), interval]
 
     def verdict(self, score: Score) -> str:
         """Return what a score shows. A gain over the base model is no success if a constant answer does as well."""
+        if not self.has_base:
+            return ""
         constant = self.against.get(CONSTANT, {}).get(score.name)
         return NO_BETTER if score.verdict == "better" and constant and not constant.is_ahead else score.verdict
 
@@ -124,6 +150,8 @@ class Report:
             return unscored_headline(self.tuned)
         score, rows = self.scores[0], counted(len(self.comparison.rows), "row" if self.warning else "unseen row")
         name, base, tuned, difference, interval = score.cells()
+        if not self.has_base:
+            return f"{name} on {counted(len(self.comparison.rows), 'row')}: {tuned}"
         values = f"base {base}"
         if constant := self.against.get(CONSTANT, {}).get(score.name):
             values += f", constant {formatted(score.name, constant.base)}"
@@ -142,17 +170,17 @@ class Report:
     @property
     def cut_note(self) -> str | None:
         """Return a note on how many answers the token limit cut, or None if it cut none."""
-        return cut_note({"base": self.base, "tuned": self.tuned}, self.comparison.max_new_tokens)
+        return cut_note(self.models, self.comparison.max_new_tokens)
 
     @property
     def loop_note(self) -> str | None:
         """Return a note on how many answers repeat themselves, or None if none does."""
-        return loop_note({"base": self.base, "tuned": self.tuned})
+        return loop_note(self.models)
 
     @property
     def unreadable_note(self) -> str | None:
         """Return a note on how many answers have tool calls that cannot be parsed, or None if none has."""
-        return unreadable_note({"base": self.base, "tuned": self.tuned})
+        return unreadable_note(self.models)
 
     @property
     def interval_note(self) -> str | None:
@@ -160,7 +188,7 @@ class Report:
 
     @property
     def warning(self) -> str | None:
-        return overlap_warning(self.comparison.rows, self.seen, self.chosen_on)
+        return overlap_warning(self.comparison.rows, self.seen, self.chosen_on) if self.has_base else None
 
 
 def build_report(
@@ -170,6 +198,7 @@ def build_report(
     metrics: Metrics = (),
     chosen_on: int = 0,
     taken: Collection[str] = (),
+    max_error: float = MAX_ERROR,
 ) -> Report:
     """Score both models' outputs, over all rows and for each dataset of a mix.
 
@@ -180,6 +209,7 @@ def build_report(
         metrics: The lines of `metrics.jsonl`, if the tuned model has the last weights of a supervised run.
         chosen_on: The number of rows by whose score `tune` chose the run.
         taken: The run's `steps_taken`, which the conclusion does not advise.
+        max_error: The share of a JSON field's accepted values that may be wrong.
     """
 
     def report_of(paired: PairedOutputs, datasets: dict[str, Report], history: Metrics) -> Report:
@@ -203,6 +233,7 @@ def build_report(
             datasets=datasets,
             chosen_on=chosen_on,
             taken=taken,
+            max_error=max_error,
         )
 
     datasets = {name: report_of(paired, {}, ()) for name, paired in by_dataset(comparison).items()}
@@ -283,7 +314,8 @@ def _counts(models: Mapping[str, Scored], counts: list[int]) -> str | None:
     """Return a text such as "base 3 and tuned 1 of 40", or None if all counts are zero."""
     *others, last = (f"{name} {count:,}" for name, count in zip(models, counts, strict=True))
     total = len(next(iter(models.values())).answered)
-    return f"{', '.join(others)} and {last} of {total:,}" if any(counts) else None
+    listed = f"{', '.join(others)} and {last}" if others else f"{counts[0]:,}"
+    return f"{listed} of {total:,}" if any(counts) else None
 
 
 def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
@@ -306,6 +338,8 @@ def report_json(report: Report, facts: dict[str, Any]) -> dict[str, Any]:
         },
         "confusion": matrix and {"labels": matrix.labels, "counts": matrix.counts},
         "kept_by_confidence": list(map(asdict, report.kept)),
+        "max_error": report.max_error,
+        "accepted_fields": list(map(asdict, report.accepted_fields)),
         "conflicting_labels": [
             [
                 {"row": asked[position].location, "reference": right_answers(asked[position])[0]}
@@ -331,6 +365,8 @@ def _scores_json(report: Report) -> dict[str, Any]:
 def _score_json(report: Report, score: Score) -> dict[str, Any]:
     """Return one score's entry: both models' values, and for each control its value and the paired interval."""
     entry = {key: value for key, value in asdict(score).items() if key != "name"}
+    if not report.has_base:
+        entry |= dict.fromkeys(("base", "difference", "interval"))
     for control in CONTROL_TITLES:
         found = report.against.get(control, {}).get(score.name)
         entry |= {control: found and found.base, f"{control}_interval": found and found.interval}
@@ -340,6 +376,7 @@ def _score_json(report: Report, score: Score) -> dict[str, Any]:
 def _answer_json(report: Report, position: int) -> dict[str, Any]:
     """Return one row's entry in `evaluation.json`, with both models' answers and scores."""
     base, tuned = (model.answer_json(position, report.with_confidence) for model in (report.base, report.tuned))
+    base = base if report.has_base else dict.fromkeys(base)
     texts = {"base": base.pop("answer"), "tuned": tuned.pop("answer"), **dict.fromkeys(CONTROL_TITLES)}
     texts |= {name: control.replies[position].shown for name, control in report.controls.items()}
     marks = {f"tuned_{name}": tuned.pop(name) for name in ("cut", "loops")}

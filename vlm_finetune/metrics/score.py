@@ -11,7 +11,9 @@ import numpy as np
 from vlm_finetune.config.evaluation import LOWER_IS_BETTER
 from vlm_finetune.data.encoding.tool_calls import with_calls
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
+from vlm_finetune.data.layouts.choices import shown_options
 from vlm_finetune.data.row import Generation, Row, uses_tools
+from vlm_finetune.metrics.choice_scores import ChoiceScores
 from vlm_finetune.metrics.detection import ROW_SCORE, Detections, labelled_boxes
 from vlm_finetune.metrics.json_fields import (
     canonical,
@@ -23,6 +25,7 @@ from vlm_finetune.metrics.json_fields import (
     structure_in,
 )
 from vlm_finetune.metrics.references import Reply, references_of, reply_of
+from vlm_finetune.metrics.short_answers import is_near, letter_in, number_in
 from vlm_finetune.metrics.tallies import FIELD, LABELS, Share, Tally, ratio, values_by_row
 from vlm_finetune.metrics.text import MIN_ANNOTATORS, anls, composed, normalised, vqa_accuracy, word_count, words
 from vlm_finetune.metrics.tool_calls import CALL_LABELS, call_shares, same_calls
@@ -48,11 +51,15 @@ class AnswerScores:
     """The rows with boxes, and their scores such as mAP, which are not defined for a single row."""
     unreadable: list[int]
     """The positions of the rows that got no score, because they need a call that cannot be parsed."""
+    choices: ChoiceScores
+    """The scores of the answers that were chosen from a closed set."""
 
     @property
     def totals(self) -> dict[str, float]:
         """Return the value of every score over all rows, by name."""
-        return {name: ratio(tally) for name, tally in self.tallies.items()} | self.detections.scores
+        return (
+            {name: ratio(tally) for name, tally in self.tallies.items()} | self.detections.scores | self.choices.scores
+        )
 
     def is_right(self, position: int) -> bool:
         """Return whether this answer is wholly right. An answer that got no score is not."""
@@ -62,6 +69,8 @@ class AnswerScores:
     @cached_property
     def leading(self) -> list[str]:
         """Return the names of the scores that suit these rows best, with the most informative one first."""
+        if self.choices.scores:
+            return ["accuracy", *self.choices.scores]
         rows = [row for position, row in self.scored_rows.items() if position not in self.detections.labelled]
         if len(self.detections.labelled) > len(rows):
             return [*self.detections.scores, ROW_SCORE]
@@ -88,6 +97,12 @@ def score_answers(rows: Sequence[Row], answers: Mapping[int, Generation], only: 
         elif row.answer is not None:
             scored_rows[position] = row
             shares[position] = _row_shares(row, answer, only) if labelled_boxes(row) is None else {}
+    if any(number_in(row.answer or "") is not None for row in scored_rows.values()):
+        for position, row in scored_rows.items():
+            if "exact_match" in shares[position]:
+                text = reply_of(answers[position]).text
+                is_close = any(is_near(text, reference.text) for reference in references_of(row))
+                shares[position]["relaxed_accuracy"] = is_close or shares[position]["exact_match"][0] > 0, 1
     fields = Counter(name for row_shares in shares for name in row_shares if name.startswith(FIELD))
     names = [name for name in LABELS if any(name in row_shares for row_shares in shares)]
     names += [name for name, _ in fields.most_common(MOST_FIELDS)]
@@ -97,7 +112,16 @@ def score_answers(rows: Sequence[Row], answers: Mapping[int, Generation], only: 
     detections = Detections(scored_rows, {position: reply_of(answers[position]).text for position in scored_rows})
     if detections.labelled:
         tallies[ROW_SCORE] = detections.f1_tally(len(rows))
-    return AnswerScores(scored_rows, tallies, detections, unreadable)
+    chosen = {}
+    for position, row in scored_rows.items():
+        if "accuracy" in shares[position]:
+            answer, reference = answers[position], references_of(row)[0].text
+            chosen[position] = (
+                reference,
+                reference if shares[position]["accuracy"][0] else answer.text,
+                answer.confidence,
+            )
+    return AnswerScores(scored_rows, tallies, detections, unreadable, ChoiceScores(chosen))
 
 
 def score_empty_answers(rows: Sequence[Row], chat: ToolChatFormat | None = None) -> AnswerScores:
@@ -115,6 +139,11 @@ def _row_shares(row: Row, answer: Generation, only: str | None) -> dict[str, Sha
     """Return the scores of one answer to a row that has a reference and no boxes."""
     reply = reply_of(answer)
     shares = best_shares(reply, references_of(row), answer.markup, only)
+    if answer.probabilities is not None and "exact_match" in shares:
+        shares["accuracy"] = shares["exact_match"]
+    options, reference = shown_options(row.question), references_of(row)[0].text
+    if options and (letter := letter_in(reference, options)):
+        shares["option_letter"] = letter_in(reply.text, options) == letter, 1
     if len(row.accepted) >= MIN_ANNOTATORS and not row.turns[-1].calls:
         shares["vqa_accuracy"] = vqa_accuracy(reply.text, [Reply.of(text).text for text in row.accepted]), 1
     if uses_tools(row.turns) and answer.calls is not None:

@@ -29,6 +29,11 @@ _USUAL_LABELS = {
 }
 LABELS = {
     **_USUAL_LABELS,
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
+    "calibration_error": "Calibration error",
+    "option_letter": "Right option",
+    "relaxed_accuracy": "Relaxed accuracy",
     "vqa_accuracy": "VQA accuracy",
     "prefers_chosen": "Prefers chosen",
     "map50": "mAP@0.5",
@@ -48,7 +53,7 @@ def is_built_in(name: str) -> bool:
 def is_reserved(name: str) -> bool:
     """Tell whether a user's metric may never have this name.
 
-    The names of the scores for boxes, calls, pairs and annotators are free on rows that do not get those scores.
+    The names of the scores that only some tasks get, such as those of boxes or choices, are free on other rows.
     """
     return name in _USUAL_LABELS or name.startswith(FIELD)
 

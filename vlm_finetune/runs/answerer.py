@@ -17,6 +17,7 @@ from vlm_finetune.engine.generation.schema import load_schema
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import speed_up, use_fused_lora
 from vlm_finetune.models.signature import weights_signature
+from vlm_finetune.runs.endpoint import Endpoint
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network
 from vlm_finetune.utils.ownership import file_digest
@@ -69,6 +70,9 @@ class RunAnswerer:
         self._loaded.images_to_store = self.images_to_store
         return self._loaded.answer(rows, sampling, on_token)
 
+    def finish(self) -> None:
+        """Do nothing. An answerer that asks a server forgets its replies here."""
+
     def identity(self) -> dict[str, Any]:
         """Return digests of the run's weights and processor, and the settings that affect its answers."""
         run = self.run
@@ -104,7 +108,9 @@ def token_limit_of(run: SavedRun) -> int:
     return int(run.flags.get("max_new_tokens") or max(run_limit, OPEN_LIMIT, for_boxes))
 
 
-def sampling_of(run: SavedRun) -> Sampling:
+def sampling_of(run: SavedRun | Endpoint) -> Sampling:
     """Return the default sampling for a new question: greedy, with the run's token limit and JSON schema."""
     schema = run.settings.evaluation.json_schema
-    return Sampling(token_limit_of(run), schema=None if schema is None else load_schema(schema))
+    limit = run.flags.get("max_new_tokens", OPEN_LIMIT) if isinstance(run, Endpoint) else token_limit_of(run)
+    with_confidence = run.settings.evaluation.confidence
+    return Sampling(limit, schema=None if schema is None else load_schema(schema), with_confidence=with_confidence)

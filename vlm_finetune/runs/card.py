@@ -46,6 +46,7 @@ def model_card(
     usage: Usage | None = None,
     boxes: str | None = None,
     has_custom_rates: bool = False,
+    is_model_labelled: bool = False,
 ) -> ModelCard:
     """Return the model card of a run's result or, with `exported`, of its export.
 
@@ -79,6 +80,8 @@ def model_card(
     start = f"started from   {public_name(model.init_from)!r}\n" if model.init_from else ""
     # A run may upload its result. An export stays on this machine, and its example needs the prompt.
     training = _training(settings, steps, boxes, has_custom_rates, with_prompt=exported or settings.hub.card_prompt)
+    if is_model_labelled:
+        training += "answers        model-labelled, with any corrections that were made to them\n"
     preparation = preparation_code(spec, has_processor=usage is None)
     warning = server_warning(spec.processor)
     load_image = "from transformers.image_utils import load_image\n" if exported and preparation else ""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from vlm_finetune.data.column_names import PREDICTION, plain_name
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.splits import Split
 from vlm_finetune.runs.folder import SOURCES, RunFolder
@@ -50,6 +51,8 @@ class Provenance:
     """The question that all training rows had in common."""
     rows_digest: str | None = None
     """The digest of the training datasets, with the rows that --val-fraction held out."""
+    model_labelled: bool | None = None
+    """Whether answers came from a `prediction` column, and so from a model. A person may have corrected some."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
@@ -67,6 +70,12 @@ class Provenance:
 def row_digests(split: Split) -> list[str]:
     """Return a digest of each row's text and images, which is the same wherever the row stands."""
     return split.index.row_digests(split.numbers)
+
+
+def is_model_labelled(split: Split) -> bool:
+    """Return whether any of the split's datasets has answers that were read from the column that `predict` writes."""
+    layouts = (layout for part in split.parts.values() for layout in part.index.summary["layouts"].values())
+    return any(PREDICTION in map(plain_name, layout["columns"]) for layout in layouts)
 
 
 def images_come_first(rows: Iterable[Row]) -> bool | None:

@@ -19,6 +19,7 @@ from vlm_finetune.models.lora import is_tuned
 from vlm_finetune.models.shards import reshard, whole_value
 from vlm_finetune.runs.card import model_card
 from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.runs.provenance import Provenance
 from vlm_finetune.runs.shared_question import shared_question
 from vlm_finetune.utils.errors import UserError, full_disk_explained
 from vlm_finetune.utils.ownership import writing_folder
@@ -76,8 +77,15 @@ def _write_files(
             network.model.save_pretrained(staged, state_dict=weights, save_embedding_layers=False)
             rename_in_file(staged / "adapter_model.safetensors", network.encoder.spec.family)
         network.encoder.spec.processor.save_pretrained(staged)
+        provenance = Provenance.read(run) if folder in (run.adapter, run.model) else None
         card = model_card(
-            network.encoder.spec, settings, network.dtype, step, exported=False, has_custom_rates=has_custom_rates
+            network.encoder.spec,
+            settings,
+            network.dtype,
+            step,
+            exported=False,
+            has_custom_rates=has_custom_rates,
+            is_model_labelled=bool(provenance and provenance.model_labelled),
         )
         card.save(staged / "README.md")
 

@@ -33,6 +33,7 @@ from vlm_finetune.models.quantisation import is_prequantised
 from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.runs.bare_folder import bare_settings, has_processor
 from vlm_finetune.runs.folder import RunFolder
+from vlm_finetune.runs.hub_model import download, is_hub_name
 from vlm_finetune.runs.provenance import Provenance
 from vlm_finetune.runs.shared_question import prompt_changes_own_text
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
@@ -61,10 +62,16 @@ class SavedRun:
     """Whether the prompt in `settings` is not the user's, but the question that all training rows had."""
     step: int | None = None
     """The checkpoint whose weights are wanted. None for the run's result."""
+    hub_id: str | None = None
+    """The name that was given, if the folder is the Hub's copy of a model. Nothing may be written into it."""
 
     @classmethod
     def open(
-        cls, path: str | PathLike[str], flags: Mapping[str, Any], known: list[Declared] = WEIGHTS + ANSWERING
+        cls,
+        path: str | PathLike[str],
+        flags: Mapping[str, Any],
+        known: list[Declared] = WEIGHTS + ANSWERING,
+        may_download: bool = False,
     ) -> Self:
         """Open a run, or raise a `UserError` if it cannot be used. No weights are loaded.
 
@@ -72,8 +79,10 @@ class SavedRun:
             path: A run folder, or the folder of an adapter or a model.
             flags: The command's flags, by keyword.
             known: The flags that the command takes.
+            may_download: Whether `path` may be a Hub id.
         """
-        flags, path = checked_flags(flags, known), as_path(path, "The run")
+        flags, hub_id = checked_flags(flags, known), str(path) if may_download and is_hub_name(path) else None
+        path = download(hub_id) if hub_id else as_path(path, "The run")
         folder = RunFolder(saved_folder(path, f"The run folder {path}"))
         provenance, is_bare = Provenance.read(folder), not folder.recipe.is_file()
         if is_bare:
@@ -104,7 +113,7 @@ class SavedRun:
         if not settings.model.trust_remote_code:
             named = {"attn_implementation": settings.model.attn_implementation} | settings.lora.extra
             refuse_code_in(folder.recipe, named, TRUST_ADVICE)
-        run = cls(folder, settings, provenance, flags, is_bare, trained_data, asks_shared_question)
+        run = cls(folder, settings, provenance, flags, is_bare, trained_data, asks_shared_question, hub_id=hub_id)
         step = _checkpoint_step(run, str(flags["checkpoint"])) if "checkpoint" in flags else None
         run = replace(run, step=step)
         _load_code(run)
@@ -214,6 +223,11 @@ class SavedRun:
     def _saved_transform(self) -> Any:
         path, is_trusted = "data.transform", self.settings.model.trust_remote_code
         return load_saved_code(path, self.saved_code[path], is_trusted, self.folder.path).value
+
+    @property
+    def title(self) -> str:
+        """Return the run's folder or the model's Hub id, as reports show it."""
+        return self.hub_id or str(self.folder.path)
 
     @property
     def device(self) -> torch.device:

@@ -29,6 +29,7 @@ from vlm_finetune.models.processing import image_token_count
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.runs.folder import SKIPPED_ROWS
+from vlm_finetune.runs.provenance import is_model_labelled
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import counted, visible
 
@@ -151,6 +152,8 @@ def data_notes(data: FinetuneDataModule) -> Iterator[str]:
         if summary["truncated_rows"]:
             yield f"Truncated: {counted(summary['truncated_rows'], 'row')} of {source}."
     train = data.splits[0]
+    if is_model_labelled(train):
+        yield "Model-labelled: the answers are predictions, so the run also learns the mistakes that nobody corrected."
     text_only = int((train.index.leading_images(train.numbers) == NO_IMAGE).sum())
     if 0 < text_only < len(train):
         yield f"Text alone: {counted(text_only, 'row')} without an image. An empty image cell makes such a row."

@@ -138,9 +138,14 @@ def add_train_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, dest=flag, type=read, help=argparse.SUPPRESS, **optional_value)
 
 
+_RUN_HELP = "A training run's --output-dir, or an adapter or a model"
+_OTHER_MODELS_HELP = "; also a Hub id, or the URL of a server with OpenAI's chat API"
+
+
 def add_run_flags(parser: argparse.ArgumentParser, flags: list[Declared]) -> None:
     """Add the arguments of a command that opens a saved run: RUN, its `flags`, and those that choose the weights."""
-    parser.add_argument("run", metavar="RUN", help="A training run's --output-dir, or an adapter or a model")
+    may_ask_others = any(declared.keyword == "served_model" for declared in flags)
+    parser.add_argument("run", metavar="RUN", help=_RUN_HELP + (_OTHER_MODELS_HELP if may_ask_others else ""))
     for group, members in ((parser, flags), (parser.add_argument_group("weights"), WEIGHTS)):
         for declared in members:
             group.add_argument(str(declared.about.flag), default=None, **_flag_options(declared))

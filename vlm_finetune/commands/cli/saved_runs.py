@@ -101,7 +101,7 @@ def _predict(arguments: argparse.Namespace) -> int:
     flags = given_run_flags(arguments, PREDICTING)
     _prepare_to_answer(arguments)
     from vlm_finetune.commands.predict.predictor import Predictor
-    from vlm_finetune.utils.terminal import counted, error_console, heartbeat, say
+    from vlm_finetune.utils.terminal import counted, error_console, heartbeat, say, visible
 
     predictor = Predictor(arguments.run, lazy=True, verbose=arguments.verbose, **flags)
     if arguments.dataset:
@@ -113,6 +113,8 @@ def _predict(arguments: argparse.Namespace) -> int:
         print(answer)
         if arguments.confidence:
             error_console.print(f"Confidence: {answer.confidence:.4g}")
+        for name, probability in (answer.probabilities or answer.field_confidence or {}).items():
+            error_console.print(f"  {probability:.4f}  {visible(name)}", markup=False)
     return 0
 
 

@@ -7,15 +7,19 @@ from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, comparison_json
 from vlm_finetune.commands.compare.same_rows import owner_of_rows, same_rows
+from vlm_finetune.commands.evaluate.choices import choices_of
+from vlm_finetune.commands.evaluate.endpoint import endpoint_outputs, read_questions, require_sendable
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.charts import loss_chart
 from vlm_finetune.commands.evaluate.pages.page import render
 from vlm_finetune.commands.evaluate.pages.row_data import row_data
 from vlm_finetune.commands.evaluate.report_files import (
     COMPARISON,
+    Model,
     ReportFiles,
     inputs_digest,
     name_parts,
@@ -38,6 +42,8 @@ from vlm_finetune.metrics.outputs import Outputs, Scored, outputs_at, seen_in_tr
 from vlm_finetune.metrics.rewards import Rewards
 from vlm_finetune.models.devices import free_memory
 from vlm_finetune.models.precision import precision_name
+from vlm_finetune.runs.endpoint import Endpoint, open_models
+from vlm_finetune.runs.endpoint_answerer import EndpointAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import open_network
 from vlm_finetune.utils.errors import UserError
@@ -59,7 +65,7 @@ class Compared:
     pairs: list[dict[str, Any]]
     """Each run against each earlier one: `scores[NAME]` has `difference`, `interval` and `verdict`."""
     datasets: dict[str, dict[str, Any]]
-    """For each dataset of a mixed run's validation rows: its number of `rows`, and its objective `runs` and `pairs`."""
+    """For each dataset of a mixed run's validation rows: its number of `rows`, and its own `runs` and `pairs`."""
     settings: dict[str, list[Any]]
     """The settings in which the runs differ, each with the value of every run."""
     changed: list[dict[str, Any]]
@@ -97,7 +103,7 @@ def compare(
         metric: As for `evaluate`.
         output: The JSON file; an earlier comparison there is replaced. By default it is `comparison.json`.
             If that is of other runs or rows, the runs, the dataset and the checkpoint are added to the name.
-        verbose: Show the libraries' objective logs and warnings.
+        verbose: Show the libraries' own logs and warnings.
         **flags: Any other flag of the `compare` command. It applies to every run.
 
     Raises:
@@ -112,7 +118,7 @@ def compare(
     with isolated(verbose):
         user_metrics = named_metrics(metrics, metric)
         flags["reward"] = reward_list(flags.get("reward"))
-        saved = [SavedRun.open(path, flags, WEIGHTS + EVALUATING) for path in paths]
+        saved = _with_runs_prompt(open_models(paths, flags, WEIGHTS + EVALUATING))
         # All runs use one feature store, so the first run that encodes an image leaves its features for the others.
         first = saved[0].settings.fast
         for run in saved:
@@ -124,41 +130,91 @@ def compare(
         return _compare(saved, name, user_metrics, ReportFiles(COMPARISON, output, Path(), words))
 
 
-def _compare(runs: list[SavedRun], dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles) -> Compared:
-    """Check the rows and the user's metrics for every run, answer with one run after another, and save the report."""
-    user_scores = UserScores(metrics, _shared_rewards(runs, dataset))
+def _with_runs_prompt(models: list[Model]) -> list[Model]:
+    """Give each model from the Hub the prompt of the first run, since it has none of its own."""
+    lead = next((model for model in models if isinstance(model, SavedRun) and not model.is_bare), None)
+
+    def prompted(model: Model) -> Model:
+        if not (lead and isinstance(model, SavedRun) and model.hub_id):
+            return model
+        for name in ("prompt", "suffix", "system", "tools", "prompt_first"):
+            setattr(model.settings.data, name, getattr(lead.settings.data, name))
+        return replace(model, asks_shared_question=lead.asks_shared_question)
+
+    return list(map(prompted, models))
+
+
+def _compare(models: list[Model], dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles) -> Compared:
+    """Check the rows and the user's metrics for every model, answer with one after another, and save the report.
+
+    A server is asked as the first run on this machine is.
+    """
+    runs = [model for model in models if isinstance(model, SavedRun)]
+    user_scores, choices = UserScores(metrics, _shared_rewards(runs, dataset)), choices_of(models)
     say("Reading the rows.")
-    splits, description = same_rows(runs, dataset)
+    splits, description = same_rows(runs, dataset) if runs else ([], "")
     questions_by_run, limit = [], 0
     for run, split in zip(runs, splits, strict=True):
-        questions = Questions(split, run.settings, has_rewards=user_scores.rewards is not None)
+        questions = Questions(split, run.settings, user_scores.rewards is not None, choices)
         user_scores.check(questions, run.encoder.chat)
         questions.require_score(run.flags.get("monitor"), run.encoder)
         questions_by_run.append(questions)
         limit = max(limit, questions.token_limit(run.encoder))
+    if isinstance(models[0], Endpoint) and not runs:
+        for_servers, description = read_questions(models[0], dataset, choices)
+        user_scores.check(for_servers, None)
+    else:
+        for_servers = questions_by_run[0]
+    servers = {place: EndpointAnswerer(model) for place, model in enumerate(models) if isinstance(model, Endpoint)}
+    for server in servers.values():
+        require_sendable(server, for_servers)
     seen = list(map(seen_locations, runs, splits))  # this may start processes, so it comes before a model is loaded
-    settings = differing_settings(runs)
-    chosen = next(filter(None, (run.settings.evaluation.chosen_score for run in runs)), None)
+    settings = differing_settings(models)
+    chosen = next(filter(None, (model.settings.evaluation.chosen_score for model in models)), None)
 
-    compared = []
-    for run, name, split, questions, locations in zip(runs, _names(runs), splits, questions_by_run, seen, strict=True):
-        answered = _answer_with(run, name, questions, limit, locations, chosen)
-        compared.append(replace(answered, chosen_on=rows_chosen_on(run, split)))
-        free_memory()  # only one model is in memory at a time
+    compared, asked = [], []
+    local = zip(splits, questions_by_run, seen, strict=True)
+    for place, (model, name) in enumerate(zip(models, _names(models), strict=True)):
+        if isinstance(model, Endpoint):
+            answered, server_limit = _ask(model, servers[place], name, for_servers, chosen)
+            questions, limit = for_servers, limit or server_limit
+        else:
+            split, questions, locations = next(local)
+            answered = _answer_with(model, name, questions, limit, locations, chosen)
+            answered = replace(answered, chosen_on=rows_chosen_on(model, split))
+            free_memory()  # only one model is in memory at a time
+        compared.append(answered)
+        asked.append(questions)
     compared = _with_same_markup(compared)
-    precisions = [run.facts["precision"] for run in compared]
-    if len(set(precisions)) > 1:  # `auto` may have chosen differently for different runs
+    precisions = [run.facts["precision"] or _UNKNOWN for run in compared]
+    if len(set(precisions) - {_UNKNOWN}) > 1:  # `auto` may have chosen differently for different runs
         settings["precision when scored"] = precisions
 
-    with_confidence = any(questions.settings.confidence for questions in questions_by_run)
-    comparison = RunComparison(compared, settings, with_reductions(description, runs[0]), limit, with_confidence)
-    digest = inputs_digest(runs, splits)
+    with_confidence = any(questions.settings.confidence for questions in asked)
+    comparison = RunComparison(compared, settings, with_reductions(description, models[0]), limit, with_confidence)
+    digest = inputs_digest(models, splits or [for_servers.rows])
     with answers_saved_on_failure(lambda: _save(comparison, digest, files).path):
-        outputs = [
-            user_scores.added_to(run.scored.outputs, questions)
-            for run, questions in zip(compared, questions_by_run, strict=True)
-        ]
-    return _save(replace(comparison, runs=list(map(_with_outputs, compared, outputs))), digest, files)
+        outputs = [user_scores.added_to(run.scored.outputs, each) for run, each in zip(compared, asked, strict=True)]
+    result = _save(replace(comparison, runs=list(map(_with_outputs, compared, outputs))), digest, files)
+    for server in servers.values():
+        server.finish()
+    return result
+
+
+def _ask(
+    endpoint: Endpoint, server: EndpointAnswerer, name: str, questions: Questions, chosen: str | None
+) -> tuple[ComparedRun, int]:
+    """Send the questions to a server. Return its scored answers, and their token limit."""
+    say(f"Sending {counted(len(questions.to_answer), 'row')} to {endpoint.url}.")
+    outputs, limit = endpoint_outputs(server, questions, f"Answering with {name}")
+    facts = {
+        "run": endpoint.url,
+        "checkpoint": None,
+        "model": server.model,
+        "precision": None,
+        "json_schema": questions.schema,
+    }
+    return ComparedRun(name, facts, Scored.of(questions.rows, outputs, chosen), None, [], is_ours=False), limit
 
 
 def _shared_rewards(runs: list[SavedRun], dataset: str | None) -> Rewards | None:
@@ -229,22 +285,29 @@ def _answer_with(
     answerer = NetworkAnswerer(network, questions.settings.batch_size, Postprocessor(run.encoder))
     (outputs,) = collect_outputs([answerer], questions, run.encoder, limit, f"Answering with {name}")
     facts = {
-        "run": str(run.folder.path),
+        "run": run.title,
         "checkpoint": run.step,
-        "model": run.settings.model.name,
+        "model": run.hub_id if run.hub_id and run.is_full else run.settings.model.name,
         "precision": precision_name(network.dtype),
         "json_schema": questions.schema,
     }
     seen = seen_in_training(questions.rows, seen_at)
-    return ComparedRun(name, facts, Scored.of(questions.rows, outputs, chosen), seen, run.folder.read_metrics())
+    scored = Scored.of(questions.rows, outputs, chosen)
+    return ComparedRun(name, facts, scored, seen, run.folder.read_metrics(), is_ours=not run.hub_id)
 
 
-def _names(runs: Sequence[SavedRun]) -> list[str]:
+def _names(runs: Sequence[Model]) -> list[str]:
     """Return a different name for each run: its folder's name if that is enough, else its path, else also a number."""
-    for names in ([run.folder.path.resolve().name for run in runs], [str(run.folder.path) for run in runs]):
+    for names in map(list, zip(*map(_short_and_long_name, runs), strict=True)):
         if len(set(names)) == len(names):
             return names
     return [f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+
+def _short_and_long_name(model: Model) -> tuple[str, str]:
+    if isinstance(model, Endpoint):
+        return urlsplit(model.url).netloc, model.url
+    return Path(model.hub_id).name if model.hub_id else model.folder.path.resolve().name, model.title
 
 
 def _page(comparison: RunComparison) -> str:
@@ -257,13 +320,13 @@ def _page(comparison: RunComparison) -> str:
     return render("comparison.html.jinja", comparison=comparison, data=data, losses=losses)
 
 
-def differing_settings(runs: Sequence[SavedRun]) -> dict[str, list[Any]]:
+def differing_settings(runs: Sequence[Model]) -> dict[str, list[Any]]:
     """Return the training settings in which the runs differ, as a map from a setting's path to each run's value."""
     settings_by_run = list(map(_trained_with, runs))
     differing = {}
     for path in dict.fromkeys(path for settings in settings_by_run for path in settings):
         values = [
-            settings.get(path, _UNKNOWN if run.is_bare else None)
+            settings.get(path, _UNKNOWN if isinstance(run, Endpoint) or run.is_bare else None)
             for run, settings in zip(runs, settings_by_run, strict=True)
         ]
         known = [value for value in values if value is not _UNKNOWN]
@@ -272,8 +335,10 @@ def differing_settings(runs: Sequence[SavedRun]) -> dict[str, list[Any]]:
     return differing
 
 
-def _trained_with(run: SavedRun) -> dict[str, Any]:
+def _trained_with(run: Model) -> dict[str, Any]:
     """Return the settings that a run was trained with, by path. An adapter alone tells only its base model."""
+    if isinstance(run, Endpoint):
+        return {}
     if run.is_bare:
         return {} if run.is_full else {"model.name": run.settings.model.name}
     settings = saved_settings(run.folder.recipe)  # without this command's flags

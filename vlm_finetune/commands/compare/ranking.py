@@ -39,6 +39,8 @@ class ComparedRun:
     """The lines of the run's `metrics.jsonl`."""
     chosen_on: int = 0
     """The number of rows by whose score `tune` chose the run."""
+    is_ours: bool = True
+    """False for a model from the Hub or on a server, of which no record of training is expected."""
 
     @cached_property
     def scores(self) -> dict[str, Score]:
@@ -152,7 +154,7 @@ class RunComparison:
 
     def _describe_changed_rows(self, one: int, other: int) -> str:
         better, worse = self.got_better_and_worse(one, other)
-        if self.score_names[0] == "exact_match":
+        if self.score_names[0] in ("exact_match", "accuracy"):
             return f"{counted(better, 'row')} became right, and {worse:,} wrong."
         by = label(self.first.row_score_name(self.score_names[0]))
         return f"By {by}, {counted(better, 'row')} got better, and {worse:,} worse."
@@ -174,7 +176,8 @@ class RunComparison:
     @property
     def warnings(self) -> list[str]:
         """Return a warning for each run that has seen some of the rows in training, or was chosen by them."""
-        found = {run.name: overlap_warning(run.scored.rows, run.seen, run.chosen_on) for run in self.runs}
+        ours = [run for run in self.runs if run.is_ours]
+        found = {run.name: overlap_warning(run.scored.rows, run.seen, run.chosen_on) for run in ours}
         return [f"{name}: {warning}" for name, warning in found.items() if warning]
 
     @property

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from vlm_finetune.commands.evaluate.choices import choices_of
+from vlm_finetune.commands.evaluate.endpoint import endpoint_outputs, read_questions, require_sendable
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.commands.evaluate.report_files import (
@@ -22,11 +24,10 @@ from vlm_finetune.commands.evaluate.report_files import (
 from vlm_finetune.commands.evaluate.rows import rows_chosen_on, rows_to_score, seen_locations, training_rows
 from vlm_finetune.commands.evaluate.user_scores import UserScores, allowed_rewards, answers_saved_on_failure
 from vlm_finetune.config.objective import reward_list
-from vlm_finetune.config.run_flags import EVALUATING, WEIGHTS
+from vlm_finetune.config.run_flags import EVALUATING, MAX_ERROR, WEIGHTS
 from vlm_finetune.data.sources.memory import as_dataset
 from vlm_finetune.data.splits import Split
 from vlm_finetune.engine.generation.answerer import answer_rows
-from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.engine.generation.network_answerer import NetworkAnswerer, Postprocessor
 from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.setup import adapts_vision, speed_up
@@ -38,6 +39,8 @@ from vlm_finetune.metrics.report import Report, build_report, report_json
 from vlm_finetune.models.devices import free_memory
 from vlm_finetune.models.lora import adapter_switches_off
 from vlm_finetune.models.precision import precision_name
+from vlm_finetune.runs.endpoint import Endpoint, open_models
+from vlm_finetune.runs.endpoint_answerer import EndpointAnswerer
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.runs.weights import check_base, open_base_network, open_network
 from vlm_finetune.utils.errors import UserError
@@ -68,6 +71,8 @@ class Evaluation:
     """The `labels` and `counts` of short closed answers."""
     kept_by_confidence: list[dict[str, Any]]
     """With `confidence=True`: the `accuracy` of the `share` of answers that each `threshold` keeps."""
+    accepted_fields: list[dict[str, Any]]
+    """With `confidence=True`: for each JSON `field`, how many values are `accepted` from which `threshold` on."""
     path: Path
     """The path of the JSON file. The HTML page is beside it."""
     page: str
@@ -96,7 +101,8 @@ def evaluate(
     """Score the base and the tuned model by what they generate, and save the scores and a page.
 
     Args:
-        run: What `train` returned, a run folder, or the folder of an adapter or a model.
+        run: What `train` returned, a run folder, or the folder of an adapter or a model. A Hub id or a server's URL
+            is scored alone, with no base model.
         dataset: A path, a Hub id, a Dataset, a DataFrame or a list of dicts. By default the run's validation rows.
         metrics: Further scores by name, each the mean of `function(answer, reference)` over the rows.
             A row with several accepted answers takes the highest value.
@@ -112,34 +118,69 @@ def evaluate(
     """
     with isolated(verbose):
         user_metrics = named_metrics(metrics, metric)
-        saved = SavedRun.open(run, flags | {"reward": reward_list(flags.get("reward"))}, WEIGHTS + EVALUATING)
-        name = None if dataset is None else as_dataset(dataset, saved.settings.fast.cache_dir)
-        files = ReportFiles(EVALUATION, output, saved.folder.path, name_parts([saved], name))
-        return _evaluate(saved, name, user_metrics, files)
+        (model,) = open_models([run], flags | {"reward": reward_list(flags.get("reward"))}, WEIGHTS + EVALUATING)
+        name = None if dataset is None else as_dataset(dataset, model.settings.fast.cache_dir)
+        folder = model.folder.path if isinstance(model, SavedRun) and not model.hub_id else Path()
+        files = ReportFiles(EVALUATION, output, folder, name_parts([model], name))
+        if isinstance(model, Endpoint):
+            return _evaluate_endpoint(model, name, user_metrics, files)
+        return _evaluate(model, name, user_metrics, files)
+
+
+def _evaluate_endpoint(
+    endpoint: Endpoint, dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles
+) -> Evaluation:
+    """Check the rows, send them to the server, and save the report on its answers."""
+    answerer, user_scores = EndpointAnswerer(endpoint), UserScores(metrics, None)
+    questions, description = read_questions(endpoint, dataset, choices_of([endpoint]))
+    user_scores.check(questions, None)
+    require_sendable(answerer, questions)
+    say(f"Sending {counted(len(questions.to_answer), 'row')} to {endpoint.url}.")
+    outputs, limit = endpoint_outputs(answerer, questions, "Answering")
+    outputs = user_scores.added_to(outputs, questions)
+    answers = PairedOutputs(questions.rows, outputs, outputs, limit, questions.settings.chosen_score, has_base=False)
+    facts = {
+        "run": endpoint.url,
+        "checkpoint": None,
+        "model": answerer.model,
+        "untuned": f"{endpoint.url} {answerer.model}",
+        "dataset": with_reductions(description, endpoint),
+        "inputs_digest": inputs_digest([endpoint], [questions.rows]),
+        "precision": None,
+        "json_schema": questions.schema,
+    }
+    max_error = endpoint.flags.get("max_error", MAX_ERROR)
+    report = build_report(answers, None, questions.settings.confidence, max_error=max_error)
+    page = evaluation_page(report, facts, [])
+    evaluation = _as_saved(files.write(report_json(report, facts), page), page, report)
+    answerer.finish()
+    return evaluation
 
 
 def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric], files: ReportFiles) -> Evaluation:
     """Check the rows and the user's metrics, answer with both models, and save the report."""
-    if run.is_bare and run.is_full and "model" not in run.flags:
+    has_base = not (run.is_bare and run.is_full) or "model" in run.flags
+    if not (has_base or run.hub_id):
         raise UserError(f"{run.result} does not say which model it was tuned from. Pass that one as --model.")
     say("Reading the rows.")
     rows, description = rows_to_score(run, dataset)
     user_scores = UserScores(metrics, allowed_rewards(run))
-    questions = Questions(rows, run.settings, has_rewards=user_scores.rewards is not None)
+    questions = Questions(rows, run.settings, user_scores.rewards is not None, choices_of([run]))
     user_scores.check(questions, run.encoder.chat)
     questions.require_score(run.flags.get("monitor"), run.encoder)
     seen = seen_locations(run, rows)
     training = _training_rows_or_reason(run)  # this may start processes, so it comes before a model is loaded
-    answers, dtype = _answer_with_both(run, questions)
+    answers, dtype = _answer_with_both(run, questions, has_base)
     if isinstance(training, str):
-        answers = answers.without(CONSTANT, training)
+        answers = answers.without(CONSTANT, training) if has_base else answers
     else:
         answers = with_constant(answers, training, run.spec.tokenizer)
     metrics_lines = run.folder.read_metrics()
     facts = {
-        "run": str(run.folder.path),
+        "run": run.title,
         "checkpoint": run.step,
-        "model": run.settings.model.name,
+        "model": run.settings.model.name if has_base else run.title,
+        "untuned": run.hub_id,
         "dataset": with_reductions(description, run),
         "inputs_digest": inputs_digest([run], [rows]),
         "precision": precision_name(dtype),
@@ -150,7 +191,8 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
         history = metrics_lines if _loss_tells_trend(run) else []
         taken = steps_taken(run.settings.model, is_from_tune=bool(run.provenance and run.provenance.chosen_on))
         with_confidence = run.settings.evaluation.confidence
-        report = build_report(comparison, seen, with_confidence, history, rows_chosen_on(run, rows), taken)
+        chosen_on, max_error = rows_chosen_on(run, rows), run.flags.get("max_error", MAX_ERROR)
+        report = build_report(comparison, seen, with_confidence, history, chosen_on, taken, max_error)
         page = evaluation_page(report, facts, metrics_lines)
         return _as_saved(files.write(report_json(report, facts), page), page, report)
 
@@ -189,11 +231,12 @@ def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
         "conflicting_labels",
         "confusion",
         "kept_by_confidence",
+        "accepted_fields",
     )
     return Evaluation(**{key: written[key] for key in public}, path=path, page=page, report=report)
 
 
-def _answer_with_both(run: SavedRun, questions: Questions) -> tuple[PairedOutputs, torch.dtype]:
+def _answer_with_both(run: SavedRun, questions: Questions, has_base: bool) -> tuple[PairedOutputs, torch.dtype]:
     """Return the outputs of the base and the tuned model, and the dtype that they were computed in.
 
     Where possible, the base model is the tuned model with its adapter switched off. Otherwise it answers first, and is
@@ -211,6 +254,11 @@ def _answer_with_both(run: SavedRun, questions: Questions) -> tuple[PairedOutput
         return collect_outputs(answerers, questions, run.encoder, limit, "Answering")
 
     say("Loading the model.")
+    chosen = run.settings.evaluation.chosen_score
+    if not has_base:
+        answerer = answerer_of(prepared(open_network(run)))
+        (outputs,) = outputs_of(run.title, answerer)
+        return PairedOutputs(questions.rows, outputs, outputs, limit, chosen, has_base=False), answerer.network.dtype
     if adapter_switches_off(run.settings):
         tuned_answerer = answerer_of(prepared(open_network(run)))
         network = tuned_answerer.network
@@ -223,7 +271,7 @@ def _answer_with_both(run: SavedRun, questions: Questions) -> tuple[PairedOutput
         free_memory()
         tuned_answerer = answerer_of(prepared(open_network(run)))
         (tuned,) = outputs_of("the tuned model", tuned_answerer)
-    answers = PairedOutputs(questions.rows, base, tuned, limit, run.settings.evaluation.chosen_score)
-    sampling, title = Sampling(limit, schema=questions.schema), "Answering with swapped images"
+    answers = PairedOutputs(questions.rows, base, tuned, limit, chosen)
+    sampling, title = replace(questions.sampling(limit), with_confidence=False), "Answering with swapped images"
     answers = with_swapped_images(answers, lambda rows: answer_rows(tuned_answerer, rows, sampling, batch_size, title))
     return answers, tuned_answerer.network.dtype

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from vlm_finetune.config.run_flags import as_path
+from vlm_finetune.data.row import Row
 from vlm_finetune.data.splits import Split
+from vlm_finetune.runs.endpoint import Endpoint
 from vlm_finetune.runs.provenance import row_digests
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.files import fingerprint, read_object, write_atomically, write_json
@@ -18,6 +20,7 @@ from vlm_finetune.utils.ownership import claim_file, claim_json, json_with, may_
 from vlm_finetune.utils.terminal import say
 
 Document = dict[str, Any]
+Model = SavedRun | Endpoint
 _LONGEST_NAME_PART = 60
 
 
@@ -36,7 +39,7 @@ class ReportKind:
 EVALUATION = ReportKind(
     "evaluation",
     ("format_version", "scores", "answers", "dataset", "checkpoint"),
-    lambda document: (document["dataset"], document["checkpoint"]),
+    lambda document: (document["dataset"], document["checkpoint"], document.get("untuned")),
 )
 COMPARISON = ReportKind(
     "comparison",
@@ -45,31 +48,35 @@ COMPARISON = ReportKind(
 )
 
 
-def inputs_digest(runs: Sequence[SavedRun], splits: Sequence[Split]) -> str:
-    """Return a digest that changes when the rows change, or when a run has been trained further or anew."""
+def inputs_digest(models: Sequence[Model], rows: Sequence[Split | list[Row]]) -> str:
+    """Return a digest that changes with the rows and the servers, and when a run has been trained further or anew."""
+    runs = [model for model in models if isinstance(model, SavedRun)]
     trainings = [(run.result_step, run.summary.get("loss")) for run in runs]
     weights = [(str(run.folder.path.resolve()), run.step) for run in runs]
-    return fingerprint(weights, trainings, [sorted(row_digests(split)) for split in splits], *_reductions(runs[0]))
+    servers = [(model.url, model.flags.get("served_model")) for model in models if isinstance(model, Endpoint)]
+    digests = [sorted(row_digests(some) if isinstance(some, Split) else map(repr, some)) for some in rows]
+    return fingerprint(weights, trainings, digests, *_reductions(models[0]), *servers)
 
 
-def name_parts(runs: Sequence[SavedRun], dataset: str | None) -> list[str]:
+def name_parts(runs: Sequence[Model], dataset: str | None) -> list[str]:
     """Return the words for a default file name: the dataset, its subset and split, and the weights."""
     flags = runs[0].flags
     rows = [Path(dataset).absolute().stem if dataset else None, flags.get("dataset_config"), flags.get("split")]
-    steps = dict.fromkeys(f"step-{run.step}" for run in runs if run.step is not None)
+    steps = dict.fromkeys(f"step-{run.step}" for run in runs if isinstance(run, SavedRun) and run.step is not None)
     return [*([part for part in rows if part] or ["validation"]), *steps, *_reductions(runs[0])]
 
 
-def with_reductions(description: str, run: SavedRun) -> str:
-    """Add --use-4bit and --max-image-tokens to a dataset's description, so that their report replaces no other."""
+def with_reductions(description: str, run: Model) -> str:
+    """Add the flags that change the answers to a dataset's description, so that their report replaces no other."""
     reductions = _reductions(run)
     return f"{description} ({', '.join(reductions)})" if reductions else description
 
 
-def _reductions(run: SavedRun) -> list[str]:
-    """Return a word for each flag that makes the model answer with other weights or images than it was trained with."""
+def _reductions(run: Model) -> list[str]:
+    """Return a word for each flag that makes the model answer in another way than it was trained to."""
     tokens = run.flags.get("max_image_tokens")
-    return [*(["4bit"] if run.flags.get("use_4bit") else []), *([f"{tokens}-image-tokens"] if tokens else [])]
+    words = {"use_4bit": "4bit", "max_image_tokens": f"{tokens}-image-tokens", "choices": "choices"}
+    return [word for keyword, word in words.items() if run.flags.get(keyword)]
 
 
 class ReportFiles:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vlm_finetune.commands.evaluate.outputs import Questions
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
+from vlm_finetune.metrics.choice_scores import CHOICE_SCORES
 from vlm_finetune.metrics.custom import Metric, metric_value, refuse_taken
 from vlm_finetune.metrics.outputs import PREFERENCE, REWARD, Outputs
 from vlm_finetune.metrics.references import reply_of, right_answers
@@ -27,12 +28,13 @@ class UserScores:
     metrics: Mapping[str, Metric]
     rewards: Rewards | None
 
-    def check(self, questions: Questions, chat: ToolChatFormat) -> None:
+    def check(self, questions: Questions, chat: ToolChatFormat | None) -> None:
         """Raise `UserError` if a reward does not suit the rows, or a metric's name is taken. No user's code runs."""
-        if self.rewards:
+        if self.rewards and chat:
             self.rewards.check(questions.rows, chat)
         if self.metrics:
             taken = list(score_empty_answers(list(questions.asked.values()), chat).totals)
+            taken += ["accuracy", *CHOICE_SCORES] if questions.choices else []
             taken += [REWARD] if self.rewards else []
             taken += [PREFERENCE] if any(row.rejected for row in questions.rows) else []
             refuse_taken(name for name in taken if name in self.metrics)

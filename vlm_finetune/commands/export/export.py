@@ -94,6 +94,7 @@ def _export(run: SavedRun, output: Path) -> Export:
             usage=exporter.usage(run),
             boxes=boxes,
             has_custom_rates=bool({"optimizer.factory", "schedule.factory"} & run.saved_code.keys()),
+            is_model_labelled=bool(run.provenance and run.provenance.model_labelled),
         )
         card.save(staged / "README.md")
     flag = settings.quantisation_flag

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, Self
 
@@ -21,7 +21,8 @@ from vlm_finetune.utils.files import fingerprint, write_atomically
 from vlm_finetune.utils.terminal import warn
 
 COLUMN, CONFIDENCE, CUT = "prediction", "confidence", "prediction_cut"
-_PREDICTION_DETAILS = (CONFIDENCE, CUT, PREDICTED_CALLS)
+PROBABILITIES, FIELD_CONFIDENCE = "probabilities", "field_confidence"
+_PREDICTION_DETAILS = (CONFIDENCE, CUT, PREDICTED_CALLS, PROBABILITIES, FIELD_CONFIDENCE)
 SUFFIXES = (".jsonl", *tables.SUFFIXES)
 _FIRST_RELEASE_JOB = ("weights", "--prompt", "--max-new-tokens")
 """The job file of version 0.1.0 has a single digest, which covers these three values."""
@@ -98,6 +99,9 @@ class PredictionFile:
         Beside a `prediction` column, a `confidence` column may come from us or from the user.
         """
         fields = _fields(record)
+        for name, flag in ((PROBABILITIES, "--choices"), (FIELD_CONFIDENCE, "--confidence")):
+            if self._job[flag] and name in fields and COLUMN not in fields:
+                raise UserError(f"{record.location} has a column {name}, which {flag} would replace. Rename it.")
         if CONFIDENCE not in fields:
             return
         column, is_asked_for = f"{record.location} has a column {CONFIDENCE}", CONFIDENCE in self._added
@@ -130,7 +134,7 @@ class PredictionFile:
         if head == fingerprint(*(self._job.get(label) for label in _FIRST_RELEASE_JOB)):
             return []
         try:
-            saved = {"--confidence": fingerprint(False)} | dict(json.loads(head))
+            saved = {"--confidence": fingerprint(False), "--choices": fingerprint(None)} | dict(json.loads(head))
         except (ValueError, TypeError):
             self._refuse("it was written with other weights, another --prompt or another --max-new-tokens")
         for label, value in self._job.items():
@@ -168,8 +172,10 @@ class PredictionFile:
         added = {name: values[name] for name in self._added}
         if answer.calls is not None:
             added[PREDICTED_CALLS] = [call.as_json() for call in answer.calls]
+        details = {PROBABILITIES: answer.probabilities, FIELD_CONFIDENCE: answer.field_confidence}
+        added |= {name: value for name, value in details.items() if value is not None}
         fields = _fields(record)
-        stale = {PREDICTED_CALLS, *self._added} - {COLUMN} if COLUMN in fields else set()
+        stale = {PREDICTED_CALLS, *details, *self._added} - {COLUMN} if COLUMN in fields else set()
         kept = {name: value for name, value in fields.items() if name not in stale}
         return json_line(replace(record, fields=kept), self._path, **added).encode()
 
@@ -210,6 +216,7 @@ def prediction_job(answerer: Answerer, sampling: Sampling, with_confidence: bool
         # The schema is compared as text, because the order of its properties decides their order in the answer.
         "--json-schema": None if sampling.schema is None else json.dumps(sampling.schema),
         "--confidence": with_confidence,
+        "--choices": sampling.choices and asdict(sampling.choices),
     }
 
 

@@ -1,7 +1,8 @@
 """Defines the `Predictor` class, which loads a saved run once and then answers questions or whole datasets."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from os import PathLike, fspath
@@ -11,6 +12,7 @@ from typing import Any
 
 from PIL import Image
 
+from vlm_finetune.commands.evaluate.choices import choices_of
 from vlm_finetune.commands.predict.devices import on_devices
 from vlm_finetune.commands.predict.output_file import CUT, SUFFIXES, PredictionFile, prediction_job
 from vlm_finetune.config.data import DataSettings
@@ -31,7 +33,8 @@ from vlm_finetune.data.sources.python_values import image_content
 from vlm_finetune.engine.generation.answerer import ROWS_PER_SLOT, RowBatch, answer_batches
 from vlm_finetune.metrics.tool_calls import calls_text
 from vlm_finetune.runs.answerer import RunAnswerer, sampling_of
-from vlm_finetune.runs.saved_run import SavedRun
+from vlm_finetune.runs.endpoint import Endpoint, open_models
+from vlm_finetune.runs.endpoint_answerer import EndpointAnswerer
 from vlm_finetune.utils.errors import UserError, first_line
 from vlm_finetune.utils.isolation import isolated
 from vlm_finetune.utils.terminal import ProgressBar, counted, say, track, warn
@@ -51,6 +54,10 @@ class Answer(str):
     """True if the answer is incomplete, because it reached the token limit."""
     calls: list[dict[str, Any]]
     """The `name` and `arguments` of each tool call. Where there are any, the text is their JSON."""
+    probabilities: dict[str, float] | None
+    """With `choices`: the probability of each choice, by its text. `confidence` is then the highest of them."""
+    field_confidence: dict[str, float] | None
+    """With `confidence=True`, for a JSON object: the probability of each field's value, by its dotted name."""
 
 
 class Predictor:
@@ -59,7 +66,7 @@ class Predictor:
     Decoding is greedy, and the model gets the same tokens and pixels as in training.
 
     Args:
-        run: What `train` returned, a run folder, or the folder of an adapter or a model.
+        run: What `train` returned, a run folder, the folder of an adapter or a model, a Hub id, or a server's URL.
         checkpoint: A kept checkpoint's step, or "best". By default the run's result.
         lazy: Load the weights at the first question that passes its checks, and not now.
         verbose: Show the libraries' own logs and warnings.
@@ -80,10 +87,11 @@ class Predictor:
     ) -> None:
         self._verbose = verbose
         with isolated(verbose):
-            self._run = saved = SavedRun.open(run, flags | {"checkpoint": checkpoint}, WEIGHTS + PREDICTING)
-            self._answerer = RunAnswerer(saved)
-            self._sampling = sampling_of(saved)
-            if not lazy:
+            (saved,) = open_models([run], flags | {"checkpoint": checkpoint}, WEIGHTS + PREDICTING)
+            self._run = saved
+            self._answerer = EndpointAnswerer(saved) if isinstance(saved, Endpoint) else RunAnswerer(saved)
+            self._sampling = replace(sampling_of(saved), choices=choices_of([saved]))
+            if not lazy and isinstance(self._answerer, RunAnswerer):
                 _ = self._answerer.network
         # This setting is not taken from the run, so that no row goes without an answer unless the user allows it.
         saved.settings.data.skip_bad_rows = saved.flags.get("skip_bad_rows", False)
@@ -115,12 +123,15 @@ class Predictor:
                 files = [file for item in _as_list(image) for file in _image_files(item, Path(folder), data)]
                 files += _clips(video, Path(folder), data)
                 row = Row("--image", (asking_about(files, question, data.prompt_first),)).with_system(data.system)
-                row = row.with_tools(read_tools(data.tools, "--tools"))
-                self._answerer.check(row)
+                row = row.with_suffix(data.suffix).with_tools(read_tools(data.tools, "--tools"))
+                self._check(row)
             except BadRow as problem:
                 raise UserError(f"Cannot answer the question: {problem}") from problem
             self._answerer.images_to_store = ()
+            if self._sampling.choices and isinstance(self._answerer, RunAnswerer):
+                self._answerer.speed_up()  # or the image would be computed again for each choice
             (answer,) = self._answerer.answer([row], self._sampling)
+            self._answerer.finish()
         self._warn_of_cuts(not answer.finished, "It is incomplete.")
         return _as_answer(answer, row=0)
 
@@ -139,6 +150,7 @@ class Predictor:
             total, recurring = _survey(entries)
             batches = self._answer(entries, 0, total, recurring, "Each incomplete answer has `cut` set to True.")
             answers = [answer for _, batch in batches for answer in batch]
+            self._answerer.finish()
             return [_as_answer(answer, position) for answer, position in zip(answers, positions, strict=True)]
 
     def predict_to_file(self, rows: Any, output: str | PathLike[str]) -> int:
@@ -165,14 +177,23 @@ class Predictor:
                 with closing(self._answer(read(), done, total, recurring, cut_hint)) as batches:
                     for batch, answers in batches:
                         file.append(batch, answers)
+                        self._answerer.finish()
         return total
+
+    def _check(self, row: Row) -> None:
+        """Raise `BadRow` if this row cannot be answered."""
+        self._answerer.check(row)
+        if self._sampling.choices:
+            self._sampling.choices.of(row)
 
     def _reader(self, dataset: str) -> Callable[..., Iterator[RecordAndRow]]:
         """Return a function that reads and checks the dataset's rows, from the start at each call."""
         run, name = self._run, self._run.name_of(dataset)
         split, settings = run.flags.get("split"), run.settings_for(name)
+        expects_images = not isinstance(run, Endpoint) and run.spec.reads_images
+        is_paid = isinstance(run, Endpoint)  # a damaged image must then be found before the first request
         return partial(
-            read_rows, name, split, settings, check=self._answerer.check, expects_images=run.spec.reads_images
+            read_rows, name, split, settings, check=self._check, decode=is_paid, expects_images=expects_images
         )
 
     def _answer(
@@ -196,7 +217,12 @@ class Predictor:
 
         self._answerer.images_to_store = None if settings.fast.cache_dir else recurring
         cut = 0
-        with on_devices(self._answerer, devices, self._verbose) as answerer:
+        first = self._answerer
+        with (
+            on_devices(first, devices, self._verbose)
+            if isinstance(first, RunAnswerer)
+            else nullcontext(first) as answerer
+        ):
             bar = ProgressBar("Answering", total, done)
             for (answered,) in answer_batches([answerer], batches(), self._sampling, bar):
                 answers = list(answered.answers.values())
@@ -216,6 +242,7 @@ def _as_answer(generation: Generation, row: int) -> Answer:
     answer = Answer(calls_text(generation.calls) if generation.calls else generation.text)
     answer.calls = [call.as_json() for call in generation.calls or ()]
     answer.row, answer.confidence, answer.cut = row, generation.confidence, not generation.finished
+    answer.probabilities, answer.field_confidence = generation.probabilities, generation.field_confidence
     return answer
 
 

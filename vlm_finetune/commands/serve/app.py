@@ -57,6 +57,7 @@ def build_app(completions: Completions, api_key: str | None, host: str) -> Starl
 
     api = [
         Route("/chat/completions", completions, methods=["POST"]),
+        Route("/decisions", completions, methods=["POST"]),
         Route("/models", models),
         Route("/models/{name:path}", model),
     ]
@@ -124,7 +125,7 @@ def _is_sent_as_json(headers: Headers) -> bool:
 async def _unknown_route(request: Request, error: Exception) -> Response:
     """Answer a request for a wrong path or method with an error that lists the right ones."""
     assert isinstance(error, HTTPException)
-    routes = "POST /v1/chat/completions, GET /v1/models and GET /health"
+    routes = "POST /v1/chat/completions, POST /v1/decisions, GET /v1/models and GET /health"
     return Refusal(error.status_code, f"There is no {request.method} {request.url.path}. Use {routes}.").response()
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from vlm_finetune.commands.serve import limits
 from vlm_finetune.commands.serve.replies import Refusal
@@ -17,7 +17,8 @@ from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.mix import mix_components
 from vlm_finetune.data.index.reading import open_reader
 from vlm_finetune.data.layouts import PLAIN_LAYOUTS, NoQuestion, Reading, read_example
-from vlm_finetune.data.row import BadRow, Row, Text, Tools, Turn
+from vlm_finetune.data.layouts.placing import TAGS
+from vlm_finetune.data.row import BadRow, Generation, Row, Text, ToolCall, Tools, Turn
 from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.runs.provenance import images_come_first
 from vlm_finetune.runs.saved_run import SavedRun
@@ -27,18 +28,22 @@ from vlm_finetune.utils.terminal import warn
 _IGNORED_KEYS = (
     *("user", "name", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation", "cache_control"),
+    *("prompt_cache_breakpoint", "parsed", "parsed_arguments", "filename"),
 )
 """Keys of OpenAI's API that cannot change an answer."""
 _NEUTRAL_VALUES = {
     **{"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False, "top_logprobs": 0},
-    **{"modalities": ["text"], "tool_choice": "auto", "parallel_tool_calls": True, "strict": False},
+    **{"modalities": ["text"], "top_k": -1, "min_p": 0, "repetition_penalty": 1, "skip_special_tokens": False},
+    **{"reasoning_effort": "none", "verbosity": "medium"},
 }
 """Parameters that we do not support. Each is accepted only with this value, at which it has no effect."""
 _NOT_A_PATH = re.compile(r"data:[\w/+.-]*[;,]|https?://")
 _SAMPLED_RECORDS = 200
+_HIDDEN_BRACKET = "\U0010fffd"
+Request = TypeVar("Request", bound=BaseModel)
 
 
-class _Object(BaseModel):
+class RequestObject(BaseModel):
     """Validates a JSON object in a request, as the base class of all of them.
 
     A key that could change the answer is either used or refused.
@@ -61,66 +66,87 @@ class _Object(BaseModel):
         return kept
 
 
-class _TextPart(_Object):
+class _TextPart(RequestObject):
     """Represents a piece of text in a message."""
 
     type: Literal["text"]
     text: str
 
 
-class _Address(_Object):
+class _Address(RequestObject):
     """Contains the data URI or the URL of an image or a video."""
 
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: str = "auto"
     """Ignored: the run's image budget always decides the size."""
 
 
 _AddressOrUrl = Annotated[_Address, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
 
 
-class _ImagePart(_Object):
+class _ImagePart(RequestObject):
     """Represents an image or a document in a message."""
 
     type: Literal["image_url"]
     image_url: _AddressOrUrl
 
 
-class _VideoPart(_Object):
+class _VideoPart(RequestObject):
     """Represents a video in a message."""
 
     type: Literal["video_url"]
     video_url: _AddressOrUrl
 
 
-class _Message(_Object):
+class _File(RequestObject):
+    """Contains a document, as a data URI or as bare base64."""
+
+    file_data: str
+
+
+class _FilePart(RequestObject):
+    """Represents a PDF in a message."""
+
+    type: Literal["file"]
+    file: _File
+
+    @model_serializer
+    def _as_image_part(self) -> dict[str, Any]:
+        content = self.file.file_data
+        url = content if content.startswith("data:") else f"data:application/pdf;base64,{content}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+
+class _Message(RequestObject):
     """Represents one turn of the chat. Content that is a plain string is read as a single text part."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[_TextPart | _ImagePart | _VideoPart, Field(discriminator="type")]],
+        list[Annotated[_TextPart | _ImagePart | _VideoPart | _FilePart, Field(discriminator="type")]],
         BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given),
     ] = Field([], min_length=1, fail_fast=True)
     tool_calls: list[dict[str, Any]] = []
     tool_call_id: str = ""
 
 
-class _Function(_Object):
+class _Function(RequestObject):
     """Represents a function that the model may call. `parameters` is the JSON schema of its arguments."""
 
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(False, exclude=True)
+    """Accepted, but the arguments are held to their schema only if `tool_choice` names the tool."""
 
 
-class _Tool(_Object):
+class _Tool(RequestObject):
     """Represents one item of a request's `tools`."""
 
     type: Literal["function"]
     function: _Function
 
 
-class _Schema(_Object):
+class _Schema(RequestObject):
     """Contains the `json_schema` object of a response format. The answer always follows it, whatever `strict` says."""
 
     content: dict[str, Any] = Field(alias="schema")
@@ -128,7 +154,7 @@ class _Schema(_Object):
     strict: bool = True
 
 
-class _Format(_Object):
+class _Format(RequestObject):
     """Represents a request's `response_format`: free text, any JSON object, or JSON that fits a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -141,13 +167,13 @@ class _Format(_Object):
         return self
 
 
-class _StreamOptions(_Object):
+class _StreamOptions(RequestObject):
     """Represents a request's `stream_options`, which say whether the stream ends with the token counts."""
 
     include_usage: bool = False
 
 
-class ChatRequest(_Object):
+class ChatRequest(RequestObject):
     """Contains the body of a request, with the parameters of OpenAI's API that this server supports."""
 
     messages: list[_Message] = Field(min_length=1, fail_fast=True)
@@ -158,7 +184,13 @@ class ChatRequest(_Object):
     top_p: float = Field(1, ge=0, le=1)
     seed: int = Field(default_factory=lambda: secrets.randbits(63))
     response_format: _Format | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1000)]],
+        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    ] = Field([], max_length=16)
     tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
@@ -178,18 +210,29 @@ class ChatRequest(_Object):
         _require_at_most(limits.MAX_SCHEMA_CHARACTERS, len(schema), "characters of schema", "response_format")
         return given
 
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        """Parse a request's JSON body. Raise a `Refusal` that names the first wrong parameter."""
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
-            param = ".".join(map(str, problem["loc"]))[:200] or None
-            if problem["type"] == "extra_forbidden":
-                message = f"This server does not support {param}. Leave it out."
-                raise Refusal(400, message, "unsupported_parameter", param) from error
-            raise Refusal(400, f"{param or 'The body'}: {problem['msg'][:500]}.", param=param) from error
+    @property
+    def required_tool(self) -> _Function | None:
+        """Return the tool that `tool_choice` says must be called, or None."""
+        if self.tool_choice in ("auto", "none"):
+            return None
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, _Tool) else None
+        fitting = [tool.function for tool in self.tools or () if named in (None, tool.function.name)]
+        if len(fitting) != 1:
+            raise Refusal(
+                400, "tool_choice must be auto or none, or mean exactly one of the tools.", param="tool_choice"
+            )
+        return fitting[0]
+
+    @property
+    def changes_calls(self) -> bool:
+        """Return whether `with_calls_as_asked` may change an answer, which then cannot be streamed in pieces."""
+        return self.required_tool is not None or not self.parallel_tool_calls
+
+    def with_calls_as_asked(self, answer: Generation) -> Generation:
+        """Return the answer as a call of the required tool, or with only its first call if no more are allowed."""
+        if self.required_tool and answer.finished:
+            return replace(answer, text="", calls=(ToolCall(self.required_tool.name, answer.text),))
+        return answer if self.parallel_tool_calls or not answer.calls else replace(answer, calls=answer.calls[:1])
 
     def sampling(self, default: Sampling) -> Sampling:
         """Return the settings with which to generate the request's answer.
@@ -201,15 +244,32 @@ class ChatRequest(_Object):
         if form:
             any_object = {"type": "object"} if form.type == "json_object" else None
             schema = form.json_schema.content if form.json_schema else any_object
-        if self.tools and schema is not None:
+        if self.required_tool and not (form and schema):
+            schema = self.required_tool.parameters or {"type": "object", "additionalProperties": False}
+        elif self.tools and self.tool_choice != "none" and schema is not None:
             raise Refusal(400, "An answer with a JSON schema cannot call tools. Send only one of them.", param="tools")
-        return Sampling(limit, self.temperature, self.top_p, self.seed, schema)
+        return replace(
+            default,
+            max_new_tokens=limit,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=self.seed,
+            schema=schema,
+            stop=tuple(self.stop),
+        )
 
     def row(self, settings: DataSettings) -> Row:
         """Return the request as a row, whose images are still data URIs or URLs. Raise `BadRow` if it names a file."""
         if self.messages[-1].role in ("system", "developer", "assistant"):
             raise BadRow("its last message is not a user's or a tool's, and an answer cannot be continued.")
         fields = self.model_dump(include={"messages", "tools"}, exclude_defaults=True)
+        if self.tool_choice == "none":
+            fields["tools"] = []
+        # Without an image, a text such as <img>a.png</img> is the user's own, and says nothing about where one stands.
+        texts = [part for message in fields["messages"] for part in message.get("content", ())]
+        texts = texts if all(part["type"] == "text" for part in texts) else []
+        for part in texts:
+            part["text"] = TAGS.sub(lambda tag: tag[0].replace("<", _HIDDEN_BRACKET), part["text"])
         try:
             reading = read_example(fields, replace(settings, layout="messages"), for_training=False)
         except NoQuestion as problem:
@@ -219,7 +279,26 @@ class ChatRequest(_Object):
         _require_at_most(limits.MAX_IMAGES, len(images), "images and videos", "messages")
         if not all(isinstance(image.source, str) and _NOT_A_PATH.match(image.source) for image in images):
             raise BadRow("this server opens no files. Send each image as a data URI: data:image/png;base64,...")
-        return replace(reading.row, location="the request")
+        turns = map(_with_brackets, reading.row.turns) if texts else reading.row.turns
+        return replace(reading.row, location="the request", turns=tuple(turns))
+
+
+def _with_brackets(turn: Turn) -> Turn:
+    parts = (Text(part.text.replace(_HIDDEN_BRACKET, "<")) if isinstance(part, Text) else part for part in turn.parts)
+    return replace(turn, parts=tuple(parts))
+
+
+def parsed(kind: type[Request], body: bytes) -> Request:
+    """Parse a request's JSON body. Raise a `Refusal` that names the first wrong parameter."""
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        param = ".".join(map(str, problem["loc"]))[:200] or None
+        if problem["type"] == "extra_forbidden":
+            message = f"This server does not support {param}. Leave it out."
+            raise Refusal(400, message, "unsupported_parameter", param) from error
+        raise Refusal(400, f"{param or 'The body'}: {problem['msg'][:500]}.", param=param) from error
 
 
 def _listed(messages: list[Any], key: str) -> list[Any]:

@@ -1,22 +1,24 @@
-"""Handles each request to `/v1/chat/completions`, from its admission to the last byte of its response."""
+"""Handles each request to `/v1/chat/completions` and `/v1/decisions`, from its admission to its last byte."""
 
 import asyncio
 import logging
 import pickle
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from vlm_finetune.commands.serve.chat_request import ChatRequest, in_training_order, trained_with_images_first
+from vlm_finetune.commands.serve.chat_request import ChatRequest, in_training_order, parsed, trained_with_images_first
+from vlm_finetune.commands.serve.decisions import DecisionRequest
 from vlm_finetune.commands.serve.model_thread import Job, ModelThread
 from vlm_finetune.commands.serve.models import Catalogue, TunedModel
-from vlm_finetune.commands.serve.preparation import MEDIA_AT_A_TIME, TEXTS_AT_A_TIME, PreparerPool
+from vlm_finetune.commands.serve.preparation import MEDIA_AT_A_TIME, TEXTS_AT_A_TIME, Prepared, PreparerPool, Questions
 from vlm_finetune.commands.serve.replies import Refusal, Reply, event
-from vlm_finetune.data.row import Row
+from vlm_finetune.data.row import Generation, Row
 from vlm_finetune.engine.generation.generator import Event, Sampling
 from vlm_finetune.runs.weights import check_base
 from vlm_finetune.utils.errors import UserError
@@ -28,7 +30,7 @@ BODY_SECONDS = 60
 
 
 class Completions:
-    """Answers requests for chat completions, as an ASGI endpoint.
+    """Answers requests for chat completions and for decisions, as an ASGI endpoint.
 
     Each request has one queue of events. The model's output arrives there, and so does an error if the client leaves or
     the server stops.
@@ -89,38 +91,66 @@ class Completions:
         body = await _unless_interrupted(self._body(http), events)
         watch = asyncio.create_task(_watch_for_disconnect(http.receive, events))
         try:
+            if http.url.path.endswith("/decisions"):
+                return await self._decide(body, events)
             request, job = await _unless_interrupted(self._prepare(body, events), events)
             reply = Reply(job.model.name, self._settings.evaluation.confidence)
             async with self._thread.answering(job):
                 latest = await _next_event(events)  # before a stream's headers, so that an early failure has its status
+                if request.changes_calls:
+                    answer = request.with_calls_as_asked(await _whole_answer(latest, events))
+                    latest = Event(latest.ticket, answer.text, answer)
                 if request.stream:
                     pieces = self._stream(latest, events, reply, request.stream_options.include_usage)
                     stream = StreamingResponse(pieces, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
                     await stream.stream_response(send)
                     return None
-                while not latest.generation:
-                    latest = await _next_event(events)
-                return JSONResponse(reply.whole(latest.generation))
+                return JSONResponse(reply.whole(await _whole_answer(latest, events)))
         finally:
             watch.cancel()
 
+    async def _decide(self, body: bytes, events: asyncio.Queue[Event]) -> Response:
+        """Return the response to a request for decisions. Each question is a job, and they share a prefix tree."""
+        request = await _unless_interrupted(asyncio.to_thread(parsed, DecisionRequest, body), events)
+        row = await _unless_interrupted(asyncio.to_thread(request.row, self._settings.data), events)
+        model = self.models.find(request.model)
+        questions = partial(request.rows, settings=self._settings.data, images_first=self._images_first)
+        prepared = await _unless_interrupted(self._encode(row, questions, model), events)
+        jobs = [
+            Job(model, asked, prompt, Sampling(1, choices=question.choices), events)
+            for (asked, prompt), question in zip(prepared, request.questions, strict=True)
+        ]
+        answers: dict[int | None, Generation] = {}
+        async with AsyncExitStack() as stack:
+            for job in jobs:
+                await stack.enter_async_context(self._thread.answering(job))
+            while len(answers) < len(jobs):
+                latest = await _next_event(events)
+                if latest.generation:
+                    answers[latest.ticket] = latest.generation
+        return JSONResponse(request.reply(model.name, [answers[job.ticket] for job in jobs]))
+
     async def _prepare(self, body: bytes, events: asyncio.Queue[Event]) -> tuple[ChatRequest, Job]:
-        """Parse the request, download the base model if it is needed, and encode the prompt and the media."""
+        """Parse a request for a chat completion, and encode its prompt and its media."""
         request, row = await asyncio.to_thread(self._read, body)
         model = self.models.find(request.model)
         sampling = request.sampling(self._default_sampling)
+        ((row, prompt),) = await self._encode(row, lambda found: [found], model)
+        return request, Job(model, row, prompt, sampling, events)
+
+    async def _encode(self, row: Row, questions: Questions, model: TunedModel) -> Prepared:
+        """Download the base model if it is needed, and encode the prompts and the media of a request."""
         if model is self.models.base and not model.is_loaded:
             self._base_download = self._base_download or asyncio.create_task(self._download_base(model))
             await asyncio.shield(self._base_download)
             if self._base_has_failed:
                 raise self._not_loaded(model)
         pool = self._for_media if row.references else self._for_text
-        row, prompt = await pool.prepare(row, model)
-        return request, Job(model, row, prompt, sampling, events)
+        return await pool.prepare(row, questions, model)
 
     def _read(self, body: bytes) -> tuple[ChatRequest, Row]:
         """Parse a request's body, and return the request and its row."""
-        request = ChatRequest.parse(body)
+        request = parsed(ChatRequest, body)
         return request, in_training_order(request.row(self._settings.data), self._images_first)
 
     async def _download_base(self, base: TunedModel) -> None:
@@ -214,6 +244,13 @@ async def _watch_for_disconnect(receive: Receive, events: asyncio.Queue[Event]) 
     """Wait until the client disconnects, and then put that into the request's queue as an error."""
     await receive()  # after the body, all that can come is the disconnection
     events.put_nowait(Event(-1, error=ClientDisconnect()))
+
+
+async def _whole_answer(latest: Event, events: asyncio.Queue[Event]) -> Generation:
+    """Wait for the end of the answer whose most recent event is `latest`."""
+    while not latest.generation:
+        latest = await _next_event(events)
+    return latest.generation
 
 
 async def _next_event(events: asyncio.Queue[Event]) -> Event:

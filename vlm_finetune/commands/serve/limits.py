@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 
+MAX_QUESTIONS, MAX_CHOICES, MAX_CHOICE_CHARACTERS = 400, 4096, 1000
 MAX_MESSAGES = 1000
 MAX_PARTS = 10_000
 """The most content parts and tool calls in all messages together."""

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -29,6 +29,10 @@ TEXTS_AT_A_TIME = 2
 SHARED_BATCH_PIXELS = 16_000_000
 """The stock path resizes a whole batch in the model's thread. A request with more pixels is a batch of its own."""
 
+Questions = Callable[[Row], list[Row]]
+"""Takes a request's row, and returns the rows to answer. All of them show the same media."""
+Prepared = list[tuple[Row, EncodedRow]]
+
 
 class Preparer:
     """Prepares one request at a time. It has its own encoder, since a tokenizer cannot be shared between threads."""
@@ -41,17 +45,20 @@ class Preparer:
     def _encoder(self) -> RowEncoder:
         return pickle.loads(self._pickled_encoder)
 
-    def prepare(self, row: Row, model: TunedModel, abandoned: threading.Event) -> tuple[Row, EncodedRow]:
-        """Return the row with its files inspected, and its encoded prompt with the pixels or features of its media."""
+    def prepare(self, row: Row, questions: Questions, model: TunedModel, abandoned: threading.Event) -> Prepared:
+        """Return each question with its files inspected, and its prompt with the pixels or features of its media."""
         encoder = self._encoder
         if not row.references:
-            return row, checked_prompt(row, encoder)
+            return [(asked, checked_prompt(asked, encoder)) for asked in questions(row)]
         settings = model.answerer.run.settings.data
         with RequestMedia.opened(settings, self.worker, self._max_megapixels, abandoned) as media:
             row = find_images(Record(row.location, {}), row, media)
             sized = row.with_images(encoder.image_tokens.at_budget) if encoder.image_tokens else row
             check_media(sized.images, self._max_megapixels)
-            return row, self._with_media(checked_prompt(row, encoder), media, model.network)
+            rows = questions(row)
+            prompts = [checked_prompt(asked, encoder) for asked in rows]
+            loaded = self._with_media(prompts[0], media, model.network)
+            return [(asked, replace(loaded, **vars(prompt))) for asked, prompt in zip(rows, prompts, strict=True)]
 
     def _with_media(self, prompt: EncodedRow, media: RequestMedia, network: Network) -> PreparedRow:
         """Add to the prompt, for each image or clip, its stored features or else what the model needs to encode it."""
@@ -77,7 +84,7 @@ class Preparer:
         pixels = sum(max(prod(size), prod(encoder.image_tokens.fitted_size(*size))) for size in sizes)
         if is_stock and pixels > SHARED_BATCH_PIXELS:
             alone = StockCollator(encoder, dtype, "left")([prepared])
-            return PreparedRow(**vars(prompt), batch=replace(alone, rows=[prompt]))
+            return replace(prepared, batch=replace(alone, rows=[prompt]))
         return prepared
 
 
@@ -92,13 +99,15 @@ class PreparerPool:
         for preparer in self._all:
             self._free.put_nowait(preparer)
 
-    async def prepare(self, row: Row, model: TunedModel) -> tuple[Row, EncodedRow]:
+    async def prepare(self, row: Row, questions: Questions, model: TunedModel) -> Prepared:
         """Turn a row into tokens and pixels, with a free `Preparer`.
 
         Cancelling this kills the process that is reading the request's media.
         """
         preparer, abandoned = await self._free.get(), threading.Event()
-        work = asyncio.get_running_loop().run_in_executor(self._threads, preparer.prepare, row, model, abandoned)
+        work = asyncio.get_running_loop().run_in_executor(
+            self._threads, preparer.prepare, row, questions, model, abandoned
+        )
 
         def release(_: object) -> None:
             work.exception()  # without this call, asyncio would log the error of an abandoned request

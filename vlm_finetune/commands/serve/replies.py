@@ -86,7 +86,9 @@ class Reply:
 
     def _choice(self, answer: Generation | None, **content: Any) -> dict[str, Any]:
         reason = _finish_reason(answer) if answer else None
-        confidence = {"confidence": answer.confidence} if answer and self.with_confidence else {}
+        confidence: dict[str, Any] = {"confidence": answer.confidence} if answer and self.with_confidence else {}
+        if answer and answer.field_confidence is not None:
+            confidence["field_confidence"] = answer.field_confidence
         return {"index": 0, **content, "logprobs": None, "finish_reason": reason, **confidence}
 
     def _body(self, kind: str, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
@@ -117,5 +119,5 @@ def _calls(answer: Generation) -> dict[str, Any]:
 def _usage(answer: Generation) -> dict[str, int]:
     """Return the token counts of an answer. The end token counts as generated."""
     read = answer.prompt_tokens
-    written = len(answer.token_ids) + (1 if answer.finished else 0)
+    written = len(answer.token_ids) + (answer.end_token is not None)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

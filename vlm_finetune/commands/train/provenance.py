@@ -18,7 +18,7 @@ from vlm_finetune.datamodule import FinetuneDataModule
 from vlm_finetune.metrics.references import scorable
 from vlm_finetune.models.signature import weights_signature
 from vlm_finetune.runs.folder import FORMAT_VERSION, SOURCES, RunFolder
-from vlm_finetune.runs.provenance import Provenance, images_come_first, row_digests
+from vlm_finetune.runs.provenance import Provenance, images_come_first, is_model_labelled, row_digests
 from vlm_finetune.runs.shared_question import shared_question
 from vlm_finetune.utils.files import write_json
 
@@ -56,6 +56,7 @@ def _prompt_defaults(split: Split, encoder: RowEncoder) -> dict[str, Any]:
         "layouts": sorted(split.index.summary["layouts"]),
         "images_first": images_come_first(rows),
         "prompt": shared_question(split),
+        "model_labelled": is_model_labelled(split),
     }
 
 

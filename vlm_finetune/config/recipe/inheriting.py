@@ -25,6 +25,7 @@ _INHERITED_SETTINGS = (
     "model.template_date",
     "model.always_append_eos",
     "data.prompt",
+    "data.suffix",
     "data.system",
     "data.tools",
     "data.prompt_first",

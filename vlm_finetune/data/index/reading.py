@@ -183,6 +183,7 @@ def read_rows(
     decode: bool = False,
     image_root: str | None = None,
     expects_images: bool = False,
+    is_scored: bool = False,
     on_row: Callable[[int], object] | None = None,
 ) -> Iterator[tuple[Record, Row]]:
     """Yield each good row of a dataset with its record. Rows need no answers.
@@ -193,10 +194,11 @@ def read_rows(
         check: Called with each row. It may raise BadRow.
         decode: Whether to decode each image, so that a damaged one makes a bad row.
         expects_images: Whether to complain if no row has an image.
+        is_scored: Whether to read the answers as training and evaluation do.
         on_row: Called before a row is yielded, with its position in the source. Bad, blank and dropped rows have
             positions too.
     """
-    reader = replace(open_reader(name, split, settings, image_root), for_training=False)
+    reader = replace(open_reader(name, split, settings, image_root), for_training=is_scored)
     problems, count, has_images, cache = [], 0, False, cache_root(settings.fast.cache_dir)
     with open_finder(reader, cache, decode) as finder:
         records = _with_positions(reader.source)
@@ -204,6 +206,8 @@ def read_rows(
         for position, record, reading in entries:
             try:
                 row = find_images(record, reading, finder)
+                if is_scored:
+                    row = replace(row, group=reader.group_of(record))
                 if check:
                     check(row)
             except BadRow as problem:

@@ -80,6 +80,7 @@ def read_example(
         row = place_images(turns, [] if layout == "text" else _images(cells, settings))
     else:
         row = _conversation(turns, cells, layout, for_training, agree).with_system(settings.system)
+        row = row.with_suffix(settings.suffix)
     prediction = cells.peek(PREDICTION)
     unused = prediction is not None and row.answer not in (None, text_of(prediction, PREDICTION))
     return Reading(row, layout, (*cells.read,), (*dict.fromkeys(cells.ignored()),), unused, cells.unread_by_path())

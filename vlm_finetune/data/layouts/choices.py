@@ -56,6 +56,17 @@ def with_options(turns: list[Turn], cells: Cells, keys: list[str], agree: Agree)
     return turns
 
 
+def shown_options(question: str) -> dict[str, str]:
+    """Return the options that a question shows on lines of their own, by their letters. They must start at A."""
+    options: dict[str, str] = {}
+    for letter, text in re.findall(rf"(?m)^ *{_LABEL.format('([A-Z])')}(.+)$", question):
+        if letter == "A":
+            options = {}
+        if LETTERS.index(letter) == len(options):
+            options[letter] = text.strip()
+    return options if len(options) > 1 else {}
+
+
 def _options(cells: Cells, keys: list[str]) -> dict[str, str]:
     """Return the options' texts by their labels, which are letters unless the data gives others."""
     value: Any = [cells.take(key) for key in keys]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import Generation
+from vlm_finetune.engine.generation.fields import field_confidence
 from vlm_finetune.engine.generation.sampling import Sampling, draw, rng_for_answer
 from vlm_finetune.engine.generation.schema import Constraint, guidance_tokenizer
 from vlm_finetune.utils.errors import RunError
@@ -74,12 +75,16 @@ class DecodeState:
         self.is_done = False
         self.redrawn = 0
         self._log_prob = 0.0
+        self._token_log_probs: list[float] = []
+        self._stops_at: int | None = None
+        """The place in the text of the stop text that has ended the answer."""
         self._streamed_text = ""
         self._is_reasoning = vocabulary.encoder.chat.placeholder_answer(vocabulary.reasons)[0].reasoning is not None
 
     def add(self, token: int, log_prob: float) -> None:
         """Record the next token and its log-probability. An end token or the token limit finishes the answer."""
-        self._log_prob += -inf if isnan(log_prob) else log_prob
+        self._token_log_probs.append(-inf if isnan(log_prob) else log_prob)
+        self._log_prob += self._token_log_probs[-1]
         if token in self.vocabulary.ends:
             self.end_token, self.is_done = token, True
         else:
@@ -98,6 +103,10 @@ class DecodeState:
                 self._log_prob = 0.0  # the confidence is that of the answer, given the reasoning
         elif self._constraint:
             self._constraint.add(token)
+        if self.sampling.stop and not self._is_reasoning:
+            text = self.text
+            self._stops_at = min((text.index(stop) for stop in self.sampling.stop if stop in text), default=None)
+            self.is_done |= self._stops_at is not None
 
     def mask_logits(self, logits: Tensor) -> None:
         """Set `logits` [vocabulary] to -inf, in place, for each token that the JSON schema does not allow next.
@@ -118,16 +127,19 @@ class DecodeState:
 
     @property
     def text(self) -> str:
-        return self.vocabulary.answer(self.tokens)
+        return self.vocabulary.answer(self.tokens)[: self._stops_at]
 
     def text_delta(self) -> str:
         """Return the text that is new since the last call, for streaming.
 
-        Text that may still change is kept back: the reasoning, and a character whose bytes are not complete.
+        Text that may still change is kept back: the reasoning, a character whose bytes are not complete, and what may
+        be the start of a stop text.
         """
         if not self.is_done and (self._is_reasoning or not self.tokens):
             return ""
         text = self.text if self.is_done else self.text.rstrip("\N{REPLACEMENT CHARACTER}")
+        if self.sampling.stop and not self.is_done:
+            text = text[: max(len(text) + 1 - max(map(len, self.sampling.stop)), 0)]
         if not text.startswith(self._streamed_text):
             return ""
         new, self._streamed_text = text[len(self._streamed_text) :], text
@@ -137,7 +149,7 @@ class DecodeState:
         """Return the finished answer, or raise the error that ended it."""
         if self.error:
             raise self.error
-        finished = self.end_token is not None
+        finished = self.end_token is not None or self._stops_at is not None
         return Generation(
             self.tokens,
             self.text,
@@ -149,21 +161,33 @@ class DecodeState:
             with_reasoning=self.vocabulary.text(self.tokens) if self.vocabulary.reasons else None,
             cut_in_reasoning=self._is_reasoning and not finished,
             markup=self.vocabulary.markup,
+            field_confidence=self._field_confidence() if self.sampling.with_confidence else None,
         )
+
+    def _field_confidence(self) -> dict[str, float] | None:
+        """Return the confidence of each field, if the answer is a JSON object."""
+        if "{" not in self.text:
+            return None
+        decode = self.vocabulary.encoder.spec.tokenizer.decode
+        starts = (decode(self.tokens[:count]) for count in range(1, len(self.tokens) + 1))
+        ends = [len(text.rstrip("\N{REPLACEMENT CHARACTER}")) for text in starts]
+        return field_confidence(decode(self.tokens), ends, self._token_log_probs)
 
 
 class ScoringJob:
-    """Represents a request for the log-probabilities of a row's labels.
+    """Represents a request for the log-probabilities of the labels of rows that have one prompt.
 
     It shares a pass with the prompts about its image.
 
-    After that pass, `log_probs` has shape [labels, 2]: for each label, and for the likeliest token in its position.
+    After that pass, `log_probs` has a tensor of shape [labels, 2] for each row: for each label, and for the likeliest
+    token in its position.
     """
 
-    log_probs: Tensor
-
-    def __init__(self, row: EncodedRow) -> None:
-        self.prompt = row
+    def __init__(self, *rows: EncodedRow) -> None:
+        self.rows, self.prompt = rows, rows[0]
+        self.size = len(self.prompt)
+        """About how many tokens the job adds to a prefix tree."""
+        self.log_probs: list[Tensor] = []
 
 
 Job = DecodeState | ScoringJob

@@ -15,6 +15,7 @@ from vlm_finetune.config.evaluation import EvaluationSettings
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.row import BadRow, Generation, Row, Turn
 from vlm_finetune.data.steps import FILLER_ROW
+from vlm_finetune.engine.generation.choosing import ChoiceTokens, ChoosingJob
 from vlm_finetune.engine.generation.decode_state import DecodeState, Job, ScoringJob, Vocabulary, group_by_image
 from vlm_finetune.engine.generation.sampling import Sampling
 from vlm_finetune.engine.generation.scheduler import Scheduler
@@ -64,8 +65,9 @@ class Generator:
         self._network, self._encoder, self._in_lockstep = network, network.encoder, in_lockstep
         self._slots = batch_size or sys.maxsize
         self._vocabulary = cache(partial(Vocabulary, network.encoder))
+        self._choice_tokens = cache(lambda reasons: ChoiceTokens(self._vocabulary(reasons)))
         self._tickets = count()
-        self._requests: dict[int, DecodeState] = {}
+        self._requests: dict[int, DecodeState | ChoosingJob] = {}
         self._request_scheduler = Scheduler(network, self._slots)
 
     def generate(self, rows: Sequence[Row], limit: int | Sampling) -> list[Generation]:
@@ -86,8 +88,8 @@ class Generator:
         sampling = limit if isinstance(limit, Sampling) else Sampling(limit)
         states = [state for row in rows for state in self._new_states(row, sampling, 1)]
         scoring_jobs = [ScoringJob(row) for row in scored]
-        self._run(states, scoring_jobs)
-        return [state.generation() for state in states], [job.log_probs for job in scoring_jobs]
+        self._run([*states, *scoring_jobs])
+        return [state.generation() for state in states], [job.log_probs[0] for job in scoring_jobs]
 
     def sample(
         self, rows: Sequence[Row], sampling: Sampling, answers: int, seeds: Sequence[int]
@@ -132,8 +134,7 @@ class Generator:
                 _isolating_failures(scheduler.prefill, scheduler.next_prefill_batch())
                 self._decode_requests()
             else:
-                generate = partial(generate_in_batches, network, in_lockstep=False)
-                _isolating_failures(generate, scheduler.next_prefill_batch())
+                _isolating_failures(self._run_stock, scheduler.next_prefill_batch())
         events = []
         for ticket, state in list(self._requests.items()):
             if state.error:
@@ -169,27 +170,38 @@ class Generator:
 
     def _new_states(
         self, row: Row, sampling: Sampling, answers: int, prompt: EncodedRow | None = None
-    ) -> list[DecodeState]:
+    ) -> Sequence[DecodeState | ChoosingJob]:
         """Return `answers` empty answers to one row, which share its encoded prompt."""
+        if sampling.choices:
+            row = replace(row, turns=row.prompt)  # reasoning in its reference must not open the model's
         if prompt is None:
             prompt = self._encoder.encode_prompt(row)
-        vocabulary = self._vocabulary(self._encoder.reasons_in(row))
+        reasons = self._encoder.reasons_in(row)
+        if sampling.choices:
+            return [ChoosingJob(prompt, sampling.choices.of(row), self._choice_tokens(reasons))]
+        vocabulary = self._vocabulary(reasons)
         return [DecodeState(prompt, sampling, vocabulary, number, self.on_token) for number in range(answers)]
 
-    def _run(self, states: Sequence[DecodeState], scoring_jobs: Sequence[ScoringJob] = ()) -> None:
+    def _run(self, jobs: Sequence[Job]) -> None:
         """Finish all answers and scoring jobs, with the fast decoder if it is on, and else with transformers."""
         network = self._network
         try:
             with self.answering(), network.gathered.while_generating(network.device):
                 if network.path.decodes:
-                    self._run_scheduler([*states, *scoring_jobs])
+                    self._run_scheduler(jobs)
                 else:
-                    generate_in_batches(network, states, self._in_lockstep, self._slots)
-                    score_in_batches(network, scoring_jobs, self._slots)
+                    self._run_stock(jobs)
         except torch.OutOfMemoryError as error:
-            advice = f"Try a --batch-size (evaluation.batch_size) below {min(len(states), self._slots)}."
+            answers = sum(type(job) is not ScoringJob for job in jobs)
+            advice = f"Try a --batch-size (evaluation.batch_size) below {min(answers, self._slots)}."
             advice += " --use-4bit and a lower --max-image-tokens also save memory."
             raise RunError(f"Out of memory: {first_line(error)}\n{advice}") from error
+
+    def _run_stock(self, jobs: Sequence[Job]) -> None:
+        """Finish the jobs with transformers' `generate`, and with passes of their own for what is scored."""
+        states = [job for job in jobs if isinstance(job, DecodeState)]
+        generate_in_batches(self._network, states, self._in_lockstep, self._slots)
+        score_in_batches(self._network, [job for job in jobs if isinstance(job, ScoringJob)], self._slots)
 
     def _run_scheduler(self, jobs: Sequence[Job]) -> None:
         """Finish the jobs with the fast decoder. Each turn of the loop is one forward pass, on every rank."""

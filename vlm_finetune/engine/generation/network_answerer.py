@@ -34,7 +34,7 @@ class Postprocessor:
 
     def rewrites(self, row: Row, sampling: Sampling) -> bool:
         """Return True if `apply` may change the answer to this row. The server cannot stream such an answer."""
-        if self.keeps_schema_answers and sampling.schema is not None:
+        if sampling.choices or (self.keeps_schema_answers and sampling.schema is not None):
             return False
         return uses_tools(row.turns) or bool(self.boxes and row.images)
 

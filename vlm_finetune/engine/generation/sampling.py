@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm_finetune.engine.generation.choices import Choices
 from vlm_finetune.utils.errors import UserError
 
 
@@ -24,6 +25,12 @@ class Sampling:
     seed: int = 0
     schema: dict[str, Any] | None = None
     """A JSON schema that the answer must fit."""
+    choices: Choices | None = None
+    """If given, the answer is the likeliest of these, and the settings above have no effect."""
+    stop: tuple[str, ...] = ()
+    """The answer ends before the first of these texts."""
+    with_confidence: bool = False
+    """Whether a user gets the confidence. Only then do a JSON answer's fields get one, and is a server asked for it."""
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:

@@ -28,6 +28,10 @@ class _Prefilled(NamedTuple):
     """Says which of those prompts is this answer's."""
 
 
+def _size(job: Job) -> int:
+    return job.size if isinstance(job, ScoringJob) else len(job.prompt)
+
+
 class Scheduler:
     """Decides which prompts are prefilled next, and which answers are decoded together.
 
@@ -59,12 +63,12 @@ class Scheduler:
             states, _, prompt_numbers = zip(*entering, strict=True)
             self.running.update(zip(states, self._cache.admit(prefixes, prompt_numbers), strict=True))
 
-    def cancel(self, state: DecodeState) -> None:
+    def cancel(self, state: Job) -> None:
         """Drop an answer at whatever stage it is, and free its slot if it has one."""
         self._prefilled = [prefilled for prefilled in self._prefilled if prefilled.state is not state]
         if state in self.waiting:
             self.waiting.remove(state)
-        if state in self.running:
+        if isinstance(state, DecodeState) and state in self.running:
             self._cache.release(self.running.pop(state))
 
     def next_prefill_batch(self) -> list[Job]:
@@ -81,7 +85,7 @@ class Scheduler:
             # Several answers to one row share one prompt object, which counts once.
             prompts = len({id(job.prompt) for job in candidate if isinstance(job, DecodeState)})
             scoring_jobs = sum(isinstance(job, ScoringJob) for job in candidate)
-            tokens = sum({id(job.prompt): len(job.prompt) for job in candidate}.values())
+            tokens = sum({id(job.prompt): _size(job) for job in candidate}.values())
             is_too_many = max(prompts, scoring_jobs) > self._slots
             is_too_long = bool(prefill_batch) and tokens > MAX_PREFILL_TOKENS
             is_mixed = bool(candidate[0].prompt.images) != bool(candidate[-1].prompt.images)
@@ -96,10 +100,11 @@ class Scheduler:
         states = [job for job in prefill_batch if isinstance(job, DecodeState)]
         scoring_jobs = [job for job in prefill_batch if isinstance(job, ScoringJob)]
         prompts = {id(state.prompt): state.prompt for state in states}
-        scored_rows = [job.prompt for job in scoring_jobs]
+        scored_rows = [row for job in scoring_jobs for row in job.rows]
         logits, log_probs, prefixes = self._network.prefill(list(prompts.values()), scored_rows)
-        for job, job_log_probs in zip(scoring_jobs, log_probs, strict=True):
-            job.log_probs = job_log_probs
+        by_row = iter(log_probs)
+        for job in scoring_jobs:
+            job.log_probs = [next(by_row) for _ in job.rows]
 
         number_of_prompt = {key: number for number, key in enumerate(prompts)}
         numbers = [number_of_prompt[id(state.prompt)] for state in states]

@@ -51,12 +51,16 @@ def generate_in_batches(
 
 def score_in_batches(network: Network, scoring_jobs: Sequence[ScoringJob], size: int) -> None:
     """Compute the log-probabilities of each scoring job, with one pass for each image and at most `size` rows."""
-    for group in _split_groups(group_by_image(scoring_jobs), size):
-        with network.passes():
-            batch = network.collator()([job.prompt for job in group])
-            by_row = batch.labels.by_row(network.label_and_top_log_probs(batch))
-            for job, log_probs in zip(group, by_row, strict=True):
-                job.log_probs = log_probs
+    for jobs in group_by_image(scoring_jobs):
+        rows = [row for job in jobs for row in job.rows]
+        found: list[Tensor] = []
+        for start in range(0, len(rows), size):
+            with network.passes():
+                batch = network.collator()(rows[start : start + size])
+                found += batch.labels.by_row(network.label_and_top_log_probs(batch))
+        by_row = iter(found)
+        for job in jobs:
+            job.log_probs = [next(by_row) for _ in job.rows]
 
 
 def _split_groups(groups: Iterable[list[AnyJob]], size: int) -> list[list[AnyJob]]:

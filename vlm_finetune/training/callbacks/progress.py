@@ -157,14 +157,17 @@ class TimeLeft:
     def __init__(self, steps_per_epoch: int) -> None:
         self._steps_per_epoch = steps_per_epoch
         self._steps = 0
-        self._other_seconds = 0.0
+        self._other_seconds, self._timed_steps = 0.0, 0
         self._recent_tower_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
 
     def add_step(self, seconds: float, tower_seconds: float) -> None:
         """Record a step that took `seconds`, of which `tower_seconds` went into encoding and storing images."""
         if self._steps == self._steps_per_epoch:  # from here on, the stored features are used
             self._recent_tower_seconds.clear()
+        if self._steps in (1, self._steps_per_epoch):  # the first step warms up, and the first epoch decodes images
+            self._other_seconds, self._timed_steps = 0.0, 0
         self._steps += 1
+        self._timed_steps += 1
         self._other_seconds += seconds - tower_seconds
         self._recent_tower_seconds.append(tower_seconds)
 
@@ -173,4 +176,5 @@ class TimeLeft:
         steps_with_tower = steps_left
         if stores_features and self._steps <= self._steps_per_epoch:
             steps_with_tower = min(steps_left, self._steps_per_epoch - self._steps)
-        return steps_left * self._other_seconds / self._steps + steps_with_tower * fmean(self._recent_tower_seconds)
+        other_seconds = steps_left * self._other_seconds / self._timed_steps
+        return other_seconds + steps_with_tower * fmean(self._recent_tower_seconds)

@@ -22,7 +22,8 @@ def evaluation_page(report: Report, facts: dict[str, Any], metrics: Sequence[dic
     """Return the HTML page of a report. `metrics` has the lines of the run's `metrics.jsonl`, for the loss chart."""
     tuned, cells = report.tuned, report.confusion.cells if report.confusion else {}
     conflict_of = {position: group for group in report.conflicts for position in group}
-    data = row_data({"Base": report.base, "Tuned": tuned}, [None, report.seen], 1, report.with_confidence)
+    models = {name.title(): model for name, model in report.models.items()}
+    data = row_data(models, [None, report.seen][-len(models) :], len(models) - 1, report.with_confidence)
     for position, row in zip(tuned.answered, data["rows"], strict=True):
         row["disagreement"], row["cell"] = disagreement(tuned, position), cells.get(position)
         row["conflict"] = conflict_of[position][0] + 1 if position in conflict_of else None

@@ -118,8 +118,6 @@ def _budget_flags(run: SavedRun) -> list[str]:
         area = (images.patch_size * images.merge_size) ** 2
         flags["--image-min-tokens"] = max(images.size["shortest_edge"] // area, 1)
         flags["--image-max-tokens"] = images.size["longest_edge"] // area
-    elif isinstance(family, Gemma4):
-        flags["--image-min-tokens"] = flags["--image-max-tokens"] = images.max_soft_tokens
     elif is_one_tile(run):  # later builds would tile the image at its own size
         flags["--image-max-tokens"] = processor.image_seq_len
     return [str(word) for pair in flags.items() for word in pair]
@@ -135,9 +133,9 @@ def _why_llama_cpp_cannot_run(run: SavedRun) -> str | None:
         return f"and {PROGRAM} runs no seq2seq model"
     if config.model_type == "mllama" or (config.model_type == "llava" and config.vision_config.model_type != "pixtral"):
         return "whose vision tower llama.cpp's converter does not take"
+    if isinstance(spec.family, Gemma4) and spec.reads_images:
+        return "whose replies to images in llama.cpp differ from those in transformers"
     script = _converter(run)
-    if isinstance(spec.family, Gemma4) and spec.reads_images and not _server(run):
-        return f"whose image features have differed in llama.cpp, and only {PROGRAM} can check them"
     require("sentencepiece", "gguf", "llama.cpp's converter")
     languages, projectors = architectures(script)
     if languages.isdisjoint(language_architectures(run)) or (spec.reads_images and model_class(run) not in projectors):

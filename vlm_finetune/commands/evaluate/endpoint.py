@@ -1,0 +1,36 @@
+"""Reads the rows on which a server is scored, and collects its answers."""
+
+from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
+from vlm_finetune.data.boxes import box_parts
+from vlm_finetune.data.index.reading import read_rows
+from vlm_finetune.engine.generation.choices import Choices
+from vlm_finetune.engine.generation.generator import OPEN_LIMIT
+from vlm_finetune.metrics.outputs import Outputs
+from vlm_finetune.runs.endpoint import Endpoint
+from vlm_finetune.runs.endpoint_answerer import EndpointAnswerer
+from vlm_finetune.utils.errors import UserError
+
+
+def read_questions(endpoint: Endpoint, dataset: str | None, choices: Choices | None) -> tuple[Questions, str]:
+    """Return the questions of a dataset as the command's flags read them, and words that say which they are."""
+    if dataset is None:
+        raise UserError(f"{endpoint.url} has no validation rows of its own. Pass --dataset.")
+    split = endpoint.flags.get("split")
+    rows = [row for _, row in read_rows(dataset, split, endpoint.settings_for(dataset), decode=True, is_scored=True)]
+    return Questions(rows, endpoint.settings, choices=choices), f"{dataset} ({split})" if split else dataset
+
+
+def require_sendable(answerer: EndpointAnswerer, questions: Questions) -> None:
+    """Raise a `UserError` if the server cannot be scored on these rows. This comes before any answer is paid for."""
+    boxed = next((row for row in questions.to_answer.values() if box_parts(row.turns)), None)
+    if boxed:
+        raise UserError(f"{boxed.location} has boxes, and it is not known how a server's model writes those.")
+    if not questions.to_answer:
+        raise UserError("The rows are plain text, which has only a loss, and a server gives none.")
+    _ = answerer.model
+
+
+def endpoint_outputs(answerer: EndpointAnswerer, questions: Questions, title: str) -> tuple[Outputs, int]:
+    """Return the server's answers and their token limit, which is generous, since its tokens may be other than ours."""
+    limit = questions.settings.max_new_tokens or OPEN_LIMIT
+    return collect_outputs([answerer], questions, None, limit, title)[0], limit
