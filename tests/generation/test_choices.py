@@ -38,7 +38,8 @@ def test_probabilities_are_those_of_the_stock_model(name, tmp_path):
     images = [[draw(tmp_path / f"{seed}.png", seed)] * network.encoder.spec.reads_images for seed in (0, 1)]
     asked = [[*images[0], "What is it?"], [*images[1], "What is it?"], [*images[0], "What colour is this?"]]
     expected = [stock_probabilities(network, *parts) for parts in asked]
-    for network.path in (network.path, STOCK):
+    for path in (network.path, STOCK):
+        network.path = path
         sampling = Sampling(1, choices=Choices.listed(CHOICES))
         answers = Generator(network, batch_size=3).generate([asking(*parts) for parts in asked], sampling)
         for answer, wanted in zip(answers, expected, strict=True):
