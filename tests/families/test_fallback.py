@@ -34,7 +34,7 @@ def test_family_that_is_not_in_the_table(model_of, folder, monkeypatch, name):
     assert module.network.path.on == (list(PARTS) if name == "qwen3_vl" else ["sparse_logits"])
 
 
-IN_THE_ARCHITECTURE_CHECK = {"cohere_compass_text", "gemma4_unified_text", "step3p5"}  # its rows exceed the window
+IN_THE_ARCHITECTURE_CHECK = {"cohere_compass_text", "step3p5"}  # its rows exceed the window
 
 
 @pytest.mark.parametrize("model_type", sorted(HONOURED_WINDOWS - {"gemma4_text"} - IN_THE_ARCHITECTURE_CHECK))

@@ -9,8 +9,8 @@ from typing import Any
 
 from vlm_finetune.config.model import FAMILY_TABLE, USUAL_IMAGE_TOKENS
 from vlm_finetune.models.families.base import Family, Features, Pixels
-from vlm_finetune.models.families.gemma import Gemma3, Gemma4, Gemma4Unified
-from vlm_finetune.models.families.general import DeepseekOcr2, General
+from vlm_finetune.models.families.gemma import Gemma3, Gemma4
+from vlm_finetune.models.families.general import Cohere2Vision, DeepseekOcr2, General
 from vlm_finetune.models.families.idefics import Idefics, SmolVLM2
 from vlm_finetune.models.families.internvl import InternVL
 from vlm_finetune.models.families.lfm2 import Lfm2VL
@@ -27,10 +27,10 @@ from vlm_finetune.utils.user_code import UserFunction, code_name, user_errors
 __all__ = ["Family", "Features", "Pixels", "family_of", "is_specific", "users_family"]
 
 FAMILIES: dict[str, type[Family]] = {
+    "cohere2_vision": Cohere2Vision,
     "deepseek_ocr2": DeepseekOcr2,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
-    "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics,
     "internvl": InternVL,
     "lfm2_vl": Lfm2VL,
@@ -68,7 +68,7 @@ _BEFORE_TABLE_2: dict[str, type[Family]] = {
 A saved run keeps its edition, so that its images, clips, boxes and LoRA targets stay as they began.
 """
 _BEFORE_TABLE_3: dict[str, type[Family]] = dict.fromkeys(
-    ("gemma4_unified", "qwen4", "qwen4_moe", "shieldgemma2"), Family
+    ("cohere2_vision", "qwen4", "qwen4_moe", "shieldgemma2"), Family
 )
 _CLIPS_AS_IMAGES_BEFORE_TABLE_3 = ("gemma4", "internvl", "llava_onevision")
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from vlm_finetune.models.families.base import Family, Pixels
-from vlm_finetune.models.families.general import General
 from vlm_finetune.models.families.video import Gemma4Video, placed_patches
 
 # The only budgets that Gemma 4's processor takes.
@@ -71,15 +70,3 @@ class Gemma4(Family):
 
     def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
         return sliding and config.get_text_config().use_bidirectional_attention == "vision"
-
-
-class Gemma4Unified(General):
-    """The Gemma 4 that has no vision tower takes budgets and boxes as the others do. Its images attend both ways."""
-
-    token_types, box_convention = Gemma4.token_types, Gemma4.box_convention
-
-    def apply_image_budget(self, processor: Any, max_tokens: int) -> None:
-        Gemma4().apply_image_budget(processor, max_tokens)
-
-    def sees_whole_image(self, config: PreTrainedConfig, sliding: bool) -> bool:
-        return bool(config.get_text_config().use_bidirectional_attention == "vision")

@@ -5,6 +5,8 @@ from functools import cache
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
+from transformers import PreTrainedConfig
 
 from vlm_finetune.models.families.base import Family
 from vlm_finetune.models.processing import image_token_count
@@ -76,6 +78,13 @@ def _set(images: Any, name: str, value: int) -> None:
         images.size = size | {name: value}
     if vars(images).get(name):
         setattr(images, name, value)
+
+
+class Cohere2Vision(General):
+    """Command A Vision does not scale its logits, although the config of its language model has a `logit_scale`."""
+
+    def finish_logits(self, config: PreTrainedConfig, logits: Tensor) -> Tensor:
+        return logits
 
 
 class DeepseekOcr2(General):

@@ -15,7 +15,6 @@ HONOURED_WINDOWS = {
     "gemma2",
     "gemma3_text",
     "gemma4_text",
-    "gemma4_unified_text",
     "ministral",
     "mistral",
     "olmo3",
