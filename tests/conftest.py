@@ -1,5 +1,6 @@
 import math
 import os
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
@@ -52,6 +53,12 @@ def tiny_model(tmp_path_factory):
 def dataset(tmp_path_factory):
     """Read it, and do not change it."""
     return mixed_dataset(tmp_path_factory.mktemp("mixed"))
+
+
+@pytest.fixture(autouse=True)
+def no_heartbeat(monkeypatch):
+    """Whether a command says that it is still working depends on how busy the machine is."""
+    monkeypatch.setattr("vlm_finetune.commands.cli.main.heartbeat", Mock())
 
 
 @pytest.fixture

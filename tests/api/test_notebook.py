@@ -41,7 +41,7 @@ def test_it_runs_twice_in_one_kernel_and_leaves_no_trace(tiny_model, tmp_path):
     widgets = notebook.metadata.get("widgets", {}).get("application/vnd.jupyter.widget-state+json", {}).get("state", {})
     bars = [str(widget["state"].get("value")) for widget in widgets.values()]
     bars += ["".join(each.get("text", "") for each in cell.outputs) for cell in notebook.cells]
-    assert sum(bool(re.search(r"3/3,\sloss", bar)) for bar in bars) == 2
+    assert sum(bool(re.search(r"3/3\s[\d:]+,\sloss", bar)) for bar in bars) == 2
     assert sum("<iframe" in page and "last_word" in page for page in pages) == 2
     complaints = "".join(output.text for output in outputs if output.get("name") == "stderr")
     assert all(line.startswith(("Warning: ", "  ")) for line in complaints.splitlines()), complaints

@@ -21,4 +21,4 @@ def test_a_temperature_corrects_a_model_that_is_too_sure(tmp_path, capsys):
     rows = [{"probabilities": {"a": 0.9, "b": 0.1}, "tuned": "a", "reference": right} for right in "aaab"]
     decisions.main(["temperature", *[written(tmp_path / "a.json", rows)] * 2])
     plain, fitted = capsys.readouterr().out.splitlines()
-    assert "15.0%" in plain and "of 2.0" in fitted and " 0." in fitted
+    assert "15.0%" in plain and fitted.endswith("of 1.99, the calibration error of 4 test rows is 0.1%.")

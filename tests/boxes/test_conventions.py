@@ -24,9 +24,9 @@ MORE = ["internvl", "lfm2_vl", "paligemma"]
 @pytest.fixture(scope="module")
 def encoder_of(tmp_path_factory):
     @cache
-    def encoder(family):
+    def encoder(family, **settings):
         model = BUILDERS[family](tmp_path_factory.mktemp(family))
-        return RowEncoder(load_spec(ModelSettings(name=str(model), max_image_tokens=64)))
+        return RowEncoder(load_spec(ModelSettings(name=str(model), max_image_tokens=64, **settings)))
 
     return encoder
 
@@ -47,7 +47,7 @@ def listed(encoder, boxes, size=(640, 480)):
         ("qwen2_vl", "<|object_ref_start|>cat<|object_ref_end|><|box_start|>(250,250),(500,1000)<|box_end|>"),
         ("qwen3_vl", '[{"bbox_2d": [250, 250, 500, 1000], "label": "cat"}]'),
         ("gemma3", '[{"box_2d": [250, 250, 1000, 500], "label": "cat"}]'),
-        ("llava", "cat [0.167, 0.250, 0.500, 1.000]"),
+        ("llava", "cat [0.250, 0.312, 0.500, 0.875]"),
         ("llava_next", "cat [0.250, 0.250, 0.500, 1.000]"),
         ("internvl", "<ref>cat</ref><box>[[250, 250, 500, 1000]]</box>"),
         ("lfm2_vl", '[{"label": "cat", "bbox": [0.250, 0.250, 0.500, 1.000]}]'),
@@ -70,8 +70,8 @@ def test_qwen25_boxes_are_pixels_of_what_the_processor_makes(size, encoder_of):
     assert json.loads(listed(encoder, [Box("a", corners)], size).text)[0]["bbox_2d"] == pytest.approx(dark, abs=1)
 
 
-def test_llava_boxes_are_shares_of_its_crop(encoder_of):
-    encoder, image = encoder_of("llava"), Image.new("RGB", (640, 480))
+def test_llava_boxes_of_an_earlier_run_are_shares_of_its_crop(encoder_of):
+    encoder, image = encoder_of("llava", family_table=2), Image.new("RGB", (640, 480))
     image.paste("white", CAT.corners)
     bright = encoder.image_tokens.pixels(image, torch.float32)["pixel_values"][0, 0] > 0
     seen = [edge / len(bright) for edge in Image.fromarray(bright.numpy()).getbbox()]

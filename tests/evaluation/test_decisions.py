@@ -15,8 +15,10 @@ from PIL import Image
 import vlm_finetune as vf
 from tests.support.clients import KEY, asker, client, health, image, text, user
 from tests.support.data import read_jsonl, write_jsonl
+from tests.support.families import save_tiny_causal
 from tests.support.runs import run_here
 from tests.support.scoring import generated, row_with
+from tests.support.templates import real_template
 from vlm_finetune.commands.evaluate.rows import training_rows
 from vlm_finetune.metrics.outputs import Outputs, Scored
 from vlm_finetune.metrics.thresholds import accepted_fields, round_threshold
@@ -165,3 +167,21 @@ def test_valid_requests_of_other_clients_are_answered(server):
         ask(messages=[*user("Hi"), earlier, *user(said)]) for said in ("Is <img>a.png</img> right?", "Is right?")
     )
     assert tagged.usage.prompt_tokens > plain.usage.prompt_tokens
+
+
+def test_a_named_tool_is_called_with_arguments_that_fit_its_schema(tmp_path):
+    model = save_tiny_causal(tmp_path / "model", "llama", max_position_embeddings=4096)
+    (model / "chat_template.jinja").write_text(real_template("qwen3"))
+    schema = {
+        "type": "object",
+        "properties": {"a": {"enum": ["red"]}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    with vf.Server(model, port=0, api_key=KEY, max_new_tokens=200) as server:
+        named = {"type": "function", "function": {"name": "f"}}
+        (choice,) = asker(server)(tools=tools, tool_choice=named, parallel_tool_calls=False).choices
+    (call,) = choice.message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"a": "red"})
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)

@@ -65,7 +65,8 @@ def test_answers_fit_a_schema_or_are_flagged_as_cut(trained, tmp_path, capsys):
     found = vf.evaluate(trained, output=tmp_path / "a.json", json_schema=schema, max_new_tokens=200, confidence=True)
     answers = [json.loads(each[side]) for each in found.answers for side in ("base", "tuned")]
     assert all(answer in ({"colour": "red"}, {"colour": "blue"}) for answer in answers)
-    assert found.kept_by_confidence[-1]["threshold"] == min(each["confidence"] for each in found.answers)
+    lowest = min(each["confidence"] for each in found.answers)
+    assert 0.99 * lowest <= found.kept_by_confidence[-1]["threshold"] <= lowest  # it is rounded down to three digits
     flags = ["--json-schema", path, "--max-new-tokens", 3, "--confidence", "--output", tmp_path / "a.json"]
     assert run_here("evaluate", trained, *flags) == 0
     assert all(each["tuned_cut"] for each in json.loads(found.path.read_text())["answers"])

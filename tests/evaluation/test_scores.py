@@ -124,7 +124,7 @@ def test_json_answers_are_scored_by_field():
     assert found["json_valid"] == 1 / 4
     assert (found["field:total"], found["field:shop.name"], found["field:note"]) == (2 / 4, 1 / 4, 1 / 4)
     assert found["json_fields"] == 2 * 4 / (12 + 5)
-    assert scores(["{}"], ["12"]).keys() == {"exact_match", "anls", "cer", "wer", "chrf"}
+    assert scores(["{}"], ["12"]).keys() == {"exact_match", "relaxed_accuracy", "anls", "cer", "wer", "chrf"}
 
 
 @pytest.mark.parametrize(

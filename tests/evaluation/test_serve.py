@@ -26,7 +26,7 @@ from tests.support.answers import stock_answers
 from tests.support.clients import KEY, asker, client, health, image, post, text, until, user, video
 from tests.support.clips import write_clip
 from tests.support.data import draw, read_jsonl
-from tests.support.runs import COMMAND, environment, run_here, train_flags
+from tests.support.runs import COMMAND, environment, run_here, train_flags, without_heartbeat
 from vlm_finetune.commands.serve import completions, models
 from vlm_finetune.commands.serve import server as serving
 from vlm_finetune.commands.serve.models import RecentFeatures
@@ -220,12 +220,11 @@ def test_a_seed_repeats_a_draw(ask):
     ("given", "message"),
     [
         ({"n": 2}, "does not support n"),
-        ({"stop": ["."]}, "does not support stop"),
+        ({"stop": [""]}, "stop.0"),
         ({"logprobs": True}, "does not support logprobs"),
         ({"presence_penalty": 1}, "does not support presence_penalty"),
         ({"extra_body": {"top_k": 1}}, "does not support top_k"),
-        ({"tool_choice": "required"}, "does not support tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "tools.0.function.strict"),
+        ({"tool_choice": "required"}, "exactly one of the tools"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no place for tools"),
         ({"messages": [{"role": "user"}]}, "no content"),
         ({"max_tokens": 0}, "max_tokens: Input should be greater"),
@@ -251,11 +250,16 @@ def test_a_damaged_image_is_refused_without_a_path(ask, tmp_path):
         ask(messages=user(image(path)))
 
 
-def test_no_file_is_opened_and_no_url_fetched_unless_told(ask, predictor, trained, tmp_path):
+def test_no_file_is_opened_and_no_url_fetched_unless_told(server, ask, predictor, trained, tmp_path):
     path, seen = draw(tmp_path / "a.png", 0), []
-    for part in (image(url=str(path)), image(url=path.as_uri()), video(url=str(tmp_path)), f"<img>{path}</img> Hi"):
+    for part in (image(url=str(path)), image(url=path.as_uri()), video(url=str(tmp_path))):
         with pytest.raises(openai.BadRequestError, match="opens no files"):
             ask(messages=user(part))
+    ask(messages=user(image(path), "Hi"))
+    encoded, tag = health(server)["images_encoded"], f"<img>{draw(tmp_path / 'b.png', 77)}</img> Hi"
+    ask(messages=user(tag))  # a tag is only text
+    ask(messages=user(image(path), tag))
+    assert health(server)["images_encoded"] == encoded
 
     class Files(SimpleHTTPRequestHandler):
         def log_request(self, *_):
@@ -362,7 +366,7 @@ def test_sigterm_lets_an_answer_finish(trained, predictor):
                 until(lambda: not health(server))
             connection.send(body[9:])
             assert json.load(connection.getresponse())["choices"][0]["message"]["content"] == predictor("Say no.")
-            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+            assert (without_heartbeat(process.communicate(timeout=60)[1]), process.returncode) == ("", 0)
         finally:
             process.kill()
 

@@ -19,7 +19,7 @@ from vlm_finetune.commands.check.plan import plan_facts
 from vlm_finetune.data.collate import StockCollator
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.media.images import inspect_image
-from vlm_finetune.engine.fast_path import DECODING, PARTS, FastPath, candidate_parts
+from vlm_finetune.engine.fast_path import PARTS, FastPath, candidate_parts
 from vlm_finetune.engine.generation.generator import Generator
 from vlm_finetune.engine.kernels.shortcuts import candidate_shortcuts
 from vlm_finetune.engine.network import Network
@@ -35,7 +35,6 @@ FAST_PARTS = {
     **dict.fromkeys(CAUSAL_BUILDERS, ("packing", "shared_prefix", "sparse_logits")),
     **dict.fromkeys(SEQ2SEQ_BUILDERS, ("sparse_logits",)),
 }
-KEEP_A_STATE = ("qwen3_5", "qwen3_5_moe", "lfm2_vl")
 TEXT_ROWS = [chat("Say hi.", "Hi!"), chat("Say no, and say it in many words.", "no no no"), chat("Say hi.", "yes")]
 TWO_TURNS = chat("one", "two", "three", "yes")
 IMAGE_ROWS = [
@@ -88,14 +87,14 @@ def test_mixed_batch_has_the_stock_loss_and_gradients(model_of, folder, name, pl
     """The stock side reloads the saved adapter and processor."""
     module, _ = step_equals_stock(model_of(name), FRAMES[name], mixed_rows(name), folder, fast__plain=plain)
     assert module.network.path.on == ([] if plain else list(FAST_PARTS[name]))
-    assert list(module.network.path.dropped) == [DECODING] * (name in KEEP_A_STATE and not plain)
+    assert not module.network.path.dropped
     assert ("fused_lora" in module.network.path.taken) != plain
 
 
 @pytest.mark.parametrize("name", [name for name in VISION_BUILDERS if family_of(name).batches_images])
 def test_with_the_shortcuts_of_a_gpu(model_of, folder, as_on_a_gpu, name):
     module, _ = step_equals_stock(model_of(name), FRAMES[name], mixed_rows(name), folder)
-    assert list(module.network.path.dropped) == [DECODING] * (name in KEEP_A_STATE)
+    assert not module.network.path.dropped
     assert as_on_a_gpu["encode_images"] > 1  # the first is the start-up comparison's
     assert bool(as_on_a_gpu["varlen_attn"]) == (name not in ("gemma3", "paligemma"))  # not causal
 

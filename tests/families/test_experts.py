@@ -20,7 +20,11 @@ NAME, ROWS = "qwen3_vl_moe", IMAGE_ROWS[:3] + TEXT_ROWS[:1]
     ("name", "others"),
     [
         (NAME, set()),
-        ("qwen3_5_moe", {"linear_attn.out_proj", *(f"shared_expert.{n}_proj" for n in ("gate", "up", "down"))}),
+        (
+            "qwen3_5_moe",
+            {f"linear_attn.{n}" for n in ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")}
+            | {f"shared_expert.{n}_proj" for n in ("gate", "up", "down")},
+        ),
     ],
 )
 def test_default_lora_leaves_the_routed_experts_and_the_routers(model_of, name, others):

@@ -36,7 +36,7 @@ LINE, PAGE, PAPER = (512, 27), (210, 297), (240, 230, 200)
 TILE_TOKENS = 4
 # The size that a line is padded to. Every other family keeps its shape or pads it by itself.
 PADDED_LINES = {
-    **dict.fromkeys(["gemma3", "llava", "paligemma"], (512, 512)),
+    **dict.fromkeys(["gemma3", "paligemma"], (512, 512)),
     **dict.fromkeys(["idefics3", "smolvlm"], (512, 256)),
     **dict.fromkeys(["internvl", "mistral3"], (512, 85)),
 }
@@ -80,7 +80,8 @@ def test_the_model_sees_all_of_a_line_undistorted_and_its_boxes_follow(model_of,
     line.paste("black", square.corners)
     line.save(tmp_path / "line.png")
     (picture,) = seen_pictures(inspect_image(tmp_path / "line.png"), encoder)
-    assert picture.getpixel((0, 0)) == pytest.approx(PAPER, abs=1)
+    margin = (122, 116, 104) if name == "llava" else PAPER  # LLaVA pads with the mean colour of its training
+    assert picture.getpixel((0, 0)) == pytest.approx(margin, abs=1)
     dark = np.array(picture.convert("L").point(lambda value: value < 115).getbbox()) / picture.width
     assert dark == pytest.approx(np.array([380, 210, 440, 270]) / 480, abs=1 / picture.width)
 

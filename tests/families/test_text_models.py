@@ -175,7 +175,7 @@ def test_original_t5_scales_its_states(folder):
     ("name", "layers"),
     [
         ("t5", {"q", "k", "v", "o", "wi_0", "wi_1", "wo"}),
-        ("bart", {"q_proj", "k_proj", "v_proj", "out_proj"}),
+        ("bart", {"q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"}),
         ("gpt2", {"c_attn", "c_proj", "c_fc"}),
         ("gpt_neox", {"query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"}),
         ("phi3", {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}),

@@ -63,7 +63,7 @@ def test_the_tower_never_reads_from_its_device(model):
     model.to("meta")
     with overridden(fused_tower.fused_tower_forwards(model.model.visual, False)):
         images = [{"pixel_values": torch.empty(60, 384, device="meta"), "image_grid_thw": GRID[:1]}] * 2
-        assert [len(image["embeds"]) for image in Qwen2VL().encode_images(model, images)] == [15, 15]
+        assert [next(iter(image.values())).shape[-2] for image in Qwen2VL().encode_images(model, images)] == [15, 15]
 
 
 def test_the_norm_of_a_gpu_equals_stock(model):

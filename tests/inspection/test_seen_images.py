@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.support.data import as_example, draw, write_jsonl
 from tests.support.families import VISION_BUILDERS
@@ -26,7 +26,7 @@ def test_the_processors_tensors_turn_back_into_the_image(name, tmp_path):
     expected = {
         "idefics3": [image, image],  # the tiles joined, and the overview
         "lfm2_vl": [image.crop((0, 0, 96, 96)), image.crop((96, 0, 192, 96)), image],
-        "llava": [image.crop((48, 0, 144, 96))],
+        "llava": [ImageOps.pad(image, (192, 192), color=(122, 116, 104))],
         "mllama": [image.crop((0, 0, 96, 96)), image.crop((96, 0, 192, 96))],
     }.get(name, [image])
     for picture, wanted in zip(pictures, expected, strict=True):

@@ -35,7 +35,8 @@ def another_value(declared):
     kinds = [declared.annotation, *get_args(declared.annotation)]
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     values = [*choices, True, False, 0.25, 5, "other", ["other"], {"other": 1}]
-    return next(value for value in values if conforms(value, declared.annotation) and value != declared.default)
+    same = (declared.default, "plain" if declared.path == "model.box_convention" else declared.default)
+    return next(value for value in values if conforms(value, declared.annotation) and value not in same)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def keys(tiny_model, dataset):
     settings = make_settings(tiny_model, dataset)
     source = open_reader(str(dataset), None, settings).source
     spec = cache(lambda **values: load_spec(replace(settings.model, **values)))
-    read = "max_image_tokens", "max_stretch", "family"
+    read = "max_image_tokens", "max_stretch", "family", "box_convention"
     return lambda settings: {
         INDEX: index_key(
             Reader(source, settings.data, purpose=RowRequirements.of(settings.objective)),

@@ -24,7 +24,7 @@ def test_shipped_recipe_is_valid(name):
 def test_quickstart_is_the_default_and_does_not_leak(resolve):
     assert resolve() == resolve("--recipe", "quickstart")
     for own in (resolve("--dataset", "mine.jsonl"), resolve("--set", "data.dataset=mine.jsonl")):
-        assert (own["model"]["max_image_tokens"], own["data"]["gbs"], own["data"]["val_fraction"]) == (1024, None, 0)
+        assert (own["model"]["max_image_tokens"], own["data"]["gbs"], own["data"]["val_fraction"]) == (None, None, 0)
         assert (own["lora"]["rank"], own["lora"]["alpha"], own["evaluation"]["compare"]) == (16, 32, False)
 
 

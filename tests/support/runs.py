@@ -1,6 +1,7 @@
 """Ways to run the product: in this process, which is quick, or as users do."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import reduce
@@ -60,8 +61,13 @@ def environment(**more):
     return {**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", **more}
 
 
+def without_heartbeat(log):
+    """Whether a command says that it is still working depends on how busy the machine is."""
+    return re.sub(r"(?m)^Still working, after .*\n", "", log)
+
+
 def run_process(*words, command=COMMAND, timeout=600, cwd=None, **variables):
-    return subprocess.run(
+    done = subprocess.run(
         [*command, *map(str, words)],
         env=environment(**variables),
         cwd=cwd,
@@ -69,6 +75,8 @@ def run_process(*words, command=COMMAND, timeout=600, cwd=None, **variables):
         text=True,
         timeout=timeout,
     )
+    done.stderr = without_heartbeat(done.stderr)
+    return done
 
 
 def column(run, name):

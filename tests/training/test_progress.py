@@ -36,7 +36,6 @@ def test_a_run_does_not_count_the_tower_for_later_epochs(tiny_model, dataset, tm
     monkeypatch.setattr(Idefics, "encode_image", lambda *arguments: hours.append(1) or encode(*arguments))
     monkeypatch.setattr(encoder, "time", Clock)
     monkeypatch.setattr(progress, "time", Clock)
-    monkeypatch.setattr(terminal.Heartbeat, "start", lambda _: None)
     monkeypatch.setattr(terminal, "LOG_LINE_SECONDS", 0)
     flags = train_flags(tiny_model, dataset, tmp_path / "run", "--epochs", 2, "--cache-dir", tmp_path / "cache")
     assert run_here(*flags) == 0
@@ -60,6 +59,7 @@ def test_a_command_that_prints_nothing_shows_that_it_works(monkeypatch, capsys):
         return 0
 
     monkeypatch.setattr(terminal, "LOG_LINE_SECONDS", 0.1)
+    monkeypatch.setattr("vlm_finetune.commands.cli.main.heartbeat", terminal.heartbeat)
     monkeypatch.setitem(COMMANDS, "doctor", Command("", lambda _: None, silent))
     assert run_here("doctor") == 0
 

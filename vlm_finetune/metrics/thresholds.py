@@ -1,7 +1,7 @@
 """Finds, for each JSON field, the confidence from which its values can be accepted at a chosen error rate."""
 
 from dataclasses import dataclass
-from decimal import ROUND_FLOOR, Context, Decimal
+from decimal import ROUND_FLOOR, Context
 from itertools import count
 from math import ceil
 
@@ -18,7 +18,7 @@ _RULE_OF_THREE = 3
 def round_threshold(confidences: NDArray[np.float64], lowest_kept: float) -> float:
     """Return a number with few digits that keeps exactly the confidences from `lowest_kept` on."""
     highest_dropped = confidences[confidences < lowest_kept].max(initial=-1)
-    rounded = (float(Context(digits, ROUND_FLOOR).create_decimal(Decimal(lowest_kept))) for digits in count(3))
+    rounded = (float(Context(digits, ROUND_FLOOR).create_decimal(str(lowest_kept))) for digits in count(3))
     return next(value for value in rounded if value > highest_dropped)
 
 

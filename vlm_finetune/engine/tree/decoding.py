@@ -36,7 +36,7 @@ class Prefixes:
     positions: Numbers
     """The `position_ids` of the nodes: (..., 1, nodes)."""
     states: States
-    carried: list[Tensor]
+    carried: list[Tensor] = field(default_factory=list)
     """The states of the recurrences and the last inputs of the convolutions, in the order of use: (prompts, ...)."""
 
 
