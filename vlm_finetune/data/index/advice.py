@@ -13,9 +13,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from vlm_finetune.data.accounting.columns import Example, unread_task
 from vlm_finetune.data.column_names import ANSWERS, IMAGE_ROOT, PREDICTION, QUESTIONS, chosen_names, plain_name
 from vlm_finetune.data.index.image_finder import MediaFinder, find_images, locate
+from vlm_finetune.data.index.unread_columns import Example, unread_task
 from vlm_finetune.data.layouts.messages import are_turns
 from vlm_finetune.data.layouts.preference import pair_keys
 from vlm_finetune.data.layouts.values import is_empty, looks_like_image

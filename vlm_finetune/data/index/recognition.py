@@ -8,11 +8,11 @@ from typing import Any
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.config.mix import mix_components
-from vlm_finetune.data.accounting.columns import SAMPLED_ROWS, Example, unread_task
 from vlm_finetune.data.column_names import IMAGE_ROOT, chosen_columns, chosen_names, plain_name
 from vlm_finetune.data.index.image_finder import MediaFinder, find_images
 from vlm_finetune.data.index.reading import Reader
 from vlm_finetune.data.index.row_index import RowIndex
+from vlm_finetune.data.index.unread_columns import SAMPLED_ROWS, Example, unread_task
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.row import BadRow

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.accounting.files import matches_any, unexplained_files
 from vlm_finetune.data.column_names import ignored_files
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES
@@ -19,6 +18,7 @@ from vlm_finetune.data.sources.voc import open_voc
 from vlm_finetune.data.sources.vqa import pair_of
 from vlm_finetune.data.sources.webdataset import is_shard, shards_in
 from vlm_finetune.data.sources.yolo import open_yolo
+from vlm_finetune.data.unread_files import matches_any, unexplained_files
 from vlm_finetune.utils.errors import UserError, first_line
 
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json")

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
-from vlm_finetune.data.accounting.files import doubt_about_classes, is_harmless, matches_any
 from vlm_finetune.data.column_names import ignored_files
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES, is_pdf_name
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES, is_video_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import Record, Source, file_stamp
+from vlm_finetune.data.unread_files import doubt_about_classes, is_harmless, matches_any
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import warn_once
 
