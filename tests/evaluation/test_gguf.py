@@ -90,7 +90,11 @@ def refusal(capsys, family, folder, *flags):
         ("llama", ["--format", "gguf"], "pip download --no-deps --no-binary llama-cpp-python"),
         ("llama", ["--format", "gguf", "--llama-cpp", "nowhere"], "--llama-cpp nowhere does not exist"),
         ("llama", ["--format", "gguf", "--llama-cpp", ROOT], f"has no {SCRIPT}"),
-        ("llama", ["--format", "gguf", "--precision", "bf16"], "--gguf-type f16, q8_0 or q4_k_m, in place of --precision"),
+        (
+            "llama",
+            ["--format", "gguf", "--precision", "bf16"],
+            "--gguf-type f16, q8_0 or q4_k_m, in place of --precision",
+        ),
         ("llama", ["--gguf-type", "q8_0"], "--gguf-type goes with --format gguf"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import CONFIG_MAPPING
 
 from tests.architectures import building
 from tests.families.test_every_family import IMAGE_ROWS
@@ -25,6 +26,8 @@ def spec_of(model, **values):
 
 
 def described(model_type, folder):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks the model")
     building.save_description(model_type, folder)
     return {"model__chat_template": str(folder / building.TEMPLATE_FILE)}
 

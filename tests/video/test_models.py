@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from transformers import LlavaOnevisionProcessor
 from transformers.video_utils import VideoMetadata
@@ -89,6 +90,8 @@ class StockVideo(Stock):
     ("name", "layers"), [*((name, None) for name in WITH_VIDEO), ("smolvlm", 0), ("qwen2_5_vl", 1)]
 )
 def test_loss_gradients_and_answers_are_the_stock_ones(model_of, folder, tmp_path, name, layers):
+    if name == "gemma4" and transformers.__version__.startswith("5.15."):
+        pytest.skip("this version's own forward pass fails on a video, so there is nothing to compare with")
     rows = ROWS + [MIXED] * (name != "smolvlm")  # its stock processor cannot take both in a row
     if name in ("internvl", "gemma4", "llava_onevision"):  # theirs need clips of one length in a pass
         rows = [*ROWS[:2], *ROWS[3:], (["0.png", "a.mp4", "one"] + ["1.png"] * (name != "gemma4"), "black")]
@@ -120,10 +123,10 @@ def test_loss_gradients_and_answers_are_the_stock_ones(model_of, folder, tmp_pat
     assert [each.token_ids for each in Generator(network).generate(read, 4)] == expected
 
 
-def test_smolvlm_takes_images_and_clips_in_one_row(model_of, folder):
-    fast, plain = (
-        one_step(settings_of(model_of("smolvlm"), folder, [MIXED], fast__plain=on))[0] for on in (False, True)
-    )
+@pytest.mark.parametrize("name", ["smolvlm", "gemma4"])
+def test_a_row_that_the_stock_processor_cannot_take_has_one_loss_on_both_paths(model_of, folder, name):
+    rows = [MIXED if name == "smolvlm" else (["a.mp4", "one", "b.mp4"], "black")]
+    fast, plain = (one_step(settings_of(model_of(name), folder, rows, fast__plain=on))[0] for on in (False, True))
     assert not fast.network.path.off and fast.latest_metrics["loss"] == pytest.approx(
         plain.latest_metrics["loss"], rel=1e-5
     )

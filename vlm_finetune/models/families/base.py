@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from vlm_finetune.config.model import USUAL_IMAGE_TOKENS
 from vlm_finetune.models.families.masks import why_mask_is_unknown
 from vlm_finetune.models.families.own_methods import features_of, output_of, parameters_of, unexplained_token_types
-from vlm_finetune.models.families.video import IS_CLIP, VideoFormat
+from vlm_finetune.models.families.video import VideoFormat
 
 Pixels = dict[str, Tensor]
 """The tensors that the processor makes for one image, by name, such as `pixel_values`."""
@@ -149,11 +149,7 @@ class Family:
         return f"it is not known how the model uses {min(unknown)}" if unknown else None
 
     def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
-        """Run one image or clip through the vision tower and the connector."""
-        if IS_CLIP in pixels:
-            others = {name: value for name, value in pixels.items() if name not in (IS_CLIP, "pixel_values")}
-            output = model.base_model.get_video_features(pixels["pixel_values"], **others, return_dict=True)
-            return {"embeds": torch.cat(list(output.pooler_output))}
+        """Run one image through the vision tower and the connector."""
         output = model.base_model.get_image_features(**pixels, return_dict=True)
         return features_of(output) | {name: pixels[name].cpu() for name in _rope_parameters(model) & pixels.keys()}
 

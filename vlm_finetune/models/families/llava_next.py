@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from vlm_finetune.models.families.base import Family, Features
-from vlm_finetune.models.families.video import OneVisionVideo
+from vlm_finetune.models.families.base import Family, Features, Pixels
+from vlm_finetune.models.families.video import IS_CLIP, OneVisionVideo
 
 
 class LlavaNext(Family):
@@ -65,6 +65,16 @@ class LlavaOneVision(LlavaNext):
     default_budget = 3699  # two by two tiles and the overview
     video = OneVisionVideo()
     shrinks_several_images = True
+
+    def encode_image(self, model: PreTrainedModel, pixels: Pixels) -> Features:
+        if IS_CLIP not in pixels:
+            return super().encode_image(model, pixels)
+        inner: Any = model.base_model
+        (embeds,) = inner.get_video_features(pixels["pixel_values"], return_dict=True).pooler_output
+        # A clip's squares of tokens end with one newline, which only some versions of transformers have added here.
+        frames = pixels["pixel_values"].shape[1]
+        in_frames = frames * isqrt(len(embeds) // frames) ** 2
+        return {"embeds": torch.cat([embeds[:in_frames], inner.image_newline[None].to(embeds)])}
 
     def _tile(self, processor: Any) -> tuple[int, int]:
         return processor.image_processor.size["height"], isqrt(processor.num_image_tokens)

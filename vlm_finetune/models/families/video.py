@@ -22,7 +22,7 @@ which would round the positions that are computed from it.
 """
 
 IS_CLIP = "is_clip"
-"""The key that marks the pixels of a clip for a model that encodes clips with `get_video_features`."""
+"""The key that marks the pixels of a clip for LLaVA-OneVision, which encodes clips with a method of its own."""
 
 
 class VideoFormat:
@@ -81,65 +81,61 @@ class InternVLVideo(VideoFormat):
         return {"pixel_values": torch.cat([item["pixel_values"] for row in rows for item in row])}
 
 
-class SeparateVideo(VideoFormat):
-    """Stands for a model that has a token and a method of its own for clips."""
-
-    def as_image(self, prepared: Tensors) -> Tensors:
-        others = {name: value for name, value in prepared.items() if name != "num_soft_tokens_per_video"}
-        return {"pixel_values": others.pop("pixel_values_videos"), **others, IS_CLIP: torch.ones(1, dtype=torch.bool)}
-
-    def stock_inputs(
-        self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
-    ) -> Tensors:
-        is_video = (input_ids == processor.image_token_id) & in_clip
-        images = [item for row in rows for item in row if IS_CLIP not in item]
-        clips = [item for row in rows for item in row if IS_CLIP in item]
-        if len({clip["pixel_values"].shape[1:] for clip in clips}) > 1:
-            raise UserError(
-                "Without the fast path, this model cannot take clips with different numbers of frames in one pass. "
-                "Drop --plain, or pass --mbs 1 (to answer, --batch-size 1)."
-            )
-        inputs = {name: torch.cat([clip[name] for clip in clips]) for name in clips[0] if name != IS_CLIP}
-        inputs["pixel_values_videos"] = inputs.pop("pixel_values")
-        for name in images[0] if images else ():
-            values = [image[name][0] for image in images]
-            inputs[name] = pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
-        return inputs | {"input_ids": input_ids.masked_fill(is_video, processor.video_token_id)}
-
-
-class OneVisionVideo(SeparateVideo):
-    """LLaVA-OneVision shows a frame as one tile, pooled to a quarter of its tokens."""
+class OneVisionVideo(VideoFormat):
+    """LLaVA-OneVision shows a frame as one tile, pooled to a quarter of its tokens. Clips have a token of their own."""
 
     def options(self, processor: Any, frames: int) -> dict[str, Any]:
         return {"size": dict(processor.image_processor.size)}  # the tower takes tiles of one size
 
+    def as_image(self, prepared: Tensors) -> Tensors:
+        return {"pixel_values": prepared["pixel_values_videos"], IS_CLIP: torch.ones(1, dtype=torch.bool)}
+
     def stock_inputs(
         self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
     ) -> Tensors:
-        counts = [count for row in rows if (count := sum(IS_CLIP not in item for item in row))]
-        inputs = super().stock_inputs(processor, input_ids, in_clip, rows)
-        return inputs | ({"batch_num_images": torch.tensor(counts)} if counts else {})
+        clips = [item["pixel_values"] for row in rows for item in row if IS_CLIP in item]
+        if len({clip.shape for clip in clips}) > 1:
+            raise UserError(
+                "Without the fast path, this model cannot take clips with different numbers of frames in one pass. "
+                "Drop --plain, or pass --mbs 1 (to answer, --batch-size 1)."
+            )
+        input_ids = input_ids.masked_fill((input_ids == processor.image_token_id) & in_clip, processor.video_token_id)
+        inputs = {"input_ids": input_ids, "pixel_values_videos": torch.cat(clips)}
+        images_by_row = [[item for item in row if IS_CLIP not in item] for row in rows]
+        if images := [image for row in images_by_row for image in row]:
+            inputs["pixel_values"] = pad_sequence([image["pixel_values"][0] for image in images], batch_first=True)
+            inputs["image_sizes"] = torch.cat([image["image_sizes"] for image in images])
+            inputs["batch_num_images"] = torch.tensor([len(row) for row in images_by_row if row])
+        return inputs
 
 
-class Gemma4Video(SeparateVideo):
-    """Gemma 4 shows a frame as a small image, after its time."""
-
-    def for_text(self, prepared: Tensors) -> Tensors:
-        positions = prepared["video_position_ids"].flatten(0, -3)[0]
-        return {"num_soft_tokens_per_video": ((positions[:, 0] >= 0).sum() * _GEMMA4_FRAME // len(positions))[None]}
+class Gemma4Video(VideoFormat):
+    """Gemma 4 shows a frame as a small image, after its time. The model treats it exactly as it does an image."""
 
     def options(self, processor: Any, frames: int) -> dict[str, Any]:
         return {"max_soft_tokens": _GEMMA4_FRAME}
 
+    def for_text(self, prepared: Tensors) -> Tensors:
+        positions = self.as_image(prepared)["image_position_ids"][0]
+        return {"num_soft_tokens_per_video": ((positions[:, 0] >= 0).sum() * _GEMMA4_FRAME // len(positions))[None]}
+
+    def as_image(self, prepared: Tensors) -> Tensors:
+        patches, positions = prepared["pixel_values_videos"], prepared["video_position_ids"]
+        return {"pixel_values": patches.flatten(0, -3), "image_position_ids": positions.flatten(0, -3)}
+
     def pictures(self, processor: Any, pixels: Tensors) -> list[Tensor]:
-        frames = zip(pixels["pixel_values"].flatten(0, -3), pixels["video_position_ids"].flatten(0, -3), strict=True)
+        frames = zip(pixels["pixel_values"], pixels["image_position_ids"], strict=True)
         return [placed_patches(*frame, processor.video_processor.patch_size) for frame in frames]
 
     def stock_inputs(
         self, processor: Any, input_ids: Tensor, in_clip: Tensor, rows: Sequence[list[Tensors]]
     ) -> Tensors:
-        inputs = super().stock_inputs(processor, input_ids, in_clip, rows)
-        return inputs | _token_types(processor, inputs["input_ids"])
+        """Return the frames as images. Their patches are padded to those of an image, as the processor pads."""
+        inputs = _token_types(processor, input_ids)
+        for name, padding in (("pixel_values", 0), ("image_position_ids", -1)):
+            pictures = [picture for row in rows for item in row for picture in item[name]]
+            inputs[name] = pad_sequence(pictures, batch_first=True, padding_value=padding)
+        return inputs
 
 
 class QwenVideo(VideoFormat):
