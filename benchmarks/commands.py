@@ -59,8 +59,8 @@ class Bench:
             yield _line(f"`train`, {name}", size, ours, function, "TRL", peer)
 
     def time_left(self) -> Iterator[Line]:
-        run, watched = self._trained
-        error = watched.time_left_error(1 / EPOCHS, run.summary["train_seconds"])
+        _, watched = self._trained
+        error = watched.time_left_error(1 / EPOCHS)
         verdict = "too short to judge the time left" if error is None else f"time left off by {error:.0%} at most"
         yield _line(f"`train`, {EPOCHS} epochs: {verdict}", self.large, watched, None, "", None)
 

@@ -27,14 +27,14 @@ class Watched:
         moments = [0.0, *(moment for moment, _ in self.lines), self.seconds]
         return max(later - earlier for earlier, later in pairwise(moments))
 
-    def time_left_error(self, after_share: float, training_seconds: float) -> float | None:
+    def time_left_error(self, after_share: float) -> float | None:
         """Return the largest relative error of the time left, among the lines after this share of the steps."""
         errors = []
-        started = next(moment for moment, line in self.lines if line.lstrip().startswith("Fast path"))
+        ended = next(moment for moment, line in self.lines if line.startswith("Done:"))
         for moment, line in self.lines:
             if found := _STEP_LINE.match(line):
                 step, steps, hours, minutes, seconds = (int(part.replace(",", "")) for part in found.groups())
-                true_seconds = started + training_seconds - moment
+                true_seconds = ended - moment
                 if step > after_share * steps and true_seconds >= _LEAST_SECONDS_LEFT:
                     errors.append(abs((3600 * hours + 60 * minutes + seconds) / true_seconds - 1))
         return max(errors, default=None)
