@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
-from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 Tensors = dict[str, Tensor]
 
@@ -61,6 +60,8 @@ def output_of(images: Sequence[Tensors]) -> BaseModelOutputWithPooling:
         return BaseModelOutputWithPooling(pooler_output=torch.cat([image["batched"] for image in images]))
     if "embeds" in images[0]:
         return BaseModelOutputWithPooling(pooler_output=[image["embeds"] for image in images])
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+
     name = "layers" if "layers" in images[0] else "batched_layers"
     embeds, *layers = zip(*(image[name] for image in images), strict=True)
     deepstack = layers if name == "layers" else [torch.cat(layer) for layer in layers]
