@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel, set_peft_model_state_dict
+from safetensors import safe_open
 from safetensors.torch import load, save_file
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -39,7 +40,7 @@ def with_saved_names(weights: dict[str, Tensor], family: Family) -> dict[str, Te
 
 def rename_in_file(path: Path, family: Family) -> None:
     """Rewrite the adapter file that PEFT has saved, if the family saves its weights under other names."""
-    weights = load(path.read_bytes())
-    renamed = with_saved_names(weights, family)
-    if renamed.keys() != weights.keys():
-        save_file(renamed, path, metadata={"format": "pt"})
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+    if any(family.saved_name(name) != name for name in names):
+        save_file(with_saved_names(load(path.read_bytes()), family), path, metadata={"format": "pt"})

@@ -32,6 +32,7 @@ class EndpointAnswerer:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._key = endpoint, os.environ.get(KEY_VARIABLE, "").strip()
+        self.url = endpoint.url
         self._openai: Any = require("openai", "endpoint", "Asking a server")
         # A redirect, or a proxy that can read plain HTTP, would get the images at another address than the user's.
         http = self._openai.DefaultHttpxClient(follow_redirects=False, trust_env=endpoint.url.startswith("https"))

@@ -205,7 +205,6 @@ def _ask(
     endpoint: Endpoint, server: EndpointAnswerer, name: str, questions: Questions, chosen: str | None
 ) -> tuple[ComparedRun, int]:
     """Send the questions to a server. Return its scored answers, and their token limit."""
-    say(f"Sending {counted(len(questions.to_answer), 'row')} to {endpoint.url}.")
     outputs, limit = endpoint_outputs(server, questions, f"Answering with {name}")
     facts = {
         "run": endpoint.url,

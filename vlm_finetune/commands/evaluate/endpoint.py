@@ -9,6 +9,7 @@ from vlm_finetune.metrics.outputs import Outputs
 from vlm_finetune.runs.endpoint import Endpoint
 from vlm_finetune.runs.endpoint_answerer import EndpointAnswerer
 from vlm_finetune.utils.errors import UserError
+from vlm_finetune.utils.terminal import counted, say
 
 
 def read_questions(endpoint: Endpoint, dataset: str | None, choices: Choices | None) -> tuple[Questions, str]:
@@ -32,5 +33,6 @@ def require_sendable(answerer: EndpointAnswerer, questions: Questions) -> None:
 
 def endpoint_outputs(answerer: EndpointAnswerer, questions: Questions, title: str) -> tuple[Outputs, int]:
     """Return the server's answers and their token limit, which is generous, since its tokens may be other than ours."""
+    say(f"Sending {counted(len(questions.to_answer), 'row')} to {answerer.url}.")
     limit = questions.settings.max_new_tokens or OPEN_LIMIT
     return collect_outputs([answerer], questions, None, limit, title)[0], limit

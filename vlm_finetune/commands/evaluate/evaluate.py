@@ -135,7 +135,6 @@ def _evaluate_endpoint(
     questions, description = read_questions(endpoint, dataset, choices_of([endpoint]))
     user_scores.check(questions, None)
     require_sendable(answerer, questions)
-    say(f"Sending {counted(len(questions.to_answer), 'row')} to {endpoint.url}.")
     outputs, limit = endpoint_outputs(answerer, questions, "Answering")
     outputs = user_scores.added_to(outputs, questions)
     answers = PairedOutputs(questions.rows, outputs, outputs, limit, questions.settings.chosen_score, has_base=False)
