@@ -114,6 +114,7 @@ def test_a_busy_server_is_asked_again_and_fields_get_their_confidence(rows):
     [
         (["http://me:key@127.0.0.1:1/v1"], "OPENAI_API_KEY"),
         (["http://127.0.0.1:1/v1", "--use-4bit"], "--use-4bit needs a model on this machine"),
+        (["http://server.invalid/v1"], "Plain HTTP would show the key"),
         (["http://127.0.0.1:1/v1"], "Pass --dataset"),
     ],
 )

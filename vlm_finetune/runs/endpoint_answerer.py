@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from vlm_finetune.config.section import PREDICTIONS
 from vlm_finetune.data.boxes import box_parts
@@ -22,6 +23,7 @@ from vlm_finetune.utils.terminal import visible, warn_once
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRIES = 5
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 class EndpointAnswerer:
@@ -32,7 +34,12 @@ class EndpointAnswerer:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._key = endpoint, os.environ.get(KEY_VARIABLE, "").strip()
-        self.url = endpoint.url
+        self.url, address = endpoint.url, urlsplit(endpoint.url)
+        if self._key and address.scheme == "http" and address.hostname not in _THIS_MACHINE:
+            raise UserError(
+                f"Plain HTTP would show the key in {KEY_VARIABLE} to others on the network. "
+                "Use an https URL, or unset that variable if the server needs no key."
+            )
         self._openai: Any = require("openai", "endpoint", "Asking a server")
         # A redirect, or a proxy that can read plain HTTP, would get the images at another address than the user's.
         http = self._openai.DefaultHttpxClient(follow_redirects=False, trust_env=endpoint.url.startswith("https"))
