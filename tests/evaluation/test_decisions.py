@@ -90,7 +90,7 @@ def test_each_field_gets_the_lowest_threshold_that_meets_the_error_rate():
         for n in range(40)
     ]
     first, second = accepted_fields(scored(rows, answers), 0.1)
-    assert (first.accepted, first.wrong, first.threshold, first.cells()["Note"]) == (33, 3, 0.174, "")
+    assert (first.accepted, first.wrong, first.threshold, first.cells()["Note"]) == (33, 3, 7 / 40, "")
     assert (second.accepted, second.threshold) == (0, None)
     assert "too few rows" in accepted_fields(scored(rows, answers), 0.01)[0].cells()["Note"]
 
