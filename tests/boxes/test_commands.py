@@ -1,14 +1,12 @@
 """A tiny model learns three images by heart, and every command gives their boxes back."""
 
-import base64
-import io
 import json
-import re
 import sys
 
 import pytest
 from PIL import Image
 
+from tests.support.browser import assert_fits_a_phone, drawn_box
 from tests.support.clients import asker, image, text, user
 from tests.support.clips import write_clip
 from tests.support.data import chat, draw, read_jsonl, write_jsonl
@@ -59,12 +57,8 @@ def test_validation_and_evaluate_score_the_boxes(folder, tab):
     tab.goto((folder / "run/evaluation.html").as_uri())
     tab.locator("article button").first.click()
     for place in (tab.locator("article").first, tab.locator("dialog")):
-        place.locator("img").evaluate("image => image.decode()")
-        image = place.locator("img").bounding_box()
         for kind in ("labelled", "found"):
-            box, scale = place.locator(f".box.{kind}").bounding_box(), SIZE[0] / image["width"]
-            drawn = [box["x"] - image["x"], box["y"] - image["y"], box["width"], box["height"]]
-            assert [each * scale for each in drawn] == pytest.approx([74, 37, 296, 185], abs=2)
+            assert drawn_box(place, place.locator(f".box.{kind}"), SIZE[0]) == pytest.approx([74, 37, 296, 185], abs=2)
 
 
 def test_predict_gives_original_pixels_with_the_runs_prompt(folder, tmp_path):
@@ -79,17 +73,28 @@ def test_predict_gives_original_pixels_with_the_runs_prompt(folder, tmp_path):
             assert text(reply) == predictor(image=tmp_path / "large.png")
 
 
-def test_check_draws_the_boxes(tiny_model, tmp_path, capsys):
+def test_check_draws_the_boxes(tiny_model, tmp_path, capsys, tab):
     Image.new("RGB", (1120, 560), "white").save(tmp_path / "a.png")
-    objects = [{"label": "<b>", "xyxy": [200, 200, 600, 400]}]
+    objects = [
+        {"label": "<b>", "xyxy": [200, 200, 600, 400]},
+        {"label": "条形码 Étiquette", "xyxy": [1100, 0, 1120, 40]},
+    ]
     dataset = write_jsonl(tmp_path / "rows.jsonl", [{"image": "a.png", "objects": objects}])
     assert (
         run_here("check", "--model", tiny_model, "--dataset", dataset, "--json", "--report", tmp_path / "a.html") == 0
     )
     assert json.loads(capsys.readouterr().out)["rows"][0]["images"][0]["boxes"] == objects
-    content = base64.b64decode(re.search(r'base64,([^"]+)', (tmp_path / "a.html").read_text())[1])
-    drawn = Image.open(io.BytesIO(content)).convert("L").point(lambda value: value < 180)
-    assert drawn.crop((0, 105, 560, 280)).getbbox() == pytest.approx((100, 0, 301, 96), abs=1)
+    tab.goto((tmp_path / "a.html").as_uri())
+    picture, labels = tab.locator(".picture"), tab.locator(".box span")
+    picture.scroll_into_view_if_needed()
+    assert drawn_box(picture, tab.locator(".box").first, 1120) == pytest.approx([200, 200, 400, 200], abs=1)
+    assert labels.all_text_contents() == [each["label"] for each in objects]
+    assert len(set(labels.evaluate_all("labels => labels.map(label => getComputedStyle(label).background)"))) == 2
+    small, label = picture.bounding_box(), labels.last.bounding_box()
+    assert label["width"] > 50 and label["x"] + label["width"] == pytest.approx(small["x"] + small["width"], abs=1)
+    picture.click()
+    assert picture.bounding_box()["width"] > 3 * small["width"]
+    assert_fits_a_phone(tab)
 
 
 def test_a_missing_scorer_is_named_before_training(folder, tiny_model, tmp_path, monkeypatch, capsys):

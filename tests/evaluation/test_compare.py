@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 import vlm_finetune as vf
+from tests.support.browser import assert_fits_a_phone
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.runs import run_here, train_flags
 from vlm_finetune.commands.compare.compare import differing_settings
@@ -73,8 +74,9 @@ def test_verdicts_settings_curves_and_changed_rows(barely, trained, dataset, tmp
     ]
     assert set(tab.locator("td .note span").all_text_contents()) == {"", "no interval"}
     assert tab.get_by_text("No interval and no verdict: the rows form only 7 independent groups").count() == 1
-    assert (tab.locator("svg").count(), tab.locator("article").count(), tab.locator("b").count()) == (1, 13, 0)
+    assert (tab.locator(".chart").count(), tab.locator("article").count(), tab.locator("b").count()) == (1, 13, 0)
     assert tab.locator("article").first.locator("dt").all_text_contents()[2:5] == ["✗ barely", "✓ run", "✓ <b>twin"]
+    assert_fits_a_phone(tab)
 
 
 def test_runs_that_held_out_different_rows_keep_their_own_prompts(tiny_model, tmp_path, monkeypatch, capsys):

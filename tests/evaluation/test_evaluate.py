@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.answers import stock_answers
+from tests.support.browser import assert_fits_a_phone
 from tests.support.data import draw, read_jsonl, write_jsonl
 from tests.support.reference import stock_batch
 from tests.support.runs import column, run_here, train_flags
@@ -110,6 +111,7 @@ def test_page_is_self_contained_and_text_stays_text(trained, tmp_path, tab):
     assert (tab.locator("script").count(), tab.locator("b, link").count()) == (2, 0)
     assert tab.locator("article img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 64
     assert [len(line.get_attribute("points").split()) for line in tab.locator("polyline").all()] == [24, 3]
+    assert_fits_a_phone(tab)
 
 
 def test_a_moved_run_opens_from_another_directory(tiny_model, dataset, tmp_path, monkeypatch):

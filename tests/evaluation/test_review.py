@@ -2,10 +2,12 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests.support.browser import assert_fits_a_phone
 from tests.support.data import draw
 from vlm_finetune.commands.evaluate.pages import row_data
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
@@ -20,16 +22,17 @@ from vlm_finetune.utils.html import in_iframe
 FACTS = {"run": "run", "checkpoint": None, "model": "model", "dataset": "rows.jsonl", "json_schema": None}
 
 
-def report_of(cases, trained_on=()):
-    """A case has a `reference` and the tuned `answer`. The base model always answers "maybe"."""
+def report_of(cases, trained_on=(), base_answer="maybe", loss=1.0):
+    """A case has a `reference` and the tuned `answer`. The base model always gives the same answer."""
     rows, answers = [], {}
     for place, case in enumerate(cases):
         asked = Turn.of("user", *case.get("images", []), case.get("question", f"Question {place}?"))
         turns = asked, Turn.of("assistant", case["reference"])
         rows.append(Row(f"rows.jsonl:{place + 1}", turns, case.get("accepted", ())))
         answers[place] = Generation([], case["answer"], not case.get("cut"), confidence=case.get("confidence", 0.5))
-    base = dict.fromkeys(answers, Generation([], "maybe", True))
-    sides = (Outputs(each, np.ones((len(rows), 2))) for each in (base, answers))
+        answers[place] = replace(answers[place], **case.get("details", {}))
+    base = dict.fromkeys(answers, Generation([], base_answer, True))
+    sides = (Outputs(each, np.tile([loss, 1.0], (len(rows), 1))) for each in (base, answers))
     return build_report(PairedOutputs(rows, *sides, 16), trained_on, with_confidence=True)
 
 
@@ -113,7 +116,7 @@ def test_five_thousand_rows_are_paged_searched_and_filtered(tmp_path, tab, monke
         assert lines_shown(tab) == [4322]
     assert tab.locator("article .mark").all_text_contents() == ["cut at the token limit", "loops"]
     tab.click("[name=clear]")
-    tab.get_by_title("labelled no, answered yes").click()
+    tab.locator("[title='labelled no, answered yes']:visible").click()
     assert lines_shown(tab) == [line for line in wrong if cases[line - 1]["answer"] == "yes"][:50]
 
 
@@ -129,6 +132,72 @@ def test_json_answers_show_and_filter_the_fields_that_differ(tab):
     ]:
         frame.locator("[name=field]").select_option(label=field)
         assert (lines_shown(frame), frame.locator("article td").all_text_contents()) == ([line], cells)
+
+
+def test_a_cell_of_the_matrix_shows_the_chosen_models_rows_and_drops_other_filters(tab, tmp_path):
+    cases = [{"reference": reference, "answer": answer} for reference, answer in ["aa", "ab", "bb", "bb", "ba"]]
+    show(tab, report_of(cases, base_answer="a"), tmp_path)
+    cell = tab.locator("[title='labelled b, answered a']:visible")
+    tab.fill("[name=search]", "no such words")
+    cell.click()
+    assert (cell.text_content(), lines_shown(tab)) == ("1", [5])
+    tab.select_option("[name=model]", label="Base")
+    assert (cell.text_content(), lines_shown(tab)) == ("3", [3, 4, 5])
+    assert tab.get_by_role("heading", name="Confusion matrix").text_content().endswith("of the base model")
+    cell.click()
+    assert len(lines_shown(tab)) == 5
+
+
+def test_a_bound_keeps_the_rows_that_show_it_and_belongs_to_one_score(tab, tmp_path):
+    cases = [{"reference": "abcdefghijklm", "answer": answer} for answer in ("abcdefghi", "abcdefghijklm")]
+    show(tab, report_of(cases, loss=0.00246), tmp_path)
+    tab.select_option("[name=score]", label="ANLS")
+    assert "ANLS 69.2% · Loss 0.002 " in tab.locator("article").first.text_content()
+    tab.fill("[name=most]", "69.2")
+    assert lines_shown(tab) == [1]
+    tab.select_option("[name=score]", label="Loss")
+    assert (tab.input_value("[name=most]"), len(lines_shown(tab))) == ("", 2)
+
+
+def test_each_threshold_lists_the_rows_that_it_does_not_keep(tab, tmp_path):
+    cases = [
+        {
+            "reference": '{"a": "x"}',
+            "answer": json.dumps({"a": "x" if n > 4 else "z"}),
+            "confidence": 1 - 0.0004 * (n + 1),
+            "details": {"field_confidence": {"a": n / 20}},
+        }
+        for n in range(20)
+    ]
+    cases[19] |= {"answer": "{}", "details": {}}
+    show(tab, report := report_of(cases), tmp_path)
+    *levels, field = tab.get_by_role("button", name="Rows below").all()
+    for button, kept in zip(levels, report.kept, strict=True):
+        button.click()
+        assert lines_shown(tab) == list(range(20, kept.rows, -1))
+    field.click()
+    assert lines_shown(tab) == [20, 1, 2, 3, 4, 5]  # a value that is missing is never accepted
+    assert tab.locator("article").last.locator(".meters span").all_text_contents()[1:] == ["✗ a", "0.2"]
+    assert "Confidence 0.9996" in tab.locator("article").nth(1).text_content()
+    assert_fits_a_phone(tab)
+
+
+def test_a_row_shows_its_most_probable_choices_in_order(tab, tmp_path):
+    probabilities = {"1": 0.01, "2": 0.5, "<b>": 0.3, "4": 0.1, "5": 0.06, "6": 0.03}
+    show(tab, report_of([{"reference": "2", "answer": "2", "details": {"probabilities": probabilities}}]), tmp_path)
+    assert " ".join(tab.locator(".meters span").all_text_contents()[1:]) == "2 0.5 <b> 0.3 4 0.1 5 0.06 6 0.03"
+
+
+def test_the_link_to_an_image_opens_from_a_file_and_over_http(tab, tmp_path):
+    image = inspect_image(draw(tmp_path / "a.png", 0, (80, 60)))
+    show(tab, report_of([{"images": [image], "reference": "yes", "answer": "no"}]), tmp_path)
+    tab.route("http://127.0.0.1/page.html", lambda route: route.fulfill(path=tmp_path / "page.html"))
+    for address in (tab.url, "http://127.0.0.1/page.html"):
+        tab.goto(address)
+        tab.get_by_title("Enlarge").click()
+        with tab.expect_popup() as opened:
+            tab.locator("dialog a").click()
+        assert opened.value.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 80
 
 
 def test_a_dataset_of_prompts_that_nothing_scores_gets_no_table():

@@ -232,7 +232,7 @@ def test_a_seed_repeats_a_draw(ask):
         ({"messages": [*user("Hi"), {"role": "assistant", "content": "H"}]}, "cannot be continued"),
         ({"messages": user({"type": "input_audio", "input_audio": {}})}, "input_audio"),
         ({"messages": user("#" * 600), "stream": True}, "the model reads 512 at most"),
-        ({"messages": user(image(url="data:image/png;base64,AAAA"))}, "no image or video that can be read"),
+        ({"messages": user(image(url="data:image/png;base64,AAAA"))}, "not an image, a PDF or a video"),
         ({"messages": user(*[image(url="data:,")] * 65)}, "the limit is 64"),
         ({"response_format": {"type": "json_schema"}}, "go together"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "cannot guide"),
@@ -410,6 +410,36 @@ def test_the_page_shows_both_answers_to_a_dropped_image(server, ask, dataset, ta
         assert tab.text_content(f"{side} output") == text(ask(model=model, messages=user(image(path))))
     assert tab.text_content("#name") == "<b>.png"
     assert tab.locator("#base").bounding_box()["y"] == tab.locator("#tuned").bounding_box()["y"]
+
+
+def test_the_page_never_shows_a_stale_answer_and_explains_failures(server, dataset, tab):
+    from playwright.sync_api import expect
+
+    tab.set_viewport_size({"width": 1366, "height": 650})
+    tab.goto(server.url)
+    tab.get_by_label("API key").fill(KEY)
+    tab.keyboard.press("Tab")
+    question, note = tab.get_by_label("Question"), tab.locator("#tuned small")
+    expect(question).to_have_value(PROMPT, timeout=60_000)
+    question.press("Enter")
+    expect(tab.get_by_role("alert")).to_contain_text("No image is chosen")
+    tab.set_input_files("#file", dataset.parent / "0.png")
+    expect(tab.get_by_role("alert")).to_be_hidden()
+    expect(note).to_contain_text("Confidence", timeout=60_000)
+    expect(note).to_be_in_viewport(ratio=1)
+    assert tab.input_value("#file") == ""  # so the same file can be chosen again
+
+    question.fill("")
+    tab.set_input_files("#file", {"name": "notes.png", "mimeType": "image/png", "buffer": b"Some notes"})
+    expect(tab.locator("output")).to_have_text(["", ""])
+    question.press("Enter")
+    expect(note).to_contain_text("not an image, a PDF or a video", timeout=60_000)
+    tab.route("**/completions", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    question.press("Enter")
+    expect(note).to_have_text("The request failed with HTTP status 502.")
+    tab.route("**/completions", lambda route: route.abort())
+    question.press("Enter")
+    expect(note).to_contain_text("The server does not answer")
 
 
 def test_the_page_marks_cut_answers_and_loads_no_second_model_unasked(fully_tuned, tab, monkeypatch):

@@ -15,6 +15,30 @@ def chromium():
         yield driver.chromium.launch(executable_path=program)
 
 
+def drawn_box(picture, box, width):
+    """Where a box's outline is drawn: its left, top, width and height, in the pixels of an image of this width."""
+    picture.locator("img").evaluate("image => image.decode()")
+    image, strip = picture.locator("img").bounding_box(), box.bounding_box()
+    left, across = box.evaluate(
+        "box => ['left', 'width'].map(key => parseFloat(getComputedStyle(box, '::after')[key]))"
+    )
+    drawn = [strip["x"] + left - image["x"], strip["y"] - image["y"], across, strip["height"]]
+    return [each * width / image["width"] for each in drawn]
+
+
+def assert_fits_a_phone(tab):
+    """At 400 px, nothing needs scrolling sideways except a confusion matrix, and the text of charts keeps its size."""
+    tab.set_viewport_size({"width": 400, "height": 800})
+    assert not any(
+        tab.locator("html, .wide:has(.stacking)").evaluate_all(
+            "boxes => boxes.map(box => box.scrollWidth > box.clientWidth)"
+        )
+    )
+    for text in tab.locator("svg text").all():
+        box = text.bounding_box()
+        assert box["height"] >= 12 and 0 <= box["x"] <= 400 - box["width"]
+
+
 @contextmanager
 def watched_tab(browser):
     """Fails afterwards if a script threw, or if the page's own policy refused something."""

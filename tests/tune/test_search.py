@@ -11,6 +11,7 @@ import wandb
 from lightning import Callback
 
 import vlm_finetune as vf
+from tests.support.browser import assert_fits_a_phone
 from tests.support.data import read_jsonl
 from tests.support.runs import assert_same_run, own_cache, run_here, run_process, snapshot
 from tests.support.tuning import task_of
@@ -112,6 +113,7 @@ def test_the_page_shows_each_trial_and_the_caveat_and_keeps_text_as_text(searche
     assert "likely too good" in tab.inner_text(".warning")
     assert str(classes) in tab.inner_text("dl")
     assert tab.locator("img").count() == 0
+    assert_fits_a_phone(tab)
 
 
 @pytest.mark.parametrize(

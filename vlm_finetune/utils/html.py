@@ -6,14 +6,16 @@ from base64 import b64encode
 from hashlib import sha256
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 
 def render_template(package: str, template: str, /, **values: Any) -> str:
-    """Fill the Jinja template that lies in `package` with `values`. A name that has no value raises an error."""
-    environment = Environment(
-        loader=PackageLoader(package, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
+    """Fill the Jinja template that lies in `package` with `values`. A name that has no value raises an error.
+
+    Every template can include `page.css`.
+    """
+    loader = ChoiceLoader([PackageLoader(package, "."), PackageLoader(__package__, ".")])
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.policies |= {"json.dumps_function": _json_for_browsers, "json.dumps_kwargs": {}}
     return environment.get_template(template).render(**values)
 

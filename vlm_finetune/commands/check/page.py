@@ -5,7 +5,7 @@ The page shows each image as the model gets it, by turning the processor's tenso
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from math import ceil
 from typing import Any
 
@@ -23,7 +23,6 @@ from vlm_finetune.data.row import BadRow, MediaFile, VideoFile
 from vlm_finetune.utils.html import render_template
 from vlm_finetune.utils.terminal import visible
 
-THUMBNAIL_PIXELS = 560
 MOST_BARS = 40
 LISTED_BAD_ROWS = 1000
 PAGE_BYTES = 40_000_000
@@ -38,6 +37,7 @@ def render_page(
     encoder: RowEncoder,
 ) -> str:
     """Return the HTML of `check --report`. `lengths` has the number of tokens of each training row."""
+    labels = sorted({box.label for sample in samples for box in sample.boxes})
     return render_template(
         __package__,
         "page.html.jinja",
@@ -49,7 +49,8 @@ def render_page(
         describe=describe,
         visible=visible,
         as_seen=ProcessedImages(encoder),
-        thumbnail=cache(partial(thumbnail_address, pixels=THUMBNAIL_PIXELS)),
+        thumbnail=cache(thumbnail_address),
+        classes={label: number for number, label in enumerate(labels)},
     )
 
 

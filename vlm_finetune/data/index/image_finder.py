@@ -160,7 +160,7 @@ def save_embedded(image: str | bytes, folder: Path) -> Path:
             raise BadRow(f"its data URI is not valid base64: {error}.") from error
     suffix = suffix_of(image) or video_suffix_of(image)
     if suffix is None:
-        raise BadRow("the bytes or the data URI that it contains are no image or video that can be read.")
+        raise BadRow("the file in it is not an image, a PDF or a video that can be read.")
     path = folder / (content_digest(image) + suffix)
     if not path.is_file() or path.stat().st_size != len(image):
         try:

@@ -1,10 +1,9 @@
-"""Converts a row's boxes to the pixels of their upright image, checks them against it, and draws them on it."""
+"""Converts a row's boxes to the pixels of their upright image, and checks them against it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from zlib import crc32
 
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image
 
 from vlm_finetune.data.boxes import RELATIVE, Box, Boxes, with_each
 from vlm_finetune.data.media.images import is_image_name
@@ -13,7 +12,6 @@ from vlm_finetune.utils.terminal import counted
 
 OVERHANG = 0.005
 """A box may pass the image's edge by this share of the side, or by one pixel. Tools round, and count from 0 or 1."""
-_COLOURS = ("#d81b60", "#1565c0", "#2e7d32", "#e65100", "#6a1b9a", "#00838f", "#5d4037", "#c62828")
 # For each EXIF orientation, this maps a point of the stored image to the upright image. Both run from 0 to 1.
 _UPRIGHT: dict[int, Callable[[float, float], tuple[float, float]]] = {
     2: lambda x, y: (1 - x, y),
@@ -89,24 +87,3 @@ def _orientation(file: MediaFile) -> int:
     except OSError:  # Pillow cannot open a PDF, whose pages have no orientation
         return 1
     return found if found in _UPRIGHT else 1
-
-
-def draw_boxes(image: Image.Image, file: MediaFile, boxes: Iterable[Box]) -> None:
-    """Draw boxes and their labels on `image`, which shows `file` at any size.
-
-    A label has the same colour in every image, and an ignored box is grey.
-    """
-    canvas, font = ImageDraw.Draw(image), ImageFont.load_default(13)
-    for box in boxes:
-        box = replace(box, label=" ".join(box.label.split())[:40])
-        colour = "#757575" if box.ignored else _COLOURS[crc32(box.label.casefold().encode()) % len(_COLOURS)]
-        corners = box.scaled(image.width / file.width).corners
-        if box.is_point:
-            canvas.circle(corners, 5, fill=colour, outline="white")
-        else:
-            canvas.rectangle(corners, outline=colour, width=2)
-        if box.label:
-            position = corners[0] + 2, max(corners[1] - 16, 0)
-            left, top, right, bottom = canvas.textbbox(position, box.label, font)
-            canvas.rectangle((left - 2, top - 2, right + 2, bottom + 2), fill=colour)
-            canvas.text(position, box.label, "white", font)

@@ -1,30 +1,25 @@
 """Makes small copies of images for HTML reports and dashboards."""
 
 from base64 import b64encode
-from collections.abc import Sequence
 from io import BytesIO
 
 from PIL import Image
 
-from vlm_finetune.data.boxes import Box
-from vlm_finetune.data.media.box_images import draw_boxes
 from vlm_finetune.data.media.clips import load_picture
 from vlm_finetune.data.row import BadRow, MediaFile
 
 
-def thumbnail(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> Image.Image:
-    """Return a copy of an image whose longer side is at most `pixels`, with these boxes drawn on it."""
+def thumbnail(file: MediaFile, pixels: int = 720) -> Image.Image:
+    """Return a copy of an image whose longer side is at most `pixels`."""
     image = load_picture(file.scaled(pixels / max(file.width, file.height)))
     image.thumbnail((pixels, pixels))
-    if boxes:
-        draw_boxes(image, file, boxes)
     return image
 
 
-def thumbnail_address(file: MediaFile, pixels: int = 720, boxes: Sequence[Box] = ()) -> str | None:
+def thumbnail_address(file: MediaFile, pixels: int = 720) -> str | None:
     """Return a thumbnail as a data URI, or None if the image cannot be decoded."""
     try:
-        return jpeg_address(thumbnail(file, pixels, boxes))
+        return jpeg_address(thumbnail(file, pixels))
     except BadRow:
         return None
 

@@ -12,7 +12,6 @@ from vlm_finetune.metrics.analysis import Kept
 from vlm_finetune.metrics.tallies import is_share, label
 
 MOST_POINTS = 400
-WIDTH, HEIGHT = 800, 220
 _QUARTERS = (0, 0.25, 0.5, 0.75, 1)
 
 
@@ -103,18 +102,16 @@ def scatter_chart(
 def _round_ticks(end: int) -> dict[float, str]:
     """Return ticks at round numbers, for an axis from 0 to `end`."""
     round_strides = (first * 10**power for power in count() for first in (1, 2, 5))
-    stride = next(stride for stride in round_strides if end <= 8 * stride)
+    stride = next(stride for stride in round_strides if end <= 6 * stride)
     return {value / end: f"{value:,}" for value in range(0, end + 1, stride)}
 
 
 def _chart(lines: list[Line], title: str, x_ticks: dict[float, str], y_ticks: dict[float, str]) -> dict[str, Any]:
-    """Return a chart in SVG coordinates. The points and ticks are given as fractions of each axis, from 0 to 1."""
-    scale, origin = [WIDTH, -HEIGHT], [0, HEIGHT]
+    """Return a chart in percentages from its top left corner. Points and ticks are given as shares of each axis."""
+    scale, origin = [100, -100], [0, 100]
     return {
-        "width": WIDTH,
-        "height": HEIGHT,
         "title": title,
-        "lines": [replace(line, points=(line.points * scale + origin).round(1).tolist()) for line in lines],
-        "x_ticks": [(round(WIDTH * share, 1), text) for share, text in x_ticks.items()],
-        "y_ticks": [(HEIGHT * (1 - share), text) for share, text in y_ticks.items()],
+        "lines": [replace(line, points=(line.points * scale + origin).round(2).tolist()) for line in lines],
+        "x_ticks": [(round(100 * share, 2), text) for share, text in x_ticks.items()],
+        "y_ticks": [(100 * (1 - share), text) for share, text in y_ticks.items()],
     }

@@ -1,6 +1,7 @@
 """Builds the JSON data from which `rows.js` draws the rows of a page."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,6 +19,7 @@ from vlm_finetune.metrics.references import right_answers
 from vlm_finetune.metrics.tallies import FIELD, is_share, label
 
 LARGE_IMAGES, LARGE_SIDE, LEAST_SIDE = 100, 1280, 96
+SHOWN_CHOICES = 5
 OTHER_PIXELS = 200_000_000
 """The pixels that all images except the large ones share. As JPEG, that is about 25 MB."""
 
@@ -85,7 +87,9 @@ def _labelled_boxes(model: Scored, position: int) -> dict[str, Any]:
 def _answer(model: Scored, position: int, with_confidence: bool) -> dict[str, Any]:
     """Return one model's answer to one row, with its scores and the fields that it got wrong."""
     found = model.answer_json(position, with_confidence)
-    scores = {name: round(value, 4) for name, value in model.by_row[position].items() if not name.startswith(FIELD)}
+    scores = {name: value for name, value in model.by_row[position].items() if not name.startswith(FIELD)}
+    if "probabilities" in found:  # Lists keep their order in JavaScript, and objects with numbers as keys do not.
+        found["probabilities"] = Counter(found["probabilities"]).most_common(SHOWN_CHOICES)
     is_settled = model.is_right(position) or "boxes" in found
     fields = [] if is_settled else _differing_fields(found["answer"], right_answers(model.answered[position]))
     right = model.is_right(position) if position in model.asked else None
