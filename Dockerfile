@@ -12,10 +12,12 @@ COPY constraints.txt pyproject.toml README.md LICENSE ./
 COPY recipes recipes
 COPY vlm_finetune vlm_finetune
 
-# Any of deepspeed, liger and nemo, with commas. NeMo brings its own, older Lightning.
+# The small extras are always installed. EXTRAS adds large ones, with commas: any of deepspeed, liger, linear-attention
+# and nemo. NeMo brings its own, older Lightning.
 ARG EXTRAS=""
 RUN case "$EXTRAS" in *nemo*) sed -i '/^lightning==/d' constraints.txt ;; esac \
-    && pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+    && pip install --no-cache-dir --constraint constraints.txt \
+        ".[boxes,endpoint,gguf,pdf,schema,serve,video${EXTRAS:+,$EXTRAS}]"
 
 RUN useradd --create-home --uid 1000 trainer \
     && install -d -o trainer /work /home/trainer/.cache
