@@ -192,7 +192,7 @@ def test_settings(row, settings, expected, folder, read):
         ({"messages": chat("Q", "Q2"), "audios": ["x.mp3"]}, "it has audios"),
         ({"messages": [said("assistant", "A")]}, "no user turn"),
         ({"question": "Q", "answer": "\ud83d"}, "half of a character"),
-        ({"image": "data:image/png;base64,AAAA", "question": "Q"}, "no image"),
+        ({"image": "data:image/png;base64,AAAA", "question": "Q"}, "not an image"),
         ({"image": "s3://bucket/a.png", "question": "Q"}, "only http and https"),
     ],
 )

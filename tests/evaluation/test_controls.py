@@ -203,7 +203,7 @@ def test_a_gain_over_a_rambling_base_model_is_no_success_where_a_constant_does_a
     show_scores(report)
     show_conclusion(report)
     page = evaluation_page(report, FACTS, [])
-    assert '<td class="better">' not in page and '<td class="worse">no better than a constant</td>' in page
+    assert 'class="better">' not in page and 'class="worse">no better than a constant</td>' in page
     assert all(
         "The tuned model is no better than a constant answer: " in text for text in (page, capsys.readouterr().out)
     )

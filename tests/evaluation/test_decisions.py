@@ -19,7 +19,9 @@ from tests.support.families import save_tiny_causal
 from tests.support.runs import run_here
 from tests.support.scoring import generated, row_with
 from tests.support.templates import real_template
+from vlm_finetune.commands.evaluate.choices import check_choices
 from vlm_finetune.commands.evaluate.rows import training_rows
+from vlm_finetune.engine.generation.choices import Choices
 from vlm_finetune.metrics.outputs import Outputs, Scored
 from vlm_finetune.metrics.thresholds import accepted_fields, round_threshold
 from vlm_finetune.runs.saved_run import SavedRun
@@ -48,6 +50,7 @@ def test_predict_and_evaluate_give_the_same_probabilities(trained, unseen, tmp_p
         assert line["prediction"] == row["tuned"] and row["base"] in CHOICES
     assert report["leading"] == ["accuracy", "macro_f1", "calibration_error"]
     assert report["scores"]["accuracy"]["constant"] is not None
+    assert report["scores"]["calibration_error"]["constant"] is None
     assert "Calibration error" in capsys.readouterr().out
     assert run_here("predict", trained, "--dataset", unseen, "--choices", "a,b", "--output", output) == 2
     assert "another --choices" in capsys.readouterr().err
@@ -90,9 +93,42 @@ def test_each_field_gets_the_lowest_threshold_that_meets_the_error_rate():
         for n in range(40)
     ]
     first, second = accepted_fields(scored(rows, answers), 0.1)
-    assert (first.accepted, first.wrong, first.threshold, first.cells()["Note"]) == (33, 3, 7 / 40, "")
-    assert (second.accepted, second.threshold) == (0, None)
-    assert "too few rows" in accepted_fields(scored(rows, answers), 0.01)[0].cells()["Note"]
+    assert (first.accepted, first.wrong, first.threshold, first.too_few_rows) == (33, 3, 7 / 40, True)
+    assert (second.accepted, second.threshold, second.too_few_rows) == (0, None, False)
+    safe = accepted_fields(scored(rows, answers), 0.2)[0]
+    assert (safe.accepted, safe.wrong, safe.cells()["Error rate up to"], safe.cells()["Note"]) == (31, 1, "16.2%", "")
+
+
+def test_a_threshold_without_a_note_holds_on_new_rows():
+    """The confidences are calibrated, and spread as Beta(5, 1), so the true error rate of a threshold is known."""
+    rng, true_errors = np.random.default_rng(0), []
+    for _ in range(40):
+        answers = [
+            replace(generated(json.dumps({"a": "x" if rng.random() < sure else "z"})), field_confidence={"a": sure})
+            for sure in rng.beta(5, 1, 200).tolist()
+        ]
+        (field,) = accepted_fields(scored([row_with('{"a": "x"}')] * 200, answers), 0.1)
+        if not field.too_few_rows:
+            true_errors.append(1 - 5 / 6 * (1 - field.threshold**6) / (1 - field.threshold**5))
+    assert len(true_errors) >= 20 and np.mean(np.array(true_errors) > 0.1) <= 0.1
+
+
+def test_a_letter_and_its_options_text_are_one_choice(capsys):
+    question = "Which?\nA. blue\nB. red"
+    rows = [row_with(reference, question=question) for reference in ("red", "blue")]
+    model = scored(rows, [replace(generated(letter), probabilities={letter: 1.0}) for letter in "BA"])
+    assert (model.totals["accuracy"], model.totals["macro_f1"], model.is_right(0)) == (1, 1, True)
+    check_choices(Choices(), rows)
+    assert capsys.readouterr().err == ""
+    for answer, offered in (("2", ["blue", "red"]), ("B", ["A", "B"])):
+        assert Choices.from_training([("How many?\nA. 1\nB. 2", answer)]).of(rows[0]) == offered
+
+
+def test_choices_in_brackets_must_be_json():
+    assert Choices.listed('[ "a, b", "c" ]').for_all == ("a, b", "c")
+    for typed in ("['a', 'b']", "[1,2]", "[a,b]"):
+        with pytest.raises(vf.UserError, match="must be like"):
+            Choices.listed(typed)
 
 
 @pytest.mark.parametrize(

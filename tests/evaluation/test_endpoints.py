@@ -1,6 +1,7 @@
 """A server's URL or a Hub id in the place of a run: our own server, and a mock that fails on purpose."""
 
 import json
+import math
 import re
 import shlex
 import threading
@@ -89,12 +90,55 @@ def test_a_refusal_names_its_row_and_paid_answers_are_kept_until_the_report_is_s
         ((200, {"choices": []}), "not in the form"),
         ((200, {"choices": [{"message": {"content": None, "refusal": "No."}}]}), "declined"),
         ((200, {"choices": [{"message": {"content": ""}, "finish_reason": "content_filter"}]}), "declined"),
+        ((200, {"choices": [{"message": {"content": None}, "finish_reason": "stop"}]}), "without a whole answer"),
+        ((200, {"choices": [{"message": {"content": "Half"}, "finish_reason": "abort"}]}), "without a whole answer"),
+        ((200, {"choices": [{"message": None}]}), "not in the form"),
+        ((200, {"error": {"message": "quota exceeded"}}), "quota exceeded"),
     ],
 )
 def test_what_is_no_answer_is_never_scored_and_no_redirect_is_followed(rows, reply, cause):
     with mock(lambda *_: reply) as (url, asked), pytest.raises((vf.UserError, vf.RunError), match=cause):
         vf.Predictor(url)("Q0", "0.png")
     assert len(asked) == 1
+
+
+def test_an_answer_has_no_reasoning_and_no_invented_confidence(rows, monkeypatch):
+    parts = [{"type": "text", "text": "<think>Hm.</think> ru"}, {"type": "text", "text": "st"}]
+    with mock(lambda question, _: "" if question else (200, {"choices": [{"message": {"content": parts}}]})) as (
+        url,
+        _,
+    ):
+        answer = vf.Predictor(url)("")
+        assert answer == "rust" and math.isnan(answer.confidence)
+        assert vf.Predictor(url, confidence=True)("Say nothing.").confidence == 0
+        monkeypatch.setenv("OPENAI_API_KEY", f"\u201c{SECRET}\u201d")
+        with pytest.raises(vf.UserError, match="curly quote"):
+            vf.Predictor(url)
+
+
+def test_removing_a_declined_row_pays_for_no_answer_twice(rows):
+    with mock(lambda question, _: (400, {}) if question == "Q2" else "A") as (url, asked):
+        assert run_here("evaluate", url, "--dataset", rows, "--batch-size", 1) == 2
+        write_jsonl(rows, [row for row in reversed(read_jsonl(rows)) if row["question"] != "Q2"])
+        assert run_here("evaluate", url, "--dataset", rows) == 0
+    assert len(asked) == 5
+
+
+def test_other_answers_never_replace_a_report_and_a_failing_metric_loses_none(rows, tmp_path):
+    with mock(lambda *_: "old" if len(asked) <= 10 else "new") as (url, asked):
+        vf.evaluate(url, rows), vf.evaluate(url, rows)
+        with pytest.raises(vf.UserError, match="All answers are saved"):
+            vf.evaluate(url, rows, metrics={"mine": lambda *_: 1 / 0})
+    said = {path.name: json.loads(path.read_text())["answers"][0]["tuned"] for path in tmp_path.glob("eval*.json")}
+    assert said == {"evaluation.json": "new", "evaluation-earlier.json": "old"}
+
+
+def test_a_server_has_room_for_long_references_and_shares_its_limit_with_a_run(rows, trained, tmp_path):
+    with mock(lambda *_: "A") as (url, asked):
+        vf.evaluate(url, [{"question": "Read it.", "answer": "word " * 1000}])
+        found = vf.compare(trained, url, dataset=[{"question": "Say yes.", "answer": "yes"}])
+    assert [body["max_completion_tokens"] for body in asked] == [2500, 512]
+    assert json.loads(found.path.read_text())["max_new_tokens"] == 512
 
 
 def test_a_busy_server_is_asked_again_and_fields_get_their_confidence(rows):
@@ -116,6 +160,11 @@ def test_a_busy_server_is_asked_again_and_fields_get_their_confidence(rows):
         (["http://127.0.0.1:1/v1", "--use-4bit"], "--use-4bit needs a model on this machine"),
         (["http://server.invalid/v1"], "Plain HTTP would show the key"),
         (["http://127.0.0.1:1/v1"], "Pass --dataset"),
+        (["http://127.0.0.1:PORT/v1"], "must be like"),
+        (["http://[::1/v1"], "must be like"),
+        (["127.0.0.1:1/v1"], "Write it as http://127.0.0.1:1/v1"),
+        (["http://127.0.0.1:1/v1", "--dataset", "rows.jsonl", "--cache-dir", "rows.jsonl/x"], "Cannot keep replies"),
+        (["http://127.0.0.1:1/v1", "--dataset", "rows.jsonl", "--monitor", "json_fields"], "does not apply"),
     ],
 )
 def test_wrong_arguments_are_refused_before_any_request(rows, capsys, words, cause):

@@ -1,6 +1,7 @@
 """`evaluate`, `Predictor` and `export`, called from Python."""
 
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -41,9 +42,9 @@ def test_evaluate_returns_what_it_saves_with_the_users_metrics(trained, rows, tm
     ((tag, frame),) = tags
     assert (tag, frame["srcdoc"]) == ("iframe", (tmp_path / "scores.html").read_text(encoding="utf-8"))
     cells = "".join(
-        f"<td>{report.scores['same'][key]:.3f}</td>" for key in ("base", "constant", "swapped_images", "tuned")
+        f">{report.scores['same'][key]:.3f}</td>" for key in ("base", "constant", "swapped_images", "tuned")
     )
-    assert f"<td>same</td>{cells}" in frame["srcdoc"] and "sandbox" in frame
+    assert f">same</td>{cells}" in re.sub("<td[^>]*", "", frame["srcdoc"]) and "sandbox" in frame
 
 
 def test_an_image_is_taken_in_any_form(predictor, trained, tiny_model, dataset):
@@ -97,7 +98,7 @@ def test_wrong_arguments(trained, tmp_path, monkeypatch, call, message):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(("Hi", b"text"), "no image"), (("Hi", 3), "not int"), ((Image.new("L", (9, 9)), "Hi"), "image comes second")],
+    [(("Hi", b"text"), "not an image"), (("Hi", 3), "not int"), ((Image.new("L", (9, 9)), "Hi"), "image comes second")],
 )
 def test_wrong_question(predictor, arguments, message):
     with pytest.raises(vf.UserError, match=message):

@@ -53,7 +53,7 @@ def test_few_groups_get_no_interval_and_no_verdict_in_any_output(count, capsys):
     assert expected.items() <= score.items()
     assert comparison_json(comparison_of(report))["pairs"][0]["scores"]["exact_match"]["verdict"] == "no interval"
     page = evaluation_page(report, FACTS, [])
-    assert set(re.findall(r'<td class="([^"]+)">', page)) == {"no interval"}
+    assert set(re.findall(r'<td data-title="Result" class="([^"]+)">', page)) == {"no interval"}
     show_scores(report)
     of_evaluate = printed(capsys)
     show_comparison(comparison_of(report))

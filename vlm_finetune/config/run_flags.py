@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal
 
+from vlm_finetune.config import Settings
 from vlm_finetune.config.section import NOTHING, About, Declared
 from vlm_finetune.config.settings import DECLARED
 from vlm_finetune.utils.errors import UserError, raise_together, suggestion
@@ -138,6 +139,13 @@ SERVING = [
         if flag.keyword in ("batch_size", "json_schema", "confidence", "accelerator", "plain")
     ),
 ]
+
+
+def assign_flags(settings: Settings, flags: Mapping[str, Any], known: list[Declared]) -> None:
+    """Change each setting that one of the checked flags stands for. Flags that name the user's code are left out."""
+    for flag in known:
+        if flag.keyword in flags and "." in flag.path and not flag.about.is_code:
+            settings.assign(flag.path, flags[flag.keyword])
 
 
 def checked_flags(values: Mapping[str, Any], known: list[Declared]) -> dict[str, Any]:

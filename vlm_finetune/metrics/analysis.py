@@ -117,7 +117,8 @@ def disagreement(model: Scored, position: int) -> float:
     """
     outputs = model.outputs
     is_wrong = position in model.asked and not model.is_right(position)
-    return outputs.doubts.get(position, 0.0) * outputs.answers[position].confidence if is_wrong else 0.0
+    doubt = outputs.doubts.get(position)  # a server gives none
+    return doubt * outputs.answers[position].confidence if is_wrong and doubt else 0.0
 
 
 def suspect_labels(model: Scored) -> list[dict[str, Any]]:

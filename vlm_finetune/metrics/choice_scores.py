@@ -5,8 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_finetune.metrics.text import normalised
-
 CHOICE_SCORES = ("macro_f1", "calibration_error")
 _BINS = 10
 
@@ -15,13 +13,13 @@ class ChoiceScores:
     """Computes the scores of choices that are not defined for a single row.
 
     Args:
-        chosen: For each row's position: its reference, the chosen answer, and that answer's probability. The answer to
-            a row with several accepted answers must be its reference if it is right.
+        chosen: For each row's position: the class of its reference, that of the chosen answer, and that answer's
+            probability. The two classes must be equal if the answer is right.
     """
 
     def __init__(self, chosen: Mapping[int, tuple[str, str, float]]) -> None:
         self._positions = np.array(list(chosen), dtype=int)
-        texts = [normalised(text) for reference, answer, _ in chosen.values() for text in (reference, answer)]
+        texts = [text for reference, answer, _ in chosen.values() for text in (reference, answer)]
         classes, numbers = np.unique(np.array(texts, dtype=str), return_inverse=True)
         self._class_count, self._references, self._answers = len(classes), numbers[::2], numbers[1::2]
         self._confidences = np.array([confidence for _, _, confidence in chosen.values()])

@@ -85,7 +85,10 @@ def show_confidence(report: Report) -> None:
             table.add_row(*kept.cells().values())
         console.print(table)
     if report.accepted_fields:
-        say(f"\nThe values of each field that can be accepted, if {report.max_error:.3g} of them may be wrong:", "bold")
+        say(
+            f"\nThe values of each field that can be accepted, if {100 * report.max_error:.3g}% of them may be wrong:",
+            "bold",
+        )
         table = Table(*(Column(title, overflow="fold") for title in report.accepted_fields[0].cells()))
         for accepted in report.accepted_fields:
             table.add_row(*map(printable, accepted.cells().values()))

@@ -147,6 +147,11 @@ class Scored:
         return self.built_in.scored_rows
 
     @property
+    def has_choices(self) -> bool:
+        """Return whether the answers were chosen from a closed set."""
+        return bool(self.built_in.choices.scores)
+
+    @property
     def detections(self) -> Detections:
         return self.built_in.detections
 

@@ -220,6 +220,7 @@ def build_report(
         against = {
             name: {score.name: score for score in paired_scores(control, tuned)} for name, control in controls.items()
         }
+        against.get(CONSTANT, {}).pop("calibration_error", None)  # a constant has no probabilities of its own
         return Report(
             paired,
             base,

@@ -25,7 +25,7 @@ from vlm_finetune.metrics.json_fields import (
     structure_in,
 )
 from vlm_finetune.metrics.references import Reply, references_of, reply_of
-from vlm_finetune.metrics.short_answers import is_near, letter_in, number_in
+from vlm_finetune.metrics.short_answers import class_of, is_near, letter_in, number_in
 from vlm_finetune.metrics.tallies import FIELD, LABELS, Share, Tally, ratio, values_by_row
 from vlm_finetune.metrics.text import MIN_ANNOTATORS, anls, composed, normalised, vqa_accuracy, word_count, words
 from vlm_finetune.metrics.tool_calls import CALL_LABELS, call_shares, same_calls
@@ -116,11 +116,8 @@ def score_answers(rows: Sequence[Row], answers: Mapping[int, Generation], only: 
     for position, row in scored_rows.items():
         if "accuracy" in shares[position]:
             answer, reference = answers[position], references_of(row)[0].text
-            chosen[position] = (
-                reference,
-                reference if shares[position]["accuracy"][0] else answer.text,
-                answer.confidence,
-            )
+            text = reference if shares[position]["accuracy"][0] else answer.text
+            chosen[position] = class_of(reference, row.question), class_of(text, row.question), answer.confidence
     return AnswerScores(scored_rows, tallies, detections, unreadable, ChoiceScores(chosen))
 
 
@@ -139,11 +136,11 @@ def _row_shares(row: Row, answer: Generation, only: str | None) -> dict[str, Sha
     """Return the scores of one answer to a row that has a reference and no boxes."""
     reply = reply_of(answer)
     shares = best_shares(reply, references_of(row), answer.markup, only)
-    if answer.probabilities is not None and "exact_match" in shares:
-        shares["accuracy"] = shares["exact_match"]
     options, reference = shown_options(row.question), references_of(row)[0].text
     if options and (letter := letter_in(reference, options)):
         shares["option_letter"] = letter_in(reply.text, options) == letter, 1
+    if answer.probabilities is not None and "exact_match" in shares:  # a letter and its option's text are one choice
+        shares["accuracy"] = shares["exact_match"] = max(shares["exact_match"], shares.get("option_letter", (0, 1)))
     if len(row.accepted) >= MIN_ANNOTATORS and not row.turns[-1].calls:
         shares["vqa_accuracy"] = vqa_accuracy(reply.text, [Reply.of(text).text for text in row.accepted]), 1
     if uses_tools(row.turns) and answer.calls is not None:

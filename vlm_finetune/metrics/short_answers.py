@@ -2,6 +2,7 @@
 
 import re
 
+from vlm_finetune.data.layouts.choices import shown_options
 from vlm_finetune.metrics.text import normalised
 
 NUMBER_TOLERANCE = 0.05
@@ -26,6 +27,11 @@ def is_near(answer: str, reference: str) -> bool:
     """Tell whether the answer is a number within 5% of the reference, as in ChartQA (Masry et al. 2022)."""
     found, expected = number_in(answer), number_in(reference)
     return found is not None and expected is not None and abs(found - expected) <= NUMBER_TOLERANCE * abs(expected)
+
+
+def class_of(answer: str, question: str) -> str:
+    """Return one form for all the ways to name a choice: its option's letter if it has one, or else its plain text."""
+    return letter_in(answer, shown_options(question)) or normalised(answer)
 
 
 def letter_in(answer: str, options: dict[str, str]) -> str | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Context
 from itertools import count
-from math import ceil
+from math import sqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 from vlm_finetune.metrics.outputs import Scored
 from vlm_finetune.metrics.tallies import FIELD
 
-_RULE_OF_THREE = 3
-"""After n cases without an error, the error rate is below 3 / n, with 95% confidence."""
+_Z = 1.96
+
+
+def error_bound(wrong: int, count: int) -> float:
+    """Return the upper end of Wilson's 95% interval for an error rate. It is 1 if there are no cases."""
+    spread = _Z * sqrt(wrong * (count - wrong) / max(count, 1) + _Z**2 / 4)
+    return (wrong + _Z**2 / 2 + spread) / (count + _Z**2)
 
 
 def round_threshold(confidences: NDArray[np.float64], lowest_kept: float) -> float:
@@ -34,25 +39,45 @@ class AcceptedField:
     """How many of the accepted values are wrong."""
     threshold: float | None
     """The lowest confidence that is accepted. It is None if no threshold reaches the error rate."""
-    rows_needed: int
-    """With fewer accepted values than this, even a threshold without errors may be over the error rate on new rows."""
+    error_bound: float
+    """The highest error rate that the accepted values of new rows are likely to have."""
+    too_few_rows: bool
+    """Whether the rows are too few to tell if the chosen error rate holds on new rows."""
 
     def cells(self) -> dict[str, str]:
         """Return the texts of one table row, by their column titles."""
-        is_too_few = (self.accepted or self.rows) < self.rows_needed
         return {
             "Field": self.field,
             "Accepted": f"{self.accepted:,} of {self.rows:,}",
             "Wrong": f"{self.wrong:,}",
             "Confidence from": "n/a" if self.threshold is None else repr(self.threshold),
-            "Note": f"too few rows to tell: {self.rows_needed:,} must be accepted" if is_too_few else "",
+            "Error rate up to": f"{self.error_bound:.1%}" if self.accepted else "n/a",
+            "Note": "too few rows to tell" if self.too_few_rows else "",
         }
 
 
-def accepted_fields(model: Scored, max_error: float) -> list[AcceptedField]:
-    """Return, for each scored field, the lowest threshold at which at most `max_error` of the values are wrong.
+def _accepted(
+    field: str, rows: int, confidences: NDArray[np.float64], is_wrong: NDArray[np.bool_], max_error: float
+) -> AcceptedField:
+    """Return the threshold for one field, from the confidence of each value and whether it is wrong."""
+    counts = {
+        level: (int(is_wrong[confidences >= level].sum()), int((confidences >= level).sum()))
+        for level in np.unique(confidences).tolist()
+    }
+    safe = [level for level, (wrong, kept) in counts.items() if error_bound(wrong, kept) <= max_error]
+    met_here = [level for level, (wrong, kept) in counts.items() if wrong / kept <= max_error]
+    if not met_here:
+        return AcceptedField(field, rows, 0, 0, None, 1.0, too_few_rows=error_bound(0, rows) > max_error)
+    lowest = min(safe or met_here)
+    (wrong, kept), threshold = counts[lowest], round_threshold(confidences, lowest)
+    return AcceptedField(field, rows, kept, wrong, threshold, error_bound(wrong, kept), too_few_rows=not safe)
 
-    A value that the reference lacks is wrong. A field that the answer lacks is never accepted.
+
+def accepted_fields(model: Scored, max_error: float) -> list[AcceptedField]:
+    """Return, for each scored field, the lowest threshold whose `error_bound` is at most `max_error`.
+
+    If there is none, take the lowest that meets `max_error` on these rows alone, and mark the rows as too few. A value
+    that the reference lacks is wrong. A field that the answer lacks is never accepted.
     """
     found = []
     for name, tally in model.tallies.items():
@@ -63,10 +88,5 @@ def accepted_fields(model: Scored, max_error: float) -> list[AcceptedField]:
         given = [position for position, fields in answers.items() if field in fields]
         confidences, is_wrong = np.array([answers[position][field] for position in given]), tally[given, 0] == 0
         rows = len({*given, *np.flatnonzero(tally[:, 1]).tolist()})
-        safe = (level for level in np.unique(confidences) if is_wrong[confidences >= level].mean() <= max_error)
-        lowest = next(safe, np.inf)
-        kept = confidences >= lowest
-        threshold = round_threshold(confidences, float(lowest)) if kept.any() else None
-        needed = ceil(_RULE_OF_THREE / max_error)
-        found.append(AcceptedField(field, rows, int(kept.sum()), int(is_wrong[kept].sum()), threshold, needed))
+        found.append(_accepted(field, rows, confidences, is_wrong, max_error))
     return found

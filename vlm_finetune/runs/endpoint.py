@@ -4,16 +4,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from vlm_finetune.config import Settings
 from vlm_finetune.config.recipe.components import load_component
-from vlm_finetune.config.run_flags import checked_flags
+from vlm_finetune.config.run_flags import assign_flags, checked_flags
 from vlm_finetune.config.section import Declared
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError, raise_together
 
+_URL = re.compile(r"(?i)https?://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?(/[^@?#\s]*)?")
+"""A URL without a password and without a query. Reports show the URL, so it may have no secret."""
 _FOR_WEIGHTS = ("checkpoint", "model", "family", "precision", "use_4bit", "max_image_tokens", "devices", "reward")
 
 
@@ -29,12 +31,10 @@ class Endpoint:
     @classmethod
     def open(cls, url: str, flags: Mapping[str, Any], known: list[Declared]) -> Self:
         """Check the URL and the flags. Nothing is sent yet."""
-        if re.search(r"[@?#\s]", url) or not urlsplit(url).hostname:  # reports show the URL, so it may have no secret
+        if not _URL.fullmatch(url):
             raise UserError("A server's URL must be like https://HOST/v1. Put its key in the variable OPENAI_API_KEY.")
         flags, settings = checked_flags(flags, known), Settings()
-        for flag in known:
-            if flag.keyword in flags and "." in flag.path and not flag.about.is_code:
-                settings.assign(flag.path, flags[flag.keyword])
+        assign_flags(settings, flags, known)
         if "transform" in flags:
             settings.data.transform = load_component("data.transform", flags["transform"]).value
         return cls(url.rstrip("/"), settings, flags)
@@ -52,6 +52,11 @@ def open_models(
     names: list[str | PathLike[str]], flags: Mapping[str, Any], known: list[Declared]
 ) -> list[SavedRun | Endpoint]:
     """Open each run, Hub id or URL. Raise a `UserError` for a flag that none of them can use."""
+    raise_together(
+        f"{name} looks like a server's address. Write it as http://{name} or https://{name}."
+        for name in map(str, names)
+        if re.match(r"[\w.-]+:\d+(/|$)", name) and not Path(name).exists()
+    )
     models = [
         Endpoint.open(name, flags, known)
         if isinstance(name, str) and re.match("(?i)https?://", name)

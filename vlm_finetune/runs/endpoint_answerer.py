@@ -19,10 +19,12 @@ from vlm_finetune.runs.endpoint import Endpoint
 from vlm_finetune.utils.errors import RunError, UserError
 from vlm_finetune.utils.files import cache_root, fingerprint, write_atomically
 from vlm_finetune.utils.imports import require
-from vlm_finetune.utils.terminal import visible, warn_once
+from vlm_finetune.utils.terminal import visible, warn, warn_once
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRIES = 5
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
+"""The errors from reading a reply that has another form than that of OpenAI's API."""
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
@@ -40,6 +42,8 @@ class EndpointAnswerer:
                 f"Plain HTTP would show the key in {KEY_VARIABLE} to others on the network. "
                 "Use an https URL, or unset that variable if the server needs no key."
             )
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{KEY_VARIABLE} has a character that no key has, such as a curly quote. Set it again.")
         self._openai: Any = require("openai", "endpoint", "Asking a server")
         # A redirect, or a proxy that can read plain HTTP, would get the images at another address than the user's.
         http = self._openai.DefaultHttpxClient(follow_redirects=False, trust_env=endpoint.url.startswith("https"))
@@ -47,6 +51,10 @@ class EndpointAnswerer:
             base_url=endpoint.url, api_key=self._key or "none", max_retries=_RETRIES, http_client=http
         )
         self._folder = cache_root(endpoint.settings.fast.cache_dir) / "replies"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot keep replies in {self._folder}: {error.strerror}. Pass --cache-dir.") from error
         self._kept: set[Path] = set()
         self.images_to_store: Collection[str] | None = ()
         """It has no effect, since the server computes the image features."""
@@ -83,6 +91,9 @@ class EndpointAnswerer:
                 if on_token:
                     on_token(True)
             return [done.result() for done in asked]
+        except KeyboardInterrupt:
+            warn("Waiting for the requests under way, so that their replies are kept.")
+            raise
         finally:
             threads.shutdown(cancel_futures=True)  # this waits for the requests under way, whose replies are kept
 
@@ -101,22 +112,24 @@ class EndpointAnswerer:
         read = requests.decision_answer if sampling.choices else requests.chat_answer
         try:
             request = write(row, sampling) | {"model": model}
-            path = self._folder / f"{fingerprint(self._endpoint.url, row.location, json.dumps(request))}.json"
+            path = self._folder / f"{fingerprint(self._endpoint.url, json.dumps(request))}.json"
             is_kept = path.exists()
             if is_kept and path not in self._kept:
                 warn_once(f"Replies from a stopped command are used. If the model has changed, delete {self._folder}.")
             content = path.read_bytes() if is_kept else self._send(request, bool(sampling.choices))
-            answer = read(json.loads(content), row, sampling)
-        except (self._openai.OpenAIError, BadRow, ValueError, LookupError, TypeError) as error:
+            reply = json.loads(content)
+            if reply.get("error"):  # some gateways send an error with the status 200
+                raise RunError(str(reply["error"]))
+            answer = read(reply, row, sampling)
+        except (self._openai.OpenAIError, BadRow, RunError, *_UNREADABLE) as error:
             is_refused = isinstance(error, BadRow) or 400 <= getattr(error, "status_code", 0) < 500
-            message = f"{self._endpoint.url} gave no answer to {row.location}: {self._said(error)}"
-            advice = "The answers so far are kept, and the same command goes on from them."
-            raise (UserError if is_refused else RunError)(
-                f"{message}\n{advice}"
-            ) from None  # the cause may have the key
-        self._folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+            message = (
+                f"{self._endpoint.url} gave no answer to {row.location}: {self._said(error)}\n"
+                "The answers so far are kept. Run the command again, without this row if it always fails."
+            )
+            raise (UserError if is_refused else RunError)(message) from None  # the cause may have the key
         self._kept.add(path)
+        write_atomically(path, content)
         return answer
 
     def _send(self, request: dict[str, Any], has_choices: bool) -> bytes:
@@ -132,6 +145,6 @@ class EndpointAnswerer:
 
     def _said(self, error: Exception) -> str:
         """Return an error's message without the key, which a server may quote."""
-        is_unreadable = not isinstance(error, self._openai.OpenAIError | BadRow)
+        is_unreadable = not isinstance(error, self._openai.OpenAIError | BadRow | RunError)
         text = "its reply is not in the form of OpenAI's API." if is_unreadable else str(error)
         return visible(text.replace(self._key, "[the key]") if self._key else text)[:500]

@@ -4,7 +4,7 @@ import base64
 import io
 import json
 from itertools import accumulate
-from math import exp
+from math import exp, nan
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,18 @@ from PIL import ExifTags, Image
 
 from vlm_finetune.data.media.clips import load_frames
 from vlm_finetune.data.media.images import load_image
-from vlm_finetune.data.row import BadRow, Generation, MediaFile, Row, Text, ToolCall, Turn, VideoFile, uses_tools
+from vlm_finetune.data.row import (
+    BadRow,
+    Generation,
+    MediaFile,
+    Row,
+    Text,
+    ToolCall,
+    Turn,
+    VideoFile,
+    split_reasoning,
+    uses_tools,
+)
 from vlm_finetune.engine.generation.fields import field_confidence
 from vlm_finetune.engine.generation.sampling import Sampling
 
@@ -45,24 +56,29 @@ def chat_request(row: Row, sampling: Sampling) -> Json:
 
 
 def chat_answer(reply: Json, row: Row, sampling: Sampling) -> Generation:
-    """Return the answer in a chat completion. Raise `BadRow` if the server declined to give one."""
+    """Return the answer in a chat completion. Raise `BadRow` if the server gave none, or only a part of one."""
     choice = reply["choices"][0]
-    message, is_cut = choice["message"], choice.get("finish_reason") == "length"
+    message, is_cut = {"content": None} | choice["message"], choice.get("finish_reason") == "length"
     if message.get("refusal") or choice.get("finish_reason") == "content_filter":
         raise BadRow(f"the model declined to answer: {message.get('refusal') or 'its content filter stopped it'}")
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     calls = tuple(ToolCall(function["name"], _as_object(function["arguments"])) for function in functions)
+    if choice.get("finish_reason") in ("abort", "error") or not (message["content"] is not None or calls or is_cut):
+        raise BadRow(f"it stopped without a whole answer, for the reason {choice.get('finish_reason')!r}.")
+    content = message["content"] or ""
+    text = content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
     tokens = (choice.get("logprobs") or {}).get("content") or []
-    text, log_probs = message.get("content") or "", [token["logprob"] for token in tokens]
+    log_probs = [token["logprob"] for token in tokens]
     if sampling.with_confidence and text and not tokens:
         raise BadRow("the server sent no log-probabilities. Drop --confidence.")
+    without_tokens = 0.0 if sampling.with_confidence else nan  # 0 sends an empty answer to a person
     pieces = [bytes(token.get("bytes") or token["token"].encode()) for token in tokens]
     texts = [written.decode(errors="ignore") for written in accumulate(pieces)]
     return Generation(
         [],
-        text.strip(),
+        split_reasoning(text)[1].strip(),
         finished=not is_cut,
-        confidence=min(exp(sum(log_probs)), 1.0),
+        confidence=min(exp(sum(log_probs)), 1.0) if tokens else without_tokens,
         calls=calls if uses_tools(row.turns) else None,
         field_confidence=field_confidence(texts[-1], list(map(len, texts)), log_probs) if tokens else None,
     )

@@ -22,7 +22,7 @@ from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.config.recipe import saved_code, saved_settings
 from vlm_finetune.config.recipe.components import SavedCode, load_component
 from vlm_finetune.config.recipe.loading import load_saved_code, warn_if_changed
-from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS, as_path, checked_flags
+from vlm_finetune.config.run_flags import ANSWERING, WEIGHTS, as_path, assign_flags, checked_flags
 from vlm_finetune.config.section import Declared
 from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.sources.webdataset import shards_matching
@@ -104,9 +104,7 @@ class SavedRun:
             settings.data.prompt, asks_shared_question = provenance.prompt, True
             settings.data.prompt_first |= provenance.images_first is False
         settings.data.tools = settings.data.tools or (provenance.tools if provenance else None)
-        for flag in known:
-            if flag.keyword in flags and "." in flag.path and not flag.about.is_code:
-                settings.assign(flag.path, flags[flag.keyword])
+        assign_flags(settings, flags, known)
         settings.model.use_8bit &= not settings.model.use_4bit
         if "devices" in flags:  # each device gets a whole model
             settings.model.device_map = None

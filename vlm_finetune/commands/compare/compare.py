@@ -12,7 +12,13 @@ from urllib.parse import urlsplit
 from vlm_finetune.commands.compare.ranking import ComparedRun, RunComparison, comparison_json
 from vlm_finetune.commands.compare.same_rows import owner_of_rows, same_rows
 from vlm_finetune.commands.evaluate.choices import choices_of
-from vlm_finetune.commands.evaluate.endpoint import endpoint_outputs, read_questions, require_sendable
+from vlm_finetune.commands.evaluate.endpoint import (
+    endpoint_facts,
+    endpoint_outputs,
+    read_questions,
+    require_sendable,
+    server_token_limit,
+)
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.charts import loss_chart
 from vlm_finetune.commands.evaluate.pages.page import render
@@ -157,17 +163,19 @@ def _compare(models: list[Model], dataset: str | None, metrics: Mapping[str, Met
     for run, split in zip(runs, splits, strict=True):
         questions = Questions(split, run.settings, user_scores.rewards is not None, choices)
         user_scores.check(questions, run.encoder.chat)
-        questions.require_score(run.flags.get("monitor"), run.encoder)
+        questions.require_score(run.flags.get("monitor"), run.encoder.chat)
         questions_by_run.append(questions)
         limit = max(limit, questions.token_limit(run.encoder))
     if isinstance(models[0], Endpoint) and not runs:
         for_servers, description = read_questions(models[0], dataset, choices)
         user_scores.check(for_servers, None)
+        for_servers.require_score(models[0].flags.get("monitor"), None)
     else:
         for_servers = questions_by_run[0]
     servers = {place: EndpointAnswerer(model) for place, model in enumerate(models) if isinstance(model, Endpoint)}
     for server in servers.values():
         require_sendable(server, for_servers)
+        limit = max(limit, server_token_limit(for_servers))
     seen = list(map(seen_locations, runs, splits))  # this may start processes, so it comes before a model is loaded
     settings = differing_settings(models)
     chosen = next(filter(None, (model.settings.evaluation.chosen_score for model in models)), None)
@@ -176,8 +184,8 @@ def _compare(models: list[Model], dataset: str | None, metrics: Mapping[str, Met
     local = zip(splits, questions_by_run, seen, strict=True)
     for place, (model, name) in enumerate(zip(models, _names(models), strict=True)):
         if isinstance(model, Endpoint):
-            answered, server_limit = _ask(model, servers[place], name, for_servers, chosen)
-            questions, limit = for_servers, limit or server_limit
+            questions = for_servers
+            answered = _ask(servers[place], name, questions, limit, chosen)
         else:
             split, questions, locations = next(local)
             answered = _answer_with(model, name, questions, limit, locations, chosen)
@@ -201,19 +209,10 @@ def _compare(models: list[Model], dataset: str | None, metrics: Mapping[str, Met
     return result
 
 
-def _ask(
-    endpoint: Endpoint, server: EndpointAnswerer, name: str, questions: Questions, chosen: str | None
-) -> tuple[ComparedRun, int]:
-    """Send the questions to a server. Return its scored answers, and their token limit."""
-    outputs, limit = endpoint_outputs(server, questions, f"Answering with {name}")
-    facts = {
-        "run": endpoint.url,
-        "checkpoint": None,
-        "model": server.model,
-        "precision": None,
-        "json_schema": questions.schema,
-    }
-    return ComparedRun(name, facts, Scored.of(questions.rows, outputs, chosen), None, [], is_ours=False), limit
+def _ask(server: EndpointAnswerer, name: str, questions: Questions, limit: int, chosen: str | None) -> ComparedRun:
+    """Send the questions to a server, and score its answers."""
+    scored = Scored.of(questions.rows, endpoint_outputs(server, questions, limit, f"Answering with {name}"), chosen)
+    return ComparedRun(name, endpoint_facts(server, questions), scored, None, [], is_ours=False)
 
 
 def _shared_rewards(runs: list[SavedRun], dataset: str | None) -> Rewards | None:

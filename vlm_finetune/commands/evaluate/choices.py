@@ -6,7 +6,7 @@ from vlm_finetune.commands.evaluate.rows import training_rows
 from vlm_finetune.data.row import BadRow, Row
 from vlm_finetune.engine.generation.choices import AUTO, Choices
 from vlm_finetune.metrics.references import right_answers, scorable
-from vlm_finetune.metrics.text import normalised
+from vlm_finetune.metrics.short_answers import class_of
 from vlm_finetune.runs.endpoint import Endpoint
 from vlm_finetune.runs.saved_run import SavedRun
 from vlm_finetune.utils.errors import UserError
@@ -39,10 +39,10 @@ def check_choices(choices: Choices, rows: Iterable[Row]) -> None:
     hopeless = []
     for row in rows:
         try:
-            allowed = set(map(normalised, choices.of(row)))
+            allowed = {class_of(choice, row.question) for choice in choices.of(row)}
         except BadRow as problem:
             raise UserError(f"{row.location}: {problem}") from problem
-        if row.answer is not None and allowed.isdisjoint(map(normalised, right_answers(row))):
+        if row.answer is not None and allowed.isdisjoint(class_of(text, row.question) for text in right_answers(row)):
             hopeless.append(row.location)
     if hopeless:
         warn_once(f"In {counted(len(hopeless), 'row')}, no choice is right, first at {hopeless[0]}. Add the answer.")

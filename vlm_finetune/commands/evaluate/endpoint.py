@@ -1,5 +1,7 @@
 """Reads the rows on which a server is scored, and collects its answers."""
 
+from typing import Any
+
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.data.boxes import box_parts
 from vlm_finetune.data.index.reading import read_rows
@@ -10,6 +12,8 @@ from vlm_finetune.runs.endpoint import Endpoint
 from vlm_finetune.runs.endpoint_answerer import EndpointAnswerer
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import counted, say
+
+_BYTES_PER_TOKEN = 2
 
 
 def read_questions(endpoint: Endpoint, dataset: str | None, choices: Choices | None) -> tuple[Questions, str]:
@@ -31,8 +35,19 @@ def require_sendable(answerer: EndpointAnswerer, questions: Questions) -> None:
     _ = answerer.model
 
 
-def endpoint_outputs(answerer: EndpointAnswerer, questions: Questions, title: str) -> tuple[Outputs, int]:
-    """Return the server's answers and their token limit, which is generous, since its tokens may be other than ours."""
+def server_token_limit(questions: Questions) -> int:
+    """Return the most tokens that a server's answer may have. It is generous, since we do not know its tokenizer."""
+    longest = max((len((row.answer or "").encode()) for row in questions.asked.values()), default=0)
+    return questions.settings.max_new_tokens or max(OPEN_LIMIT, longest // _BYTES_PER_TOKEN)
+
+
+def endpoint_outputs(answerer: EndpointAnswerer, questions: Questions, token_limit: int, title: str) -> Outputs:
+    """Return the server's answers. `title` names the progress bar."""
     say(f"Sending {counted(len(questions.to_answer), 'row')} to {answerer.url}.")
-    limit = questions.settings.max_new_tokens or OPEN_LIMIT
-    return collect_outputs([answerer], questions, None, limit, title)[0], limit
+    return collect_outputs([answerer], questions, None, token_limit, title)[0]
+
+
+def endpoint_facts(answerer: EndpointAnswerer, questions: Questions) -> dict[str, Any]:
+    """Return the entries of a report that say who answered."""
+    facts = {"run": answerer.url, "checkpoint": None, "model": answerer.model, "precision": None}
+    return facts | {"json_schema": questions.schema}

@@ -1,7 +1,7 @@
 """Implements the `evaluate` command, which scores a saved run against its base model."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -11,7 +11,13 @@ from typing import Any
 import torch
 
 from vlm_finetune.commands.evaluate.choices import choices_of
-from vlm_finetune.commands.evaluate.endpoint import endpoint_outputs, read_questions, require_sendable
+from vlm_finetune.commands.evaluate.endpoint import (
+    endpoint_facts,
+    endpoint_outputs,
+    read_questions,
+    require_sendable,
+    server_token_limit,
+)
 from vlm_finetune.commands.evaluate.outputs import Questions, collect_outputs
 from vlm_finetune.commands.evaluate.pages.page import evaluation_page
 from vlm_finetune.commands.evaluate.report_files import (
@@ -134,24 +140,24 @@ def _evaluate_endpoint(
     answerer, user_scores = EndpointAnswerer(endpoint), UserScores(metrics, None)
     questions, description = read_questions(endpoint, dataset, choices_of([endpoint]))
     user_scores.check(questions, None)
+    questions.require_score(endpoint.flags.get("monitor"), None)
     require_sendable(answerer, questions)
-    outputs, limit = endpoint_outputs(answerer, questions, "Answering")
-    outputs = user_scores.added_to(outputs, questions)
+    limit = server_token_limit(questions)
+    outputs = endpoint_outputs(answerer, questions, limit, "Answering")
     answers = PairedOutputs(questions.rows, outputs, outputs, limit, questions.settings.chosen_score, has_base=False)
-    facts = {
-        "run": endpoint.url,
-        "checkpoint": None,
-        "model": answerer.model,
+    facts = endpoint_facts(answerer, questions) | {
         "untuned": f"{endpoint.url} {answerer.model}",
         "dataset": with_reductions(description, endpoint),
         "inputs_digest": inputs_digest([endpoint], [questions.rows]),
-        "precision": None,
-        "json_schema": questions.schema,
     }
     max_error = endpoint.flags.get("max_error", MAX_ERROR)
-    report = build_report(answers, None, questions.settings.confidence, max_error=max_error)
-    page = evaluation_page(report, facts, [])
-    evaluation = _as_saved(files.write(report_json(report, facts), page), page, report)
+
+    def save(comparison: PairedOutputs) -> Evaluation:
+        return _save(
+            build_report(comparison, None, questions.settings.confidence, max_error=max_error), facts, [], files
+        )
+
+    evaluation = _saved_with_user_scores(answers, user_scores, questions, save)
     answerer.finish()
     return evaluation
 
@@ -166,7 +172,7 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
     user_scores = UserScores(metrics, allowed_rewards(run))
     questions = Questions(rows, run.settings, user_scores.rewards is not None, choices_of([run]))
     user_scores.check(questions, run.encoder.chat)
-    questions.require_score(run.flags.get("monitor"), run.encoder)
+    questions.require_score(run.flags.get("monitor"), run.encoder.chat)
     seen = seen_locations(run, rows)
     training = _training_rows_or_reason(run)  # this may start processes, so it comes before a model is loaded
     answers, dtype = _answer_with_both(run, questions, has_base)
@@ -192,9 +198,15 @@ def _evaluate(run: SavedRun, dataset: str | None, metrics: Mapping[str, Metric],
         with_confidence = run.settings.evaluation.confidence
         chosen_on, max_error = rows_chosen_on(run, rows), run.flags.get("max_error", MAX_ERROR)
         report = build_report(comparison, seen, with_confidence, history, chosen_on, taken, max_error)
-        page = evaluation_page(report, facts, metrics_lines)
-        return _as_saved(files.write(report_json(report, facts), page), page, report)
+        return _save(report, facts, metrics_lines, files)
 
+    return _saved_with_user_scores(answers, user_scores, questions, save)
+
+
+def _saved_with_user_scores(
+    answers: PairedOutputs, user_scores: UserScores, questions: Questions, save: Callable[[PairedOutputs], Evaluation]
+) -> Evaluation:
+    """Add the user's metrics and rewards, and save. If the user's code fails, the answers are saved without them."""
     with answers_saved_on_failure(lambda: save(answers).path):
         with_user_scores = answers.mapped(partial(user_scores.added_to, questions=questions))
     return save(with_user_scores)
@@ -217,8 +229,10 @@ def _loss_tells_trend(run: SavedRun) -> bool:
     return is_last and run.settings.objective.needs.is_supervised
 
 
-def _as_saved(path: Path, page: str, report: Report) -> Evaluation:
-    """Build the result from the saved JSON file, so that Python users get exactly the values of the file."""
+def _save(report: Report, facts: dict[str, Any], metrics_lines: list[dict[str, Any]], files: ReportFiles) -> Evaluation:
+    """Write the JSON file and the page. The result is read from that file, so that it has exactly the same values."""
+    page = evaluation_page(report, facts, metrics_lines)
+    path = files.write(report_json(report, facts), page)
     written = json.loads(path.read_bytes())
     public = (
         "scores",

@@ -10,6 +10,7 @@ import torch
 from vlm_finetune.commands.evaluate.choices import check_choices
 from vlm_finetune.config import Settings
 from vlm_finetune.data.encoding.encoder import RowEncoder
+from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Row
 from vlm_finetune.data.splits import Split
 from vlm_finetune.engine.generation.answerer import AnsweredBatch, Answerer, RowBatch, answer_batches, plan_batches
@@ -68,10 +69,10 @@ class Questions:
             if self._has_rewards or position in self.asked or not self._labels[position]
         }
 
-    def require_score(self, name: str | None, encoder: RowEncoder) -> None:
+    def require_score(self, name: str | None, chat: ToolChatFormat | None) -> None:
         """Raise `UserError` if --monitor has named a score that these rows do not get."""
         if name:
-            raise_together(monitor_problems(name, list(self.asked.values()), encoder.chat))
+            raise_together(monitor_problems(name, list(self.asked.values()), chat))
 
     def token_limit(self, encoder: RowEncoder) -> int:
         """Return the most tokens that an answer to these rows may have."""

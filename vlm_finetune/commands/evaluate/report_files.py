@@ -34,17 +34,32 @@ class ReportKind:
     """The keys by which its JSON file is recognised."""
     topic: Callable[[Document], Any]
     """Returns what a JSON file is about: the names of its dataset and its checkpoints."""
+    answers: Callable[[Document], list[Document]]
+    """Returns the entries of a JSON file that say which models answered, and what they answered."""
+
+    def is_repeat(self, earlier: Document, later: Document) -> bool:
+        """Tell whether two reports have the same inputs and the same answers, so that one may replace the other."""
+
+        def said(document: Document) -> list[Any]:
+            return [
+                (*map(entry.get, ("model", "base", "tuned", "answer")), list(entry.get("probabilities") or ()))
+                for entry in self.answers(document)
+            ]
+
+        return earlier.get("inputs_digest") == later["inputs_digest"] and said(earlier) == said(later)
 
 
 EVALUATION = ReportKind(
     "evaluation",
     ("format_version", "scores", "answers", "dataset", "checkpoint"),
     lambda document: (document["dataset"], document["checkpoint"], document.get("untuned")),
+    lambda document: [document, *document["answers"]],
 )
 COMPARISON = ReportKind(
     "comparison",
     ("format_version", "runs", "pairs", "dataset"),
     lambda document: (document["dataset"], [(run["run"], run["checkpoint"]) for run in document["runs"]]),
+    lambda document: [*document["runs"], *(answer for row in document["answers"] for answer in row["answers"])],
 )
 
 
@@ -53,7 +68,7 @@ def inputs_digest(models: Sequence[Model], rows: Sequence[Split | list[Row]]) ->
     runs = [model for model in models if isinstance(model, SavedRun)]
     trainings = [(run.result_step, run.summary.get("loss")) for run in runs]
     weights = [(str(run.folder.path.resolve()), run.step) for run in runs]
-    servers = [(model.url, model.flags.get("served_model")) for model in models if isinstance(model, Endpoint)]
+    servers = [model.url for model in models if isinstance(model, Endpoint)]
     digests = [sorted(row_digests(some) if isinstance(some, Split) else map(repr, some)) for some in rows]
     return fingerprint(weights, trainings, digests, *_reductions(models[0]), *servers)
 
@@ -118,7 +133,7 @@ class ReportFiles:
             if has_users_file or not may_replace(path.with_suffix(".html"), self._is_our_page):
                 continue
             earlier = read_object(path) if path.exists() and path.stat().st_size else None
-            if earlier is None or earlier.get("inputs_digest") == document["inputs_digest"]:
+            if earlier is None or self._kind.is_repeat(earlier, document):
                 break
             if self._kind.topic(earlier) == self._kind.topic(document):
                 _set_aside(path)
@@ -127,12 +142,12 @@ class ReportFiles:
 
 
 def _set_aside(path: Path) -> None:
-    """Rename a report whose rows or weights have changed under the same names, so that the new one takes its place."""
+    """Rename a report whose rows, weights or answers have changed, so that the new one can take its name."""
     kept = _first_unused(_numbered(path.with_stem(f"{path.stem}-earlier")))
     if path.with_suffix(".html").exists():
         path.with_suffix(".html").rename(kept.with_suffix(".html"))
     path.rename(kept)
-    say(f"The earlier {path.name} may be of other rows or weights, so it is kept as {kept}.")
+    say(f"The earlier {path.name} may have other rows, weights or answers, so it is kept as {kept}.")
 
 
 def _numbered(path: Path) -> Iterator[Path]:

@@ -105,7 +105,7 @@ def _validation_rows(run: SavedRun, settings: Settings) -> tuple[Split, str]:
     datasets = mix_components(settings.data)
     validated = [dataset for dataset in datasets if dataset.data.has_validation]
     if not validated:
-        raise UserError(f"{run.folder.path} had no validation rows. {_ADVICE}")
+        raise UserError(f"{run.title} had no validation rows. {_ADVICE}")
     name = " + ".join(dataset.name if settings.data.mix else str(dataset.data.dataset) for dataset in validated)
     is_drawn = any(dataset.data.val_fraction for dataset in datasets)
     if is_drawn and run.provenance:

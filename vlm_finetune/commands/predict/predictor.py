@@ -49,7 +49,10 @@ class Answer(str):
     row: int
     """The position of its row among those given to `predict`, from 0. Skipped rows are counted too."""
     confidence: float
-    """The probability that the model writes exactly this answer and then stops."""
+    """The probability that the model writes exactly this answer and then stops.
+
+    A server gives it only with `confidence=True`, and it is NaN otherwise.
+    """
     cut: bool
     """True if the answer is incomplete, because it reached the token limit."""
     calls: list[dict[str, Any]]

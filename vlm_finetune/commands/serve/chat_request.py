@@ -28,7 +28,7 @@ from vlm_finetune.utils.terminal import warn
 _IGNORED_KEYS = (
     *("user", "name", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation", "cache_control"),
-    *("prompt_cache_breakpoint", "parsed", "parsed_arguments", "filename"),
+    *("prompt_cache_breakpoint", "parsed", "parsed_arguments", "filename", "phase"),
 )
 """Keys of OpenAI's API that cannot change an answer."""
 _NEUTRAL_VALUES = {

@@ -12,7 +12,6 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from vlm_finetune.commands.check.remedies import memory_remedies
 from vlm_finetune.commands.train.lost_ranks import is_lost_peer
 from vlm_finetune.config import Settings
-from vlm_finetune.config.model import USUAL_IMAGE_TOKENS
 from vlm_finetune.models.devices import device_problems, device_type
 from vlm_finetune.models.precision import bf16_is_fast, compute_dtype
 from vlm_finetune.models.spec import load_spec
@@ -66,11 +65,10 @@ def memory_advice(settings: Settings) -> str:
     """Return the lines that list the flags which would make this run need less memory."""
     model, trainer, half = settings.model, settings.trainer, None
     device = device_type(trainer.accelerator)
-    on_gpu = device == "cuda"
-    if on_gpu and compute_dtype(model.precision, "cuda", load_spec(model).config) == torch.float32:
+    on_gpu, spec = device == "cuda", load_spec(model)
+    if on_gpu and compute_dtype(model.precision, "cuda", spec.config) == torch.float32:
         half = "bf16" if bf16_is_fast("cuda") else "fp16"
-    budget = settings.model.max_image_tokens or USUAL_IMAGE_TOKENS
-    lines = [f"  {mildest}" for mildest, *_ in memory_remedies(settings, half, device, budget)]
+    lines = [f"  {mildest}" for mildest, *_ in memory_remedies(settings, half, device, spec.image_budget)]
     if not model.device_map and trainer.strategy == "auto" and trainer.world_size == 1:
         lines.append("  --set model.device_map=auto, with several GPUs (the loss stays the same)")
     if on_gpu:

@@ -20,6 +20,8 @@ class Choices:
     for_all: tuple[str, ...] = ()
     by_question: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The answers that each question had in training. They serve rows that have no options of their own."""
+    spells_options: bool = False
+    """Whether training answered questions with lettered options by an option's text, and not by its letter."""
     without_training: str = ""
     """Why the training rows are unknown, if they are."""
 
@@ -28,7 +30,7 @@ class Choices:
         """Return the same choices for every row. A text lists them with commas between them, or as JSON."""
         try:
             if isinstance(given, str):
-                given = json.loads(given) if given.lstrip().startswith('["') else given.split(",")
+                given = json.loads(given) if given.lstrip().startswith("[") else given.split(",")
             texts = tuple(text.strip() for text in given)
         except (ValueError, AttributeError) as error:
             raise UserError('--choices must be like cat,dog or, for texts with commas, ["a, b", "c"].') from error
@@ -40,15 +42,21 @@ class Choices:
     def from_training(cls, answered: Iterable[tuple[str, str]]) -> Self:
         """Return the choices of `--choices auto`, from the question and the answer of each training row."""
         by_question: dict[str, set[str]] = {}
+        spelt: list[bool] = []
         for question, answer in answered:
+            if options := shown_options(question):
+                spelt.append(answer.strip() in options.values())
             answers = by_question.setdefault(question.strip(), set())
             if answer.strip() and len(answers) <= MOST_CHOICES:
                 answers.add(answer.strip())
-        return cls(by_question={question: sorted(answers) for question, answers in by_question.items()})
+        listed = {question: sorted(answers) for question, answers in by_question.items()}
+        return cls(by_question=listed, spells_options=2 * sum(spelt) > len(spelt))
 
     def of(self, row: Row) -> Sequence[str]:
         """Return the answers that this row may get. Raise `BadRow` if they are unknown."""
-        found = self.for_all or [*shown_options(row.question)] or self.by_question.get(row.question.strip(), ())
+        options = shown_options(row.question)
+        shown = list(dict.fromkeys(options.values() if self.spells_options else options))
+        found = self.for_all or shown or self.by_question.get(row.question.strip(), ())
         if 2 <= len(found) <= MOST_CHOICES:
             return found
         if self.without_training:

@@ -52,7 +52,7 @@ def scored_rows(split: Split, settings: Settings) -> list[Row]:
     return list(scorable(rows).values())
 
 
-def monitor_problems(monitor: str, rows: Sequence[Row], chat: ToolChatFormat) -> list[str]:
+def monitor_problems(monitor: str, rows: Sequence[Row], chat: ToolChatFormat | None) -> list[str]:
     """Return what is wrong with --monitor on these validation rows."""
     if monitor == "loss":
         return []
