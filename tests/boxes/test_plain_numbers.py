@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from vlm_finetune.data.row import Generation, ImageFile, Row, Turn
+from vlm_finetune.data.row import BadRow, Generation, ImageFile, Row, Turn
 from vlm_finetune.engine.generation.generator import Sampling
 from vlm_finetune.runs.answerer import RunAnswerer
 from vlm_finetune.runs.provenance import Provenance
@@ -15,6 +15,18 @@ SENTENCES = {"convention": "plain", "forms": ["box"], "numbers": [4], "prompt": 
 LISTS = SENTENCES | {"forms": ["list"], "prompt": "Detect."}
 ONLY_BOXES, ALSO_TEXT = {"in_every_answer": True}, {"in_every_answer": False}
 RECEIPT = "Shop\nTel 555 123 656 789"
+
+
+def test_a_box_is_converted_by_the_image_that_training_had_boxes_on(tiny_model):
+    def answerer(images):
+        boxes = SENTENCES | ONLY_BOXES | {"images": images}
+        return RunAnswerer(replace(SavedRun.open(tiny_model, {}), provenance=Provenance(".", "", [], boxes=boxes)))
+
+    row = Row("", (Turn.of("user", ImageFile("b.png", "1", 999, 999), *ROW.turns[0].parts),))
+    answer = answerer([1]).postprocessor.apply(row, Sampling(1), Generation([], "[10, 20, 30, 40]", True))
+    assert answer.text == "[20.0, 40.0, 60.0, 80.0]"
+    with pytest.raises(BadRow, match="differ in size"):
+        answerer([0, 1]).check(row)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_one_answer_without_a_box_is_noticed_outside_the_sample(others, expected
     monkeypatch.setattr("vlm_finetune.commands.train.provenance._SAMPLED_ROWS", 2)
     boxed = {"image": "data/a.png", "objects": [{"label": "cat", "xyxy": [1, 2, 30, 40]}]}
     sources = record_sources(data_of([boxed, *others, boxed, boxed]), folder / "run")
-    assert sources["boxes"]["in_every_answer"] is expected
+    assert (sources["boxes"]["in_every_answer"], sources["boxes"]["images"]) == (expected, [0])
 
 
 def asked(image, **more):

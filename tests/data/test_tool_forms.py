@@ -151,6 +151,18 @@ def test_reasoning_images_and_flags_beside_calls():
     assert not row_of(around(CALLING | {"weight": 0}, *RESULTS)).turns[1].trained
 
 
+def test_a_null_that_the_tool_requires_is_kept():
+    maybe = {"type": ["string", "null"]}
+    place = {"type": "object", "properties": {"street": maybe}, "required": ["street"]}
+    properties = {"unit": maybe, "near": {"type": "array", "items": {"$ref": "#/$defs/place"}}, "note": maybe}
+    schema = {"type": "object", "properties": properties, "required": ["unit", "near"], "$defs": {"place": place}}
+    call = {"name": "find", "arguments": {"unit": None, "near": [{"street": None}], "note": None}}
+    record = around(
+        said("assistant", "", tool_calls=[call]), RESULTS[0], tools=[{"name": "find", "parameters": schema}]
+    )
+    assert row_of(record).turns[1].calls[0].arguments == '{"unit": null, "near": [{"street": null}]}'
+
+
 def test_arrows_nulls_are_no_arguments(tmp_path):
     other = {"name": "add", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
     rows = [

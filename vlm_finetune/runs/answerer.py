@@ -62,6 +62,7 @@ class RunAnswerer:
     def check(self, row: Row) -> None:
         """Raise `BadRow` if the model cannot answer this row. No weights are loaded."""
         checked_prompt(row, self.run.encoder)
+        self.postprocessor.check(row)
 
     def answer(self, rows: Sequence[Row], sampling: Sampling, on_token: OnToken | None = None) -> list[Generation]:
         """Return one answer for each row, in order, with tool calls parsed and boxes in pixels."""

@@ -37,7 +37,8 @@ class Provenance:
     """A description of the rows' boxes, if they had any.
 
     It has their `convention`, their `forms`, the `prompt` that all lists of boxes shared, how many `numbers` a box had
-    (2 for a point), the `most_tokens` in a row's answers, and whether boxes were `in_every_answer` that was trained.
+    (2 for a point), the `most_tokens` in a row's answers, the positions of the `images` that they lay on, and whether
+    boxes were `in_every_answer` that was trained.
     """
     tools: str | None = None
     """The tool definitions that the training rows had in common."""

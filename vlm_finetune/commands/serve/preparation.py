@@ -55,6 +55,7 @@ class Preparer:
             row = find_images(Record(row.location, {}), row, media)
             sized = row.with_images(encoder.image_tokens.at_budget) if encoder.image_tokens else row
             check_media(sized.images, self._max_megapixels)
+            model.answerer.postprocessor.check(row)
             rows = questions(row)
             prompts = [checked_prompt(asked, encoder) for asked in rows]
             loaded = self._with_media(prompts[0], media, model.network)

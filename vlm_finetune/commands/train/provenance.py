@@ -75,21 +75,21 @@ def _box_record(split: Split, rows: list[Row], convention: str) -> dict[str, Any
     most = int(split.index.facts["labels"][split.numbers].max())
     forms = sorted({part.form for _, part in parts})
     numbers = sorted({len(box.corners) for _, part in parts for box in part.boxes})
+    # This reads all rows and not the sample, because a single row can change both values.
+    images, in_every_answer = set[int](), True
+    for row in map(split.index.row, split.numbers):
+        answers = [box_parts([turn]) for turn in row.turns if turn.role == "assistant" and turn.trained]
+        images.update(box.image for answer in answers for part in answer for box in part.boxes)
+        in_every_answer &= bool(answers) and all(answers)
     return {
         "convention": convention,
         "forms": forms,
         "numbers": numbers,
         "prompt": prompt,
         "most_tokens": most,
-        # This reads all rows and not the sample, because one answer without a box is enough to make it false.
-        "in_every_answer": all(_answers_with_boxes(split.index.row(number)) for number in split.numbers),
+        "images": sorted(images),
+        "in_every_answer": in_every_answer,
     }
-
-
-def _answers_with_boxes(row: Row) -> bool:
-    """Return whether the row has trained answers, and each of them has a box or a list of boxes."""
-    answers = [turn for turn in row.turns if turn.role == "assistant" and turn.trained]
-    return bool(answers) and all(box_parts([turn]) for turn in answers)
 
 
 class ProvenanceWriter(Callback):

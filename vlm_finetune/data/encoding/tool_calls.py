@@ -14,6 +14,7 @@ from typing import Any
 
 from vlm_finetune.data.encoding.tool_chat import ToolChatFormat
 from vlm_finetune.data.row import Generation, Row, ToolCall, Turn, split_reasoning, uses_tools
+from vlm_finetune.data.tool_schemas import allowed_kinds, resolved
 from vlm_finetune.utils.terminal import warn
 
 Schemas = dict[str, Any]
@@ -24,7 +25,6 @@ Found = Iterator[tuple[Any, Any]]
 _GEMMA_WORDS = re.compile(r'<\|"\|>(?P<text>.*?)<\|"\|>|(?P<key>[^\s{}\[\],:<][^{}\[\],:<]*):|None', re.DOTALL)
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _MALFORMED = (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError, MemoryError)
-_DEEPEST_REFERENCE = 4
 _PROBE = ToolCall("look", '{"count": 2, "place": "Oslo"}')
 
 
@@ -77,30 +77,8 @@ def _tagged_values(pair: str, match: re.Match[str], schemas: Schemas) -> Found:
 
 def _is_text(schema: Any, text: str) -> bool:
     """Return whether a parameter's schema says that this value is a string."""
-    kinds = _kinds(schema)
+    kinds = allowed_kinds(schema)
     return "string" in kinds and not ("null" in kinds and text in ("null", "None"))
-
-
-def _kinds(schema: Any) -> set[str]:
-    """Return the JSON types that a schema allows, as far as strings and null go."""
-    if not isinstance(schema, dict):
-        return set()
-    named = str(schema.get("type"))
-    values = [*schema.get("enum", ()), *([schema["const"]] if "const" in schema else [])]
-    kinds = {"string"} if "str" in named or any(isinstance(value, str) for value in values) else set()
-    kinds |= {"null"} if "null" in named or None in values else set()
-    return kinds.union(*(_kinds(option) for key in ("anyOf", "oneOf", "allOf") for option in schema.get(key, ())))
-
-
-def _resolved(schema: Any, root: dict[str, Any], depth: int = 0) -> Any:
-    """Return a parameter's schema with its `$ref`s to the tool's own definitions replaced, a few levels deep."""
-    if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
-        return schema
-    if isinstance(schema.get("$ref"), str):
-        definitions = root.get("$defs") or root.get("definitions") or {}
-        return _resolved(definitions.get(schema["$ref"].rpartition("/")[2]), root, depth + 1)
-    lists = {key: schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)}
-    return schema | {key: [_resolved(option, root, depth + 1) for option in options] for key, options in lists.items()}
 
 
 def _value(text: str) -> Any:
@@ -189,7 +167,7 @@ def schemas_of(row: Row) -> Schemas:
     described = {tool["name"]: tool["parameters"] for tool in functions if isinstance(tool.get("parameters"), dict)}
     properties = {name: root.get("properties", root) for name, root in described.items()}
     return {
-        name: {key: _resolved(schema, described[name]) for key, schema in own.items()}
+        name: {key: resolved(schema, described[name]) for key, schema in own.items()}
         for name, own in properties.items()
         if isinstance(own, dict)
     }

@@ -113,7 +113,7 @@ def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bo
     unsupported_keys.refuse_in_prompt(cells, row, question and (settings.question_column or question))
     if for_training:
         unsupported_keys.refuse_in_answer(cells, row, not is_plain, agree)
-    return with_tools(_with_question(row, cells, is_plain, settings), tools, settings.answer_column)
+    return with_tools(_with_question(row, cells, is_plain, settings), tools, settings)
 
 
 def divided(fields: dict[str, Any], settings: DataSettings) -> list[dict[str, Any]]:

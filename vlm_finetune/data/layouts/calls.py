@@ -1,15 +1,18 @@
 """Reads tools, tool calls and results as OpenAI, ShareGPT, LLaMA-Factory, ms-swift, Hermes and Anthropic write them."""
 
+import json
 import re
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import plain_name
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.layouts.unsupported_keys import REJECTED, refusal
 from vlm_finetune.data.layouts.values import is_empty, parsed, parsed_if_like, text_of
 from vlm_finetune.data.row import BadRow, Part, Row, Text, ToolCall, Turn, uses_tools
+from vlm_finetune.data.tool_schemas import with_required_nulls
 
 CALL_KEYS = ("tool_calls", "tool_call", "function_call", "function_calls")
 PREDICTED_CALLS = "predicted_calls"
@@ -146,7 +149,7 @@ def take_tools(cells: Cells) -> str | None:
     return None if cells.filled(_TOOL_KEYS) else read_tools(cells.settings.tools, "--tools")
 
 
-def with_tools(row: Row, tools: str | None, answer_column: str | None) -> Row:
+def with_tools(row: Row, tools: str | None, settings: DataSettings) -> Row:
     """Add the tools to a row. Raise BadRow if a trained turn calls a tool that is not among them.
 
     A rejected answer is not checked, since calling a tool that does not exist may be its fault.
@@ -155,12 +158,25 @@ def with_tools(row: Row, tools: str | None, answer_column: str | None) -> Row:
     if not uses_tools(row.turns):
         return row
     row = replace(row, turns=tuple(untagged for turn in row.turns for untagged in _without_tags(turn)))
-    offered = {tool["function"]["name"] for tool in row.tools.listed} if row.tools else None
-    checked = row.prompt if REJECTED.fullmatch(plain_name(answer_column or "")) else row.turns
+    listed = row.tools.listed if row.tools else []
+    offered = {tool["function"]["name"]: tool["function"].get("parameters") for tool in listed}
+    checked = row.prompt if REJECTED.fullmatch(plain_name(settings.answer_column or "")) else row.turns
     for call in (call for turn in checked if turn.trained for call in turn.calls):
         if offered and call.name not in offered:
             raise BadRow(f"it calls {call.name!r}, which is not among its tools. Add the tool, or fix the name.")
-    return row
+    if settings.reading_version < 2:
+        return row
+    completed = (replace(turn, parts=tuple(_completed(part, offered) for part in turn.parts)) for turn in checked)
+    return replace(row, turns=(*completed, *row.turns[len(checked) :]))
+
+
+def _completed(part: Part, schemas: dict[str, Any]) -> Part:
+    """Give a call back the null arguments that its tool requires, since those cannot have been Arrow's padding."""
+    if not isinstance(part, ToolCall):
+        return part
+    given, schema = json.loads(part.arguments), schemas.get(part.name)
+    arguments = with_required_nulls(given, schema, schema)
+    return part if arguments == given else replace(part, arguments=text_of(arguments, "arguments"))
 
 
 def read_tools(value: Any, key: str) -> str | None:

@@ -9,10 +9,11 @@ from uuid import uuid4
 
 from torch import Tensor
 
+from vlm_finetune.data.boxes import Frame
 from vlm_finetune.data.encoding.box_answers import list_in_pixels, sentence_in_pixels
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.encoding.tool_calls import with_calls
-from vlm_finetune.data.row import Generation, Row, uses_tools
+from vlm_finetune.data.row import BadRow, Generation, Row, uses_tools
 from vlm_finetune.engine.generation.answerer import OnToken
 from vlm_finetune.engine.generation.generator import Generator
 from vlm_finetune.engine.generation.sampling import Sampling
@@ -32,6 +33,11 @@ class Postprocessor:
     keeps_schema_answers: bool = False
     """If True, an answer that follows a JSON schema is not changed, so that it still fits the user's schema."""
 
+    def check(self, row: Row) -> None:
+        """Raise `BadRow` if the boxes in an answer to this row could not be converted to pixels."""
+        if self.boxes and row.images:
+            self._frame(row, self.boxes)
+
     def rewrites(self, row: Row, sampling: Sampling) -> bool:
         """Return True if `apply` may change the answer to this row. The server cannot stream such an answer."""
         if sampling.choices or (self.keeps_schema_answers and sampling.schema is not None):
@@ -39,7 +45,7 @@ class Postprocessor:
         return uses_tools(row.turns) or bool(self.boxes and row.images)
 
     def apply(self, row: Row, sampling: Sampling, generation: Generation) -> Generation:
-        """Return the answer with its tool calls parsed, and its boxes in the pixels of the row's first image."""
+        """Return the answer with its tool calls parsed, and its boxes in the pixels of their image."""
         if not self.rewrites(row, sampling):
             return generation
         generation = with_calls(self.encoder.chat, row, generation)
@@ -47,10 +53,21 @@ class Postprocessor:
             return replace(generation, text=self._boxes_in_pixels(generation.text, row, self.boxes))
         return generation
 
+    def _frame(self, row: Row, boxes: dict[str, Any]) -> Frame:
+        """Return the coordinate frame of the images on which the run has learnt to place boxes."""
+        images = [row.images[position] for position in boxes.get("images", ()) if position < len(row.images)]
+        frame, *others = set(map(self.encoder.boxes.frame, images or row.images[:1]))
+        if others:
+            raise BadRow(
+                "its images differ in size, and an answer does not say which of them a box lies on. "
+                "Give them the same size."
+            )
+        return frame
+
     def _boxes_in_pixels(self, text: str, row: Row, boxes: dict[str, Any]) -> str:
         """Convert the boxes in an answer from the model's coordinates to pixels, and leave other numbers alone."""
         box_format = self.encoder.boxes
-        frame = box_format.frame(row.images[0])
+        frame = self._frame(row, boxes)
         if row.question == boxes["prompt"]:
             return list_in_pixels(text, frame)
         # A model that also learnt other answers may write numbers that are no box, such as those on a receipt.
