@@ -52,7 +52,7 @@ def images(*names):
 
 CLASSES = images("cat/1.png", "dog/2.png")
 STOPPED_FOLDERS = {
-    "Food-101": (images("images/pie/1.png", "images/soup/2.png") | {"meta/test.txt": "pie/1"}, r"\*\.txt: 1"),
+    "Food-101": (images("images/pie/1.png", "images/soup/2.png") | {"meta/test.txt": "pie/1"}, "meta/test.txt"),
     "CUB-200": (CLASSES | {"train_test_split.txt": "1 0\n2 1"}, "train_test_split.txt"),
     "MVTec AD": (images("nut/train/good/1.png", "nut/test/bent/2.png", "pill/train/good/3.png"), "a class or a split"),
     "Intel scenes": (images("seg_train/sea/1.png", "seg_test/hill/2.png"), "look like splits"),
@@ -69,6 +69,18 @@ STOPPED_FOLDERS = {
         images("day/img_1.png", "night/img_2.png") | {"day/gt_img_1.txt": "1,1,9,1,9,9,1,9,EXIT"},
         "gt_img_1",
     ),
+    "ICDAR's corners as captions": (images("a.png") | {"a.txt": "1,1,9,1,9,9,1,9,EXIT"}, "mainly numbers"),
+    "a photo editor's sidecar": (CLASSES | images("dog/3.png") | {"cat/1.png.pp3": "[Version]"}, "only 1 of 3"),
+    "a compressed table": (CLASSES | {"labels.csv.gz": "x"}, "labels.csv.gz"),
+    "texts with a harmless name": (images("a/notice_1.png", "b/2.png") | {"text/notice_1.txt": "x"}, "notice_1.txt"),
+    "BUSI": (CLASSES | images("cat/1_mask.png"), "the mask of another"),
+    "lists with labels": (CLASSES | {"train.txt": "cat/1.png 0", "test.txt": "dog/2.png 1"}, "lists of splits"),
+    "splits beside another folder": (
+        images(*(f"{part}/a.png" for part in ("train_1", "test_1", "more")))
+        | {f"{part}/a.txt": YOLO for part in ("train_1", "test_1", "more")},
+        "look like splits",
+    ),
+    "DICOM without endings": ({"a/IM1": "\0" * 128 + "DICM"}, "DICOM"),
     "two texts": (images("a.png") | {"a.en.txt": "cat", "a.de.txt": "Katze"}, r"\*\.txt: 2"),
     "a spreadsheet above the splits": (
         images("train/cat/1.png", "train/dog/2.png", "val/cat/3.png") | {"labels.xlsx": "PK"},
@@ -142,6 +154,13 @@ STOPPED_COLUMNS = {
     "unnamed corners": (lambda n: asked(n, p=n, q=n + 1, r=90 + n, s=80 + n), "p, q, r, s"),
     "numbered options": (lambda n: asked(n, ans1="a cat", ans2="a dog", answer=1 + n % 2), "ans1, ans2"),
     "VCR": (lambda n: asked(n, possible=["a cat", "a dog", "a cow"], answer="ABCA"[n]), "possible"),
+    "options in one cell": (lambda n: asked(n, wahl="A. red B. blue", answer="AB"[n % 2]), "wahl"),
+    "options, with one count": (
+        lambda n: {"question": f"Which {n}?" if n else "How many?", "answer": n % 2, "wahl": ["two", "six"]},
+        "wahl",
+    ),
+    "boxes, with one outside": (lambda n: asked(n, roi=[10, 10, 60 if n else 190, 50]), "roi"),
+    "an unread instruction": (lambda n: {"todo": f"Name thing {n}.", "answer": "red"}, "todo"),
     "an unread question": (lambda n: {"frage": f"Was ist {n}?", "answer": "rot"}, "frage"),
 }
 
@@ -160,6 +179,7 @@ HARMLESS_COLUMNS = {
     "a patient": lambda n: asked(n, age=60 + n, weight=80 - n, pulse=70 + 9 * n, visits=n),
     "a count beside tags": lambda n: {"question": "How many cats?", "answer": n % 2, "tags": ["pet", "indoor"]},
     "a box that the answer has": lambda n: asked(n, answer="[62, 83, 375, 416]", bbox=[10, 10, 60, 50]),
+    "one split": lambda n: asked(n, split="train"),
     "four flags": lambda n: asked(n, findings=[0, 1, n % 2, 1]),
     "years": lambda n: asked(n, years=[2019, 2020, 2021, 2022]),
 }
@@ -170,7 +190,10 @@ def test_other_columns_stop_nothing(make, tmp_path, rows_of):
     assert len(rows_of(table(tmp_path, make))) == 4
 
 
-@pytest.mark.parametrize("span", [{"t0": 0.1, "t1": 0.4}, {"timestamps": [0.1, 0.4]}, {"from": "0:00", "to": "0:00.4"}])
+@pytest.mark.parametrize(
+    "span",
+    [{"t0": 0.1, "t1": 0.4}, {"timestamps": [0.1, 0.4]}, {"from": "0:00", "to": "0:00.4"}, {"a_ms": 100, "b_ms": 400}],
+)
 def test_a_span_beside_a_video_stops_the_run(span, tmp_path, rows_of):
     with pytest.raises(UserError, match="a span of the video"):
         rows_of(table(tmp_path, lambda n: asked(n, **span), "video"))
@@ -200,11 +223,15 @@ def test_the_keys_of_coco_files_follow_the_same_rule(tmp_path, rows_of):
         [
             {"image": lambda n: {"phrase": f"the cat number {n}"}},
             {"annotation": lambda n: {"utf8_string": ["EXIT", "Open", "24h", "Taxi"][n]}},
+            {"annotation": lambda n: {"attributes": {"rotation": 30 * n}}},
         ]
     ):
-        with pytest.raises(UserError, match=r"change the task: .*(phrase|utf8_string)"):
+        with pytest.raises(UserError, match=r"change the task: .*(phrase|utf8_string|rotation)"):
             rows_of(coco(tmp_path / str(number), **keys))
-    ignored = coco(tmp_path, annotation=lambda n: {"ignore": n % 2, "segmentation": [[5, 5, 25, 5, 25, 25]]})
+    ignored = coco(
+        tmp_path,
+        annotation=lambda n: {"token": f"9f3a{n}c0de", "ignore": n % 2, "segmentation": [[5, 5, 25, 5, 25, 25]]},
+    )
     assert [row.answer == "[]" for row in rows_of(ignored)] == [False, True] * 2
 
 
@@ -215,7 +242,11 @@ def test_a_parent_category_without_boxes_is_no_class_except_in_an_earlier_run(tm
 
 
 def test_no_flags_are_advised_that_would_train_something_else(tmp_path, rows_of):
-    for make in (lambda n: {"cat": n % 2, "dog": 1}, lambda n: {"kind": "cat", "x1": n, "y1": 5, "x2": 90, "y2": 80}):
+    for make in (
+        lambda n: {"cat": n % 2, "dog": 1},
+        lambda n: {"kind": "cat", "x1": n, "y1": 5, "x2": 90, "y2": 80},
+        lambda n: {"dx": "nv", "sex": "male"},
+    ):
         with pytest.raises(UserError, match=r"(?s)The first record is.*def to_row") as error:
             rows_of(table(tmp_path, make), prompt="Q")
         assert "--answer-column" not in str(error.value)
@@ -253,6 +284,51 @@ def test_lists_of_splits_are_found_at_any_depth(tmp_path, rows_of):
     assert (names([row]), row.answer[:3]) == (["obj/a"], "cat")
 
 
+def captioned(*stems):
+    return images(*(f"{stem}.png" for stem in stems)) | {f"{stem}.txt": "cat" for stem in stems}
+
+
+SPLIT_FOLDERS = {
+    "autosplit": yolo("images/a", "images/b")
+    | {"autosplit_train.txt": "./images/a.png", "autosplit_val.txt": "./images/b.png"},
+    "YOLO sets": yolo("train_set/images/a", "test_set/images/b"),
+    "captions with lists": captioned("lines/a", "lines/b") | {"train.txt": "lines/a.png", "test.txt": "b"},
+    "captions further down": captioned("data/train/a", "data/holdout/b"),
+    "classes with lists": images("cat/a.png", "dog/b.png")
+    | {"meta/train_list.txt": "cat/a", "meta/val_list.txt": "dog/b"},
+}
+
+
+@pytest.mark.parametrize("files", SPLIT_FOLDERS.values(), ids=SPLIT_FOLDERS)
+def test_every_kind_of_folder_keeps_its_held_out_images_apart(files, tmp_path, rows_of):
+    folder = tree(tmp_path / "set", files)
+    assert [name[-1] for name in names(rows_of(folder, prompt="Q"))] == ["a"]
+    assert len(rows_of(folder, prompt="Q", reading_version=1)) == 2
+
+
+@pytest.mark.parametrize(("name", "trained", "held_out"), [("part", "Train", "test"), ("is_valid", False, True)])
+def test_a_column_of_splits_stops_the_run_wherever_its_held_out_rows_are(name, trained, held_out, tmp_path, rows_of):
+    draw(tmp_path / "a.png", 0)
+    rows = [asked(n, image="a.png", **{name: trained if n < 120 else held_out}) for n in range(121)]
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    with pytest.raises(UserError, match=f"{name}. The values look like the names of splits"):
+        rows_of(path)
+    assert len(rows_of(path, split="train[:120]")) == 120
+
+
+def test_a_text_and_a_label_are_not_guessed_between(tmp_path, rows_of):
+    path = table(tmp_path, lambda n: {"text": "a meme", "label": "kind"})
+    with pytest.raises(UserError, match="either its text or its label"):
+        rows_of(path, prompt="Q")
+    for flags, expected in (
+        ({"answer_column": "text"}, ("Q", "a meme")),
+        ({"answer_column": "label"}, ("a meme", "kind")),
+        ({"answer_column": "label", "ignore_keys": "text"}, ("Q", "kind")),
+    ):
+        row = rows_of(path, prompt="Q", **flags)[0]
+        assert (row.question, row.answer) == expected
+
+
 def test_a_split_that_a_folder_lacks_is_refused(tmp_path, rows_of):
     with pytest.raises(UserError, match="has no splits"):
         rows_of(tree(tmp_path / "set", CLASSES), prompt="Q", split="test")
@@ -287,12 +363,24 @@ def test_a_pair_of_object_lists_is_converted(tmp_path, tiny_model):
     assert (row.answer, row.rejected.answer) == ("cat 000 000 500 500", "cat 000 000 500 999")
 
 
-def test_coordinates_beyond_the_models_scale_stop_the_run(tmp_path, tiny_model, capsys):
+@pytest.mark.parametrize(
+    "answer",
+    ['click(point="[1400, 700]")', "click(x=1400, y=700)", '{"xmin": 1400, "ymin": 700}', "<point>1400 700</point>"],
+)
+def test_coordinates_beyond_the_models_scale_stop_the_run(answer, tmp_path, tiny_model, capsys):
     draw(tmp_path / "a.png", 0, (1920, 1080))
-    path = write_jsonl(tmp_path / "a.jsonl", [asked(0, image="a.png", answer='click(point="[1400, 700]")')])
+    path = write_jsonl(tmp_path / "a.jsonl", [asked(0, image="a.png", answer=answer)])
     assert run_here("check", "--model", tiny_model, "--dataset", path) == 2
     assert "coordinates 1400, 700" in capsys.readouterr().err
     assert run_here("check", "--model", tiny_model, "--dataset", path, "--coordinates-as-written") == 0
+
+
+@pytest.mark.parametrize(("top", "hot", "name"), [(np.uint16(4095), 65535, "a.png"), (np.float32(1), 1.02, "a.tif")])
+def test_one_hot_pixel_does_not_darken_an_image(top, hot, name, tmp_path):
+    values = np.full((200, 200), top)
+    values[0, :2] = hot, 0
+    Image.fromarray(values).save(tmp_path / name)
+    assert np.asarray(load_image(inspect_image(tmp_path / name)))[0, :3, 0].tolist() == [255, 0, 255]
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
@@ -12,15 +13,18 @@ from vlm_finetune.data.media.videos import VIDEO_SUFFIXES
 
 _DOCUMENTATION = re.compile(
     r"read_?me|licen[cs]e|copy(ing|right)|citation|notice|changelog|authors|source\.|requirements"
+    r"|datasheet|data(set)?.?card|contributing|croissant"
 )
 _HARMLESS = (
     *("thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json", "dataset-metadata.json", "makefile"),
     *(".py", ".pyc", ".ipynb", ".sh", ".bat", ".m", ".r"),  # code
-    *(".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar"),  # the archive that the files came from
+    *(".zip", ".tar", ".tgz", ".7z", ".rar"),  # the archive that the files came from
     *(".md5", ".sha256", "sums", ".cache", ".log", ".url", ".bib", ".bak", ".tmp", ".lock", ".xmp", ".aae", ".dvc"),
 )
 _NAME_LIST_BYTES = 100_000
 _SHOWN_KINDS = 6
+_SAMPLED_CAPTIONS = 20
+_MASK_WORDS = {"mask", "masks", "label", "labels", "annotation", "annotations", "gt", "seg", "segmentation"}
 
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
@@ -32,7 +36,7 @@ def matches_any(name: str, patterns: Iterable[str]) -> bool:
 def is_harmless(name: str) -> bool:
     """Return whether a file's name shows that it has no labels, as for a licence or a script."""
     last = name.rpartition("/")[2].lower()
-    return bool(_DOCUMENTATION.match(last)) or last.endswith(_HARMLESS)
+    return bool(_DOCUMENTATION.match(last)) or re.sub(r"\.(gz|bz2|xz)$", "", last).endswith(_HARMLESS)
 
 
 def unexplained_files(folder: Path, files: Sequence[str], explained: Collection[str]) -> str | None:
@@ -44,11 +48,15 @@ def unexplained_files(folder: Path, files: Sequence[str], explained: Collection[
     """
     runs = tuple(name.removesuffix("recipe.json") for name in files if name.endswith("/recipe.json"))
     by_kind: dict[str, list[str]] = defaultdict(list)
+    stems = {PurePosixPath(name).stem for name in files if name.lower().endswith(IMAGE_SUFFIXES)}
     for name in files:
         if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES) or name.startswith(runs):
             continue
-        if not (is_harmless(name) or matches_any(name, explained) or _lists_only_folders(folder, name)):
-            path = PurePosixPath(name)
+        path = PurePosixPath(name)
+        is_about_an_image = path.stem in stems and not name.lower().endswith(_HARMLESS)  # such as notice_1.txt
+        if is_harmless(name) and not is_about_an_image:
+            continue
+        if not (matches_any(name, explained) or _lists_only_folders(folder, name)):
             by_kind[f"*{path.suffix.lower()}" if path.suffix else path.name].append(name)
     if not by_kind:
         return None
@@ -67,6 +75,11 @@ def unexplained_files(folder: Path, files: Sequence[str], explained: Collection[
     )
 
 
+def _is_mask_of_another(stem: str, stems: Collection[str]) -> bool:
+    original, _, ending = stem.replace("-", "_").rpartition("_")
+    return ending.lower() in _MASK_WORDS and stem[: len(original)] in stems
+
+
 def _lists_only_folders(folder: Path, name: str) -> bool:
     """Return whether a text file only lists the names of subfolders, as a `classes.txt` does."""
     path = folder / name
@@ -74,6 +87,34 @@ def _lists_only_folders(folder: Path, name: str) -> bool:
         return False
     lines = set(map(str.strip, path.read_text("utf-8-sig", errors="replace").splitlines())) - {""}
     return lines <= {inner.name for pattern in ("*/", "train*/*/") for inner in folder.glob(pattern)}
+
+
+def doubt_about_captions(folder: Path, captions: Mapping[str, str], images: int, has_classes: bool) -> str | None:
+    """Return a message if the files beside the images may be something other than their answers, or else None.
+
+    `captions` has each image's file, by the image's name, and `images` is the number of all images.
+    """
+    sample = list(captions.values())[:_SAMPLED_CAPTIONS]
+    if 2 * sum(_is_mainly_numbers(folder / name) for name in sample) > len(sample):
+        cause = "they are mainly numbers, as boxes are. To read those, pass --folder-layout images and a --transform"
+    elif has_classes and sample and 2 * len(captions) < images:
+        cause = f"only {len(captions):,} of {images:,} images have one"
+    else:
+        return None
+    other = " If the folders' names are, pass --folder-layout classes." if has_classes else ""
+    return (
+        f"The answers would be the files beside the images in {folder}, such as {sample[0]}, but {cause}. "
+        f"If they are the answers, pass --folder-layout captions.{other}"
+    )
+
+
+def _is_mainly_numbers(path: Path) -> bool:
+    """Return whether a file starts with four or more numbers among fewer words."""
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        words = re.findall(r"[^\s,;]+", file.read(999))
+        numbers = [word for word in words if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", word)]
+        return len(numbers) >= 4 and 2 * len(numbers) > len(words)
+    return False
 
 
 def doubt_about_classes(folder: Path, images: Sequence[str]) -> str | None:
@@ -85,10 +126,15 @@ def doubt_about_classes(folder: Path, images: Sequence[str]) -> str | None:
     for path in paths:
         for inner in path[1:]:
             parents[inner].add(path[0])
+    stems = {name.rpartition(".")[0] for name in images}
     repeated = [name for name, above in parents.items() if len(above) > 1 and name.lower() not in ("images", "img")]
-    if any("train" in own for own in words) and any(own & {"test", "val", "valid", "validation"} for own in words):
+    if any("train" in own for own in words) and any(
+        own & {"test", "val", "valid", "validation", "holdout"} for own in words
+    ):
         cause = "those look like splits. Name them train, validation and test, or pass one of them as --dataset"
-    elif any(own & {"masks", "labels", "annotations", "gt"} for own in words) and any("images" in own for own in words):
+    elif mask := next((stem for stem in sorted(stems) if _is_mask_of_another(stem, stems)), None):
+        cause = f"{mask} looks like the mask of another image. Leave such files out with --ignore-files"
+    elif any(own & _MASK_WORDS for own in words) and any(own & {"image", "images", "img", "imgs"} for own in words):
         cause = "those look like images and their masks. List the rows in a metadata.csv"
     elif repeated:
         cause = f"several of them have a folder {repeated[0]}, which may be a class or a split. Pass one as --dataset"

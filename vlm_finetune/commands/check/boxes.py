@@ -17,12 +17,14 @@ ENOUGH_BOXES = 20
 """If this many boxes all fit into small images, they are in pixels. Boxes on a scale of 0 to 1,000 would not."""
 _NUMBER = r"\s*(\d{1,9}(?:\.\d+)?)\s*"
 _PAIR = f"{_NUMBER},{_NUMBER}"
+_AFTER_AXIS = r"""_?(?:\d|min|max)?["']?\s*[=:]\s*"?"""
 _BOX = re.compile(rf"[\[(>]{_PAIR}(?:,|[\])]\s*,\s*[\[(]){_PAIR}[\])<]")
 _COORDINATES = re.compile(
     rf"{_BOX.pattern}|(?:point|coordinate|click|box)\w*\W{{1,20}}{_PAIR}|\bx_?(?:1|min)?[\"']?\s*[=:]\s*\"?\d+\W+y",
     re.IGNORECASE,
 )
-_POINT = re.compile(rf"(?i:point|coordinate|click|position)\w*\W{{1,20}}{_PAIR}[\])]")
+_POINT = re.compile(rf"(?i:point|coordinate|click|position)\w*\W{{1,20}}{_NUMBER}[, ]{_NUMBER}[\])<]")
+_NAMED_POINT = re.compile(rf"\bx{_AFTER_AXIS}{_NUMBER}\W{{1,8}}y{_AFTER_AXIS}{_NUMBER}", re.IGNORECASE)
 _ADVICE = "Give them in an objects column, and they are converted (docs/boxes.md)"
 
 
@@ -34,7 +36,8 @@ def refuse_wrong_scale(split: Split, spec: ModelSpec, settings: DataSettings) ->
         image, text = row.images[0], _typed_text(row)
         with suppress(ValueError):  # The image is too thin for the processor, so it is padded first.
             width, height = spec.family.box_frame(spec.processor, image.width, image.height) or (1024, 1024)
-            for numbers in (list(map(float, found)) for found in (*_BOX.findall(text), *_POINT.findall(text))):
+            typed = (found for pattern in (_BOX, _POINT, _NAMED_POINT) for found in pattern.findall(text))
+            for numbers in (list(map(float, found)) for found in typed):
                 if _fits(numbers, image) and (max(numbers[::2]) > width + 1 or max(numbers[1::2]) > height + 1):
                     raise UserError(
                         f"{row.location} has the coordinates {', '.join(f'{number:g}' for number in numbers)} in "

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_finetune.data.column_names import ANSWERS, IMAGE_ROOT, PREDICTION, QUESTIONS, chosen_names, plain_name
 from vlm_finetune.data.index.image_finder import MediaFinder, find_images, locate
-from vlm_finetune.data.index.unread_columns import Example, unread_task
+from vlm_finetune.data.index.unread_columns import SPLITS, Example, unread_task
 from vlm_finetune.data.layouts.messages import are_turns
 from vlm_finetune.data.layouts.preference import pair_keys
 from vlm_finetune.data.layouts.values import is_empty, looks_like_image
@@ -72,10 +72,12 @@ def transform_advice(reader: "Reader") -> str:
 def refuse_unread_task(reader: "Reader", columns: list[str], meaning: str, row: Row) -> UserError:
     """Return the error for unread columns that change the task. `row` is what would be trained without them."""
     keys = ",".join(dict.fromkeys(name.rpartition(".")[2] for name in columns))
+    advice = f"Without them, the first row is:\n{_shown(row)}\n{transform_advice(reader)}"
+    if meaning == SPLITS:
+        advice = "Give each split a file of its own, or pass a --transform that returns None for each held-out record."
     return UserError(
         f"{reader.source.name} has columns that are not read, and that change the task: {', '.join(columns)}. "
-        f"The values look like {meaning}.\nWithout them, the first row is:\n{_shown(row)}\n{transform_advice(reader)}\n"
-        f"To go on without them, pass --ignore-keys {shlex.quote(keys)}"
+        f"The values look like {meaning}.\n{advice}\nTo go on without them, pass --ignore-keys {shlex.quote(keys)}"
     )
 
 
@@ -165,13 +167,13 @@ def _guessed_flags(reader: "Reader", fields: dict[str, Any]) -> Iterator[dict[st
         return next((name for name in names if plain_name(name).rpartition(".")[2] in usual), None)
 
     question = chat or named(texts, QUESTIONS) or next((name for name in texts if cells[name].endswith("?")), None)
-    if question is None and len(texts) > 1 and reader.settings.prompt is None:
+    if question is None and len(texts) == len(others) == 2 and reader.settings.prompt is None:
         question = texts[0]
     flags |= {"question_column": question} if question else {"prompt": reader.settings.prompt or _PROMPT}
     others, texts = ([name for name in names if name != question] for names in (others, texts))
-    # Among several numbers, nothing shows which is the answer. A structure that is trained as text is rarely meant.
-    is_lone_number = len(others) == 1 and not isinstance(cells[others[0]], list | dict)
-    answer = named(others, ANSWERS) or next(reversed(texts or (others if is_lone_number else [])), None)
+    # Among several texts or numbers, nothing shows which is the answer. A structure is rarely meant to be one.
+    candidates = texts or [name for name in others if len(others) == 1 and not isinstance(cells[name], list | dict)]
+    answer = named(others, ANSWERS) or (candidates[0] if len(candidates) == 1 else None)
     if chat:
         yield flags
     if answer and chat:
@@ -191,6 +193,8 @@ def _tried(reader: "Reader", flags: dict[str, Any]) -> str | None:
             for whole in islice(trial.source.records(), TRIED_RECORDS):
                 for record, reading in trial.entries(whole) if isinstance(whole.fields, dict) else ():
                     if isinstance(reading, BadRow):
+                        return None
+                    if any(media.source == reading.row.answer for media in reading.row.references):
                         return None
                     is_remote = any("://" in str(media.source)[:10] for media in reading.row.references)
                     row = reading.row if is_remote else find_images(record, reading, finder)

@@ -12,7 +12,7 @@ from vlm_finetune.data.column_names import IMAGE_ROOT, chosen_columns, chosen_na
 from vlm_finetune.data.index.image_finder import MediaFinder, find_images
 from vlm_finetune.data.index.reading import Reader
 from vlm_finetune.data.index.row_index import RowIndex
-from vlm_finetune.data.index.unread_columns import SAMPLED_ROWS, Example, unread_task
+from vlm_finetune.data.index.unread_columns import SAMPLED_ROWS, Example, SplitColumns, unread_task
 from vlm_finetune.data.layouts import Reading
 from vlm_finetune.data.layouts.cells import Cells
 from vlm_finetune.data.row import BadRow
@@ -30,6 +30,7 @@ class Recognition:
         self._reader, self._finder = reader, finder
         self._examples: list[Example] = []
         self._tried = 0
+        self._split_columns = SplitColumns()
         self._rows: Counter[str] = Counter()
         self._read: dict[str, dict[str, None]] = {}
         self._columns: dict[str, None] = {}
@@ -53,7 +54,10 @@ class Recognition:
             if len(self._ignored) < _MOST_KEYS:
                 self._ignored.update(dict.fromkeys(reading.ignored))
             self._unused_predictions += reading.unused_prediction
-            if reading.unread and self._tried < SAMPLED_ROWS and self._reader.settings.reading_version > 1:
+            if not reading.unread or self._reader.settings.reading_version < 2:
+                return
+            self._split_columns.see(reading.unread)
+            if self._tried < SAMPLED_ROWS:
                 self._tried += 1
                 with suppress(BadRow):  # the scan reports it
                     row = find_images(record, reading, self._finder)
@@ -73,7 +77,7 @@ class Recognition:
             "layouts": {name: {"rows": rows, "columns": list(self._read[name])} for name, rows in self._rows.items()},
             "columns": list(self._columns),
             "unread_columns": [name for name in unread if not group_column or plain_name(name) != group_column],
-            "unread_task": unread_task(self._examples, self._reader.settings),
+            "unread_task": self._split_columns.found() or unread_task(self._examples, self._reader.settings),
             "image_roots": list(self._roots),
             "unused_predictions": self._unused_predictions,
         }

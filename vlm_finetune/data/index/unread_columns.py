@@ -1,11 +1,11 @@
 """Finds unread columns whose values show that they change the task, such as options, a box or a span of a video.
 
-One row can fit a rule by chance. So each rule must hold in all rows of a sample that have its columns.
+One row can fit a rule by chance. So each rule must hold in most rows of a sample that have its columns.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -15,6 +15,8 @@ from vlm_finetune.data.boxes import box_parts
 from vlm_finetune.data.column_names import IMAGE_ROOT, PREDICTION, chosen_names, plain_name
 from vlm_finetune.data.layouts.values import is_empty, looks_like_image, parsed_if_like
 from vlm_finetune.data.row import Row, VideoFile
+from vlm_finetune.data.sources.base import SPLIT_WORDS
+from vlm_finetune.data.sources.folder_splits import has_both_sides
 
 SAMPLED_ROWS = 100
 _OWN_COLUMNS = {IMAGE_ROOT, PREDICTION, "confidence", "probabilities", "field_confidence"}
@@ -23,6 +25,10 @@ _HAS_NUMBERS = re.compile(rf"{_NUMBER}\D{{1,12}}\d|<loc\d")
 _NUMBERED_NAME = re.compile(r"(.*?)(\d+|(?<=[_.])[a-j]|first|second)(\D*)")
 _SIDES = {"0", "1", "2", "-1", "a", "b", "left", "right", "first", "second", "tie", "true", "false"}
 _SLACK = 1.02
+_FLAGS = {"true": "train", "1": "train", "false": "test", "0": "test"}
+"""The two sides of a column such as `is_valid`. It does not matter which is which."""
+_REQUEST = re.compile(r"(?s).*[?\uff1f]|(Name|Describe|Count|Find|List|Read|Identify|Tell|Give|Locate|Explain) \w+ .*")
+SPLITS = "the names of splits, so held-out rows would be trained"
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ def unread_task(examples: Sequence[Example], settings: DataSettings) -> tuple[Co
     rules: list[tuple[Rule, list[Columns], str]] = [
         (_are_options, [*_siblings(names), *singles], "the options among which the answer chooses"),
         (_are_a_box, [*singles, *_neighbours(names, 4)], "a box on the image"),
+        (_is_a_turn, singles, "the angles by which its boxes are turned"),
         (_are_a_span, [*singles, *_neighbours(names, 2)], "a span of the video, which is shown whole"),
         (_is_a_frame_rate, singles, "the rate of a video's frames. For that, name the images' column video"),
         (_are_own_text, singles, "each row's own question or text"),
@@ -63,6 +70,31 @@ def unread_task(examples: Sequence[Example], settings: DataSettings) -> tuple[Co
             if having and rule(columns, having):
                 return columns, meaning
     return None
+
+
+class SplitColumns:
+    """Finds an unread column that marks some rows for training and others as held out. It must see all rows."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, set[str]] = defaultdict(set)
+
+    def see(self, unread: dict[str, Any]) -> None:
+        """Take note of one record's unread values."""
+        for name, value in unread.items():
+            if isinstance(value, str | int) and len(text := str(value).strip().lower()) <= len("validation"):
+                if text in SPLIT_WORDS:
+                    self._values[name].add(text)
+                elif text in _FLAGS and re.search(r"(^|\.)is_?(train|val|test)", plain_name(name)):
+                    self._values[name].add(_FLAGS[text])
+
+    def found(self) -> tuple[Columns, str] | None:
+        """Return such a column and what it means, or None."""
+        return next((((name,), SPLITS) for name, words in self._values.items() if has_both_sides(words)), None)
+
+
+def _most(fitting: Iterable[object], examples: Sequence[Example]) -> bool:
+    """Return whether there are true values for more than half of the examples."""
+    return 2 * sum(map(bool, fitting)) > len(examples)
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -128,12 +160,15 @@ def _number_groups(example: Example, columns: Columns, size: int) -> list[list[f
 
 
 def _are_options(columns: Columns, examples: Sequence[Example]) -> bool:
-    """Return whether each answer is the number or the letter of one of these values, which the question lacks."""
+    """Return whether most answers are the number or the letter of one of these values, which the question lacks."""
 
     def is_chosen(example: Example) -> bool:
         answer, options = (example.row.answer or "").strip(" ().").lower(), _values(example, columns)
-        if not re.fullmatch(r"\d\d?|[a-j]", answer) or re.match(r"(?i)\s*(how many|count)", example.row.question):
+        is_a_count = answer.isdecimal() and re.search(r"(?i)^\s*count|how many|number of", example.row.question)
+        if is_a_count or not re.fullmatch(r"\d\d?|[a-j]", answer):
             return False
+        if len(options) == 1 and isinstance(options[0], str):  # such as "A. red B. blue", or "red|blue"
+            options = list(filter(None, map(str.strip, re.split(r"(?:^|\s)\(?[A-J][.):]\s|\|", options[0]))))
         position = int(answer) if answer.isdecimal() else ord(answer) - ord("a")
         is_text = all(not isinstance(option, dict | list) and not looks_like_image(option) for option in options)
         is_shown = all(str(option) in example.row.question for option in options)
@@ -141,23 +176,29 @@ def _are_options(columns: Columns, examples: Sequence[Example]) -> bool:
 
     are_all_numbers = all(_numbers(_values(example, columns)) for example in examples)
     is_asked = len({example.row.question for example in examples}) > 1
-    return all(map(is_chosen, examples)) and (is_asked or not are_all_numbers)
+    return _most(map(is_chosen, examples), examples) and (is_asked or not are_all_numbers)
 
 
 def _are_a_box(columns: Columns, examples: Sequence[Example]) -> bool:
     """Return whether these are four numbers inside the image, in rows that show no box in any other way."""
-    boxes = []
-    for example in examples:
+
+    def boxes_of(example: Example) -> list[tuple[list[float], int, int]]:
         row, groups = example.row, _number_groups(example, columns, 4)
         if not (groups and row.images) or any(box_parts(row.turns)) or _repeats_them(row, groups[0]):
-            return False
-        boxes += [(group, row.images[0].width, row.images[0].height) for group in groups]
+            return []
+        width, height = row.images[0].width, row.images[0].height
+        fit = all(min(box) >= -1 and max(box) <= _SLACK * max(width, height) + 1 for box in groups)
+        return [(box, width, height) for box in groups if fit]
+
+    by_row = list(map(boxes_of, examples))
+    if not _most(by_row, examples):
+        return False
+    boxes = [box for of_row in by_row for box in of_row]
     largest = max(max(box) for box, _, _ in boxes)
     if largest <= _SLACK:
         is_relative = any(number % 1 for box, _, _ in boxes for number in box)
         boxes = [(box, 1, 1) for box, _, _ in boxes if is_relative]
-    fits = all(min(box) >= -1 and max(box) <= _SLACK * max(width, height) + 1 for box, width, height in boxes)
-    if not (boxes and fits and any(max(box) > 0.1 * min(width, height) for box, width, height in boxes)):
+    if not any(max(box) > 0.1 * min(width, height) for box, width, height in boxes):
         return False
     # Any four small numbers fit inside an image. Separate columns must also be corners, or be named as coordinates.
     names = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]", " ", name).lower() for name in columns)
@@ -180,19 +221,28 @@ def _repeats_them(row: Row, numbers: Sequence[float]) -> bool:
     return bool(has_coordinates) or set(numbers) <= set(map(float, re.findall(_NUMBER, text)))
 
 
+def _is_a_turn(columns: Columns, examples: Sequence[Example]) -> bool:
+    """Return whether this column has an angle for each box, and some box is turned."""
+    is_an_angle = re.search(r"(^|[_.])(rotation|angle|theta)$", plain_name(columns[0]))
+    with_boxes = (each for each in examples if any(box_parts(each.row.turns)))
+    return bool(is_an_angle) and any(angle % 360 for each in with_boxes for angle in _numbers(_values(each, columns)))
+
+
 def _are_a_span(columns: Columns, examples: Sequence[Example]) -> bool:
     """Return whether these are a start and an end inside the row's video, and not the whole of it."""
-    cuts = []
-    for example in examples:
+    unit = 1000 if re.search(r"(^|[_.])ms$|milli", plain_name(columns[0])) else 1
+
+    def cuts_of(example: Example) -> list[bool]:
         video = next((media for media in example.row.images if isinstance(media, VideoFile)), None)
-        groups = _number_groups(example, columns, 2)
-        if not (video and groups) or _HAS_NUMBERS.search(example.row.answer or ""):
-            return False
-        if not all(0 <= start < end <= _SLACK * video.seconds + 0.5 for start, end in groups):
-            return False
-        cuts += [end - start < 0.9 * video.seconds for start, end in groups]
+        spans = [(start / unit, end / unit) for start, end in _number_groups(example, columns, 2)]
+        if not video or _HAS_NUMBERS.search(example.row.answer or ""):
+            return []
+        fit = all(0 <= start < end <= _SLACK * video.seconds + 0.5 for start, end in spans)
+        return [end - start < 0.9 * video.seconds for start, end in spans if fit]
+
+    cuts = list(map(cuts_of, examples))
     is_a_length = any(re.search("duration|length|fps|count", name.lower()) for name in columns)
-    return any(cuts) and not is_a_length
+    return _most(cuts, examples) and any(map(any, cuts)) and not is_a_length
 
 
 def _is_a_frame_rate(columns: Columns, examples: Sequence[Example]) -> bool:
@@ -210,14 +260,15 @@ def _are_own_text(columns: Columns, examples: Sequence[Example]) -> bool:
         return False
     if len(set(texts)) < 2 or all(text in examples[0].row.question for text in texts):
         return False
-    if all(text.rstrip().endswith(("?", "\uff1f")) for text in texts):
+    if 2 * sum(bool(_REQUEST.fullmatch(text.strip())) for text in texts) > len(texts):
         return True
     has_boxes = all(any(box_parts(example.row.turns)) for example in examples)
     is_for_each_box = all(isinstance(example.unread[columns[0]], list) for example in examples)
     are_words = all(re.search(r"[^\W\d_]{2} +[^\W\d_]", text) and "/" not in text for text in texts)
     is_free_text = 2 * len(set(texts)) > len(texts) and not any(map(looks_like_image, texts))
-    is_a_key = re.search(r"id$|url|date|time|path|file|name$|licen|user|author|counts", columns[0].lower())
-    return has_boxes and is_free_text and (are_words or is_for_each_box) and not is_a_key
+    is_a_key = re.search(r"id$|url|date|time|_at$|path|file|name$|licen|user|author|counts", columns[0].lower())
+    are_digests = all(re.fullmatch(r"[0-9a-f-]{8,}", text) and re.search("[a-f]", text) for text in texts)
+    return has_boxes and not are_digests and is_free_text and (are_words or is_for_each_box) and not is_a_key
 
 
 def _has_rival_answer(unread: Sequence[str], settings: DataSettings) -> bool:

@@ -90,6 +90,12 @@ def _conversation(turns: list[Turn], cells: Cells, layout: str, for_training: bo
     """Complete a layout's turns with what other columns add: history, answer, options, media, boxes and tools."""
     settings, is_plain = cells.settings, layout in PLAIN_LAYOUTS
     question, answer = columns.column_roles(cells, settings) if is_plain else (None, None)
+    is_guessed = for_training and settings.reading_version > 1 and not settings.answer_column
+    if is_guessed and answer == "text" and "label" in cells.unread():
+        raise BadRow(
+            "either its text or its label could be the answer. Pass --answer-column text, or --answer-column label. "
+            "With the second, the text is the question, unless you pass --ignore-keys text."
+        )
     turns, tools = _with_earlier_turns(turns, cells), take_tools(cells)
     if not any(turn.role == "user" for turn in turns):
         raise BadRow("it has no user turn.")

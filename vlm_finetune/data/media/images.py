@@ -188,7 +188,7 @@ _read_cached = lru_cache(maxsize=1)(_read)  # so that a document is not read and
 
 def open_image(content: bytes, path: Path) -> Image.Image:
     """Open an image without decoding it. Raise DecompressionBombError if it has more than `MAX_PIXELS`."""
-    if content[128:132] == b"DICM":
+    if is_dicom(content):
         raise BadRow(f"{path} is a DICOM file, which is not read. Save it as PNG, with the window that you view it in.")
     if content[4:12] in (b"ftypheic", b"ftypheix", b"ftyphevc") or (
         content[4:12] == b"ftypmif1" and b"heic" in content[:40]
@@ -211,20 +211,26 @@ def _is_turned(image: Image.Image, content: bytes) -> bool:
     return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
 
+def is_dicom(start: bytes) -> bool:
+    """Return whether a file that starts with these bytes is in DICOM's format."""
+    return start[128:132] == b"DICM"
+
+
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Convert a 16-bit or 32-bit grey image to 8 bits.
 
     Cameras and scanners store 8 to 14 bits in a 16-bit file, and 32-bit values have no fixed range. So the narrowest
-    usual range that fits is assumed.
+    usual range that fits is assumed. A few hot pixels do not count, and become white.
     """
     values = np.nan_to_num(np.asarray(image))
-    low, high = float(values.min()), float(values.max())
+    low, high = float(values.min()), float(np.quantile(values, 0.9999, method="higher"))
     if image.mode.startswith("I;16") or (low >= 0 and 255 < high <= 65535):
         grey = values // next(step for step in (1, 4, 16, 64, 256) if high < 256 * step)
     elif low >= 0 and high <= 255:
         grey = values * 255 if image.mode == "F" and high <= 1 else values
     else:
         grey = (values.astype(np.float64) - low) * (255 / max(high - low, 1e-30))
+    grey = np.minimum(grey, 255)
     if "transparency" in image.info:
         grey = np.where(values == image.info["transparency"], 255, grey)
     return Image.fromarray(grey.astype(np.uint8))

@@ -94,6 +94,6 @@ def _image_roots(path: Path) -> tuple[Path, ...]:
     *words, last = re.split(r"[_.-]", path.stem)
     splits = [word for word in words if re.fullmatch(r"(train|val|test)\d{4}", word)]
     folder, names = path.parent, dict.fromkeys([path.stem, last, *splits])
-    below = ["images", *names, *(f"images/{name}" for name in names)]
+    below = ["images", *names, f"{path.stem}_images", *(f"images/{name}" for name in names)]
     above = path.resolve().parents[1:3] if not path.is_symlink() else path.parents[1:3]
     return folder, *(folder / name for name in below), *above, *(top / name for top in above[:1] for name in below)

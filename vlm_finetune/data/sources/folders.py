@@ -1,18 +1,20 @@
 """Works out what kind of dataset a folder contains, and which part of it a split means."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from vlm_finetune.config.data import DataSettings
 from vlm_finetune.data.column_names import ignored_files
-from vlm_finetune.data.media.images import IMAGE_SUFFIXES
+from vlm_finetune.data.media.images import IMAGE_SUFFIXES, is_dicom
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES
 from vlm_finetune.data.sources.arrow import dataset_source
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Source, choose_split, sliced, split_name
 from vlm_finetune.data.sources.files import TABLES, open_files
+from vlm_finetune.data.sources.folder_splits import doubt_about_lists, split_lists, splits_by_folder
 from vlm_finetune.data.sources.image_folder import ImageFolder, is_visible, list_files
-from vlm_finetune.data.sources.labelled_images import KINDS_OF_FOLDER, splits_by_folder
+from vlm_finetune.data.sources.labelled_images import KINDS_OF_FOLDER
 from vlm_finetune.data.sources.txt import is_table
 from vlm_finetune.data.sources.voc import open_voc
 from vlm_finetune.data.sources.vqa import pair_of
@@ -21,7 +23,7 @@ from vlm_finetune.data.sources.yolo import open_yolo
 from vlm_finetune.data.unread_files import matches_any, unexplained_files
 from vlm_finetune.utils.errors import UserError, first_line
 
-_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json")
+_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset-metadata.json", "croissant.json")
 _TABLE_PATTERNS = (
     *(("", "*"), ("data", "*")),
     *(("annotations", pattern) for pattern in ("captions*", "*.jsonl", "instances*")),
@@ -40,7 +42,9 @@ def open_folder(folder: Path, split: str | None, settings: DataSettings) -> Sour
         raise UserError(f"{folder} has no splits, so its {split} rows would be all of its rows. Leave the split out.")
     if settings.folder_layout != "auto":
         return replace(source, doubt=None)
-    unexplained = unexplained_files(folder, list_files(folder), [*source.reads, *ignored_files(settings)])
+    files, explained = list_files(folder), [*source.reads, *ignored_files(settings)]
+    lists = split_lists(name for name in files if not (source.split or matches_any(name, explained)))
+    unexplained = doubt_about_lists(folder, lists) or unexplained_files(folder, files, explained)
     return replace(source, doubt=unexplained or source.doubt)
 
 
@@ -56,10 +60,14 @@ def _open_split(folder: Path, split: str | None, settings: DataSettings) -> Sour
     if named and not any(path in members for members in splits.values() for path in named):
         splits[named[0].stem] = named
     if not splits:
-        return sliced(_open_unsplit(folder, settings), split)
+        return sliced(_open_unsplit(folder, split, settings), split)
     chosen = choose_split(split, splits, str(folder))
     members = splits[chosen]
-    source = _open_unsplit(members[0], settings) if members[0].is_dir() else _open_tables(members, settings)
+    source = (
+        _open_unsplit(members[0], None, settings, is_one_split=True)
+        if members[0].is_dir()
+        else _open_tables(members, settings)
+    )
     return sliced(replace(source, split=chosen), split)
 
 
@@ -93,8 +101,8 @@ def _has_class_folders(folder: Path, settings: DataSettings) -> bool:
     return is_plain and found.has_classes() and not found.captions
 
 
-def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
-    """Open a folder that has no splits, or the folder of one split."""
+def _open_unsplit(folder: Path, split: str | None, settings: DataSettings, is_one_split: bool = False) -> Source:
+    """Open the folder of one split, or a folder that has no splits at its top. Its images may have some deeper down."""
     if _is_saved(folder):
         return _open_saved(folder, None)
     layout, tables = settings.folder_layout, _tables(folder, settings)
@@ -121,8 +129,18 @@ def _open_unsplit(folder: Path, settings: DataSettings) -> Source:
             return _open_tables(labels, settings)
     if layout == "table" or not images.images:
         wanted = "no data file" if layout == "table" else "no images and no data file"
-        raise UserError(f"The folder {folder} contains {wanted} ({', '.join(TABLES)}).")
-    return images.source(layout)
+        hint = " It has DICOM files, which are not read. Save them as PNG." if _has_dicom(images) else ""
+        raise UserError(f"The folder {folder} contains {wanted} ({', '.join(TABLES)}).{hint}")
+    return images.source(layout) if is_one_split or layout == "images" else images.split_source(layout, split)
+
+
+def _has_dicom(images: ImageFolder) -> bool:
+    """Return whether one of the first files is DICOM, whose names often have no ending."""
+    for name in images.files[:10]:
+        with suppress(OSError), (images.folder / name).open("rb") as file:
+            if is_dicom(file.read(999)):
+                return True
+    return False
 
 
 def _open_tables(paths: list[Path], settings: DataSettings) -> Source:

@@ -1,5 +1,6 @@
 """Reads a folder of images that has no table: with a text file for each, a folder for each class, or no answers."""
 
+import glob
 import hashlib
 import os
 import re
@@ -15,8 +16,16 @@ from vlm_finetune.data.media.images import IMAGE_SUFFIXES, is_pdf_name
 from vlm_finetune.data.media.videos import VIDEO_SUFFIXES, is_video_name
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
-from vlm_finetune.data.sources.base import Record, Source, file_stamp
-from vlm_finetune.data.unread_files import doubt_about_classes, is_harmless, matches_any
+from vlm_finetune.data.sources.base import Record, Source, choose_split, file_stamp
+from vlm_finetune.data.sources.folder_splits import (
+    doubt_about_lists,
+    doubt_about_splits,
+    has_both_sides,
+    listed_splits,
+    split_lists,
+    splits_by_folder,
+)
+from vlm_finetune.data.unread_files import doubt_about_captions, doubt_about_classes, is_harmless, matches_any
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import warn_once
 
@@ -56,7 +65,7 @@ class ImageFolder:
     """
 
     def __init__(self, folder: Path, settings: DataSettings) -> None:
-        self.folder, ignored = folder, ignored_files(settings)
+        self.folder, ignored, self._is_current = folder, ignored_files(settings), settings.reading_version > 1
         self.files = [name for name in list_files(folder) if not matches_any(name, ignored)]
         media = [name for name in self.files if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
         self._media = _without_stray_pdfs(media)
@@ -64,7 +73,7 @@ class ImageFolder:
         stills = [name for name in media if not (is_pdf_name(name) or is_video_name(name))]
         self.has_stills, self.images = bool(stills), stills or self._media
         beside = self._files_beside_images()
-        endings = [end for end, files in beside.items() if settings.reading_version > 1 and self._is_prose(end, files)]
+        endings = [end for end, files in beside.items() if self._is_current and self._is_prose(end, files)]
         self._ending = endings[0] if len(endings) == 1 and ".txt" not in beside else ".txt"
         self.captions = beside.get(self._ending, {})
 
@@ -90,11 +99,46 @@ class ImageFolder:
         return ending.endswith(".txt")  # each row then reports its file's encoding
 
     def has_classes(self) -> bool:
-        """Return whether every image is in a subfolder, and there are at least two such subfolders."""
-        return all("/" in name for name in self.images) and len(set(map(_class_of, self.images))) > 1
+        """Return whether the images are in two or more subfolders. A few may lie beside those, as a preview does."""
+        nested = [name for name in self.images if "/" in name]
+        least = 0.8 * len(self.images) if self._is_current else len(self.images)
+        return len(nested) >= least and len(set(map(_class_of, nested))) > 1
 
-    def source(self, layout: str) -> Source:
-        """Return a source with one record for each image. `layout` is `captions`, `classes` or `images`."""
+    def split_source(self, layout: str, split: str | None) -> Source:
+        """Return the source of one split, if lists or deeper folders divide the images, or else that of all images."""
+        captions = set(self.captions.values())
+        lists = split_lists(name for name in self.files if name not in captions) if self._is_current else {}
+        splits = self._listed(list(lists))
+        reads = tuple(map(glob.escape, lists)) if splits else ()
+        if self._is_current and layout == "captions" and not lists:
+            splits = splits_by_folder(self.images, {*self.images} - self.captions.keys(), in_longer_names=True)
+        if not has_both_sides(splits):
+            source = self.source(layout)
+            doubt = doubt_about_lists(self.folder, lists) or doubt_about_splits(self.folder, self.images)
+            return replace(source, doubt=source.doubt or doubt)
+        chosen = choose_split(split, splits, str(self.folder))
+        source = self.source(layout, splits[chosen])
+        return replace(source, name=f"{self.folder} ({chosen})", split=chosen, reads=(*source.reads, *reads))
+
+    def _listed(self, lists: list[str]) -> dict[str, list[str]]:
+        """Return the images of each split, or nothing unless every line of these lists names exactly one image."""
+        by_ending: dict[str, set[str]] = defaultdict(set)
+        for name in self.images if lists else ():
+            for start in (0, *(slash.end() for slash in re.finditer("/", name))):
+                by_ending[name[start:]].add(name)
+                by_ending[name[start:].rpartition(".")[0]].add(name)
+
+        def image_of(_: str, line: str) -> str:
+            (image,) = by_ending[line.replace("\\", "/").removeprefix("./")]
+            return image
+
+        with suppress(ValueError, UserError):
+            return listed_splits(self.folder, lists, image_of)
+        return {}
+
+    def source(self, layout: str, images: list[str] | None = None) -> Source:
+        """Return a source with a record for each of these images, or all. `layout` is a key of `_KINDS`."""
+        images = self.images if images is None else images
         if others := sorted({*self._media} - {*self.images}):
             found = (
                 f"{self.folder} has images, so its PDFs and videos are not read: {len(others):,}, such as {others[0]}"
@@ -102,19 +146,20 @@ class ImageFolder:
             warn_once(f"{found}. To read them, list all the files in a metadata.csv.")
 
         def records() -> Iterator[Record]:
-            return (Record(str(self.folder / name), self._fields(name, layout)) for name in self.images)
+            return (Record(str(self.folder / name), self._fields(name, layout)) for name in images)
 
         content = hashlib.sha256()
-        for name in self.images:
+        for name in images:
             caption = self.captions.get(name)
             content.update(ascii([name, caption and file_stamp(self.folder / caption)]).encode())
         identity = [str(self.folder), str(self.folder.resolve()), layout, content.hexdigest()]
-        source = Source(
-            str(self.folder), _KINDS[layout], records, (self.folder.absolute(),), identity, len(self.images)
-        )
+        source = Source(str(self.folder), _KINDS[layout], records, (self.folder.absolute(),), identity, len(images))
         if layout == "classes":
             return replace(source, doubt=doubt_about_classes(self.folder, self.images))
-        return replace(source, reads=(f"*{self._ending}",) if layout == "captions" else ())
+        if layout != "captions":
+            return source
+        doubt = doubt_about_captions(self.folder, self.captions, len(self.images), self.has_classes())
+        return replace(source, reads=(f"*{self._ending}",), doubt=doubt)
 
     def _fields(self, name: str, layout: str) -> dict[str, str] | BadRow:
         """Return one image's record: its path, with its class or its caption if the layout has one."""

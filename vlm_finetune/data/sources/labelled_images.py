@@ -1,20 +1,20 @@
-"""Provides helpers for Pascal VOC and YOLO folders, which both have a label file for each image and may have splits."""
+"""Provides helpers for Pascal VOC and YOLO folders, which both have a label file for each image."""
 
 import hashlib
 import posixpath
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from vlm_finetune.data.row import BadRow
-from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Record, Source, choose_split, file_stamp, sliced
+from vlm_finetune.data.sources.folder_splits import doubt_about_splits
 from vlm_finetune.utils.errors import UserError
 
 KINDS_OF_FOLDER = ("images", "jpegimages", "labels", "annotations")
 _READS = {
-    "Pascal VOC": ("*.xml", "*ImageSets/*", "label*map*", "classes.txt", *(f"{word}*.txt" for word in SPLIT_WORDS)),
+    "Pascal VOC": ("*.xml", "*ImageSets/*", "label*map*", "classes.txt", *(f"*{word}*.txt" for word in SPLIT_WORDS)),
     "YOLO": ("*.txt", "*.yaml", "*.yml", "*.names", "*.labels", "*.data", "notes.json"),
 }
 
@@ -23,36 +23,6 @@ def pairing_key(name: str) -> tuple[str, ...]:
     """Return a key that is equal for an image and its label file, as for `images/val/a.jpg` and `labels/val/a.txt`."""
     *folders, file = name.split("/")
     return *(folder for folder in folders if folder.lower() not in KINDS_OF_FOLDER), file.rpartition(".")[0]
-
-
-def splits_by_folder(names: Sequence[str], unlabelled: Container[str] = ()) -> dict[str, list[str]]:
-    """Group files by a folder in their path that names a split, such as `train` or `val2017`.
-
-    Return no groups if a labelled file is in no such folder.
-    """
-    splits: dict[str, list[str]] = {}
-    for name in names:
-        words = (folder.lower().rstrip("0123456789") for folder in name.split("/")[:-1])
-        word = next((word for word in words if word in SPLIT_WORDS), None)
-        if word:
-            splits.setdefault(word, []).append(name)
-        elif name not in unlabelled:  # a stray preview or README.pdf must not merge the splits into one
-            return {}
-    return splits
-
-
-def listed_splits(folder: Path, files: Sequence[str], row_of: Callable[[str, str], str]) -> dict[str, list[str]]:
-    """Return the rows of each split, from files such as `val.txt` at any depth, which have one row on each line.
-
-    `row_of` gets a list's name and one of its lines. Pascal VOC's lists for other tasks than detection are left out.
-    """
-    splits: dict[str, list[str]] = {}
-    for path in map(PurePosixPath, files):
-        is_for_other_task = "ImageSets" in path.parts and path.parent.name.lower() not in ("main", "imagesets")
-        if path.suffix == ".txt" and path.stem.lower() in (*SPLIT_WORDS, "trainval") and not is_for_other_task:
-            lines = filter(None, map(str.strip, text.lines(folder / path)))
-            splits.setdefault(path.stem, []).extend(row_of(str(path), line) for line in lines)
-    return splits
 
 
 def labelled_source(
@@ -82,7 +52,9 @@ def labelled_source(
     identity = [str(folder), str(folder.resolve()), kind, content.hexdigest()]
     source = Source(str(folder), kind, records, (folder.absolute(),), identity, len(names), reads=_READS[kind])
     places = ", ".join(sorted({posixpath.dirname(name) or "." for name in names})[:3])
-    return sliced(replace(source, name=f"{folder} ({chosen}: {places})", split=chosen) if chosen else source, split)
+    if chosen is None:
+        return sliced(replace(source, doubt=doubt_about_splits(folder, names)), split)
+    return sliced(replace(source, name=f"{folder} ({chosen}: {places})", split=chosen), split)
 
 
 def or_problem(read: Callable[[], dict[str, Any]]) -> dict[str, Any] | BadRow:

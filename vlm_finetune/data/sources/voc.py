@@ -1,5 +1,6 @@
 """Reads Pascal VOC folders, which have an XML file for each image, beside it or in another folder."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -12,13 +13,8 @@ from vlm_finetune.data.column_names import ALL_CLASSES, OBJECTS
 from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources.base import Source
-from vlm_finetune.data.sources.labelled_images import (
-    labelled_source,
-    listed_splits,
-    or_problem,
-    pairing_key,
-    splits_by_folder,
-)
+from vlm_finetune.data.sources.folder_splits import listed_splits, splits_by_folder
+from vlm_finetune.data.sources.labelled_images import labelled_source, or_problem, pairing_key
 
 MAX_FILE_BYTES = 20_000_000
 _PROBED_FILES = 20
@@ -64,8 +60,9 @@ def open_voc(folder: Path, files: Sequence[str], split: str | None, settings: Da
         found = by_id.get(root + line) or by_id.get(root + line.rpartition(".")[0])
         return found or (None if root else by_stem.get(Path(line.split()[0]).stem)) or f"{root}Annotations/{line}.xml"
 
-    lists = [name for name in files if settings.reading_version > 1 or name.lower().startswith("imagesets/main/")]
-    splits = listed_splits(folder, lists, listed_row) or splits_by_folder(rows, {*unlabelled}) or rows
+    is_current = settings.reading_version > 1
+    lists = [name for name in files if is_current or re.fullmatch(r"(?i)imagesets/main/[a-z]+\.txt", name)]
+    splits = listed_splits(folder, lists, listed_row) or splits_by_folder(rows, {*unlabelled}, is_current) or rows
     label_files = [folder / name for name in labels]
     return labelled_source(
         folder, "Pascal VOC", splits, split, lambda name: (name, or_problem(lambda: fields(name))), label_files

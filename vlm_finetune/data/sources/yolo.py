@@ -16,14 +16,9 @@ from vlm_finetune.data.media.images import IMAGE_SUFFIXES
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.data.sources import text
 from vlm_finetune.data.sources.base import SPLIT_WORDS, Source
+from vlm_finetune.data.sources.folder_splits import listed_splits, splits_by_folder
 from vlm_finetune.data.sources.image_folder import list_files
-from vlm_finetune.data.sources.labelled_images import (
-    labelled_source,
-    listed_splits,
-    or_problem,
-    pairing_key,
-    splits_by_folder,
-)
+from vlm_finetune.data.sources.labelled_images import labelled_source, or_problem, pairing_key
 from vlm_finetune.utils.errors import UserError
 from vlm_finetune.utils.terminal import warn_once
 
@@ -100,11 +95,12 @@ def open_yolo(
     labelled_folders, paired = {Path(name).parent for name in labels}, set(labels.values())
     strays = {name for name in texts.values() if name not in paired and _LINE.fullmatch(_first_line(folder / name))}
     rows, unlabelled = sorted([*images, *strays]), {*images} - labels.keys()
-    lists = [name for name in files if is_current and name not in paired and not splits_by_folder(rows[:1])]
+    may_have_lists = is_current and not splits_by_folder(rows[:1])
+    lists = [name for name in files if may_have_lists and name not in paired and name not in strays]
     splits = (
         {word: found for word, paths in declared.items() if (found := _members(folder, paths, rows))}
         or listed_splits(folder, lists, lambda name, line: _listed_image(folder, folder / name, line))
-        or splits_by_folder(rows, unlabelled)
+        or splits_by_folder(rows, unlabelled, is_current)
         or rows
     )
     empty = [name for name in unlabelled if Path(name).parent in labelled_folders]
