@@ -1,20 +1,23 @@
 """Each model gets images, prompts and adapters as its authors intended, and saved runs keep what they had."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, AutoProcessor
 
 from tests.architectures import building
 from tests.families.test_every_family import IMAGE_ROWS
-from tests.support.data import write_jsonl
+from tests.support.clients import KEY, asker
+from tests.support.data import draw, write_jsonl
 from tests.support.runs import make_settings, run_here, train_flags
-from vlm_finetune import FinetuneDataModule
+from vlm_finetune import FinetuneDataModule, Predictor, Server
+from vlm_finetune.models.anatomy import connector_names
 from vlm_finetune.models.families import family_of
-from vlm_finetune.models.loading import outline_model
+from vlm_finetune.models.loading import outline_base, outline_model
 from vlm_finetune.models.processing import image_token_count, process_image
 from vlm_finetune.models.spec import load_spec
 
@@ -35,16 +38,42 @@ def described(model_type, folder):
 @pytest.mark.parametrize("model_type", OCR_MODELS)
 def test_a_measured_budget_holds_for_every_shape_and_is_used(model_type, tmp_path):
     template = described(model_type, tmp_path)
-    sizes = [(1240, 1754), (1600, 900), (1500, 1500), (1600, 800), (2000, 700), (40, 30)]
+    sizes = [(1240, 1754), (1600, 900), (1500, 1500), (1600, 800), (2000, 700), (800, 1600), (40, 30)]
 
-    def most_tokens(**values):
-        processor = spec_of(tmp_path, **template, **values).processor
+    def most_tokens(processor=None, **values):
+        processor = processor or spec_of(tmp_path, **template, **values).processor
         return max(image_token_count(processor, Image.new("RGB", size)) for size in sizes)
 
-    own, least = most_tokens(model__family_table=2, model__max_image_tokens=1), most_tokens(model__max_image_tokens=1)
+    own, least = most_tokens(AutoProcessor.from_pretrained(tmp_path)), most_tokens(model__max_image_tokens=1)
     budget = (own + least) // 2
     assert most_tokens() == own
     assert least < own and least <= most_tokens(model__max_image_tokens=budget) <= budget
+
+
+@pytest.mark.parametrize("model_type", OCR_MODELS)
+def test_an_ocr_model_has_a_connector_that_train_vision_leaves_frozen(model_type, tmp_path):
+    settings = make_settings(tmp_path, "unused", model__train_vision=True, **described(model_type, tmp_path))
+    spec = load_spec(settings.model)
+    connector = connector_names(outline_base(spec, settings.model))
+    trained = [name for name, weight in outline_model(spec, settings).named_parameters() if weight.requires_grad]
+    assert connector and not [name for name in trained for part in connector if f".{part}." in name]
+
+
+def test_hunyuans_answers_do_not_depend_on_the_other_rows_of_a_padded_batch(tmp_path):
+    described("hunyuan_vl", model := tmp_path / "model")
+    building.save_weights(building.save_description("hunyuan_vl", model), model)
+    (model / "chat_template.jinja").write_text((model / building.TEMPLATE_FILE).read_text())
+    rows = [{"image": str(draw(tmp_path / f"{n}.png", n)), "question": "What is it?"} for n in range(3)]
+    flags = {"plain": True, "precision": "fp32", "max_new_tokens": 3, "confidence": True}
+    alone, together = (Predictor(model, batch_size=size, **flags).predict(rows) for size in (1, 3))
+    assert [each.confidence for each in together] == pytest.approx([each.confidence for each in alone], rel=1e-4, abs=0)
+
+
+def test_a_server_starts_with_a_template_that_has_no_place_for_a_clip(model_of, tmp_path):
+    template = shutil.copytree(model_of("internvl"), tmp_path / "model") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("'video'", "'unused'"))
+    with Server(template.parent, port=0, api_key=KEY, max_new_tokens=1) as server:
+        assert asker(server)(model="model").usage.completion_tokens == 1
 
 
 @pytest.mark.slow

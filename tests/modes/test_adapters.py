@@ -11,9 +11,9 @@ from tests.support.ranks import train_on_ranks
 from tests.support.runs import assert_same_run, column, make_settings
 from vlm_finetune import FinetuneDataModule
 from vlm_finetune.engine.network import Network
+from vlm_finetune.models.anatomy import connector_names
 from vlm_finetune.models.loading import load_base_model, outline_model, unwrap
 from vlm_finetune.models.spec import load_spec
-from vlm_finetune.models.trainable import connector_names
 
 DORA = ("--set", "lora.use_dora=true")
 RSLORA = ("--set", "lora.use_rslora=true")

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from vlm_finetune.data.batch import MicroBatch
 from vlm_finetune.data.encoding.encoder import EncodedRow, RowEncoder
 from vlm_finetune.data.media.clips import clip_of_stills
 from vlm_finetune.data.media.images import inspect_image
-from vlm_finetune.data.row import MediaFile, Row, Turn
+from vlm_finetune.data.row import BadRow, MediaFile, Row, Turn
 from vlm_finetune.engine.fast_path import STOCK, FastPath
 from vlm_finetune.engine.kernels.shortcuts import TOWER_SHORTCUTS
 from vlm_finetune.engine.network import Network
@@ -257,7 +257,9 @@ def probe_rows(encoder: RowEncoder, folder: Path, second_image: bool = False) ->
         count = 2 * encoder.video_tokens.format.frames_together(encoder.spec.processor)
         stills = [_draw_image(folder, 2 + frame) for frame in range(count)]
         clip = clip_of_stills(stills, [1.5 * frame for frame in range(count)], 1.5 * count)
-        chats += [((clip,), "What moves?", "Many."), ((clip,), "Is it red?", "No.")]
+        with suppress(BadRow):  # A chat template may have no place for a clip. A row with one is then refused.
+            encoder.encode_prompt(Row("probe", (Turn.of("user", clip, "What moves?"),)))
+            chats += [((clip,), "What moves?", "Many."), ((clip,), "Is it red?", "No.")]
     chats.append(((), "Say hi.", "Hi!"))
     return [
         encoder.encode(Row("probe", (Turn.of("user", *media, question), Turn.of("assistant", answer))))

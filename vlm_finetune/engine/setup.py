@@ -18,11 +18,10 @@ from vlm_finetune.engine.network import Network
 from vlm_finetune.engine.probe import Agree, Trial, on_one_rank
 from vlm_finetune.engine.self_check import TOLERANCES, verified
 from vlm_finetune.engine.vision.encoder import open_store
-from vlm_finetune.models.anatomy import vision_parameters
+from vlm_finetune.models.anatomy import connector_names, vision_parameters
 from vlm_finetune.models.gathering import GatheredLayers
 from vlm_finetune.models.loading import adapt_model, build_model, fill_model, outline_base, starting_spec, trains_vision
 from vlm_finetune.models.lora import copied_modules, reads_base_weights
-from vlm_finetune.models.trainable import connector_names
 from vlm_finetune.models.unread import UnreadWeights, load_unread
 from vlm_finetune.models.vision_cut import find_cut, is_in_adapter
 from vlm_finetune.utils.files import fingerprint

@@ -1,5 +1,8 @@
 """Finds the parts of a model, whatever its family calls them."""
 
+import re
+from collections.abc import Iterator
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -102,3 +105,33 @@ def layer_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
 def expert_weights(model: nn.Module) -> list[nn.Parameter]:
     """Return the weights of a mixture's experts. transformers stacks a layer's experts in tensors with three axes."""
     return [weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]
+
+
+def connector_names(model: PreTrainedModel) -> list[str]:
+    """Return the names of the modules between the vision tower and the language model.
+
+    Some models, such as Qwen, keep these modules inside their tower.
+    """
+    tower = vision_tower(model)
+    if tower is None:
+        return []
+    language = language_modules(model)
+
+    def search(parent: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in parent.named_children():
+            inside = set(child.modules())
+            if child in language or is_audio(name) or next(child.parameters(), None) is None:
+                continue
+            if parent is tower and not re.search("merger|connector", name):
+                continue
+            if tower in inside or inside & language or isinstance(child, nn.ModuleList):
+                yield from search(child, f"{prefix}{name}.")
+            else:
+                yield prefix + name
+
+    return list(search(model, ""))
+
+
+def is_audio(name: str) -> bool:
+    """Return whether this name belongs to a model's audio side. No row uses that side, so it is never trained."""
+    return "audio" in name

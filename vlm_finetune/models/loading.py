@@ -68,6 +68,7 @@ def load_base_model(
     if device != META and any(parameter.is_meta for parameter in model.parameters()):
         raise UserError(f"The model {settings.name} does not fit on these GPUs together. Try --use-4bit.")
     forbid_repacking(model)
+    spec.family.mend(model)
     if dtype == torch.float16 or settings.full:  # --full loads fp32 weights, whatever it computes in
         guard_against_overflow(model, spec.family)
     return model
@@ -207,6 +208,12 @@ def _quantisation_problems(spec: ModelSpec, base: PreTrainedModel, settings: Set
         sharding = f"--strategy {trainer.strategy}" if trainer.shards else None
         for flag in filter(None, ["--full" if model.full else None, model.quantisation_flag, sharding]):
             yield f"The model {model.name} is quantised already. Drop {flag}, or start from its unquantised original."
+    yield from quantised_copies(base, settings)
+
+
+def quantised_copies(base: PreTrainedModel, settings: Settings) -> Iterator[str]:
+    """Yield a message for each module that the adapter has a whole copy of, and that would be quantised."""
+    model = settings.model
     if model.quantisation_flag:
         body = language_modules(base) - {language_head(base)}
         quantised = {module for module in body if isinstance(module, nn.Linear)}

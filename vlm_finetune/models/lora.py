@@ -17,11 +17,13 @@ from transformers.pytorch_utils import Conv1D
 from vlm_finetune.config import Settings
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.models.adapter_names import with_saved_names
-from vlm_finetune.models.anatomy import language_head, language_modules, last_blocks, vision_tower
+from vlm_finetune.models.anatomy import connector_names, language_head, language_modules, last_blocks, vision_tower
 from vlm_finetune.models.families import Family
 from vlm_finetune.utils.errors import UserError, first_line, raise_together
 from vlm_finetune.utils.terminal import warn_once
 
+_RANDOM_STARTS = (True, False, "gaussian", "orthogonal")
+"""The values of `init_lora_weights` that neither read nor change the base weights."""
 _CHOOSERS = re.compile(r"\.(indexer|router)\.|\.(gate|router|shared_expert_gate)$")
 """Matches the layers that choose experts or tokens. A small change there flips a choice, and some have no gradient."""
 _missing_by_structure: dict[tuple[tuple[str, type], ...], list[str]] = {}
@@ -111,6 +113,9 @@ def default_targets(model: PreTrainedModel, family: Family, settings: ModelSetti
         in_language = _projections(in_language, ())
     else:
         in_language = [name for name in in_language if not _CHOOSERS.search(name)]
+        if settings.train_vision:  # some towers contain the connector, which that flag leaves frozen
+            connector = tuple(f"{name}." for name in connector_names(model))
+            in_tower = [name for name in in_tower if not f"{name}.".startswith(connector)]
     return in_language + _projections(in_tower, family.tower_targets)
 
 
@@ -173,7 +178,7 @@ def _kinds(names: list[str]) -> str:
 
 def reads_base_weights(options: Mapping[str, Any]) -> bool:
     """Return whether PEFT computes an adapter with these `LoraConfig` options from the values of the base weights."""
-    is_random = options.get("init_lora_weights", True) in (True, False, "gaussian", "orthogonal")
+    is_random = options.get("init_lora_weights", True) in _RANDOM_STARTS
     return not is_random or any(map(options.get, ("use_dora", "trainable_token_indices", "layer_replication")))
 
 
@@ -189,4 +194,4 @@ def adapter_switches_off(settings: Settings) -> bool:
     into the adapter.
     """
     bias, init = settings.lora.extra.get("bias", "none"), settings.lora.extra.get("init_lora_weights", True)
-    return bias == "none" and init in (True, False, "gaussian") and not settings.model.full
+    return bias == "none" and init in _RANDOM_STARTS and not settings.model.full

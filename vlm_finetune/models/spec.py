@@ -5,7 +5,7 @@ import errno
 import json
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
@@ -248,11 +249,22 @@ def loading_errors(name: str) -> Iterator[None]:
     """Turn a failure to download or load the model `name` into a `UserError` that says how to fix it."""
     try:
         yield
+    except SafetensorError as error:
+        damaged = next(filter(_is_damaged, sorted(Path(name).glob("*.safetensors"))), f"A weight file of {name}")
+        raise UserError(
+            f"{damaged} is damaged or incomplete: {first_line(error)}\nDownload or save it again."
+        ) from error
     except (OSError, ValueError, ImportError, HFValidationError) as error:
         advice = known_fix(error, name) or (
             "--model takes a folder or a Hub id; for a private or gated model, run `hf auth login` first."
         )
         raise UserError(f"Cannot load the model {name}: {first_line(error)}\n{advice}") from error
+
+
+def _is_damaged(weights: Path) -> bool:
+    with suppress(SafetensorError), safe_open(weights, "pt"):
+        return False
+    return True
 
 
 def known_fix(error: BaseException, name: str) -> str | None:

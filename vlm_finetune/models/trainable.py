@@ -7,7 +7,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.models.anatomy import language_modules, last_blocks, vision_parameters, vision_tower
+from vlm_finetune.models.anatomy import (
+    connector_names,
+    is_audio,
+    last_blocks,
+    vision_parameters,
+)
 from vlm_finetune.models.families import Family
 from vlm_finetune.models.lora import add_lora, copied_modules
 from vlm_finetune.utils.errors import UserError, raise_together
@@ -21,7 +26,7 @@ def make_trainable(base: PreTrainedModel, family: Family, settings: Settings) ->
         raise UserError(f"{flag} needs a model with a connector after a vision tower. Drop the flag.")
     if settings.model.full:
         for name, parameter in vision_parameters(base).items():
-            parameter.requires_grad_(not settings.model.freeze_vision and not _is_audio(name))
+            parameter.requires_grad_(not settings.model.freeze_vision and not is_audio(name))
         for part in (*map(base.get_submodule, connector), *last_blocks(base, settings.model.train_vision_layers or 0)):
             part.requires_grad_(True)
         return base
@@ -31,36 +36,6 @@ def make_trainable(base: PreTrainedModel, family: Family, settings: Settings) ->
         extra = settings.lora.extra | {"modules_to_save": modules_to_save + connector}
         settings = replace(settings, lora=replace(settings.lora, extra=extra))
     return add_lora(base, family, settings)
-
-
-def connector_names(model: PreTrainedModel) -> list[str]:
-    """Return the names of the modules between the vision tower and the language model.
-
-    Qwen keeps these modules inside its tower, and calls them mergers.
-    """
-    tower = vision_tower(model)
-    if tower is None:
-        return []
-    language = language_modules(model)
-
-    def search(parent: nn.Module, prefix: str) -> Iterator[str]:
-        for name, child in parent.named_children():
-            inside = set(child.modules())
-            if child in language or _is_audio(name) or next(child.parameters(), None) is None:
-                continue
-            if parent is tower and "merger" not in name:
-                continue
-            if tower in inside or inside & language or isinstance(child, nn.ModuleList):
-                yield from search(child, f"{prefix}{name}.")
-            else:
-                yield prefix + name
-
-    return list(search(model, ""))
-
-
-def _is_audio(name: str) -> bool:
-    """Return whether this name belongs to a model's audio side. No row uses that side, so it is never trained."""
-    return "audio" in name
 
 
 def _unknown_modules(base: PreTrainedModel, names: list[str]) -> Iterator[str]:

@@ -6,8 +6,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from vlm_finetune.config import Settings
-from vlm_finetune.models.anatomy import output_blocks, patch_layer, tower_blocks, used_blocks, vision_parameters
-from vlm_finetune.models.trainable import connector_names
+from vlm_finetune.models.anatomy import (
+    connector_names,
+    output_blocks,
+    patch_layer,
+    tower_blocks,
+    used_blocks,
+    vision_parameters,
+)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from vlm_finetune.config.model import LoraSettings
 from vlm_finetune.utils.errors import UserError, raise_together
 
 _OUR_NAMES = {"r": "rank", "lora_alpha": "alpha"}
-_MUST_BE_KNOWN = ("bias", "init_lora_weights")
-"""The adapter's options that tell whether training has changed the base model's weights too."""
+_MUST_BE_KNOWN = ("modules_to_save", "bias", "init_lora_weights")
+"""The adapter's options that tell whether training has changed or copied the base model's weights."""
 
 
 def bare_settings(folder: Path, adapter: dict[str, Any] | None, base: str | None) -> Settings:

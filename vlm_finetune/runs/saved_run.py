@@ -28,7 +28,8 @@ from vlm_finetune.data.encoding.encoder import RowEncoder
 from vlm_finetune.data.sources.webdataset import shards_matching
 from vlm_finetune.models.devices import first_device
 from vlm_finetune.models.image_fitting import fitting_of
-from vlm_finetune.models.lora import adapter_switches_off
+from vlm_finetune.models.loading import outline_base, quantised_copies
+from vlm_finetune.models.lora import adapter_switches_off, copied_modules
 from vlm_finetune.models.quantisation import is_prequantised
 from vlm_finetune.models.spec import ModelSpec, load_spec
 from vlm_finetune.runs.bare_folder import bare_settings, has_processor
@@ -328,6 +329,8 @@ def _problems_in_4_bits(run: SavedRun) -> Iterator[str]:
         yield "This adapter changes base weights that --use-4bit would round first. `export` it, and open that."
     if is_prequantised(run.spec.config):
         yield f"The model {run.settings.model.name} is quantised already. Drop --use-4bit."
+    if not run.is_full and copied_modules(run.settings.lora.extra):
+        yield from quantised_copies(outline_base(run.spec, run.settings.model), run.settings)
 
 
 def _load_code(run: SavedRun) -> None:

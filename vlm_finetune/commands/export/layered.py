@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
+from transformers import PreTrainedModel
 
 from vlm_finetune.config.model import ModelSettings
 from vlm_finetune.engine.overrides import overridden
-from vlm_finetune.models.anatomy import language_layers, layer_parameters, tower_blocks
+from vlm_finetune.models.anatomy import language_head, language_layers, layer_parameters, tower_blocks
 from vlm_finetune.models.loading import unwrap
 from vlm_finetune.models.spec import ModelSpec
 from vlm_finetune.models.unread import UnreadWeights, load_unread
@@ -61,8 +63,23 @@ class LayeredModel:
         """
         if not isinstance(self.model, PeftModel):
             return
+        _untie_adapted_head(unwrap(self.model))
         for layer in self.layers:
             self._to_merge[layer] = [module for module in layer.modules() if isinstance(module, BaseTunerLayer)]
         put_off = {module: lambda *_, **__: None for modules in self._to_merge.values() for module in modules}
         with overridden(put_off, "merge"):
             self.model = self.model.merge_and_unload(safe_merge=True)
+        merged: Any = self.model
+        if language_head(merged).weight is not merged.get_input_embeddings().weight:
+            for config in (merged.config, merged.config.get_text_config()):
+                if getattr(config, "tie_word_embeddings", False):
+                    config.tie_word_embeddings = False
+
+
+def _untie_adapted_head(model: PreTrainedModel) -> None:
+    """Give the head a weight of its own, if LoRA adapts it or the embeddings. A merge into one would change both."""
+    ends: tuple[Any, Any] = model.get_input_embeddings(), language_head(model)
+    if any(isinstance(module, LoraLayer) for module in ends):
+        embeddings, head = (module.get_base_layer() if isinstance(module, LoraLayer) else module for module in ends)
+        if head.weight is embeddings.weight:
+            head.weight = nn.Parameter(embeddings.weight.detach().clone(), requires_grad=False)

@@ -192,9 +192,9 @@ def share_lost(model: LayeredModel, dtype: torch.dtype) -> float:
         return 0.0
     surviving = whole = 0.0
     for layer in model.model.modules():
-        if isinstance(layer, lora.Linear):
+        if isinstance(layer, lora.Linear | lora.Embedding | lora.ParamWrapper):
             with model.reading(layer):
-                weight = layer.get_base_layer().weight
+                weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
                 change = layer.get_delta_weight(layer.active_adapters[0])
                 rounded_change = (weight + change).to(dtype).float() - weight.to(dtype).float()
             surviving += (rounded_change * change).sum().item()

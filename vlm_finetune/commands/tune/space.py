@@ -15,10 +15,9 @@ from vlm_finetune.data.collate import tried_encoder
 from vlm_finetune.data.encoding.image_tokens import ImageTokens
 from vlm_finetune.data.row import BadRow
 from vlm_finetune.datamodule import FinetuneDataModule
-from vlm_finetune.models.anatomy import language_layers, patch_layer, used_blocks
+from vlm_finetune.models.anatomy import connector_names, language_layers, patch_layer, used_blocks
 from vlm_finetune.models.loading import outline_base
 from vlm_finetune.models.spec import load_spec
-from vlm_finetune.models.trainable import connector_names
 from vlm_finetune.utils.errors import UserError
 
 RATE, EPOCHS = "optimizer.lr", "trainer.max_epochs"

@@ -10,7 +10,7 @@ from typing import Any
 from vlm_finetune.config.model import FAMILY_TABLE, USUAL_IMAGE_TOKENS
 from vlm_finetune.models.families.base import Family, Features, Pixels
 from vlm_finetune.models.families.gemma import Gemma3, Gemma4
-from vlm_finetune.models.families.general import Cohere2Vision, DeepseekOcr2, General
+from vlm_finetune.models.families.general import Cohere2Vision, DeepseekOcr2, General, Hunyuan
 from vlm_finetune.models.families.idefics import Idefics, SmolVLM2
 from vlm_finetune.models.families.internvl import InternVL
 from vlm_finetune.models.families.lfm2 import Lfm2VL
@@ -31,6 +31,7 @@ FAMILIES: dict[str, type[Family]] = {
     "deepseek_ocr2": DeepseekOcr2,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "hunyuan_vl": Hunyuan,
     "idefics3": Idefics,
     "internvl": InternVL,
     "lfm2_vl": Lfm2VL,

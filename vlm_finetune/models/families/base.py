@@ -242,6 +242,9 @@ class Family:
         """Return the name under which a LoRA weight must be saved, so that PEFT loads it back."""
         return name
 
+    def mend(self, model: PreTrainedModel) -> None:
+        """Correct a fault of transformers' code in this loaded model alone."""
+
     def overflows_fp16(self, model: PreTrainedModel) -> list[nn.Module]:
         """Return the modules whose values can be too large for fp16. In an fp16 run, they compute in fp32."""
         return []

@@ -1,12 +1,14 @@
 """Defines the family of every vision model that has none of its own. Its image budget is found by measuring."""
 
 from bisect import bisect_left, bisect_right
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from vlm_finetune.models.families.base import Family
 from vlm_finetune.models.processing import image_token_count
@@ -44,9 +46,12 @@ class General(Family):
         if names is None:
             return
         own_limit, own_floor = values[names[0]], values.get(names[1])
+        own_dense_limit = values.get(f"dense_{names[0]}")  # Granite Docling's higher limit for wide pages
 
         def set_limit(limit: int) -> None:
             _set(images, names[0], limit)
+            if own_dense_limit:
+                _set(images, f"dense_{names[0]}", own_dense_limit if limit == own_limit else limit)
             if own_floor:  # a small image is enlarged with both sides rounded up, which can take four times the area
                 _set(images, names[1], own_floor if limit == own_limit else min(own_floor, max(limit // 4, 1)))
 
@@ -54,8 +59,9 @@ class General(Family):
         def tokens_at(limit: int) -> int:
             set_limit(limit)
             strip = (768 * limit, 768) if limit <= _MOST_TILES else (3072, 1536)  # such a strip takes every tile
+            sizes = strip, strip[::-1], (2304, 2304)  # a model that ends each line with a token pays more for height
             try:
-                return max(image_token_count(processor, Image.new("RGB", size)) for size in (strip, (2304, 2304)))
+                return max(image_token_count(processor, Image.new("RGB", size)) for size in sizes)
             except Exception:  # a processor refuses too low a limit in a way of its own
                 return 0
 
@@ -85,6 +91,32 @@ class Cohere2Vision(General):
 
     def finish_logits(self, config: PreTrainedConfig, logits: Tensor) -> Tensor:
         return logits
+
+
+class Hunyuan(General):
+    """HunyuanOCR gives each image its number in the row as a position. transformers counts on across a batch's rows."""
+
+    def mend(self, model: PreTrainedModel) -> None:
+        inner = model.base_model
+        inner.get_rope_index = partial(_positions_row_by_row, inner.get_rope_index)
+
+
+def _positions_row_by_row(
+    stock: Callable[..., tuple[Tensor, Tensor]],
+    input_ids: Tensor,
+    mm_token_type_ids: Tensor,
+    image_grid_thw: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Call the model's `get_rope_index` for each row alone, and join the positions and their offsets."""
+    if image_grid_thw is None or len(input_ids) == 1:
+        return stock(input_ids, mm_token_type_ids, image_grid_thw, attention_mask)
+    is_image = torch.nn.functional.pad((mm_token_type_ids == 1).int(), (1, 0))
+    grids = image_grid_thw.split((is_image.diff() == 1).sum(dim=1).tolist())
+    masks = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+    rows = zip(input_ids.split(1), mm_token_type_ids.split(1), grids, masks.split(1), strict=True)
+    positions, offsets = zip(*(stock(*row) for row in rows), strict=True)
+    return torch.cat(positions, dim=1), torch.cat(offsets)
 
 
 class DeepseekOcr2(General):

@@ -97,7 +97,8 @@ class OneVisionVideo(VideoFormat):
         if len({clip.shape for clip in clips}) > 1:
             raise UserError(
                 "Without the fast path, this model cannot take clips with different numbers of frames in one pass. "
-                "Drop --plain, or pass --mbs 1 (to answer, --batch-size 1)."
+                "If they are in different rows, pass --mbs 1 (to answer, --batch-size 1). "
+                "If one row has them, lower --video-frames to the length of the shorter clip."
             )
         input_ids = input_ids.masked_fill((input_ids == processor.image_token_id) & in_clip, processor.video_token_id)
         inputs = {"input_ids": input_ids, "pixel_values_videos": torch.cat(clips)}
