@@ -26,6 +26,7 @@ from tests.support.answers import stock_answers
 from tests.support.clients import KEY, asker, client, health, image, post, text, until, user, video
 from tests.support.clips import write_clip
 from tests.support.data import draw, read_jsonl
+from tests.support.families import save_tiny_internvl
 from tests.support.runs import COMMAND, environment, run_here, train_flags, without_heartbeat
 from vlm_finetune.commands.serve import completions, models
 from vlm_finetune.commands.serve import server as serving
@@ -391,6 +392,13 @@ def test_the_features_that_were_used_longest_ago_make_room():
     for digest in "de":
         store.put(digest, {"values": torch.zeros(1)})
     assert (store.get("a"), store.get("c")) == (awaited, None)
+
+
+def test_a_server_starts_with_a_template_that_has_no_place_for_a_clip(tmp_path):
+    template = save_tiny_internvl(tmp_path / "model") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("'video'", "'unused'"))
+    with vf.Server(template.parent, port=0, api_key=KEY, max_new_tokens=1) as server:
+        assert asker(server)(model="model").usage.completion_tokens == 1
 
 
 def test_the_page_shows_both_answers_to_a_dropped_image(server, ask, dataset, tab):

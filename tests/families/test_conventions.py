@@ -1,7 +1,6 @@
 """Each model gets images, prompts and adapters as its authors intended, and saved runs keep what they had."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -11,10 +10,9 @@ from transformers import CONFIG_MAPPING, AutoProcessor
 
 from tests.architectures import building
 from tests.families.test_every_family import IMAGE_ROWS
-from tests.support.clients import KEY, asker
 from tests.support.data import draw, write_jsonl
 from tests.support.runs import make_settings, run_here, train_flags
-from vlm_finetune import FinetuneDataModule, Predictor, Server
+from vlm_finetune import FinetuneDataModule, Predictor
 from vlm_finetune.models.anatomy import connector_names
 from vlm_finetune.models.families import family_of
 from vlm_finetune.models.loading import outline_base, outline_model
@@ -67,13 +65,6 @@ def test_hunyuans_answers_do_not_depend_on_the_other_rows_of_a_padded_batch(tmp_
     flags = {"plain": True, "precision": "fp32", "max_new_tokens": 3, "confidence": True}
     alone, together = (Predictor(model, batch_size=size, **flags).predict(rows) for size in (1, 3))
     assert [each.confidence for each in together] == pytest.approx([each.confidence for each in alone], rel=1e-4, abs=0)
-
-
-def test_a_server_starts_with_a_template_that_has_no_place_for_a_clip(model_of, tmp_path):
-    template = shutil.copytree(model_of("internvl"), tmp_path / "model") / "chat_template.jinja"
-    template.write_text(template.read_text().replace("'video'", "'unused'"))
-    with Server(template.parent, port=0, api_key=KEY, max_new_tokens=1) as server:
-        assert asker(server)(model="model").usage.completion_tokens == 1
 
 
 @pytest.mark.slow
