@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from tests.modes.support import stopped_copy
+from tests.support.families import save_tiny_internvl
 from tests.support.runs import assert_same_run, make_settings, run_here, snapshot
-from vlm_finetune.commands.train.failures import explained_failures, machine_problems
+from vlm_finetune.commands.train.failures import explained_failures, machine_problems, memory_advice
 from vlm_finetune.utils.errors import RunError
 
 
@@ -87,8 +88,13 @@ def test_resume_takes_another_name_for_the_optimizer_and_another_placement(flags
         ({"trainer__strategy": "deepspeed", "trainer__devices": 8}, ["--num-nodes 2"], ["--use-4bit", "fsdp2"]),
     ],
 )
-def test_out_of_memory_advice_can_be_followed(values, offered, withheld):
-    with pytest.raises(RunError) as failure, explained_failures(make_settings("model", "rows", **values)):
+def test_out_of_memory_advice_can_be_followed(tiny_model, values, offered, withheld):
+    with pytest.raises(RunError) as failure, explained_failures(make_settings(tiny_model, "rows", **values)):
         torch.empty(2**60, dtype=torch.uint8)
     assert all(remedy in str(failure.value) for remedy in offered)
     assert not any(remedy in str(failure.value) for remedy in withheld)
+
+
+def test_out_of_memory_advice_halves_the_familys_own_image_budget(tmp_path):
+    settings = make_settings(save_tiny_internvl(tmp_path), "rows", model__max_image_tokens=None)
+    assert f"--max-image-tokens {3328 // 2}" in memory_advice(settings)
