@@ -76,6 +76,7 @@ def unexplained_files(folder: Path, files: Sequence[str], explained: Collection[
 
 
 def _is_mask_of_another(stem: str, stems: Collection[str]) -> bool:
+    """Return whether this is another image's name with an ending such as `_mask`. The names have no suffixes."""
     original, _, ending = stem.replace("-", "_").rpartition("_")
     return ending.lower() in _MASK_WORDS and stem[: len(original)] in stems
 

@@ -262,6 +262,7 @@ def loading_errors(name: str) -> Iterator[None]:
 
 
 def _is_damaged(weights: Path) -> bool:
+    """Return whether safetensors refuses to open this file."""
     with suppress(SafetensorError), safe_open(weights, "pt"):
         return False
     return True

@@ -63,7 +63,8 @@ def chat_answer(reply: Json, row: Row, sampling: Sampling) -> Generation:
         raise BadRow(f"the model declined to answer: {message.get('refusal') or 'its content filter stopped it'}")
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     calls = tuple(ToolCall(function["name"], _as_object(function["arguments"])) for function in functions)
-    if choice.get("finish_reason") in ("abort", "error") or not (message["content"] is not None or calls or is_cut):
+    has_no_answer = message["content"] is None and not calls and not is_cut
+    if has_no_answer or choice.get("finish_reason") in ("abort", "error"):
         raise BadRow(f"it stopped without a whole answer, for the reason {choice.get('finish_reason')!r}.")
     content = message["content"] or ""
     text = content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
@@ -71,7 +72,7 @@ def chat_answer(reply: Json, row: Row, sampling: Sampling) -> Generation:
     log_probs = [token["logprob"] for token in tokens]
     if sampling.with_confidence and text and not tokens:
         raise BadRow("the server sent no log-probabilities. Drop --confidence.")
-    without_tokens = 0.0 if sampling.with_confidence else nan  # 0 sends an empty answer to a person
+    without_tokens = 0.0 if sampling.with_confidence else nan  # with 0, an empty answer sorts as least sure
     pieces = [bytes(token.get("bytes") or token["token"].encode()) for token in tokens]
     texts = [written.decode(errors="ignore") for written in accumulate(pieces)]
     return Generation(

@@ -72,9 +72,10 @@ def transform_advice(reader: "Reader") -> str:
 def refuse_unread_task(reader: "Reader", columns: list[str], meaning: str, row: Row) -> UserError:
     """Return the error for unread columns that change the task. `row` is what would be trained without them."""
     keys = ",".join(dict.fromkeys(name.rpartition(".")[2] for name in columns))
-    advice = f"Without them, the first row is:\n{_shown(row)}\n{transform_advice(reader)}"
     if meaning == SPLITS:
         advice = "Give each split a file of its own, or pass a --transform that returns None for each held-out record."
+    else:
+        advice = f"Without them, the first row is:\n{_shown(row)}\n{transform_advice(reader)}"
     return UserError(
         f"{reader.source.name} has columns that are not read, and that change the task: {', '.join(columns)}. "
         f"The values look like {meaning}.\n{advice}\nTo go on without them, pass --ignore-keys {shlex.quote(keys)}"
@@ -171,7 +172,7 @@ def _guessed_flags(reader: "Reader", fields: dict[str, Any]) -> Iterator[dict[st
         question = texts[0]
     flags |= {"question_column": question} if question else {"prompt": reader.settings.prompt or _PROMPT}
     others, texts = ([name for name in names if name != question] for names in (others, texts))
-    # Among several texts or numbers, nothing shows which is the answer. A structure is rarely meant to be one.
+    # Among several texts or numbers, nothing shows which is the answer. A list or an object is rarely the answer.
     candidates = texts or [name for name in others if len(others) == 1 and not isinstance(cells[name], list | dict)]
     answer = named(others, ANSWERS) or (candidates[0] if len(candidates) == 1 else None)
     if chat:

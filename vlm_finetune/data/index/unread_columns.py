@@ -57,7 +57,7 @@ def unread_task(examples: Sequence[Example], settings: DataSettings) -> tuple[Co
     rules: list[tuple[Rule, list[Columns], str]] = [
         (_are_options, [*_siblings(names), *singles], "the options among which the answer chooses"),
         (_are_a_box, [*singles, *_neighbours(names, 4)], "a box on the image"),
-        (_is_a_turn, singles, "the angles by which its boxes are turned"),
+        (_is_a_rotation, singles, "the angles by which its boxes are turned"),
         (_are_a_span, [*singles, *_neighbours(names, 2)], "a span of the video, which is shown whole"),
         (_is_a_frame_rate, singles, "the rate of a video's frames. For that, name the images' column video"),
         (_are_own_text, singles, "each row's own question or text"),
@@ -221,8 +221,8 @@ def _repeats_them(row: Row, numbers: Sequence[float]) -> bool:
     return bool(has_coordinates) or set(numbers) <= set(map(float, re.findall(_NUMBER, text)))
 
 
-def _is_a_turn(columns: Columns, examples: Sequence[Example]) -> bool:
-    """Return whether this column has an angle for each box, and some box is turned."""
+def _is_a_rotation(columns: Columns, examples: Sequence[Example]) -> bool:
+    """Return whether this column has an angle for each box, and some box is rotated."""
     is_an_angle = re.search(r"(^|[_.])(rotation|angle|theta)$", plain_name(columns[0]))
     with_boxes = (each for each in examples if any(box_parts(each.row.turns)))
     return bool(is_an_angle) and any(angle % 360 for each in with_boxes for angle in _numbers(_values(each, columns)))

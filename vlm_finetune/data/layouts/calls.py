@@ -171,7 +171,10 @@ def with_tools(row: Row, tools: str | None, settings: DataSettings) -> Row:
 
 
 def _completed(part: Part, schemas: dict[str, Any]) -> Part:
-    """Give a call back the null arguments that its tool requires, since those cannot have been Arrow's padding."""
+    """Return the part with a null for each missing argument that its tool requires and allows to be null.
+
+    Reading removes all nulls, because Arrow adds them for missing keys. A required argument's null was a real value.
+    """
     if not isinstance(part, ToolCall):
         return part
     given, schema = json.loads(part.arguments), schemas.get(part.name)

@@ -102,7 +102,10 @@ def _has_class_folders(folder: Path, settings: DataSettings) -> bool:
 
 
 def _open_unsplit(folder: Path, split: str | None, settings: DataSettings, is_one_split: bool = False) -> Source:
-    """Open the folder of one split, or a folder that has no splits at its top. Its images may have some deeper down."""
+    """Open the folder of one split, or a folder whose own files and subfolders are not named after splits.
+
+    In the second case, lists or deeper folders may still divide the images, and `split` then chooses among those.
+    """
     if _is_saved(folder):
         return _open_saved(folder, None)
     layout, tables = settings.folder_layout, _tables(folder, settings)

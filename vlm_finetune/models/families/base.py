@@ -243,7 +243,7 @@ class Family:
         return name
 
     def mend(self, model: PreTrainedModel) -> None:
-        """Correct a fault of transformers' code in this loaded model alone."""
+        """Correct a fault in transformers' code. Only this loaded model changes, and not its class."""
 
     def overflows_fp16(self, model: PreTrainedModel) -> list[nn.Module]:
         """Return the modules whose values can be too large for fp16. In an fp16 run, they compute in fp32."""

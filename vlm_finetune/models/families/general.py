@@ -94,7 +94,10 @@ class Cohere2Vision(General):
 
 
 class Hunyuan(General):
-    """HunyuanOCR gives each image its number in the row as a position. transformers counts on across a batch's rows."""
+    """Stands for HunyuanOCR, whose positions include the number of each image in its row.
+
+    transformers does not start that number again for each row of a batch, so we compute the positions row by row.
+    """
 
     def mend(self, model: PreTrainedModel) -> None:
         inner = model.base_model
